@@ -1,0 +1,1 @@
+"""Private: the bodies of the functions that `autotune` exports. Import them from there."""

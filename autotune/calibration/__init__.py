@@ -1,0 +1,1 @@
+"""Private: scores and fits against measured runs."""

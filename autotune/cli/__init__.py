@@ -1,0 +1,1 @@
+"""Private: Typer commands and terminal rendering. No logic lives here."""

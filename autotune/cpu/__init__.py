@@ -1,0 +1,1 @@
+"""Private: thread candidates, thread controls and CPU engines."""

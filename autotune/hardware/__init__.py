@@ -1,0 +1,1 @@
+"""Private: the GPU catalogue, detection, CPU topology and link costs."""

@@ -1,0 +1,1 @@
+"""Private: read what users type and save, and say clearly what is wrong with it."""

@@ -1,0 +1,1 @@
+"""Private: transformer shapes, from presets, Hugging Face configs or shape keys."""

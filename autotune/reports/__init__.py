@@ -1,0 +1,1 @@
+"""Private: the HTML report and its plots, drawn from a stored study."""

@@ -1,0 +1,1 @@
+"""Private: serving layouts, their validity rules, and the memory and latency models."""

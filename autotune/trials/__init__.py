@@ -1,0 +1,1 @@
+"""Private: run one trial in its own processes, read its metric and classify its end."""

@@ -1,0 +1,1 @@
+"""Private: the search loop, samplers, pruning and study storage. Knows no GPUs or models."""

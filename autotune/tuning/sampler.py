@@ -1,0 +1,49 @@
+"""The base of our Optuna samplers."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial
+
+from autotune.tuning.problem import Proposal, Run, Stop
+
+
+class Sampler(BaseSampler):
+    """Chooses all the settings of a trial together, since most combinations are not valid.
+
+    The loop calls `propose` under the study's lock and then asks Optuna for a trial, whose
+    parameters Optuna draws from `chosen`.
+    """
+
+    chosen: dict[str, Any]
+
+    @abstractmethod
+    def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
+        """The next trial. It must follow from `runs` and the seed alone.
+
+        That is what lets a study resume, and several workers share one. `runs` is in the order of
+        starting and includes those still running. `runs_left` is None without a cap.
+        """
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        return self.chosen[param_name]
