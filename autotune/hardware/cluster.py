@@ -31,6 +31,7 @@ class Cluster:
     node_memory_gib: float
     node_cores: int  # physical
     device: str = "cuda"  # cpu: each "GPU" is a gloo rank, and `gpu.memory_gib` its limit
+    memory_limit: float | None = None  # GiB per rank, where the user set one
     detected: bool = False  # these GPUs are this machine's own
     notes: tuple[str, ...] = ()  # what was assumed, for the user to see
 

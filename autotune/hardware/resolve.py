@@ -1,0 +1,190 @@
+"""Settle the cluster from what the user said, what is detected, and stated assumptions."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.hardware.catalogue import Entry, find_gpu, recognise
+from autotune.hardware.cluster import Cluster, Gpu
+from autotune.hardware.host import this_host
+from autotune.hardware.nvml import Device, visible_devices
+from autotune.inputs.values import choice, given, integer, number
+
+CLUSTER_KEYS = (
+    "gpu",
+    "gpus",
+    "gpus_per_node",
+    "inter_node_gbps",
+    "node_memory_gib",
+    "node_cores",
+    "device",
+    "memory_limit",
+)
+MAX_GPUS = 2**17
+_DEFAULT_GPU = "a100-80gb"
+_DEFAULT_GPUS_PER_NODE = 8
+_GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
+
+# One core of a recent server, to an order of magnitude. Trials on CPU ranks test the machinery, so
+# these only have to put the layouts in a sensible order; `autotune calibrate` measures them.
+_CORE_TFLOPS = 0.1
+_CORE_MEMORY_GB_PER_SECOND = 15.0
+_GLOO_GB_PER_SECOND = 1.0
+
+
+def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluster:
+    """Without `detect` this machine's GPUs are not looked at, as for a table of others' runs."""
+    stated = _checked(given({key: values.get(key) for key in CLUSTER_KEYS}))
+    if stated.get("device") == "cpu":
+        return _cpu_cluster(stated)
+    devices = visible_devices() if detect else []
+    entry, detected, notes = _choose_gpu(stated, devices)
+    gpus = stated.get("gpus") or (len(devices) if detected else None)
+    if gpus is None:
+        raise InvalidInput("Say how many GPUs the job has, as in --gpus 8.")
+
+    node = {"gpus_per_node": _DEFAULT_GPUS_PER_NODE, **entry.node}
+    known = set(stated)
+    if detected:
+        host = this_host()
+        here = {"node_memory_gib": host.memory_gib, "node_cores": host.cores}
+        # A workstation's one GPU says nothing about the nodes of a larger job.
+        if gpus <= len(devices) or len(devices) == stated.get("gpus_per_node", len(devices)) > 2:
+            node |= here | {"gpus_per_node": len(devices)}
+            known |= {*here, "gpus_per_node"}
+    node |= {key: stated[key] for key in node if key in stated}
+    gpu = entry.gpu
+    if "memory_limit" in stated:
+        gpu = replace(gpu, memory_gib=min(gpu.memory_gib, stated["memory_limit"]))
+    cluster = Cluster(
+        gpu=gpu, gpus=gpus, detected=detected, memory_limit=stated.get("memory_limit"), **node
+    )
+    return replace(cluster, notes=(*notes, *_node_assumptions(cluster, known)))
+
+
+def cluster_config(cluster: Cluster) -> dict[str, Any]:
+    return {key: getattr(cluster, key) for key in CLUSTER_KEYS} | {"gpu": cluster.gpu.name}
+
+
+def _checked(stated: dict[str, Any]) -> dict[str, Any]:
+    for key, limit in (("gpus", MAX_GPUS), ("gpus_per_node", 1024), ("node_cores", 2**14)):
+        if key in stated:
+            stated[key] = integer(key, stated[key], high=limit)
+    for key in ("inter_node_gbps", "node_memory_gib"):
+        if key in stated:
+            stated[key] = number(key, stated[key], low=0.001, high=1e6)
+    if "memory_limit" in stated:
+        stated["memory_limit"] = _gib("memory_limit", stated["memory_limit"])
+    if "device" in stated:
+        stated["device"] = choice("device", stated["device"], ("cuda", "cpu"))
+    names_cpu = str(stated.get("gpu")).strip().lower() == "cpu"
+    if names_cpu:
+        stated.setdefault("device", "cpu")
+    if "gpu" in stated and names_cpu != (stated.get("device") == "cpu"):
+        raise InvalidInput(
+            f"device {stated['device']} contradicts gpu {stated['gpu']}. Leave one of them out."
+        )
+    return stated
+
+
+def _gib(name: str, value: Any) -> float:
+    """A number of GiB, or a size with its unit, such as 512MiB."""
+    size = re.fullmatch(r"([\d.]+)\s*([kmgt])(i?b)?", str(value).strip().lower())
+    if size:
+        return number(name, size[1]) * _GIB_PER_UNIT[size[2]]
+    return number(f"{name} (GiB, or with a unit, as in 512MiB)", value, high=1e5)
+
+
+def _choose_gpu(
+    stated: Mapping[str, Any], devices: Sequence[Device]
+) -> tuple[Entry, bool, list[str]]:
+    """The GPU, whether it is the one in this machine, and what to tell the user."""
+    asked = find_gpu(stated["gpu"]) if "gpu" in stated else None
+    if not devices:
+        note = f"No GPU was found or named, so this assumes {_DEFAULT_GPU} (--gpu)."
+        return (asked, False, []) if asked else (find_gpu(_DEFAULT_GPU), False, [note])
+    used = devices[: stated.get("gpus")]
+    smallest = min(used, key=lambda device: device.memory_gib)
+    found = recognise(smallest.name, smallest.memory_gib / smallest.share)
+    if found is None and asked is None:
+        raise InvalidInput(
+            f"This machine's {smallest.name} is not in the catalogue. Describe it in a file for "
+            "--gpu (docs/hardware.md), or name the nearest one that `autotune hardware` lists."
+        )
+    if asked and (found is None or asked.gpu.name != found.gpu.name):
+        # A file of the user's own is how a GPU that we do not know gets measured.
+        same_size = abs(asked.gpu.memory_gib / smallest.memory_gib - 1) < 0.1
+        return asked, found is None and same_size, []
+    assert found is not None
+    notes = []
+    if len({device.name for device in used}) > 1:
+        notes.append(f"The GPUs differ, so all are taken as the smallest, {smallest.name}.")
+    gpu = _as_installed(found.gpu, smallest)
+    if len(used) > 1 and min(device.nvlink_peers for device in used) < len(used) - 1:
+        # A DGX-1 links each GPU to four of seven peers, and its rings still run on NVLink.
+        if gpu.link == "nvlink" and min(device.nvlink_peers for device in used) < 2:
+            gpu = replace(gpu, link="pcie", link_gb_per_second=gpu.pcie_gb_per_second)
+            notes.append("NVLink does not join these GPUs, so they talk over PCIe.")
+    elif len(used) > 1 and gpu.link == "pcie":
+        notes.append("An NVLink bridge joins these GPUs, but they are priced as on PCIe.")
+    return Entry(gpu, found.node), True, notes
+
+
+def _as_installed(gpu: Gpu, device: Device) -> Gpu:
+    pcie = min(gpu.pcie_gb_per_second, device.pcie_gb_per_second or gpu.pcie_gb_per_second)
+    return replace(
+        gpu,
+        memory_gib=round(device.memory_gib, 2),
+        tflops=gpu.tflops * device.share,
+        fp8_tflops=gpu.fp8_tflops and gpu.fp8_tflops * device.share,
+        multiprocessors=round(gpu.multiprocessors * device.share),
+        memory_gb_per_second=gpu.memory_gb_per_second * device.share,
+        pcie_gb_per_second=pcie,
+        link_gb_per_second=pcie if gpu.link == "pcie" else gpu.link_gb_per_second,
+    )
+
+
+def _node_assumptions(cluster: Cluster, known: set[str]) -> list[str]:
+    phrases = {
+        "gpus_per_node": f"{cluster.gpus_per_node} GPUs",
+        "node_cores": f"{cluster.node_cores} cores",
+        "node_memory_gib": f"{cluster.node_memory_gib:g} GiB of RAM",
+    }
+    if cluster.nodes > 1:
+        phrases["inter_node_gbps"] = f"{cluster.inter_node_gbps:g} Gbit/s to other nodes"
+    assumed = [phrase for key, phrase in phrases.items() if key not in known]
+    return [f"Assumed of each node: {', '.join(assumed)}."] if assumed else []
+
+
+def _cpu_cluster(stated: Mapping[str, Any]) -> Cluster:
+    host = this_host()
+    ranks = stated.get("gpus", 1)
+    per_node = stated.get("gpus_per_node", ranks)
+    cores = stated.get("node_cores", host.cores)
+    memory_gib = stated.get("node_memory_gib", host.memory_gib)
+    ranks_here = min(ranks, per_node)
+    rank = Gpu(
+        name="cpu",
+        generation="cpu",
+        memory_gib=stated.get("memory_limit", memory_gib / ranks_here),
+        tflops=_CORE_TFLOPS * cores / ranks_here,
+        multiprocessors=1,
+        memory_gb_per_second=_CORE_MEMORY_GB_PER_SECOND * cores / ranks_here,
+        link="pcie",
+        link_gb_per_second=_GLOO_GB_PER_SECOND,
+        pcie_gb_per_second=_CORE_MEMORY_GB_PER_SECOND,
+    )
+    return Cluster(
+        gpu=rank,
+        gpus=ranks,
+        gpus_per_node=per_node,
+        inter_node_gbps=stated.get("inter_node_gbps", 8 * _GLOO_GB_PER_SECOND),
+        node_memory_gib=memory_gib,
+        node_cores=cores,
+        device="cpu",
+        detected=True,
+        memory_limit=stated.get("memory_limit"),
+        notes=("The ranks are CPU processes, whose times say nothing about GPUs.",),
+    )

@@ -1,0 +1,130 @@
+"""Read and write users' files, turning every fault into one clear message."""
+
+import json
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import yaml
+
+from autotune.errors import InvalidInput
+from autotune.inputs.values import suggestion
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+AnyPath = str | PathLike[str]
+_Schema = TypeVar("_Schema", bound="BaseModel")
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_YAML_BYTES = 2**18  # PyYAML reads about a megabyte in three seconds
+_PACKAGE = Path(__file__).parent.parent
+
+
+def read_bytes(path: AnyPath, max_bytes: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > max_bytes:
+        raise InvalidInput(f"{path} is over the limit of {max_bytes / 2**10:,.0f} KiB.")
+    return content
+
+
+def read_text(path: AnyPath) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput(
+            f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet).'
+        ) from None
+
+
+def read_json(path: AnyPath) -> Any:
+    content = read_bytes(path)
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is not valid JSON: {error}.") from None
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys without a word, which would lose a setting."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: AnyPath) -> Any:
+    content = read_bytes(path, MAX_YAML_BYTES)
+    try:
+        return yaml.load(content, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        raise InvalidInput(f"{path} is not text ({error.reason}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path} is not valid YAML: {error}.") from None
+
+
+def validated(schema: type[_Schema], data: Any, where: AnyPath) -> _Schema:
+    """`data` as a pydantic model, or an error that names the first wrong key."""
+    from pydantic import ValidationError
+
+    if not isinstance(data, dict):
+        raise InvalidInput(f"{where} must hold `key: value` lines, but holds {data!r:.60}.")
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the cause.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "extra_forbidden":
+            hint = suggestion(key, schema.model_fields) if len(first["loc"]) == 1 else ""
+            raise InvalidInput(f"{where}: unknown key {key!r}. {hint}".strip()) from None
+        message = first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InvalidInput(f"{where}: {key + ': ' if key else ''}{message}.") from None
+
+
+@contextmanager
+def writing(path: AnyPath) -> Iterator[Path]:
+    """Makes the folder for `path`, and reports a failure to write there as bad input."""
+    target = Path(path).expanduser()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield target
+    except FileExistsError as error:
+        raise InvalidInput(f"Cannot write {path}: {error.filename} is not a folder.") from None
+    except OSError as error:
+        raise InvalidInput(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_text(path: AnyPath, text: str) -> Path:
+    with writing(path) as target:
+        target.write_text(text, encoding="utf-8", newline="\n")
+    return target
+
+
+@cache
+def package_data(package: str, name: str) -> Any:
+    """A YAML file of ours, such as `package_data("hardware", "gpus.yaml")`. Do not change it."""
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    return yaml.load((_PACKAGE / package / name).read_bytes(), loader)
+
+
+def search_space_path(name: str) -> Path:
+    """A shipped search space. A wheel holds them in the package, a checkout beside it."""
+    in_wheel = _PACKAGE / "search_spaces"
+    return (in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "search_spaces") / name
