@@ -20,6 +20,8 @@ class Sampler(BaseSampler):
     """
 
     chosen: dict[str, Any]
+    # The search stops once this many different settings have failed alike and none has run.
+    alike_failures_to_stop = 3
 
     @abstractmethod
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:

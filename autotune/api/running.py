@@ -1,0 +1,187 @@
+"""What the four jobs share: their run options, and the way from a problem to a stored answer."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from autotune.errors import NothingFits
+from autotune.inputs.files import AnyPath
+from autotune.inputs.values import choice, given, integer, number
+from autotune.trials.outcome import Status
+from autotune.tuning import studies
+from autotune.tuning.ledger import Ledger
+from autotune.tuning.loop import Budget, Loop, Progress, SameFailure
+from autotune.tuning.problem import Candidate, Problem, Run, Runner
+from autotune.tuning.sampler import Sampler
+
+if TYPE_CHECKING:
+    from autotune.trials.launcher import Launcher
+
+Config = dict[str, Any]
+MAX_TRIALS = 100_000
+MAX_JOBS = 256
+
+# The command line sets this to show live progress. A Python caller gets none.
+progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    study: str | None = None
+    storage: AnyPath | None = None
+    trials: int | None = None
+    timeout: float | None = None
+    trial_timeout: float | None = None
+    seed: int = 0
+    jobs: int = 1
+    launcher: str = "local"
+    partition: str | None = None
+    account: str | None = None
+    time_limit: str | None = None
+    slurm_options: Any = None
+
+    def with_defaults(self, **defaults: float | None) -> "RunOptions":
+        """A job's own `trials`, `timeout` and `trial_timeout`, where the user gave none."""
+        unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
+        return replace(self, **unset)
+
+    def open_launcher(self) -> "Launcher":
+        from autotune.trials.launcher import launcher_for
+
+        return launcher_for(
+            self.launcher,
+            partition=self.partition,
+            account=self.account,
+            time_limit=self.time_limit,
+            slurm_options=self.slurm_options,
+        )
+
+
+RUN_KEYS = tuple(field.name for field in fields(RunOptions))
+
+
+def run_options(values: Mapping[str, Any]) -> RunOptions:
+    options = given({key: values.get(key) for key in RUN_KEYS})
+    for key, low, high in (
+        ("trials", 0, MAX_TRIALS),
+        ("seed", 0, 2**32 - 1),
+        ("jobs", 1, MAX_JOBS),
+    ):
+        if key in options:
+            options[key] = integer(key, options[key], low=low, high=high)
+    for key in ("timeout", "trial_timeout"):
+        if key in options:
+            options[key] = number(f"{key} (seconds)", options[key], high=1e7)
+    for key in ("study", "partition", "account", "time_limit"):
+        if key in options:
+            options[key] = str(options[key])
+    if "launcher" in options:
+        options["launcher"] = choice("launcher", options["launcher"], ("local", "slurm"))
+    return RunOptions(**options)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a search. The study is whole, and `config` is the best so far, if any."""
+
+    def __init__(self, study: str, config: Config | None) -> None:
+        super().__init__(f"interrupted; study={study!r} resumes it")
+        self.study = study
+        self.config = config
+
+
+@dataclass(frozen=True)
+class Predictions:
+    problem: Problem
+    candidates: Sequence[Candidate]  # those worth storing: a few hundred
+    config: Config | None  # the answer by prediction alone, if anything is predicted to run
+
+
+def store_predicted(predictions: Predictions, options: RunOptions) -> Config:
+    place = studies.place_for(predictions.problem, options.study, options.storage)
+    config = _store_predictions(place, predictions)
+    assert config is not None
+    return config
+
+
+def run_measured(
+    problem: Problem,
+    runner: Runner,
+    sampler: Sampler,
+    answer: Callable[[Sequence[Run]], Config],
+    options: RunOptions,
+    predictions: Predictions | None = None,
+) -> Config:
+    """Runs the loop and stores the answer. `answer` gets the finished runs, one at least OK."""
+    try:
+        place = studies.place_for(problem, options.study, options.storage)
+        ledger = Ledger(place, problem, sampler, runner.cancel)
+        if predictions is not None:
+            _store_predictions(place, predictions)
+        budget = Budget(
+            trials=options.trials, seconds=options.timeout, trial_seconds=options.trial_timeout
+        )
+        listener = progress.get() or Progress()
+        listener.began(place.name, problem.metric, budget, ledger.runs())
+        slots = runner.slots(options.jobs)
+
+        def conclude(stopped: str) -> Config:
+            runs = [run for run in ledger.runs() if run.outcome is not None]
+            counts = Counter(run.outcome.status.value for run in runs if run.outcome)
+            if not counts[Status.OK]:
+                raise NothingFits(_nothing_ran(f"No trial ran to its end; {stopped}.", runs, place))
+            config = answer(runs)
+            evidence = config["evidence"]
+            evidence |= {"trials": dict(counts), "stopped": stopped}
+            if len(slots) < options.jobs:
+                evidence.setdefault("warnings", []).append(
+                    f"Trials ran {len(slots)} at a time, not {options.jobs}: "
+                    "more would have disturbed each other's timing."
+                )
+            return place.storage.patiently(lambda: _store(place, problem.kind, "measured", config))
+
+        try:
+            return conclude(Loop(ledger, sampler, runner, budget, listener).run(slots))
+        except SameFailure as failure:
+            headline = f"The first {len(failure.runs)} trials all failed in the same way."
+            raise NothingFits(_nothing_ran(headline, failure.runs, place)) from None
+        except KeyboardInterrupt:
+            try:
+                best = conclude("it was interrupted")
+            except NothingFits:
+                best = None
+            raise Interrupted(place.name, best) from None
+    finally:
+        runner.close()
+
+
+def _store_predictions(place: studies.Place, predictions: Predictions) -> Config | None:
+    place = studies.store_predictions(place, predictions.problem, predictions.candidates)
+    if predictions.config is None:
+        return None
+    return _store(place, predictions.problem.kind, "predicted", predictions.config)
+
+
+def _store(place: studies.Place, kind: str, basis: str, config: Config) -> Config:
+    record = {"kind": kind, "basis": basis, "study": place.name, "storage": place.storage.address}
+    evidence = (
+        record | {"ties": [], "assumptions": [], "warnings": []} | config["evidence"] | record
+    )
+    # Through JSON, so that the caller gets exactly what `autotune.best` will read back.
+    stored = json.loads(json.dumps(config | {"evidence": evidence}, allow_nan=False))
+    studies.store_answer(place, stored)
+    return stored
+
+
+def _nothing_ran(headline: str, runs: Sequence[Run], place: studies.Place) -> str:
+    """Names the first real error: that of a failure, before any OOM."""
+    ended = [(run.number, run.outcome) for run in runs if run.outcome]
+    lines = [headline]
+    if ended:
+        number, first = min(ended, key=lambda entry: entry[1].status is Status.OOM)
+        lines.append(f"Trial {number} ({first.status}): {first.reason}")
+        if first.log:
+            lines.append(f"Its log is {first.log}")
+    return "\n".join([*lines, f"The study is {place.name}."])

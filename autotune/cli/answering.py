@@ -1,0 +1,119 @@
+"""Run one of the four jobs from the command line: live progress, the answer, and Ctrl-C."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+from rich.text import Text
+
+from autotune.api import running
+from autotune.cli.terminal import describe, open_console, print_json, print_to_paste
+from autotune.inputs.shell import shell_line
+from autotune.trials.outcome import Status
+from autotune.tuning.loop import Budget, Progress
+from autotune.tuning.problem import Run
+from autotune.tuning.storage import without_password
+
+Describer = Callable[[Mapping[str, Any]], str]
+_SECONDS_BETWEEN_PIPED_LINES = 10.0
+
+
+def answer(
+    job: Callable[[], dict[str, Any]],
+    *,
+    as_json: bool,
+    describe_settings: Describer = describe,
+    list_trials: bool = True,
+) -> None:
+    """Prints the config that `job` returns. Without `list_trials`, only failures get a line."""
+    live = _LiveProgress(describe_settings, list_trials)
+    token = running.progress.set(live)
+    try:
+        with live:
+            config = job()
+    except running.Interrupted as interrupted:
+        errors = open_console(stderr=True)
+        best = interrupted.config
+        errors.print("\nInterrupted. " + ("The best so far:" if best else "No trial has run yet."))
+        if best:
+            print_config(best, as_json=as_json)
+        print_to_paste(errors, shell_line(_resuming(sys.argv[1:], interrupted.study)), "Resume")
+        raise
+    finally:
+        running.progress.reset(token)
+    print_config(config, as_json=as_json)
+
+
+def print_config(config: Mapping[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        print_json(config)
+    else:
+        renderer = import_module(f"autotune.cli.render_{config['evidence']['kind']}")
+        renderer.render(config, open_console())
+
+
+def _resuming(arguments: Sequence[str], study: str) -> list[str]:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    ours = [without_password(argument) for argument in arguments[:end]]
+    if not any(argument.partition("=")[0] == "--study" for argument in ours):
+        ours += ["--study", study]
+    return ["autotune", *ours, *arguments[end:]]
+
+
+class _LiveProgress(Progress):
+    """On stderr, so that stdout holds the answer alone."""
+
+    def __init__(self, describe_settings: Describer, list_trials: bool) -> None:
+        self._describe = describe_settings
+        self._list_trials = list_trials
+        self._console = open_console(stderr=True)
+        # Redrawn only between trials where they are short, since redrawing would disturb them.
+        self._status = self._console.status("", refresh_per_second=4 if list_trials else 0.5)
+        self._last_line = time.monotonic()
+        self._metric = self._of = ""
+        self._done = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._status.stop()
+
+    def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None:
+        self._metric = metric.replace("_per_second", "/s").replace("_", " ")
+        self._done = sum(run.outcome is not None for run in runs)
+        self._of = f"/{budget.trials}" if budget.trials else ""
+        limits = [f"{budget.trials} trials"] if budget.trials else []
+        limits += [f"{budget.seconds:g} s"] if budget.seconds else []
+        line = f"Resuming {study} after {self._done} trials" if runs else f"Measuring {study}"
+        self._console.print(line + (f", within {' and '.join(limits)}" if limits else ""))
+        if self._console.is_terminal:
+            self._status.start()
+
+    def trial_started(self, run: Run) -> None:
+        if self._console.is_terminal:
+            text = f"{self._done + 1}{self._of}  {self._describe(run.settings)}"
+            self._status.update(Text(text, no_wrap=True, overflow="ellipsis"))
+
+    def trial_finished(self, run: Run) -> None:
+        assert run.outcome is not None
+        self._done += 1
+        outcome = run.outcome
+        failed = outcome.status not in (Status.OK, Status.SLOW)
+        silent_for = time.monotonic() - self._last_line
+        overdue = not self._console.is_terminal and silent_for > _SECONDS_BETWEEN_PIPED_LINES
+        if not (self._list_trials or failed or overdue):
+            return
+        self._last_line = time.monotonic()
+        if outcome.status is Status.OK:
+            result = f"{outcome.value:,.4g} {self._metric}"
+            if abs(outcome.value or 0) >= 1000:
+                result = f"{outcome.value:,.0f} {self._metric}"
+        else:
+            first_line = outcome.reason.partition("\n")[0]
+            result = f"{outcome.status}, {first_line:.160}"
+        purpose = f" ({run.purpose})" if run.purpose else ""
+        line = f"  {self._done}{self._of}  {self._describe(run.settings)}{purpose}: {result}"
+        self._console.print(line, style="yellow" if failed else "dim", soft_wrap=True)

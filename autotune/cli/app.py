@@ -1,0 +1,77 @@
+"""The `autotune` command: its subcommands, and how errors become exit codes."""
+
+import functools
+import signal
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from autotune.errors import InvalidInput, NothingFits
+
+_COMMANDS = {
+    "Find the best": ("search", "inference", "threads", "tune"),
+    "Use a study": ("show", "export", "report", "dashboard", "check"),
+    "Predict and check predictions": ("estimate", "validate", "calibrate", "hardware"),
+}
+
+app = typer.Typer(
+    name="autotune",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"autotune {version('parallel-autotune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the fastest parallelism and threading configuration for a model.
+
+    Example: autotune search --model gpt-4b --gpus 8
+    """
+
+
+def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        try:
+            command(*args, **kwargs)
+        except InvalidInput as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(2) from None
+        except NothingFits as error:
+            typer.echo(error, err=True)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(130) from None
+
+    return guarded
+
+
+for _panel, _names in _COMMANDS.items():
+    for _name in _names:
+        if find_spec(f"autotune.cli.{_name}") is None:
+            continue
+        _command = import_module(f"autotune.cli.{_name}").command
+        app.command(_name, rich_help_panel=_panel)(_with_exit_codes(_command))
+
+
+def main() -> None:
+    # A scheduler's or a container's request to stop gets the same clean end as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="autotune")

@@ -1,0 +1,162 @@
+"""The one search loop: claim a trial, measure it, record it, until there is a reason to stop."""
+
+import itertools
+import re
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import optuna
+
+from autotune.trials.context import Slot, TrialContext
+from autotune.trials.outcome import Outcome, Status
+from autotune.tuning.ledger import Ledger
+from autotune.tuning.problem import Proposal, Run, Runner, Stop, settings_key
+from autotune.tuning.sampler import Sampler
+
+_POLL_SECONDS = 0.25
+_WIND_DOWN_SECONDS = 20.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    trials: int | None = None  # for the study as a whole, whoever ran them
+    seconds: float | None = None  # for this call
+    trial_seconds: float | None = None
+
+
+class Progress:
+    """Told what the loop does, from any of its threads. This one ignores it."""
+
+    def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None: ...
+
+    def trial_started(self, run: Run) -> None: ...
+
+    def trial_finished(self, run: Run) -> None: ...
+
+
+class SameFailure(Exception):
+    """The first trials all failed in one way, so the fault is not in their settings."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        super().__init__()
+        self.runs = runs
+
+
+class Loop:
+    def __init__(
+        self, ledger: Ledger, sampler: Sampler, runner: Runner, budget: Budget, progress: Progress
+    ) -> None:
+        self._ledger = ledger
+        self._sampler = sampler
+        self._runner = runner
+        self._budget = budget
+        self._progress = progress
+        self._deadline = time.monotonic() + (budget.seconds or float("inf"))
+        self._interrupted = threading.Event()
+        self._changed = threading.Condition()
+        self._busy_workers = 0
+        self._cut_short = ""
+
+    def run(self, slots: Sequence[Slot]) -> str:
+        """Runs a worker in each slot, and returns why the search ended."""
+        with self._ledger.signed_in():
+            if len(slots) == 1:
+                return self._work(slots[0])
+            from joblib import Parallel, delayed
+
+            # Threads are enough: a worker spends its time waiting for a trial's processes.
+            workers = Parallel(n_jobs=len(slots), backend="threading", batch_size=1)
+            try:
+                return workers(delayed(self._work)(slot) for slot in slots)[0]
+            finally:
+                self._interrupted.set()
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._busy_workers, _WIND_DOWN_SECONDS)
+
+    def _work(self, slot: Slot) -> str:
+        while not self._interrupted.is_set():
+            claimed = self._ledger.claim(self._choose)
+            if isinstance(claimed, _Wait):
+                with self._changed:
+                    self._changed.wait(_POLL_SECONDS)
+            elif isinstance(claimed, Stop):
+                return claimed.reason
+            else:
+                self._count_busy(+1)
+                try:
+                    self._run_trial(*claimed, slot)
+                finally:
+                    self._count_busy(-1)
+        return "it was interrupted"
+
+    def _count_busy(self, change: int) -> None:
+        with self._changed:
+            self._busy_workers += change
+            self._changed.notify_all()
+
+    def _choose(self, runs: list[Run], owed: list[Proposal]) -> Proposal | Stop:
+        if time.monotonic() >= self._deadline:
+            return Stop(f"the time budget of {self._budget.seconds:g} s ran out{self._cut_short}")
+        finished = [run for run in runs if run.outcome is not None]
+        if _all_failed_alike(finished, self._sampler.alike_failures_to_stop):
+            self._ledger.set_aside(finished)
+            raise SameFailure(finished)
+        cap = self._budget.trials
+        left = None if cap is None else cap - len(runs)
+        if left is not None and left <= 0:
+            choice: Proposal | Stop = Stop(f"the budget of {cap} trials is spent")
+        else:
+            choice = owed[0] if owed else self._sampler.propose(runs, left)
+        # A running trial may yet change the picture, or lose its tuner and need taking over.
+        return _Wait("") if isinstance(choice, Stop) and len(finished) < len(runs) else choice
+
+    def _run_trial(self, trial: optuna.Trial, proposal: Proposal, slot: Slot) -> None:
+        run = Run(number=trial.number, settings=proposal.settings, purpose=proposal.purpose)
+        self._progress.trial_started(run)
+        steps = itertools.count()
+        time_left = self._deadline - time.monotonic()
+        own_limit = self._budget.trial_seconds or float("inf")
+        limit = min(time_left, own_limit)
+        context = TrialContext(
+            folder=self._ledger.folder(trial.number),
+            timeout_seconds=None if limit == float("inf") else max(limit, 0.01),
+            slot=slot,
+            cutoff=proposal.cutoff,
+            report=lambda reading: self._ledger.report(trial, reading, next(steps)),
+            remember=lambda handle: self._ledger.remember(trial, handle),
+            interrupted=self._interrupted,
+        )
+        outcome = self._measure(proposal, context)
+        out_of_time = time_left < own_limit and time.monotonic() >= self._deadline
+        if outcome.status is Status.HUNG and out_of_time:
+            self._cut_short = f" during trial {trial.number}: {outcome.reason}"
+            self._ledger.interrupt(trial, "the search's time budget ran out")
+            return
+        self._ledger.finish(trial, outcome)
+        self._progress.trial_finished(replace(run, outcome=outcome))
+
+    def _measure(self, proposal: Proposal, context: TrialContext) -> Outcome:
+        outcome = self._runner.measure(dict(proposal.settings), context)
+        if outcome.status is Status.TRANSIENT:
+            retry = replace(context, folder=context.folder / "retry")
+            outcome = self._runner.measure(dict(proposal.settings), retry)
+        if outcome.status is Status.TRANSIENT:
+            return replace(outcome, status=Status.FAILED, reason=f"twice: {outcome.reason}")
+        return outcome
+
+
+class _Wait(Stop):
+    pass
+
+
+def _all_failed_alike(finished: Sequence[Run], enough: int) -> bool:
+    reasons = set()
+    for run in finished:
+        assert run.outcome is not None
+        if run.outcome.status not in (Status.FAILED, Status.HUNG):
+            return False
+        # Ranks, ports, times and trial numbers differ between two reports of one fault.
+        reasons.add(re.sub(r"\d+", "0", run.outcome.reason))
+    return len(reasons) == 1 and len({settings_key(run.settings) for run in finished}) >= enough
