@@ -1,0 +1,19 @@
+"""What `autotune hardware` shows."""
+
+from dataclasses import asdict
+from typing import Any
+
+from autotune.hardware.catalogue import catalogue, recognise
+from autotune.hardware.host import this_host
+from autotune.hardware.nvml import visible_devices
+
+
+def hardware() -> dict[str, Any]:
+    gpus = []
+    for device in visible_devices():
+        entry = recognise(device.name, device.memory_gib / device.share)
+        gpus.append(asdict(device) | {"idle": device.idle, "gpu": entry and entry.gpu.name})
+    return {
+        "detected": {"gpus": gpus, **asdict(this_host())},
+        "catalogue": [asdict(entry.gpu) for entry in catalogue().values()],
+    }

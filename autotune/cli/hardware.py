@@ -1,0 +1,49 @@
+"""`autotune hardware`."""
+
+from autotune.cli.options import Json
+
+
+def command(as_json: Json = False) -> None:
+    """Show what this machine has, and the GPUs that --gpu knows.
+
+    Example: autotune hardware
+    """
+    from autotune.api.hardware import hardware
+    from autotune.cli.terminal import heading, open_console, print_json, print_table
+
+    found = hardware()
+    if as_json:
+        print_json(found)
+        return
+    console, here = open_console(), found["detected"]
+    gpus = f"{len(here['gpus'])} GPUs" if here["gpus"] else "no NVIDIA GPU"
+    console.print(f"This machine: {here['cores']} cores, {here['memory_gib']:g} GiB of RAM, {gpus}")
+    if here["gpus"]:
+        devices = [
+            (
+                gpu["name"],
+                gpu["gpu"] or "not in the catalogue",
+                f"{gpu['memory_gib']:.1f}",
+                f"{gpu['used_gib']:.1f}",
+                str(gpu["nvlink_peers"]),
+            )
+            for gpu in here["gpus"]
+        ]
+        print_table(
+            console, ("device", "--gpu", "GiB", "in use", "NVLink peers"), devices, left=(0, 1)
+        )
+    heading(console, "Catalogue (data-sheet figures: dense, and one way)")
+    rows = [
+        (
+            gpu["name"],
+            f"{gpu['memory_gib']:.0f}",
+            f"{gpu['tflops']:.0f}",
+            f"{gpu['fp8_tflops']:.0f}" if gpu["fp8_tflops"] else "-",
+            f"{gpu['memory_gb_per_second']:.0f}",
+            gpu["link"],
+            f"{gpu['link_gb_per_second']:.0f}",
+        )
+        for gpu in found["catalogue"]
+    ]
+    columns = ("--gpu", "GiB", "16-bit TFLOP/s", "fp8", "memory GB/s", "link", "GB/s")
+    print_table(console, columns, rows, left=(0, 5))
