@@ -68,6 +68,9 @@ class Cache:
     cos: Tensor  # (positions, head_dim)
     sin: Tensor
 
+    def of(self, sequences: slice) -> "Cache":
+        return Cache(self.keys[:, sequences], self.values[:, sequences], self.cos, self.sin)
+
 
 class Mlp:
     """Up-projection split by rows and down-projection by columns, as in Megatron."""

@@ -1,0 +1,60 @@
+"""The built-in inference trial: every replica generates for its batch, from start to end.
+
+spec: `config`, `batches` (the sequences of each replica), `step_tokens` and `rounds`. Rank 0 emits
+`seconds` and `first_token_seconds` of the slowest rank for each round, and lastly `peak_memory_gib`.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autotune.hardware.cluster import GIB
+from autotune.models.shape import Shape
+from autotune.workloads.decoder import random_prompts
+from autotune.workloads.decoder_split import SplitDecoder
+
+_WARM_UP_TOKENS = 4
+_ENOUGH_SECONDS = 20.0  # no further round starts after these
+
+
+def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
+    config = spec["config"]
+    shape, device = Shape.of(config), torch.device(config["device"])
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[spec["dtype"]]
+    model = SplitDecoder(shape, tp=config["tp"], pp=config["pp"], dtype=dtype, device=device)
+    batch = spec["batches"][model.replica]
+    prompts = random_prompts(shape, batch, config["input_tokens"], model.replica).to(device)
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
+
+    def largest(*values: float) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def timed(new_tokens: int) -> list[float]:
+        largest(0)  # all start together
+        marks = [now()]
+        model.generate(prompts, new_tokens, spec["step_tokens"], lambda: marks.append(now()))
+        return largest(marks[1] - marks[0], now() - marks[0])
+
+    timed(min(_WARM_UP_TOKENS, config["output_tokens"]))
+    spent = 0.0
+    for _ in range(spec["rounds"]):
+        first_token_seconds, seconds = timed(config["output_tokens"])
+        if model.rank == 0:
+            emit({"seconds": seconds, "first_token_seconds": first_token_seconds})
+        spent += seconds
+        if spent > _ENOUGH_SECONDS:
+            break
+    if device.type == "cuda":
+        free_bytes, total_bytes = torch.cuda.mem_get_info()  # torch still holds all it reserved
+        (peak_bytes,) = largest(total_bytes - free_bytes)
+        if model.rank == 0:
+            emit({"peak_memory_gib": peak_bytes / GIB})
