@@ -1,0 +1,97 @@
+"""What to run, and how it ended."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal
+
+Stream = Literal["stdout", "stderr"]
+# Both callbacks stop the run by returning something true.
+OnLine = Callable[[str, Stream], object]
+OnEvent = Callable[[dict[str, Any]], object]
+
+_QUOTED_LINE_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]  # never given to a shell
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
+    cwd: Path | str | None = None
+    cpus: Sequence[int] | None = None  # takes the place of the slot's
+    log_name: str = "output.log"  # in the trial's folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A module with `run(spec, emit)`, to be called on every rank of a process group."""
+
+    module: str
+    spec: dict[str, Any]
+    memory_limit_gib: float | None = None  # for each rank
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What one trial occupies."""
+
+    ranks: int = 1
+    ranks_per_node: int | None = None  # None puts them all on one node
+    device: str = "cpu"  # on "cuda", each rank has a GPU
+    threads: int = 1  # for each rank
+    exclusive: bool = False  # whole nodes, for a timing that a neighbour would disturb
+
+    @property
+    def local_ranks(self) -> int:
+        """The ranks on the fullest node."""
+        return min(self.ranks, self.ranks_per_node or self.ranks)
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.ranks // self.local_ranks)
+
+
+ONE_PROCESS = Resources()
+
+
+class Ending(StrEnum):
+    EXITED = "exited"
+    STOPPED = "stopped"  # by the caller's callback
+    TIMED_OUT = "timed out"
+    NOT_STARTED = "not started"
+    LOST = "lost"  # with its node, or to pre-emption
+    OUT_OF_MEMORY = "out of memory"  # killed for it by the kernel or the scheduler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    ending: Ending
+    exit_code: int | None = None  # negative for a signal
+    wall_seconds: float = 0.0
+    cpu_seconds: float | None = None  # of the whole tree; None where the system does not tell
+    output: str = ""  # both streams; the middle of a long output is left out
+    stdout_digest: str = ""  # equal for equal bytes on stdout, however many
+    log: str | None = None
+    detail: str = ""  # a sentence on any ending but a plain exit or a stop
+
+    @property
+    def ok(self) -> bool:
+        return self.ending is Ending.EXITED and self.exit_code == 0
+
+    def last_lines(self, count: int = 5) -> list[str]:
+        lines = [line.rstrip() for line in self.output.splitlines() if line.strip()]
+        return [shortened(line) for line in lines[-count:]]
+
+
+def shortened(line: str, limit: int = _QUOTED_LINE_CHARACTERS) -> str:
+    if len(line) <= limit:
+        return line
+    return f"{line[: limit * 2 // 3]} ... {line[-limit // 3 :]}"
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    """Runs `module` on this interpreter. -P keeps the user's own files from shadowing others."""
+    return [sys.executable, "-P", "-m", module, *arguments]

@@ -1,0 +1,106 @@
+"""Output of any size in bounded memory: a log that keeps both ends, and a splitter into lines."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from autotune.trials.command import Stream
+
+KEPT_BYTES = 1 << 20  # at each end of a log
+LONGEST_LINE_BYTES = 1 << 20  # a longer line arrives in pieces
+_UNBROKEN_BYTES = 4096  # the end of an overlong line, where a metric would be, stays in one piece
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def plain_text(data: bytes | bytearray) -> str:
+    text = data.decode(errors="replace")
+    return _COLOURS.sub("", text) if "\x1b" in text else text
+
+
+class Log:
+    """Writes the start of the output as it comes, and its end on closing."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._file = path.open("wb", buffering=0)
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._total_bytes = 0
+        self._stdout_bytes = 0
+        self._stdout_crc = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._file:
+            self._file.write(self._rest())
+
+    def write(self, data: bytes, stream: Stream) -> None:
+        self._total_bytes += len(data)
+        if stream == "stdout":
+            self._stdout_bytes += len(data)
+            self._stdout_crc = zlib.crc32(data, self._stdout_crc)
+        room = KEPT_BYTES - len(self._head)
+        if room:
+            self._head += data[:room]
+            self._file.write(data[:room])
+        self._tail += data[room:]
+        del self._tail[:-KEPT_BYTES]
+
+    @property
+    def text(self) -> str:
+        return plain_text(self._head + self._rest())
+
+    @property
+    def stdout_digest(self) -> str:
+        return f"{self._stdout_bytes}:{self._stdout_crc:08x}"
+
+    def _rest(self) -> bytes:
+        left_out = self._total_bytes - len(self._head) - len(self._tail)
+        gap = f"\n[... {left_out:,} bytes left out ...]\n" if left_out else ""
+        return gap.encode() + self._tail
+
+
+class LineSplitter:
+    """Turns one stream's chunks into lines. A carriage return, as in a progress bar, ends one."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def lines(self, chunk: bytes, only: Sequence[re.Pattern[str]] = ()) -> list[str]:
+        """The lines that `chunk` completes; an empty chunk ends the stream.
+
+        Given patterns, only the lines that match one are returned. They are first searched for in
+        the chunk as a whole, which is what makes gigabytes of other output cheap.
+        """
+        self._unfinished += chunk
+        complete = len(self._unfinished)
+        if chunk:
+            after_last_break = len(chunk) - 1 - max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
+            if after_last_break < len(chunk):
+                complete -= after_last_break
+            elif complete > LONGEST_LINE_BYTES:
+                complete -= _UNBROKEN_BYTES
+            else:
+                return []
+        text = plain_text(self._unfinished[:complete])
+        del self._unfinished[:complete]
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        found = [pattern for pattern in only if pattern.search(text)]
+        if not text or (only and not found):
+            return []
+        lines = text.removesuffix("\n").split("\n")
+        if only:
+            return [line for line in lines if any(pattern.search(line) for pattern in found)]
+        return lines
