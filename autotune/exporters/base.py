@@ -1,0 +1,74 @@
+"""What a target gives back, and how its launch line is written for a shell."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from autotune.errors import InvalidInput
+from autotune.inputs.shell import shell_line
+
+HERE = "."  # as a value in `env`: the folder that holds the files
+
+
+class Variable(str):
+    """A word of the launch line that the shell fills in, such as `$MASTER_ADDR`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    content: dict[str, Any] | list[Any]  # what the framework takes, as Python values
+    files: dict[str, str] = field(default_factory=dict)  # name -> text
+    argv: list[str] = field(default_factory=list)  # names each file by its bare name
+    env: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # what the user must still do or know
+
+    def at(self, folder: str | Path) -> Self:
+        """The same export, with a launch line that finds its files in `folder`."""
+        argv = [str(Path(folder, word)) if word in self.files else word for word in self.argv]
+        env = {name: str(folder) if value == HERE else value for name, value in self.env.items()}
+        return replace(self, argv=argv, env=env)
+
+
+class Refusal(InvalidInput):
+    """A target cannot express a config."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def refuse(*checks: tuple[object, str]) -> None:
+    """Raises the reason of the first (condition, reason) whose condition holds."""
+    for condition, reason in checks:
+        if condition:
+            raise Refusal(reason)
+
+
+def launch_line(export: Export, *, windows: bool = os.name == "nt") -> str:
+    """One line to paste into a POSIX shell, or into PowerShell on Windows."""
+    line = shell_line(export.argv, export.env, windows=windows)
+    for word in export.argv:
+        if isinstance(word, Variable):
+            line = line.replace(f"'{word}'", f"$env:{word[1:]}" if windows else f'"{word}"')
+    return line
+
+
+def flags(options: Mapping[str, Any]) -> list[str]:
+    """`--name value` for each option. True gives the bare flag; False and None give nothing."""
+    words: list[str] = []
+    for name, value in options.items():
+        if value is not None and value is not False:
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words
+
+
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
+def present(notes: Iterable[str | bool | int | None]) -> tuple[str, ...]:
+    """The notes among `condition and "note"` expressions."""
+    return tuple(note for note in notes if isinstance(note, str) and note)

@@ -1,0 +1,132 @@
+"""A training config with types, for the targets and for the built-in workload."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self
+
+from autotune.errors import InvalidInput
+from autotune.models.shape import SHAPE_KEYS, Shape
+
+LEARNING_RATE = 1e-4  # a placeholder: speed and memory do not depend on it
+MAX_GRAD_NORM = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRun:
+    shape: Shape
+    model: str | None = None
+    model_type: str | None = None  # set where the user runs the transformers model itself
+
+    gpus: int
+    gpus_per_node: int = 8
+    device: str = "cuda"
+
+    seq_len: int
+    attention: str = "flash"
+    precision: str = "bf16"
+    optimizer: str = "adamw"
+    lora_rank: int = 0
+    lora_targets: Sequence[str] = ()
+    weight_bits: int = 16
+
+    framework: str
+    dp: int
+    tp: int = 1
+    tp_mode: str = "1d"
+    tp_depth: int = 1
+    pp: int = 1
+    virtual_stages: int = 1
+    stage_layers: Sequence[int] | None = None
+    cp: int = 1
+    ep: int = 1
+    micro_batch: int
+    accumulation: int
+    zero: int = 0
+    offload: str = "none"
+    recompute: str = "none"
+    sequence_parallel: bool = False
+    threads: int = 1
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """Refuses a config that lacks a setting, or was edited until it no longer adds up."""
+        known = {f.name: f for f in (*fields(cls), *fields(Shape)) if f.name != "shape"}
+        values = {key: config[key] for key in known if config.get(key) is not None}
+        needed = [key for key, f in known.items() if f.default is MISSING and key not in values]
+        if needed:
+            raise InvalidInput(
+                f"This is not a config from `search`: it has no {', '.join(needed[:4])}."
+            )
+        for key, value in values.items():
+            if known[key].type is int and (not isinstance(value, int) or value < 0):
+                raise InvalidInput(f"The config's {key} must be a whole number, not {value!r}.")
+        settings = {key: value for key, value in values.items() if key not in SHAPE_KEYS}
+        run = cls(shape=Shape.of(values), **settings)
+        run._check(config.get("global_batch", run.global_batch))
+        return run
+
+    def _check(self, global_batch: int) -> None:
+        if self.dp * self.tp * self.pp * self.cp != self.gpus:
+            raise InvalidInput(
+                f"dp {self.dp} x tp {self.tp} x pp {self.pp} x cp {self.cp} is not the config's "
+                f"{self.gpus} GPUs. Search again with the settings that you want pinned."
+            )
+        if self.global_batch != global_batch:
+            raise InvalidInput(
+                f"dp {self.dp} x micro_batch {self.micro_batch} x accumulation {self.accumulation} "
+                f"is not the config's global batch, {global_batch}. Search again with the settings "
+                "that you want pinned."
+            )
+
+    @property
+    def global_batch(self) -> int:
+        return self.dp * self.micro_batch * self.accumulation
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.gpus_per_node)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def tensor_grid(self) -> bool:
+        """Whether tensor parallelism is 2d, 2.5d or 3d."""
+        return self.tp > 1 and self.tp_mode != "1d"
+
+    @property
+    def grid_side(self) -> int:
+        return round((self.tp / self.tp_depth) ** (1 / 3 if self.tp_mode == "3d" else 1 / 2))
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tp > 1 and not self.tensor_grid
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_stages if self.pp > 1 else 1
+
+    @property
+    def rank_layers(self) -> list[int]:
+        """The layers on each pipeline rank."""
+        return list(self.stage_layers or _spread(self.shape.layers, self.pp))
+
+    @property
+    def chunk_layers(self) -> list[range]:
+        """The layers of each virtual stage, in the model's order. Chunk i runs on rank i % pp."""
+        by_rank = [_spread(layers, self.chunks_per_rank) for layers in self.rank_layers]
+        chunks, start = [], 0
+        for counts in zip(*by_rank, strict=True):
+            for count in counts:
+                chunks.append(range(start, start + count))
+                start += count
+        return chunks
+
+    @property
+    def is_even(self) -> bool:
+        return len({len(chunk) for chunk in self.chunk_layers}) == 1
+
+
+def _spread(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
