@@ -1,0 +1,78 @@
+"""Profile files: fitted constants, in one section for training and one for serving."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.errors import InvalidInput
+from autotune.hardware.constants import Prior, Values
+from autotune.inputs.files import AnyPath, read_yaml, write_text
+from autotune.inputs.values import number, reject_unknown
+
+FORMAT = 1
+SECTIONS = ("training", "serving")
+_HEADER = "# Written by `autotune calibrate`. Pass this file with --profile.\n"
+
+Section = tuple[Values, frozenset[str]]  # the constants, and what they were fitted on
+
+
+def section_from(data: Mapping[str, Any]) -> Section:
+    return data.get("constants") or {}, frozenset(data.get("fitted_on") or ())
+
+
+def read_section(path: AnyPath, name: str, priors: Mapping[str, Prior]) -> Section:
+    """Empty where the profile has no such section."""
+    section = _read(path).get(name) or {}
+    try:
+        if not isinstance(section, dict):
+            raise InvalidInput(f"{name} must hold `constants` and `fitted_on`.")
+        reject_unknown(section, ("constants", "fitted_on"), "key")
+        constants, fitted_on = section.get("constants") or {}, section.get("fitted_on") or []
+        if not isinstance(constants, dict) or not isinstance(fitted_on, list):
+            raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
+        reject_unknown(constants, priors, "constant")
+        values = {key: _scopes(key, given, priors[key]) for key, given in constants.items()}
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
+    return values, frozenset(map(str, fitted_on))
+
+
+def check_writable(path: AnyPath) -> None:
+    """Refuses to replace a file that is not a profile."""
+    if Path(path).expanduser().exists():
+        _read(path)
+
+
+def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
+    """A profile that is already there keeps its other sections."""
+    there = Path(path).expanduser().exists()
+    content: dict[str, Any] = _read(path) if there else {"format": FORMAT}
+    for name, (values, fitted_on) in sections.items():
+        constants = {
+            key: {scope: float(f"{value:.4g}") for scope, value in scopes.items()}
+            for key, scopes in values.items()
+        }
+        content[name] = {"fitted_on": sorted(fitted_on), "constants": constants}
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
+    return write_text(path, _HEADER + text)
+
+
+def _read(path: AnyPath) -> dict[str, Any]:
+    content = read_yaml(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InvalidInput(f"{path} is not a profile. `autotune calibrate` writes one.")
+    if content["format"] > FORMAT:
+        raise InvalidInput(
+            f"{path} is a profile of format {content['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade autotune, or calibrate again."
+        )
+    reject_unknown(content, ("format", *SECTIONS), f"section of {path},")
+    return content
+
+
+def _scopes(name: str, given: Any, prior: Prior) -> dict[str, float]:
+    """A bare number holds for every scope."""
+    scopes = given if isinstance(given, dict) else dict.fromkeys(prior.values, given)
+    return {str(scope): number(name, value, high=prior.most) for scope, value in scopes.items()}

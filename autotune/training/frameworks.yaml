@@ -1,0 +1,180 @@
+# One entry a framework. A layout given without one gets the first here that runs it.
+#
+# runs:    the values that it has for a setting. A setting left out takes any value.
+# states:  bytes per trained parameter; the first case whose `when` holds is used. ZeRO shards
+#          `master`, `step` and the optimizer's moments from stage 1, `gradients` from stage 2 and
+#          `weights` at stage 3. `step` exists only during the optimizer step.
+# code:    the model code that it runs (see `codes` below), for each family.
+
+frameworks:
+  deepspeed:
+    title: DeepSpeed
+    source: deepspeedai/DeepSpeed 0.20.3, runtime/{engine,config}.py, runtime/zero, runtime/pipe
+    runs_unported: true
+    runs_on_cpu: true
+    code: {gpt: plain, llama: plain}
+    runs:
+      tp_mode: [1d]
+      virtual_stages: [1]
+      cp: [1]
+      ep: [1]
+      recompute: [none, full]
+      sequence_parallel: [false]
+    states:
+      - {when: {precision: [fp32], zero: [0]}, weights: 4, gradients: 4}
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}
+      - {weights: 2, gradients: 2, master: 4, step: 4}
+    bucket_elements: 5.0e+8  # reduce_bucket_size
+    step_elements: 1.0e+9  # sub_group_size, at stage 3
+
+  torch:
+    title: native torch
+    source: torch 2.13.0, distributed/fsdp/_fully_shard; pytorch/torchtitan 0.4.0
+    runs_unported: true
+    runs_on_cpu: true
+    fp8: true
+    code: {gpt: foundry, llama: torchtitan}
+    runs:
+      tp_mode: [1d]
+      zero: [0, 2, 3]
+      offload: [none, full]
+    # The fp32 parameters are the master copy. `weights` are their casts or gathered copies.
+    states:
+      - {when: {precision: [fp32], zero: [0, 3]}, gradients: 4, master: 4}
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}
+      - {when: {zero: [3]}, gradients: 4, master: 4}
+      - {weights: 2, gradients: 4, master: 4}
+    lazy_gradients: true
+    fsdp: true
+    selective: operators
+
+  megatron:
+    title: Megatron
+    source: NVIDIA/Megatron-LM d98e8a64, training/arguments.py, docs/user-guide/features
+    fp8: true
+    code: {gpt: megatron, llama: transformer-engine}
+    runs:
+      tp_mode: [1d]
+      zero: [0, 1]
+      offload: [none, optimizer]
+    states: &megatron_states
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4}
+      - {when: {precision: [fp16]}, weights: 2, gradients: 2, master: 4, step: 4}
+      - {weights: 2, gradients: 4, master: 4}
+    pads_vocabulary: true
+    splits_sends: true
+
+  megatron-deepspeed:
+    title: Megatron-DeepSpeed
+    source: deepspeedai/Megatron-DeepSpeed; DeepSpeed 0.20.3, runtime/bf16_optimizer.py
+    code: {gpt: megatron, llama: megatron}
+    runs:
+      tp_mode: [1d]
+      virtual_stages: [1]
+      cp: [1]
+      ep: [1]
+    states:
+      - {when: {precision: [fp32], zero: [0]}, weights: 4, gradients: 4}
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}
+      # Its bf16 optimizer accumulates in fp32 beside the 16-bit gradients.
+      - {when: {precision: [bf16], zero: [0, 1], offload: [none]}, weights: 2, gradients: 6, master: 4}
+      - {weights: 2, gradients: 2, master: 4, step: 4}
+    bucket_elements: 5.0e+8
+    step_elements: 1.0e+9
+    pads_vocabulary: true
+    splits_sends: true
+
+  colossalai:
+    title: Colossal-AI
+    source: hpcaitech/ColossalAI 0.5.0, booster/plugin, legacy/{context,nn/layer}
+    code: {gpt: colossalai, llama: colossalai}
+    runs:
+      cp: [1]
+      ep: [1]
+      recompute: [none, full]
+    states:
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4}
+      # Gemini writes each gradient over its 16-bit weight.
+      - {when: {zero: [3]}, weights: 2, master: 4}
+      - {weights: 2, gradients: 2, master: 4, step: 4}
+
+  patrickstar:
+    title: PatrickStar
+    source: Tencent/PatrickStar 2384535, INSIDE.md
+    unmaintained: PatrickStar has had no code change since March 2022, and trains in fp16 only
+    code: {gpt: plain, llama: plain}
+    runs:
+      tp_mode: [1d]
+      tp: [1]
+      pp: [1]
+      virtual_stages: [1]
+      cp: [1]
+      ep: [1]
+      zero: [3]
+      offload: [full]
+      accumulation: [1]  # gradients overwrite the weights
+      recompute: [none, full]
+      sequence_parallel: [false]
+    states:
+      - {weights: 2, master: 4}
+    fills_gpu: true
+
+  # The last two have no exporter. They are estimated, and searched only when named.
+  nanotron:
+    title: nanotron
+    source: huggingface/nanotron 67c5ebb6, optim/gradient_accumulator.py, models/llama.py
+    searched: false
+    code: {gpt: nanotron, llama: nanotron}
+    runs:
+      tp_mode: [1d]
+      virtual_stages: [1]
+      zero: [0, 1]
+      offload: [none]
+    states:
+      - {when: {precision: [fp32]}, weights: 4, gradients: 4}
+      - {weights: 2, gradients: 4, master: 4}
+
+  other:
+    title: a Megatron-like framework
+    source: as Megatron
+    searched: false
+    fp8: true
+    code: {gpt: megatron, llama: megatron}
+    states: *megatron_states
+    pads_vocabulary: true
+    splits_sends: true
+
+# What model code keeps for its backward pass, beyond what the mathematics needs.
+#
+# fused_norm:     RMSNorm is one kernel. Written out, it keeps an fp32 copy of its input.
+# fused_gate:     SwiGLU is one kernel. Written out, it keeps the SiLU's output too.
+# fused_softmax:  eager attention's softmax runs in 16 bits. Otherwise an fp32 copy is kept.
+# dropout:        GPT-family models train with dropout, and keep its masks.
+# regathers:      under sequence parallelism a linear layer keeps only its shard of the input.
+# splits_logits:  tensor parallelism splits the loss by vocabulary.
+# logit_bytes:    held per logit at the peak of the loss, with 16-bit activations.
+codes:
+  megatron:  # 16-bit logits, their fp32 copy softmaxed in place, and a 16-bit gradient
+    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: true, regathers: true,
+     splits_logits: true, logit_bytes: 6}
+  transformer-engine:  # its fused cross-entropy writes the gradient over the logits
+    {fused_norm: true, fused_gate: true, fused_softmax: true, dropout: true, regathers: true,
+     splits_logits: true, logit_bytes: 4}
+  torchtitan:  # logits, then log-softmax and two gradients in fp32
+    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
+     splits_logits: true, logit_bytes: 12}
+  foundry:  # mosaicml/llm-foundry: logits and their gradient, through a fused cross-entropy
+    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: false, regathers: false,
+     splits_logits: true, logit_bytes: 4}
+  nanotron:
+    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: false, regathers: false,
+     splits_logits: true, logit_bytes: 10}
+  colossalai:
+    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: true, regathers: true,
+     splits_logits: true, logit_bytes: 12}
+  plain:  # ordinary PyTorch modules
+    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
+     splits_logits: false, logit_bytes: 12}
+  transformers:  # its output object holds the 16-bit logits throughout
+    {fused_norm: false, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
+     splits_logits: false, logit_bytes: 12}

@@ -1,0 +1,91 @@
+"""Peak memory of the fullest GPU and of its host, in named parts."""
+
+from dataclasses import dataclass
+
+from autotune.hardware.cluster import GIB
+from autotune.training.activations import token_bytes
+from autotune.training.frameworks import frameworks
+from autotune.training.job import Job
+from autotune.training.layout import Layout
+from autotune.training.rates import Rates
+from autotune.training.stages import passes_in_flight
+from autotune.training.states import States, states_of
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
+_Bytes = tuple[float, float, float, float, float, float]  # in the order of PARTS
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Memory:
+    parts: dict[str, float]  # GiB, summing to `peak_gib`
+    tensor_gib: float
+    least_gib: float  # below this the run is out of memory
+    peak_gib: float
+    host_gib: float  # of one node
+    resident: float  # share of the offloaded state that stays on the GPU
+
+
+def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
+    all_states = states_of(job, layout)
+    fullest = max((each for s in all_states for each in _moments(job, layout, s)), key=sum)
+    parts = {name: size / GIB for name, size in zip(PARTS, fullest, strict=True)}
+    offloaded = max(states.host for states in all_states) / GIB
+    capacity = job.cluster.gpu.memory_gib
+    context = rates.context_gib + rates.group_gib * _groups(layout)
+    resident = 0.0
+    if job.on_cpu:
+        parts["optimizer"] += offloaded
+        offloaded = 0.0
+    elif frameworks()[layout.framework].fills_gpu:
+        room = rates.gpu_fill * capacity - context - sum(fullest) / GIB
+        resident = min(1.0, max(0.0, room / offloaded))
+        parts["optimizer"] += resident * offloaded
+    tensors = sum(parts.values())
+    # Blocks that come and go leave holes. Torch's allocator keeps whatever it once took while the
+    # GPU has room, and gives back all but the split blocks before it fails.
+    passing = tensors - parts["weights"] - parts["optimizer"] - parts["gradients"]
+    least = tensors + context + rates.fragmentation * passing
+    cached = rates.cached_passing * passing + rates.cached_share * tensors
+    peak = max(least, min(least + cached, capacity))
+    parts["context"] = context
+    parts["allocator slack"] = peak - tensors - context
+    host = rates.process_gib + rates.host_slack * offloaded * (1 - resident)
+    return Memory(
+        parts=parts,
+        tensor_gib=tensors,
+        least_gib=least,
+        peak_gib=peak,
+        host_gib=job.cluster.ranks_per_node * (host + peak if job.on_cpu else host),
+        resident=resident,
+    )
+
+
+def _groups(layout: Layout) -> int:
+    """NCCL keeps buffers for each group of ranks that communicates."""
+    return (layout.dp > 1) + (layout.tp > 1) + (layout.pp > 1) + (layout.cp > 1) + (layout.ep > 1)
+
+
+def _moments(job: Job, layout: Layout, states: States) -> list[_Bytes]:
+    """A rank's memory at each moment of a step at which it can peak."""
+    stage, each = states.stage, token_bytes(job, layout)
+    tokens = layout.micro_batch * job.seq_len / layout.cp
+    passes = passes_in_flight(layout, stage.rank)
+    kept = tokens * passes * stage.layers * each.kept
+    one_pass = tokens * stage.layers / layout.virtual_stages * each.kept
+    weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
+    lazy = frameworks()[layout.framework].lazy_gradients and layout.accumulation == 1
+    early = 0.0 if lazy else gradients
+    working = tokens * each.working
+    copies = states.copies
+    last_layer = kept - one_pass + tokens * each.kept + working
+    moments: list[_Bytes] = [
+        (weights, early, optimizer, kept + working, 0.0, copies + states.reducing),
+        (weights, gradients, optimizer, last_layer, 0.0, states.reducing),
+        (weights, gradients, optimizer, kept - one_pass, 0.0, states.finishing),
+        (weights, gradients, optimizer, 0.0, 0.0, states.stepping),
+    ]
+    if stage.last:
+        moments.append(
+            (weights, early, optimizer, kept + tokens * each.head, tokens * each.loss, copies)
+        )
+    return moments

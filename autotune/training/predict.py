@@ -1,0 +1,104 @@
+"""One layout's memory and step time, with how far to trust them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.hardware.constants import Constants
+from autotune.training.doubts import time_spread, unvalidated
+from autotune.training.job import Job
+from autotune.training.layout import Layout
+from autotune.training.memory import Memory, memory_of
+from autotune.training.rates import rates_for
+from autotune.training.stages import adapter_parameters
+from autotune.training.timing import time_of
+
+# The memory model's error on published runs reaches about this far.
+TIGHT_SHARE = 0.9
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Prediction:
+    fits: bool
+    tight: bool  # fits, but so narrowly that our error could undo it
+    reason: str | None  # why it does not fit
+    memory_share: float  # of the GPU or of the host, whichever is fuller; above 1 it does not fit
+    step_seconds: float
+    step_seconds_range: tuple[float, float]
+    peak_memory_gib: float
+    tensor_memory_gib: float
+    host_memory_gib: float  # of one node
+    time: dict[str, float]  # seconds, summing to step_seconds
+    memory: dict[str, float]  # GiB, summing to peak_memory_gib
+    unvalidated: tuple[str, ...]
+
+
+def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
+    rates = rates_for(job, layout.framework, constants)
+    memory = memory_of(job, layout, rates)
+    time = time_of(job, layout, rates, memory.resident)
+    seconds = sum(time.values())
+    cluster = job.cluster
+    share = max(
+        memory.least_gib / cluster.gpu.memory_gib, memory.host_gib / cluster.node_memory_gib
+    )
+    doubts = unvalidated(job, layout, constants)
+    faster, slower = time_spread(time, seconds, bool(doubts))
+    return Prediction(
+        fits=share <= 1,
+        tight=TIGHT_SHARE < share <= 1,
+        reason=_shortage(job, memory) if share > 1 else None,
+        memory_share=share,
+        step_seconds=seconds,
+        step_seconds_range=(seconds / faster, seconds * slower),
+        peak_memory_gib=memory.peak_gib,
+        tensor_memory_gib=memory.tensor_gib,
+        host_memory_gib=memory.host_gib,
+        time=time,
+        memory=memory.parts,
+        unvalidated=doubts,
+    )
+
+
+def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
+    """JSON-ready."""
+    own = {key: getattr(prediction, key) for key in Prediction.__slots__}
+    lists = {key: list(own[key]) for key in ("step_seconds_range", "unvalidated")}
+    return {
+        "parameters": job.shape.parameters,
+        "trained_parameters": adapter_parameters(job) * job.shape.layers or job.shape.parameters,
+        **own,
+        **lists,
+        **throughput(job, prediction.step_seconds),
+    }
+
+
+def throughput(job: Job, step_seconds: float) -> dict[str, float]:
+    """Of a predicted or a measured step."""
+    tokens_per_second = job.global_batch * job.seq_len / step_seconds
+    tflops = tokens_per_second * model_flops_per_token(job) / job.cluster.gpus / 1e12
+    return {
+        "samples_per_second": job.global_batch / step_seconds,
+        "tokens_per_second": tokens_per_second,
+        "tflops_per_gpu": tflops,
+        "mfu": tflops / job.cluster.gpu.tflops,
+    }
+
+
+def model_flops_per_token(job: Job) -> float:
+    """Forward and backward, without recomputation or the masked half of causal attention."""
+    shape = job.shape
+    mlp = shape.experts_per_token * shape.expert_parameters + shape.router_parameters
+    matrices = shape.layers * (shape.attention_parameters + mlp) + shape.embedding_parameters
+    window = min(shape.sliding_window or job.seq_len, job.seq_len)
+    keys = window * (1 - window / (2 * job.seq_len))
+    return (4 if job.lora_rank else 6) * matrices + 12 * shape.layers * shape.q_width * keys
+
+
+def _shortage(job: Job, memory: Memory) -> str:
+    cluster = job.cluster
+    if memory.least_gib > cluster.gpu.memory_gib:
+        place, digits = ("rank", 2) if job.on_cpu else ("GPU", 1)
+        return (
+            f"needs {memory.peak_gib:,.{digits}f} GiB of a {place}'s {cluster.gpu.memory_gib:.4g}"
+        )
+    return f"needs {memory.host_gib:,.0f} GiB of a node's {cluster.node_memory_gib:,.0f} GiB of RAM"

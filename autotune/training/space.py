@@ -1,0 +1,241 @@
+"""The search space, and the layouts in it that their frameworks run."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import product
+from math import isqrt
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.inputs.files import read_yaml, search_space_path
+from autotune.inputs.values import reject_unknown, several
+from autotune.training.frameworks import frameworks
+from autotune.training.job import Job
+from autotune.training.layout import (
+    LAYOUT_KEYS,
+    Layout,
+    cores_per_rank,
+    default_threads,
+    least_depth,
+    setting,
+    uneven_split,
+)
+from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_violation
+
+Space = dict[str, list[Any]]
+Settings = dict[str, Any]
+
+ANY = "any"
+WORDS = dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "micro_batch", "accumulation"), (ANY,))
+WORDS_OF_THREADS = {"all": 1, "half": 2}
+LEAST_TOKENS_PER_CP_RANK = 2048
+MAX_LAYOUTS = 500_000
+
+
+def load_space(path: str | Path | None = None) -> Space:
+    """The default space, with the lines of the user's file in place of its own."""
+    space = _read(search_space_path("training.yaml"))
+    return space | _read(Path(path)) if path else space
+
+
+def layouts(
+    job: Job, space: Space, pins: Mapping[str, Any] | None = None
+) -> tuple[list[Layout], Counter[str]]:
+    """Every valid layout, and how often each reason ruled out a layout or a branch of them."""
+    pinned = {key: _values(key, value) for key, value in (pins or {}).items()}
+    walk = _Walk(job, space | pinned, _insisted(space) | set(pinned))
+    found = []
+    for layout in walk.layouts():
+        found.append(layout)
+        if len(found) > MAX_LAYOUTS:
+            raise InvalidInput(
+                f"The space holds over {MAX_LAYOUTS:,} layouts. Pin a setting, such as --framework."
+            )
+    return found, walk.reasons
+
+
+def _read(path: Path) -> Space:
+    data = read_yaml(path)
+    if not isinstance(data, Mapping):
+        raise InvalidInput(f"{path} must map settings to their values, as in `tp: [1, 2]`.")
+    try:
+        reject_unknown(data, LAYOUT_KEYS)
+        return {key: _values(key, value) for key, value in data.items()}
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
+
+
+def _values(key: str, given: Any) -> list[Any]:
+    if key == "stage_layers":
+        nested = isinstance(given, list | tuple) and all(isinstance(v, list | tuple) for v in given)
+        return [setting(key, split) for split in (given if nested else [given])]
+    words = WORDS_OF_THREADS if key == "threads" else WORDS.get(key, ())
+    values = [
+        str(value).lower() if str(value).lower() in words else setting(key, value)
+        for value in ([] if given is None else several(given))
+    ]
+    if not values:
+        raise InvalidInput(f"{key} has no values. Give at least one, or leave it out.")
+    return list(dict.fromkeys(values))
+
+
+def _insisted(space: Space) -> set[str]:
+    """A setting that a space narrows to one value is as good as pinned."""
+    return {key for key, values in space.items() if len(values) == 1 and values != [ANY]}
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+class _Walk:
+    """Chooses the grid, then the sharding, then the batch, and drops a branch at its first fault.
+
+    A value that is pointless beside the others (virtual stages without a pipeline) is passed over
+    in silence, unless nothing else is left, so that a pin always gets its reason.
+    """
+
+    def __init__(self, job: Job, space: Space, pinned: set[str]) -> None:
+        self.job, self.space, self.pinned = job, space, pinned
+        self.reasons: Counter[str] = Counter()
+
+    def layouts(self) -> Iterator[Layout]:
+        for grid in self._grids():
+            if not self._passes(GRID_RULES, Layout(**grid)):
+                continue
+            batches = self._batches(grid)
+            for states in self._states(grid) if batches else ():
+                if self._passes(STATE_RULES, Layout(**grid, **states)):
+                    yield from (Layout(**grid, **states, **batch) for batch in batches)
+
+    def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
+        reason = first_violation(rules, self.job, layout)
+        if reason:
+            self.reasons[reason] += 1
+        return not reason
+
+    def _options(self, key: str, framework: str, only: Sequence[Any] | None = None) -> list[Any]:
+        values = self.space[key]
+        offered = frameworks()[framework].runs.get(key)
+        values = [v for v in values if offered is None or v in offered] or values
+        return [v for v in values if only is None or v in only] or values
+
+    def _counts(self, key: str, whole: int, what: str) -> list[int]:
+        values = self.space.get(key, [ANY])
+        if ANY in values:
+            return _divisors(whole)
+        fitting = [value for value in values if whole % value == 0]
+        if not fitting:
+            self.reasons[f"{key} {' or '.join(map(str, values))} does not divide {what}"] += 1
+        return fitting
+
+    def _frameworks(self) -> list[str]:
+        names = self.space["framework"]
+        if self.job.on_cpu and "framework" not in self.pinned:
+            return [name for name in names if frameworks()[name].runs_on_cpu] or names
+        return names
+
+    def _degrees(self) -> Iterator[Settings]:
+        job, gpus = self.job, self.job.cluster.gpus
+        for tp in self._counts("tp", gpus, f"{gpus} GPUs"):
+            for pp in self._counts("pp", gpus // tp, f"the {gpus // tp} GPU(s) left by tp {tp}"):
+                if pp > job.shape.layers and "pp" not in self.pinned:
+                    continue
+                left = gpus // (tp * pp)
+                for cp in self._counts("cp", left, f"the {left} GPU(s) left by tp {tp} x pp {pp}"):
+                    short = cp > 1 and job.seq_len < cp * LEAST_TOKENS_PER_CP_RANK
+                    if short and "cp" not in self.pinned:
+                        continue
+                    allowed = self.space.get("dp", [ANY])
+                    if ANY in allowed or left // cp in allowed:
+                        yield {"dp": left // cp, "tp": tp, "pp": pp, "cp": cp}
+                    else:
+                        self.reasons[f"dp x tp x pp x cp must be {gpus} GPUs"] += 1
+
+    def _grids(self) -> Iterator[Settings]:
+        shape = self.job.shape
+        experts = self._counts("ep", shape.experts, f"{shape.experts} expert(s)")
+        for degrees, name in product(list(self._degrees()), self._frameworks()):
+            tp, pp = degrees["tp"], degrees["pp"]
+            offered = frameworks()[name].runs
+            if any(
+                degrees[key] not in offered[key] and key not in self.pinned
+                for key in degrees.keys() & offered.keys()
+            ):
+                continue
+            splits = self.space.get("stage_layers") or [
+                uneven_split(shape.layers, pp) if pp <= shape.layers else None
+            ]
+            for mode in self._options("tp_mode", name, ["1d"] if tp == 1 else None):
+                plain = mode == "1d" and tp > 1
+                for depth, sequence_parallel, chunks, ep, split in product(
+                    self._depths(mode, tp),
+                    self._options("sequence_parallel", name, None if plain else [False]),
+                    self._options("virtual_stages", name, None if pp > 1 else [1]),
+                    [ep for ep in experts if ep in offered.get("ep", experts)] or experts,
+                    splits,
+                ):
+                    even = split and len(set(split)) == 1 and split[0] * pp == shape.layers
+                    yield degrees | {
+                        "framework": name,
+                        "tp_mode": mode,
+                        "tp_depth": depth,
+                        "sequence_parallel": sequence_parallel,
+                        "virtual_stages": chunks,
+                        "ep": ep,
+                        "stage_layers": None if even and len(split or ()) == pp else split,
+                    }
+
+    def _depths(self, mode: str, tp: int) -> list[int]:
+        depths = self.space["tp_depth"]
+        if mode != "2.5d":
+            return [1] if 1 in depths or "tp_depth" not in self.pinned else depths
+        square = [d for d in depths if tp % d == 0 and least_depth(tp // d) == 1]
+        return square or depths[:1]
+
+    def _states(self, grid: Settings) -> Iterator[Settings]:
+        job, name = self.job, grid["framework"]
+        # Offload makes room on a GPU, and a pipeline is the faster way to the same end.
+        in_place = (grid["pp"] > 1 or job.on_cpu) and "offload" not in self.pinned
+        # Flash attention has already dropped what Megatron's selective recomputation drops.
+        same = job.attention == "flash" and frameworks()[name].selective == "attention"
+        for offload in self._options("offload", name, ["none"] if in_place else None):
+            alone = grid["dp"] * grid["cp"] == 1 and offload == "none" and name != "torch"
+            for zero, recompute, threads in product(
+                self._options("zero", name, [0] if alone and "zero" not in self.pinned else None),
+                self._options("recompute", name, ["none", "full"] if same else None),
+                self._threads(offload),
+            ):
+                yield {"zero": zero, "offload": offload, "recompute": recompute, "threads": threads}
+
+    def _threads(self, offload: str) -> list[int]:
+        if offload == "none" and "threads" not in self.pinned:
+            return [default_threads(self.job, offload)]
+        cores = cores_per_rank(self.job)
+        counts = [
+            max(1, cores // WORDS_OF_THREADS[value]) if isinstance(value, str) else value
+            for value in self.space["threads"]
+        ]
+        return list(dict.fromkeys(counts))
+
+    def _batches(self, grid: Settings) -> list[Settings]:
+        batch, dp = self.job.global_batch, grid["dp"]
+        if batch % dp:
+            self.reasons[f"a global batch of {batch} does not split across dp {dp}"] += 1
+            return []
+        share = batch // dp
+        what = f"a replica's {share} sequence(s) at dp {dp}"
+        passes = self._counts("accumulation", share, what)
+        sizes = self._counts("micro_batch", share, what)
+        batches = [
+            {"micro_batch": size, "accumulation": share // size}
+            for size in sizes
+            if share // size in passes
+        ]
+        if passes and sizes and not batches:
+            self.reasons[f"micro_batch x accumulation x dp must be the global batch, {batch}"] += 1
+        return [each for each in batches if self._passes(BATCH_RULES, Layout(**grid, **each))]

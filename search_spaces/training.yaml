@@ -1,0 +1,23 @@
+# What `autotune search` tries. Copy this file, edit it and pass it with --space.
+# A flag such as --tp 1,2 overrides a line here. A line left out keeps the value shown.
+# `any` stands for every value that divides evenly. dp and accumulation follow from the rest.
+
+framework: [deepspeed, torch, megatron, megatron-deepspeed, colossalai, patrickstar]
+
+tp: [1, 2, 3, 4, 6, 8, 16]
+tp_mode: [1d, 2d, 2.5d, 3d]
+tp_depth: [1, 2]  # of a 2.5d grid
+sequence_parallel: [false, true]
+
+pp: any  # layers that do not divide are split unevenly
+virtual_stages: [1, 2, 4]
+
+cp: [1, 2, 4, 8, 16, 32]  # tried while each rank keeps 2048 tokens of a sequence
+ep: any
+
+zero: [0, 1, 2, 3]
+offload: [none, optimizer, full]  # tried without a pipeline
+threads: [all, half]  # of a rank's share of the cores, or counts; tried with offload
+
+recompute: [none, selective, full]
+micro_batch: any
