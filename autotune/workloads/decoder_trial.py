@@ -1,7 +1,8 @@
 """The built-in inference trial: every replica generates for its batch, from start to end.
 
-spec: `config`, `batches` (the sequences of each replica), `step_tokens` and `rounds`. Rank 0 emits
-`seconds` and `first_token_seconds` of the slowest rank for each round, and lastly `peak_memory_gib`.
+spec: `config`, `dtype`, `batches` (the sequences of each replica), `step_tokens` and `rounds`.
+Rank 0 emits the slowest rank's `seconds` and `first_token_seconds` for each round, and on CUDA
+lastly `peak_memory_gib`.
 """
 
 import time

@@ -1,0 +1,61 @@
+"""Tables of inference runs."""
+
+from collections.abc import Mapping
+
+from autotune.calibration.kind import Case, Estimate, Kind, Quantity
+from autotune.hardware.constants import Constants
+from autotune.inputs.values import number
+from autotune.serving.confidence import likely_range, unvalidated
+from autotune.serving.constants import SECTION, load_constants, priors
+from autotune.serving.estimate import OUTCOME_KEYS, ROW_KEYS, read_row
+from autotune.serving.job import Job
+from autotune.serving.layout import Layout
+from autotune.serving.predict import predict
+from autotune.serving.rates import rates_for
+
+_COLUMNS = dict(zip(("throughput", "first token", "later tokens"), OUTCOME_KEYS, strict=True))
+
+
+def _case(row: Mapping[str, str]) -> Case:
+    job, layout = read_row(row)
+    return Case(
+        subject=(job, layout),
+        generation=job.cluster.gpu.generation,
+        software=job.engine.name,
+        label=f"tp{layout.tp} pp{layout.pp} batch {layout.max_batch}",
+        marks=frozenset({job.cluster.gpu.name, job.engine.name}),
+    )
+
+
+def _measured(row: Mapping[str, str]) -> dict[str, float]:
+    return {name: number(key, row[key]) for name, key in _COLUMNS.items() if key in row}
+
+
+def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
+    job, layout = subject
+    prediction = predict(job, layout, rates_for(job, constants))
+    throughput = prediction.output_tokens_per_second
+    figures = {"output_tokens_per_second": throughput, **prediction.latencies}
+    return Estimate(
+        values={name: figures[key] for name, key in _COLUMNS.items()},
+        memory_share=prediction.memory_share,
+        range=likely_range(throughput, len(unvalidated(job, layout, constants))),
+    )
+
+
+KIND = Kind(
+    section=SECTION,
+    columns=(*ROW_KEYS, *OUTCOME_KEYS),
+    quantities={
+        "throughput": Quantity(unit="tokens/s", noise=0.06),
+        # The wait for a first token depends on how the benchmark's requests arrive.
+        "first token": Quantity(unit="ms", noise=0.4, weight=0.2),
+        "later tokens": Quantity(unit="ms", noise=0.08, weight=0.3),
+    },
+    higher_is_better=True,
+    priors=priors,
+    load_constants=load_constants,
+    case=_case,
+    measured=_measured,
+    estimate=_estimate,
+)

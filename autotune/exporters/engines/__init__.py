@@ -1,0 +1,1 @@
+"""Launch lines and config files for inference engines."""

@@ -1,0 +1,57 @@
+"""`llama-server`, and the variables that set the same. Checked against llama.cpp build 9222."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune.exporters.base import Export, flags, present, refuse
+from autotune.exporters.engines.deployment import NO_MODEL, Deployment
+
+FILE = "llamacpp.env"
+_CACHE_TYPES = {"bf16": "f16", "fp16": "f16", "fp32": "f32", "fp8": "q8_0"}
+_FILE_TYPES = {"fp32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
+_VARIABLES = {"parallel": "N_PARALLEL"}  # the others are named as their flags
+
+
+def export(config: Mapping[str, Any]) -> Export:
+    plan = Deployment.of(config, "llamacpp")
+    job, layout = plan.job, plan.layout
+    most = job.engine.most_batch
+    refuse(
+        (plan.replica_nodes > 1, "one server uses the GPUs of one node"),
+        (
+            layout.max_batch > most,
+            f"max_batch is {layout.max_batch}, and it has at most {most} slots",
+        ),
+    )
+    content = {
+        "n-gpu-layers": 0 if job.on_cpu else "all",
+        "split-mode": "tensor" if layout.tp > 1 else "layer" if layout.pp > 1 else "none",
+        "parallel": layout.max_batch,
+        "ctx-size": layout.max_batch * plan.max_length,  # shared out between the slots
+        "cache-type-k": _CACHE_TYPES[job.kv_precision],
+        "cache-type-v": _CACHE_TYPES[job.kv_precision],
+        "flash-attn": "on",
+        "fit": "off",  # or it would change the settings above to suit the memory
+    }
+    if layout.replica_gpus > 1:
+        content["tensor-split"] = ",".join("1" * layout.replica_gpus)
+    lines = [
+        f"LLAMA_ARG_{_VARIABLES.get(name, name.replace('-', '_').upper())}={value}\n"
+        for name, value in content.items()
+    ]
+    file_type = _FILE_TYPES.get(job.precision, "F16")
+    export = Export(
+        content=content,
+        files={FILE: "".join(lines)},
+        argv=["llama-server", "--model", f"{NO_MODEL}.gguf", *flags(content)],
+        notes=present(
+            [
+                f"Put the model's {file_type} file in place of {NO_MODEL}.gguf.",
+                layout.tp > 1 and "llama.cpp calls its tensor split experimental.",
+            ]
+        ),
+    )
+    # The note above already names the file and its precision.
+    named = replace(plan, model=f"{NO_MODEL}.gguf", checkpoint_precision=None)
+    return named.finish(export, starts=1, quantises=True)

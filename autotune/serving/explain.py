@@ -1,0 +1,148 @@
+"""Why the splits rank as they do, in words. Every figure is read off the model's own breakdown."""
+
+from collections.abc import Sequence
+
+from autotune.serving.layout import batched, describe
+from autotune.serving.planning import Option, Planner
+
+CAUSES = {
+    "prefill": "prefilling prompts",
+    "weights": "reading weights",
+    "kv_reads": "reading the KV cache",
+    "matmuls": "arithmetic",
+    "all_reduce": "all-reduces",
+    "hand_over": "hand-overs between stages",
+    "pipeline_wait": "waiting for other stages",
+    "overhead": "the engine's overhead",
+    "queue": "queueing for a place in the batch",
+}
+_LITTLE_GAIN = 0.5  # of the gain that more GPUs would bring at best
+
+
+def token_ms(option: Option) -> dict[str, float]:
+    """A request's time by cause, spread over its output tokens."""
+    tokens = option.job.output_tokens
+    return {name: 1e3 * each / tokens for name, each in option.prediction.timing.parts.items()}
+
+
+def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
+    """What tp and pp each do to the smallest replica that fits, with as many sequences in flight."""
+    fitting = [option for option in table if option.prediction.fits]
+    if not fitting:
+        return []
+    base = fitting[0]
+    tp, pp = base.layout.tp, base.layout.pp
+    sentences = [_where_time_goes(base)]
+    splits = [(option.layout.tp, option.layout.pp) for option in fitting]
+    # Within a node if possible, since that is the comparison that people make.
+    per_node = planner.job.cluster.gpus_per_node
+    splits = [split for split in splits if split[0] * split[1] <= max(per_node, 2 * tp * pp)]
+    if wider := [split for split in splits if split[0] > tp and split[1] == pp]:
+        sentences += _tensor_parallelism(base, _resplit(planner, base, *max(wider)))
+    if deeper := [split for split in splits if split[0] == tp and split[1] > pp]:
+        sentences += _pipeline_parallelism(planner, base, *max(deeper))
+    return sentences
+
+
+def why_slower(loser: Option, winner: Option) -> str:
+    """The one thing that most sets `loser` behind."""
+    if loser.fault:
+        return loser.fault
+    ours, theirs = loser.layout, winner.layout
+    if ours.gpus < theirs.gpus and loser.throughput / ours.gpus > winner.throughput / theirs.gpus:
+        return f"it uses only {ours.gpus} of the GPUs"
+    if (ours.tp, ours.pp, ours.replicas) == (theirs.tp, theirs.pp, theirs.replicas):
+        size = "smaller" if ours.max_batch < theirs.max_batch else "larger"
+        return f"its batch is {size}, {ours.max_batch:,} against {theirs.max_batch:,}"
+    lost, won = token_ms(loser), token_ms(winner)
+    cause = max(
+        lost, key=lambda name: lost[name] / ours.concurrency - won[name] / theirs.concurrency
+    )
+    if ours.concurrency == theirs.concurrency:
+        return f"{_ms(lost[cause])} a token goes to {CAUSES[cause]}, against {_ms(won[cause])}"
+    shares = [parts[cause] / sum(parts.values()) for parts in (lost, won)]
+    return (
+        f"{shares[0]:.0%} of its time goes to {CAUSES[cause]}, against {shares[1]:.0%}, "
+        f"with {ours.concurrency:,} sequences in flight against {theirs.concurrency:,}"
+    )
+
+
+def queueing(option: Option) -> str | None:
+    """Says so where the KV cache holds fewer sequences than are in flight."""
+    layout, capacity = option.layout, int(option.prediction.memory.kv_capacity)
+    waiting = layout.concurrency - layout.replicas * capacity
+    if waiting <= 0 or capacity > layout.max_batch:
+        return None
+    return (
+        f"The KV cache of a replica holds {capacity:,} sequences, so {waiting:,} of the "
+        f"{layout.concurrency:,} in flight wait. That lengthens the time to a first token."
+    )
+
+
+def _resplit(planner: Planner, base: Option, tp: int, pp: int, scale: int = 1) -> Option:
+    return planner.option(batched(tp, pp, 1, None, base.layout.concurrency * scale))
+
+
+def _where_time_goes(base: Option) -> str:
+    parts = token_ms(base)
+    total = sum(parts.values())
+    first, second = sorted(parts, key=lambda name: -parts[name])[:2]
+    return (
+        f"On {describe(base.layout.settings())} with {base.layout.concurrency:,} in flight, a token "
+        f"takes {_ms(total)}: {parts[first] / total:.0%} of it is {CAUSES[first]} and "
+        f"{parts[second] / total:.0%} {CAUSES[second]}."
+    )
+
+
+def _tensor_parallelism(base: Option, wider: Option) -> list[str]:
+    before, after = token_ms(base), token_ms(wider)
+    cause = max(("weights", "kv_reads", "prefill", "matmuls"), key=lambda name: before[name])
+    link = "PCIe" if wider.job.cluster.gpu.link == "pcie" else "the GPUs' own links"
+    if wider.layout.tp > wider.job.cluster.gpus_per_node:
+        link = "the network"
+    return [
+        f"Tensor parallelism splits each layer between GPUs that work at the same time. At tp "
+        f"{wider.layout.tp}, {CAUSES[cause]} falls from {_ms(before[cause])} to "
+        f"{_ms(after[cause])}, all-reduces over {link} take {_ms(after['all_reduce'])}, and "
+        f"{_ms(after['overhead'])} of overhead remains: {_gain(wider, base)} the throughput."
+    ]
+
+
+def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> list[str]:
+    times = pp // base.layout.pp
+    deeper, fuller = _resplit(planner, base, tp, pp), _resplit(planner, base, tp, pp, times)
+    before, after = token_ms(base), token_ms(deeper)
+    opening = (
+        "Pipeline parallelism splits the layers between GPUs that work one after another, so a "
+        f"token still passes through all the weights. At pp {pp}, reading them takes "
+        f"{_ms(after['weights'])} against {_ms(before['weights'])}, and hand-overs "
+        f"{_ms(after['hand_over'])}: {_gain(deeper, base)} the throughput"
+    )
+    if deeper.throughput / base.throughput - 1 > _LITTLE_GAIN * (times - 1):
+        cause = max(before, key=lambda name: before[name] - after[name])
+        opening += (
+            f", because each stage works on its own part of the batch and {CAUSES[cause]} falls "
+            f"from {_ms(before[cause])} to {_ms(after[cause])}"
+        )
+    sentences = [f"{opening}."]
+    if fuller.prediction.fits and times > 1:
+        sentences.append(
+            "Throughput is sequences in flight over the time for a token, so a pipeline pays when "
+            f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, pp {pp} "
+            f"reaches {fuller.throughput:,.0f} tokens/s, {_gain(fuller, base)} as many."
+        )
+    return sentences
+
+
+def _gain(option: Option, base: Option) -> str:
+    return f"{option.throughput / base.throughput:.2f}x"
+
+
+def _ms(value: float) -> str:
+    return (
+        f"{value:,.0f} ms"
+        if value >= 100
+        else f"{value:.1f} ms"
+        if value >= 1
+        else f"{value:.2g} ms"
+    )

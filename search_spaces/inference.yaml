@@ -1,0 +1,19 @@
+# What `autotune inference` searches. Copy this file, replace `any` with a value or a list, as in
+# `tp: [1, 2, 4]`, and pass it as --space. A line that is left out keeps its meaning here, and a
+# flag such as --tp 2 overrides its line.
+
+# GPUs that share each layer, and pipeline stages. `any` takes the pairs whose product divides the
+# GPUs or is a power of two.
+tp: any
+pp: any
+
+# Copies of the model. `any` is as many as there is room for.
+replicas: any
+
+# Sequences in flight on one replica, over all its stages. `any` goes up to 1024 or what the KV
+# cache holds, and includes the largest batch that keeps the latency limits.
+max_batch: any
+
+# Sequences in flight over all replicas. `any` is replicas x max_batch. Given a list, the best
+# layout for each is reported.
+concurrency: any
