@@ -7,9 +7,16 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
+
+class Line(str):
+    """A line of output, without its ending."""
+
+    at: float  # when it began to arrive, in seconds on the clock of the node that printed it
+
+
 Stream = Literal["stdout", "stderr"]
 # Both callbacks stop the run by returning something true.
-OnLine = Callable[[str, Stream], object]
+OnLine = Callable[[Line, Stream], object]
 OnEvent = Callable[[dict[str, Any]], object]
 
 _QUOTED_LINE_CHARACTERS = 300
@@ -22,6 +29,8 @@ class Command:
     cwd: Path | str | None = None
     cpus: Sequence[int] | None = None  # takes the place of the slot's
     log_name: str = "output.log"  # in the trial's folder
+    # It starts ranks of its own, so it is told where they meet, and they are counted.
+    distributed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,7 @@ class Finished:
     cpu_seconds: float | None = None  # of the whole tree; None where the system does not tell
     output: str = ""  # both streams; the middle of a long output is left out
     stdout_digest: str = ""  # equal for equal bytes on stdout, however many
+    world_size: int | None = None  # that the ranks of a distributed command were seen to have
     log: str | None = None
     detail: str = ""  # a sentence on any ending but a plain exit or a stop
 

@@ -25,5 +25,9 @@ class TrialContext:
     report: Callable[[float], bool] = lambda reading: False
     # Stores the handle of work that can outlive the tuner (a Slurm job id) in the study.
     remember: Callable[[str], None] = lambda handle: None
+    # Takes the seconds spent in a scheduler's queue, which count against no budget.
+    queued: Callable[[float], None] = lambda seconds: None
+    # Where the tuners of one study take turns on this machine's GPUs and cores.
+    study_folder: Path | None = None
     # Set on Ctrl-C. The trial ends its processes and raises KeyboardInterrupt.
     interrupted: threading.Event = field(default_factory=threading.Event)

@@ -1,11 +1,11 @@
 """Trials on this machine."""
 
+import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 from autotune.trials.command import (
     ONE_PROCESS,
@@ -16,14 +16,12 @@ from autotune.trials.command import (
     OnLine,
     Resources,
     Workload,
-    python_module,
 )
 from autotune.trials.context import Slot, TrialContext
-from autotune.trials.plan import RANK_HARNESS, RankPlan
 from autotune.trials.process import run_command
-from autotune.trials.worker import Worker
-
-_IMPORT_SECONDS = 600.0  # torch and DeepSpeed can take minutes from a cold network file system
+from autotune.trials.ranks import RankParent
+from autotune.trials.rendezvous import LOOPBACK, Rendezvous, free_port
+from autotune.trials.turns import turn
 
 
 class LocalLauncher:
@@ -32,7 +30,7 @@ class LocalLauncher:
     remote = False
 
     def __init__(self) -> None:
-        self._idle: dict[object, list[Worker]] = {}
+        self._idle: dict[object, list[RankParent]] = {}
         self._lock = threading.Lock()
 
     def run_command(
@@ -43,7 +41,16 @@ class LocalLauncher:
         on_line: OnLine | None = None,
         only: Sequence[str] = (),
     ) -> Finished:
-        return run_command(command, context, on_line, only)
+        if command.distributed:
+            # With several nodes, the user's own launcher reaches the others from here.
+            address = LOOPBACK if resources.nodes == 1 else socket.gethostname()
+            meeting = Rendezvous(master_addr=address, master_port=free_port())
+            command = meeting.given_to(command, resources)
+        context, resources = _with_enough_cpus(context, resources)
+        # What a command does with the CPU is not known: it may only wait for another machine.
+        contends = resources.device == "cuda" or resources.exclusive
+        with turn(context, resources) if contends else nullcontext():
+            return run_command(command, context, on_line, only)
 
     def run_workload(
         self,
@@ -57,20 +64,15 @@ class LocalLauncher:
         if resources.nodes > 1:
             detail = f"this trial needs {resources.nodes} nodes; add --launcher slurm"
             return Finished(ending=Ending.NOT_STARTED, detail=detail)
+        context, resources = _with_enough_cpus(context, resources)
         # A library reads its variables as it loads, so a parent serves just one environment.
         kind = (context.slot, resources.device, *sorted(workload.env.items()))
         with self._lock:
             idle = self._idle.setdefault(kind, [])
-            parent = idle.pop() if idle else _warm_parent(workload)
+            parent = idle.pop() if idle else RankParent(workload.env)
         try:
-            with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
-                plan = RankPlan.of(workload, resources, store=str(Path(folder, "store")))
-                # The imports are no fault of the first layout, so they have their own time-out.
-                patient = replace(context, timeout_seconds=_IMPORT_SECONDS)
-                loaded = parent.request({"preload": plan.as_json()}, patient)
-                if not loaded.ok:
-                    return loaded
-                return parent.request({"run": plan.as_json()}, context, on_event)
+            with turn(context, resources):
+                return parent.run(workload, context, resources, on_event)
         finally:
             with self._lock:
                 idle.append(parent)
@@ -110,5 +112,12 @@ class LocalLauncher:
             parent.close()
 
 
-def _warm_parent(workload: Workload) -> Worker:
-    return Worker(Command(python_module(RANK_HARNESS), env=workload.env), cancellable=True)
+def _with_enough_cpus(
+    context: TrialContext, resources: Resources
+) -> tuple[TrialContext, Resources]:
+    """A trial with more threads than its slot has CPUs waits for the whole machine."""
+    cpus = context.slot.cpus
+    if cpus and (resources.exclusive or resources.local_ranks * resources.threads > len(cpus)):
+        whole = replace(context, slot=replace(context.slot, cpus=None))
+        return whole, replace(resources, exclusive=True)
+    return context, resources

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from autotune.trials.command import Stream
+from autotune.trials.command import Line, Stream
 
 KEPT_BYTES = 1 << 20  # at each end of a log
 LONGEST_LINE_BYTES = 1 << 20  # a longer line arrives in pieces
@@ -76,13 +76,19 @@ class LineSplitter:
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
+        self._begun_at = 0.0
 
-    def lines(self, chunk: bytes, only: Sequence[re.Pattern[str]] = ()) -> list[str]:
+    def lines(
+        self, chunk: bytes, at: float = 0.0, only: Sequence[re.Pattern[str]] = ()
+    ) -> list[Line]:
         """The lines that `chunk` completes; an empty chunk ends the stream.
 
         Given patterns, only the lines that match one are returned. They are first searched for in
         the chunk as a whole, which is what makes gigabytes of other output cheap.
         """
+        # A progress bar ends each line only as it draws the next, so the beginning is what counts.
+        if not self._unfinished:
+            self._begun_at = at
         self._unfinished += chunk
         complete = len(self._unfinished)
         if chunk:
@@ -95,12 +101,15 @@ class LineSplitter:
                 return []
         text = plain_text(self._unfinished[:complete])
         del self._unfinished[:complete]
+        first_at, self._begun_at = self._begun_at, at
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         found = [pattern for pattern in only if pattern.search(text)]
         if not text or (only and not found):
             return []
-        lines = text.removesuffix("\n").split("\n")
-        if only:
-            return [line for line in lines if any(pattern.search(line) for pattern in found)]
+        lines = []
+        for index, content in enumerate(text.removesuffix("\n").split("\n")):
+            if not only or any(pattern.search(content) for pattern in found):
+                lines.append(Line(content))
+                lines[-1].at = at if index else first_at
         return lines

@@ -1,5 +1,6 @@
 """The one way in which a trial's command is started, followed and ended."""
 
+import math
 import os
 import queue
 import re
@@ -17,10 +18,10 @@ from typing import IO
 import psutil
 
 from autotune.trials import guardian
-from autotune.trials.command import Command, Ending, Finished, OnLine, Stream
+from autotune.trials.command import Command, Ending, Finished, Line, OnLine, Stream
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.output import LineSplitter, Log
-from autotune.trials.tree import end_tree
+from autotune.trials.tree import end_tree, world_size
 
 POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
 _CHUNK_BYTES = 1 << 16
@@ -76,14 +77,16 @@ class Process:
         self._marker = guardian.MARKER_PREFIX + secrets.token_hex(8).upper()
         self._older = set(psutil.pids())
         self._oom_kills = _oom_kills()
-        self._chunks: queue.Queue[tuple[Stream, bytes] | None] = queue.Queue(_QUEUED_CHUNKS)
-        self._unread: deque[tuple[str, Stream]] = deque()
+        self._chunks: queue.Queue[tuple[Stream, bytes, float] | None] = queue.Queue(_QUEUED_CHUNKS)
+        self._unread: deque[tuple[Line, Stream]] = deque()
         self._abandoned = False
         self._exited_at: float | None = None
         self._cpu_seconds: float | None = None
         self._leftover_cpu_seconds = 0.0
         self._sweep_lock = threading.Lock()
         self._swept = False
+        self._world_size: int | None = None
+        self._next_count_at = 0.0 if command.distributed else math.inf
 
         env = {**os.environ, **slot_environment(slot), **command.env, self._marker: "1"}
         cpus = command.cpus or slot.cpus
@@ -136,14 +139,14 @@ class Process:
 
     def lines(
         self, log: Log, context: TrialContext, only: Sequence[str] | None = ()
-    ) -> Iterator[tuple[str, Stream]]:
+    ) -> Iterator[tuple[Line, Stream]]:
         """Logs the output and yields its lines (none if `only` is None) until the exit.
 
         Raises Overdue after the context's time-out, counted from now.
         """
         patterns = [re.compile(pattern, re.MULTILINE) for pattern in only or ()]
         timeout = context.timeout_seconds
-        deadline = time.perf_counter() + (float("inf") if timeout is None else timeout)
+        deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         # What a pipe can hold is still read after the sweep, but not a runaway's endless output.
         last_polls = 4 * _QUEUED_CHUNKS
         while last_polls > 0:
@@ -164,11 +167,13 @@ class Process:
             last_polls -= self._swept
             if item is None:
                 continue
-            stream, chunk = item
+            stream, chunk, at = item
             log.write(chunk, stream)
             splitter = self._splitters[stream] if chunk else self._splitters.pop(stream)
             if only is not None:
-                self._unread.extend((line, stream) for line in splitter.lines(chunk, patterns))
+                self._unread.extend((line, stream) for line in splitter.lines(chunk, at, patterns))
+            if self._unread and at >= self._next_count_at:
+                self._count_ranks()
 
     def end(self) -> None:
         """Ends whatever is left of the tree, and returns when it is gone."""
@@ -203,6 +208,7 @@ class Process:
             cpu_seconds=None if cpu_seconds is None else cpu_seconds + self._leftover_cpu_seconds,
             output=output,
             stdout_digest=log.stdout_digest,
+            world_size=self._world_size,
             log=str(log.path),
             detail=detail,
         )
@@ -213,12 +219,16 @@ class Process:
         killed = exit_code in (-9, 137) or re.search(r"SIGKILL|return code = -9", output)
         return bool(killed) and self._oom_kills > before
 
+    def _count_ranks(self) -> None:
+        self._world_size = world_size(self._marker, self._popen.pid, self._older)
+        self._next_count_at = math.inf if self._world_size else time.perf_counter() + 0.5
+
     def _read(self, stream: Stream, pipe: IO[bytes]) -> None:
         with pipe:
             while True:
                 chunk = pipe.read(_CHUNK_BYTES)
                 if not self._abandoned:
-                    self._chunks.put((stream, chunk))
+                    self._chunks.put((stream, chunk, time.perf_counter()))
                 if not chunk:
                     return
 

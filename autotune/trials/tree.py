@@ -44,6 +44,17 @@ def end_tree(marker: str, leader: int | None, older: Collection[int] = ()) -> fl
     return cpu_seconds
 
 
+def world_size(marker: str, leader: int, older: Collection[int]) -> int | None:
+    """What a launcher in the tree (torchrun, deepspeed, accelerate, mpirun) has told its ranks."""
+    for member in _members(marker, leader, older):
+        with suppress(psutil.Error, OSError):
+            env = member.environ()
+            size = env.get("WORLD_SIZE") or env.get("OMPI_COMM_WORLD_SIZE") or ""
+            if size.isdecimal():
+                return int(size)
+    return None
+
+
 def _members(marker: str, leader: int | None, older: Collection[int]) -> list[psutil.Process]:
     members = []
     others = []

@@ -1,8 +1,7 @@
 """Starts the ranks of a workload on one node, and ends them all when one fails.
 
-    python -m autotune.workloads.ranks              a warm parent that takes requests on stdin
-    python -m autotune.workloads.ranks PLAN.json    this node's share of one plan (NODE_RANK)
-    torchrun ... -m autotune.workloads.ranks_main PLAN.json    where torchrun starts the ranks
+This process takes its requests on stdin. Ranks that torchrun starts need no such parent:
+`torchrun ... -m autotune.workloads.ranks_main PLAN.json`.
 
 Imports cost each rank seconds, so CPU ranks are forked from a parent that has made them and has
 done no tensor work. A process that has touched CUDA cannot fork, and importing DeepSpeed may touch
@@ -19,8 +18,8 @@ import sys
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import import_module
-from pathlib import Path
 
 from autotune.trials import events
 from autotune.trials.classify import signal_name
@@ -43,9 +42,9 @@ def preload(plan: RankPlan) -> None:
     gc.freeze()  # or each rank's first collection copies every page that it shares
 
 
-def run_node(plan: RankPlan, node: int = 0, *, cancellable: bool = False) -> int:
+def run_node(plan: RankPlan) -> int:
     """Returns 0 if all of this node's ranks did."""
-    first = node * plan.ranks_per_node
+    first = 0 if plan.store else int(os.environ["NODE_RANK"]) * plan.ranks_per_node
     ranks = range(first, min(first + plan.ranks_per_node, plan.ranks))
     running: dict[int, int] = {}
     exit_code = 0
@@ -54,8 +53,8 @@ def run_node(plan: RankPlan, node: int = 0, *, cancellable: bool = False) -> int
         for rank in ranks:
             running[_start(plan, rank, ranks)] = rank
         while running and time.monotonic() < deadline:
-            if select.select([sys.stdin] if cancellable else [], [], [], _POLL_SECONDS)[0]:
-                return 1
+            if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
+                return 1  # the tuner has cancelled the request, or is gone
             for pid, rank in list(running.items()):
                 if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
                     continue
@@ -105,7 +104,7 @@ def _become_rank(plan: RankPlan, rank: int, neighbours: range) -> None:
         import_module(_RANK_MAIN).main(plan)
     else:
         plan_file = os.memfd_create("plan")
-        os.write(plan_file, json.dumps(plan.as_json()).encode())
+        os.write(plan_file, json.dumps(asdict(plan)).encode())
         os.dup2(plan_file, 0)
         argv = python_module(_RANK_MAIN, "/proc/self/fd/0")
         os.execv(argv[0], argv)
@@ -122,22 +121,15 @@ def _handle(request: events.Event, emit: events.Emit) -> int:
     if "preload" in request:
         preload(RankPlan(**request["preload"]))
         return 0
-    return run_node(RankPlan(**request["run"]), cancellable=True)
+    return run_node(RankPlan(**request["run"]))
 
 
-def main(arguments: list[str]) -> int:
+def main() -> None:
     # These would override each rank's thread count, or bind all ranks to the parent's one CPU.
     for name in ("MKL_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES"):
         os.environ.pop(name, None)
-    if not arguments:
-        events.serve(_handle)
-        return 0
-    plan = RankPlan(**json.loads(Path(arguments[0]).read_text()))
-    preload(plan)
-    return run_node(plan, int(os.environ.get("NODE_RANK", 0)))
+    events.serve(_handle)
 
 
 if __name__ == "__main__":
-    status = main(sys.argv[1:])
-    sys.stdout.flush()
-    os._exit(status)  # unloading torch takes most of a second
+    main()

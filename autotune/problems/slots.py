@@ -1,0 +1,16 @@
+"""This machine's idle GPUs and usable cores, divided among trials that run side by side."""
+
+from autotune.hardware import nvml, topology
+from autotune.trials.command import Resources
+from autotune.trials.context import Slot
+from autotune.trials.launcher import Launcher
+
+
+def slots_for(launcher: Launcher, jobs: int, resources: Resources) -> list[Slot]:
+    if launcher.remote or resources.nodes > 1:
+        return launcher.slots(jobs, resources)
+    devices = nvml.visible_devices() if resources.device == "cuda" else []
+    gpus = [device.uuid for device in devices if device.idle]
+    machine = topology.detect()
+    cores = [core.cpus for core in machine.performance_cores][: machine.usable]
+    return launcher.slots(jobs, resources, gpus if len(gpus) >= resources.ranks else (), cores)

@@ -1,0 +1,164 @@
+"""How a training layout is measured: by the built-in workload, a command or a function.
+
+The metric is wall-clock seconds per optimizer step.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.exporters.builtin import runs_on_deepspeed
+from autotune.exporters.placeholders import write_exports
+from autotune.exporters.run import TrainingRun
+from autotune.hardware.cluster import Cluster
+from autotune.inputs.values import integer
+from autotune.models.shape import Model
+from autotune.problems.slots import slots_for
+from autotune.problems.training_trials_command import CommandTrials
+from autotune.problems.training_trials_logs import Step
+from autotune.problems.training_trials_steps import StepTimes
+from autotune.trials.classify import failure, missing
+from autotune.trials.command import Resources, Workload
+from autotune.trials.context import Slot, TrialContext
+from autotune.trials.function import call_function
+from autotune.trials.launcher import Launcher
+from autotune.trials.outcome import Outcome, Status
+from autotune.tuning.problem import Runner, Settings
+
+Config = dict[str, Any]
+Measure = Callable[[Mapping[str, Any], Resources, TrialContext], Outcome]
+
+STEPS = 6
+WARMUP = 2
+_MAX_STEPS = 10_000
+
+
+def training_runner(
+    config_of: Callable[[Settings], Config],
+    model: Model,
+    cluster: Cluster,
+    launcher: Launcher,
+    *,
+    command: Sequence[str] | None = None,
+    measure: Callable[[Config], Any] | None = None,
+    log_format: str | None = None,
+    metric_regex: str | None = None,
+    steps: Any = None,
+    warmup: Any = None,
+    threads: int = 1,
+) -> Runner:
+    """`threads` is the fewest that any layout gives a rank; it decides how many fit at once."""
+    steps = integer("steps", STEPS if steps is None else steps, high=_MAX_STEPS)
+    # At least one, since the first step allocates the optimizer's state.
+    warmup = integer("warmup", WARMUP if warmup is None else warmup, high=_MAX_STEPS)
+    if command is None and (log_format or metric_regex):
+        raise InvalidInput("log_format and metric_regex read your own command. Give it after --.")
+    if measure is not None:
+        return _function_runner(config_of, measure, command, launcher)
+    if not launcher.remote and sys.platform != "linux" and (command is None or cluster.gpus > 1):
+        raise InvalidInput("Trials with ranks need Linux. Use --trials 0 to predict only.")
+
+    trial: Measure
+    if command is not None:
+        trial = CommandTrials(
+            command,
+            launcher,
+            log_format=log_format,
+            metric_regex=metric_regex,
+            steps=steps,
+            warmup=warmup,
+        ).measure
+    else:
+        trial = _BuiltInTrials(model, launcher, steps, warmup).measure
+    # Without a scheduler, CPU ranks all run here, however many nodes they stand for.
+    per_node = cluster.gpus_per_node if launcher.remote or cluster.device == "cuda" else None
+    resources = Resources(ranks=cluster.gpus, ranks_per_node=per_node, device=cluster.device)
+
+    def run(settings: Settings, context: TrialContext) -> Outcome:
+        config = config_of(settings)
+        # An offloaded optimizer competes for the host's memory and its bandwidth.
+        offloads = config["offload"] != "none" and cluster.device == "cuda"
+        needs = replace(resources, threads=config["threads"], exclusive=offloads)
+        outcome = trial(config, needs, context)
+        peak_gib = outcome.figures.get("peak_memory_gib")
+        if peak_gib is None:
+            return outcome
+        share = peak_gib / (cluster.memory_limit or cluster.gpu.memory_gib)
+        return replace(outcome, figures=outcome.figures | {"memory_share": share})
+
+    return Runner(
+        measure=run,
+        slots=lambda jobs: slots_for(launcher, jobs, replace(resources, threads=threads)),
+        cancel=launcher.cancel,
+        close=launcher.close,
+    )
+
+
+def _function_runner(
+    config_of: Callable[[Settings], Config],
+    function: Callable[[Config], Any],
+    command: Sequence[str] | None,
+    launcher: Launcher,
+) -> Runner:
+    if not callable(function):
+        raise InvalidInput(f"measure must be a function of a config, not {function!r:.60}.")
+    if command is not None or launcher.remote:
+        raise InvalidInput("measure runs in this process, so it takes no command and no launcher.")
+
+    def run(settings: Settings, context: TrialContext) -> Outcome:
+        config = config_of(settings)
+        return call_function(function, config, "step_seconds", positive=True, folder=context.folder)
+
+    return Runner(measure=run, slots=lambda jobs: [Slot()] * jobs)
+
+
+class _BuiltInTrials:
+    def __init__(self, model: Model, launcher: Launcher, steps: int, warmup: int) -> None:
+        self._hf_config = None if model.hf_config is None else dict(model.hf_config)
+        self._launcher = launcher
+        self._steps = steps
+        self._warmup = warmup
+
+    def measure(
+        self, config: Mapping[str, Any], resources: Resources, context: TrialContext
+    ) -> Outcome:
+        times = StepTimes(self._steps, 0, context.report)  # the workload marks its own warm-up
+        summary: dict[str, Any] = {}
+
+        def on_event(event: dict[str, Any]) -> bool:
+            if "world_size" in event:
+                summary.update(event)
+            elif "step" in event and not event["warmup"]:
+                step = Step(
+                    number=event["step"], seconds=event["seconds"], skipped=event["skipped"]
+                )
+                times.add(step)
+            return times.too_slow
+
+        workload = self._workload(config, context)
+        finished = self._launcher.run_workload(workload, context, resources, on_event)
+        if failed := failure(finished):
+            return failed
+        if not times.seen_any:
+            return missing(finished, "a step that made an update")
+        if not times.too_slow and summary.get("world_size") != resources.ranks:
+            reason = f"the trial had a world size of {summary.get('world_size')}"
+            reason += f", not {resources.ranks}"
+            return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
+        return times.outcome({k: v for k, v in summary.items() if v is not None}, finished.log)
+
+    def _workload(self, config: Mapping[str, Any], context: TrialContext) -> Workload:
+        files = ["deepspeed_config"] if runs_on_deepspeed(TrainingRun.of(config)) else []
+        exported, _ = write_exports(config, files, context.folder)
+        spec = {
+            "config": {key: value for key, value in config.items() if key != "evidence"},
+            "steps": self._steps,
+            "warmup": self._warmup,
+            "deepspeed_config": exported.get("deepspeed_config"),
+            "hf_config": self._hf_config,
+            "seed": 0,
+        }
+        limit_gib = config.get("memory_limit")
+        return Workload(module="autotune.workloads.train", spec=spec, memory_limit_gib=limit_gib)
