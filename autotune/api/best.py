@@ -5,6 +5,7 @@ from typing import Any
 from autotune.errors import NothingFits
 from autotune.inputs.files import AnyPath
 from autotune.tuning import studies
+from autotune.tuning.storage import journals, open_storage
 
 
 def best(study: AnyPath, storage: AnyPath | None = None) -> dict[str, Any]:
@@ -19,6 +20,18 @@ def best(study: AnyPath, storage: AnyPath | None = None) -> dict[str, Any]:
 
 def read_study(study: AnyPath, storage: AnyPath | None = None) -> studies.Record:
     return studies.read(studies.find(study, storage))
+
+
+def list_studies(storage: AnyPath | None) -> list[dict[str, Any]]:
+    """Those in a storage, or else in `studies/`, the latest last."""
+    opened = (
+        open_storage(address, create=False) for address in ([storage] if storage else journals())
+    )
+    places = (studies.Place(name, each) for each in opened for name in studies.study_names(each))
+    records = (studies.read(place) for place in places if place.load())
+    return [
+        {"study": r.name, "job": r.kind, "basis": r.basis, "trials": len(r.runs)} for r in records
+    ]
 
 
 def answer_of(record: studies.Record) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The `autotune` command: its subcommands, and how errors become exit codes."""
 
 import functools
+import gc
 import signal
 from collections.abc import Callable
 from importlib import import_module
@@ -74,4 +75,6 @@ for _panel, _names in _COMMANDS.items():
 def main() -> None:
     # A scheduler's or a container's request to stop gets the same clean end as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A search makes many small objects and few cycles, so frequent collection only costs time.
+    gc.set_threshold(100_000)
     app(prog_name="autotune")

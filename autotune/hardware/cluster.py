@@ -33,7 +33,12 @@ class Cluster:
     device: str = "cuda"  # cpu: each "GPU" is a gloo rank, and `gpu.memory_gib` its limit
     memory_limit: float | None = None  # GiB per rank, where the user set one
     detected: bool = False  # these GPUs are this machine's own
-    notes: tuple[str, ...] = ()  # what was assumed, for the user to see
+    notes: tuple[str, ...] = ()  # what was assumed of the GPUs, for the user to see
+    node_note: str = ""  # and of the machines around them
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return (*self.notes, self.node_note) if self.node_note else self.notes
 
     @property
     def nodes(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from autotune.hardware.cluster import GIB
+from autotune.hardware.cluster import GIB, Cluster
 
 _T = TypeVar("_T")
 # One way, per lane, by generation: the PCI-SIG rates less their line coding.
@@ -45,6 +45,21 @@ def visible_devices() -> list[Device]:
         return []
     finally:
         pynvml.nvmlShutdown()
+
+
+def why_unavailable(cluster: Cluster) -> str | None:
+    """Why trials cannot run on the cluster's GPUs here and now."""
+    devices = visible_devices()
+    idle = sum(device.idle for device in devices)
+    if not devices:
+        return "this machine has no NVIDIA GPU"
+    if not cluster.detected:
+        return f"this machine has {devices[0].name}, not {cluster.gpu.name}"
+    if len(devices) < cluster.gpus:
+        return f"the job needs {cluster.gpus} GPUs and this machine has {len(devices)}"
+    if idle < cluster.gpus:
+        return f"other programs are using {len(devices) - idle} of the {len(devices)} GPUs"
+    return None
 
 
 def _ask(query: Callable[..., _T], *arguments: Any) -> _T | None:

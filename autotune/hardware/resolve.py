@@ -61,7 +61,7 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
     cluster = Cluster(
         gpu=gpu, gpus=gpus, detected=detected, memory_limit=stated.get("memory_limit"), **node
     )
-    return replace(cluster, notes=(*notes, *_node_assumptions(cluster, known)))
+    return replace(cluster, notes=tuple(notes), node_note=_node_note(cluster, known))
 
 
 def cluster_config(cluster: Cluster) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _choose_gpu(
     """The GPU, whether it is the one in this machine, and what to tell the user."""
     asked = find_gpu(stated["gpu"]) if "gpu" in stated else None
     if not devices:
-        note = f"No GPU was found or named, so this assumes {_DEFAULT_GPU} (--gpu)."
+        note = f"No GPU found, so {_DEFAULT_GPU} is assumed (--gpu)."
         return (asked, False, []) if asked else (find_gpu(_DEFAULT_GPU), False, [note])
     used = devices[: stated.get("gpus")]
     smallest = min(used, key=lambda device: device.memory_gib)
@@ -146,7 +146,7 @@ def _as_installed(gpu: Gpu, device: Device) -> Gpu:
     )
 
 
-def _node_assumptions(cluster: Cluster, known: set[str]) -> list[str]:
+def _node_note(cluster: Cluster, known: set[str]) -> str:
     phrases = {
         "gpus_per_node": f"{cluster.gpus_per_node} GPUs",
         "node_cores": f"{cluster.node_cores} cores",
@@ -155,7 +155,7 @@ def _node_assumptions(cluster: Cluster, known: set[str]) -> list[str]:
     if cluster.nodes > 1:
         phrases["inter_node_gbps"] = f"{cluster.inter_node_gbps:g} Gbit/s to other nodes"
     assumed = [phrase for key, phrase in phrases.items() if key not in known]
-    return [f"Assumed of each node: {', '.join(assumed)}."] if assumed else []
+    return f"Nodes of {', '.join(assumed)}." if assumed else ""
 
 
 def _cpu_cluster(stated: Mapping[str, Any]) -> Cluster:

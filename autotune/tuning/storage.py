@@ -76,6 +76,11 @@ def open_storage(address: AnyPath, *, create: bool) -> Storage:
     return _Database(text, create) if "://" in text else _Journal(text, create)
 
 
+def journals() -> list[Path]:
+    """The default storages that exist, the last written last."""
+    return sorted(STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX), key=lambda path: path.stat().st_mtime)
+
+
 def _file_lock(path: Path, purpose: str) -> FileLock:
     # Not `NAME.lock`, which is the name of Optuna's own lock on a journal.
     return FileLock(path.with_name(f".{path.name}.{purpose}"))

@@ -14,8 +14,8 @@ def test_without_a_gpu_a100_nodes_of_eight_are_assumed_and_said():
     cluster = resolve_cluster({"gpus": 16}, detect=False)
 
     assert (cluster.gpu.name, cluster.gpus_per_node, cluster.nodes) == ("a100-80gb", 8, 2)
-    assert "assumes a100-80gb" in cluster.notes[0]
-    assert "8 GPUs" in cluster.notes[1]
+    assert "a100-80gb is assumed" in cluster.notes[0]
+    assert "8 GPUs" in cluster.node_note
 
 
 def test_catalogue_has_every_gpu_of_the_published_runs(shared):

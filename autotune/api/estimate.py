@@ -1,0 +1,117 @@
+"""`autotune.estimate`, and the same for every row of a table."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.inputs.files import AnyPath
+from autotune.inputs.tables import read_table
+from autotune.inputs.values import given, reject_unknown
+from autotune.serving import constants as serving_constants
+from autotune.serving import estimate as serving
+from autotune.training import constants as training_constants
+from autotune.training.frameworks import unmaintained
+from autotune.training.job import JOB_KEYS, Job, job_config, resolve_job
+from autotune.training.layout import LAYOUT_KEYS, layout_from, setting
+from autotune.training.predict import figures, predict
+from autotune.training.rules import violation
+
+Estimate = dict[str, Any]
+
+_TRAINING_KEYS = (*JOB_KEYS, *LAYOUT_KEYS)
+_SERVING_ONLY_KEYS = ("input_tokens", "output_tokens", "engine")
+_LABELS = ("source", "sweep")
+# What was measured of a row, or what a search said of a config. No prediction reads them.
+_RESULTS = (
+    "status",
+    "step_seconds",
+    "peak_memory_gib",
+    "memory_kind",
+    "output_tokens_per_second",
+    "ttft_ms",
+    "tpot_ms",
+    "evidence",
+)
+
+
+def estimate(model: Any = None, *, profile: AnyPath | None = None, **row: Any) -> Estimate:
+    """Predict the memory and speed of one layout, with a breakdown of each.
+
+    A layout that is too big still gets its figures, with `fits` false. `dp` and `accumulation`
+    are derived when they are left out.
+
+    Args:
+        model: A preset, a Hub name, or a config.json or its folder. Shape keys may stand in.
+        profile: A file of constants from `autotune calibrate`.
+        **row: The job and its layout: a config, or a row of a table of measured runs. One with
+            `input_tokens` is a serving layout, and any other a training one.
+
+    Raises:
+        InvalidInput: A value is wrong, or the layout's arithmetic is impossible.
+    """
+    values = given({"model": model, **row})
+    if _is_serving(values):
+        reject_unknown(values, (*serving.ROW_KEYS, *_LABELS, *_RESULTS))
+        return serving.estimate_row(values, serving_constants.load_constants(profile), detect=True)
+    reject_unknown(values, (*_TRAINING_KEYS, *_LABELS, *_RESULTS))
+    return _training(resolve_job(values), values, training_constants.load_constants(profile))
+
+
+def estimate_table(
+    path: AnyPath, defaults: Mapping[str, Any], warn: Callable[[str], None]
+) -> list[Estimate]:
+    """One estimate a row, in order. `defaults` fill the cells that a row leaves empty.
+
+    A training layout that cannot exist has no figures, only `fits` false and the `reason`.
+    """
+    defaults = given(defaults)
+    profile = defaults.pop("profile", None)
+    constants = cache(lambda kind: kind.load_constants(profile))
+    known = dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *_LABELS, *_RESULTS))
+    rows = read_table(path, known)
+    if unread := sorted({column for row in rows for column in row if column not in known}):
+        warn(f"These columns of {path} are not read: {', '.join(unread)}.")
+    estimates = []
+    for row in rows:
+        values = defaults | row
+        with row.blamed():
+            if _is_serving(values):
+                found = serving.estimate_row(values, constants(serving_constants))
+            else:
+                found = _training_row(values, constants(training_constants))
+        estimates.append({label: row[label] for label in _LABELS if label in row} | found)
+    return estimates
+
+
+def _is_serving(values: Mapping[str, Any]) -> bool:
+    return any(key in values for key in _SERVING_ONLY_KEYS)
+
+
+def _training_row(values: Mapping[str, Any], constants: Any) -> Estimate:
+    job = resolve_job(values, detect=False)  # a table may describe anyone's machines
+    settings = {key: setting(key, values[key]) for key in LAYOUT_KEYS if key in values}
+    try:
+        return _training(job, settings, constants)
+    except InvalidInput as error:
+        absent = dict.fromkeys(("step_seconds", "peak_memory_gib", "tensor_memory_gib"))
+        return job_config(job) | settings | absent | {"fits": False, "reason": str(error)}
+
+
+def _training(job: Job, values: Mapping[str, Any], constants: Any) -> Estimate:
+    layout = layout_from(values, job)
+    refused, dormant = violation(job, layout), unmaintained(layout)
+    warnings = [
+        refused and f"A search would not propose it: {refused}.",
+        dormant and f"It is unmaintained: {dormant.rstrip('.')}.",
+    ]
+    chosen_for_user = [] if "framework" in values else [f"Framework {layout.framework}."]
+    return {
+        **job_config(job),
+        **layout.settings(),
+        "basis": "predicted",
+        **figures(job, layout, predict(job, layout, constants)),
+        "memory_limit_gib": job.cluster.gpu.memory_gib,
+        "assumptions": [*job.model.notes, *job.cluster.assumptions, *job.notes, *chosen_for_user],
+        "warnings": [warning for warning in warnings if warning],
+    }

@@ -1,0 +1,174 @@
+"""`autotune.search`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.api.running import (
+    RUN_KEYS,
+    Config,
+    Predictions,
+    RunOptions,
+    run_measured,
+    run_options,
+    store_predicted,
+)
+from autotune.errors import InvalidInput, NothingFits
+from autotune.hardware.nvml import why_unavailable
+from autotune.inputs.values import given, reject_unknown
+from autotune.problems import training
+from autotune.problems.training_advice import nothing_fits
+from autotune.problems.training_answer import measured_answer, predicted_answer
+from autotune.problems.training_command import narrowed
+from autotune.problems.training_method import TRIAL_KEYS, Method, read_method
+from autotune.problems.training_plan import Option, Plan, make_plan
+from autotune.problems.training_request import IGNORED_KEYS, REQUEST_KEYS, read_request
+from autotune.training.frameworks import frameworks
+from autotune.training.layout import needs_more_memory
+from autotune.tuning.problem import Run, settings_key
+
+DEFAULT_TRIALS = 8
+DEFAULT_TIMEOUT_SECONDS = 3600
+DEFAULT_TRIAL_TIMEOUT_SECONDS = 900
+
+
+def search(
+    model: Any = None,
+    *,
+    measure: Callable[[dict[str, Any]], float] | None = None,
+    command: str | Sequence[str] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Find the fastest way to train a model, as a flat config with its `evidence`.
+
+    Every valid layout is predicted. Nothing is launched unless `trials`, `measure` or `command`
+    is given; then the most promising layouts are measured.
+
+    Args:
+        model: A preset, a Hub name, or a config.json or its folder. Shape keys (`layers=`,
+            `hidden=`, `heads=`, ...) may stand in for it.
+        measure: Takes a config and returns its seconds per step. `MemoryError` marks an OOM.
+        command: Your own training command, with placeholders such as `{tp}`.
+        **settings: The job (`gpus`, `gpu`, `global_batch`, `seq_len`, ...), settings to pin or
+            narrow (`tp=2`, `tp=[1, 2]`, `layouts=[...]`) and how to run (`trials`, `study`, ...).
+            docs/python-api.md lists them all.
+
+    Raises:
+        InvalidInput: An argument is wrong, or the pins leave no valid layout.
+        NothingFits: No layout fits, or no trial ran.
+    """
+    return run_search({"model": model, **settings}, measure=measure, command=command)
+
+
+def run_search(
+    values: Mapping[str, Any],
+    *,
+    measure: Callable[[dict[str, Any]], float] | None = None,
+    command: str | Sequence[str] | None = None,
+    measure_if_able: bool = False,
+) -> Config:
+    """With `measure_if_able`, as on the command line, hardware that is at hand is used unasked."""
+    reject_unknown(values, (*REQUEST_KEYS, *RUN_KEYS, *TRIAL_KEYS, *IGNORED_KEYS))
+    values = given(values)
+    options = run_options(values)
+    method = read_method(values, measure, command)
+    request = read_request(values, detect=options.launcher == "local")
+    if method.command:
+        request = narrowed(request, method.placeholders)
+    plan = make_plan(request)
+
+    asked = bool(options.trials) or not method.is_built_in
+    if options.trials == 0 or not (asked or measure_if_able):
+        return _predict(plan, options)
+    cluster = request.job.cluster
+    runs_here = method.is_built_in and options.launcher == "local"
+    obstacle = why_unavailable(cluster) if runs_here and cluster.device == "cuda" else None
+    if obstacle and asked:
+        raise InvalidInput(
+            f"Cannot run trials: {obstacle}. --trials 0 only predicts, --launcher slurm runs them "
+            "on a cluster, and --device cpu on CPU ranks."
+        )
+    measurable = [] if obstacle else _measurable(plan, method)
+    if measurable:
+        return _measure(plan, measurable, method, options)
+    if (winner := plan.winner()) and not obstacle:
+        obstacle = method.obstacle(winner.config()) or "no trial can run its layouts"
+        if asked:
+            raise InvalidInput(f"Cannot run trials: {obstacle}. --trials 0 only predicts.")
+    return _predict(plan, options, obstacle if cluster.detected else None)
+
+
+def _predictions(plan: Plan) -> Predictions:
+    stored, winner = training.worth_storing(plan), plan.winner()
+    return Predictions(
+        training.problem_for(plan, stored),
+        training.stored_candidates(plan, stored),
+        winner and predicted_answer(plan, winner),
+    )
+
+
+def _predict(plan: Plan, options: RunOptions, obstacle: str | None = None) -> Config:
+    predictions = _predictions(plan)
+    if predictions.config is None:
+        raise NothingFits(nothing_fits(plan))
+    if obstacle:
+        predictions.config["evidence"]["warnings"].append(f"Nothing was measured: {obstacle}.")
+    return store_predicted(predictions, options)
+
+
+def _measurable(plan: Plan, method: Method) -> list[Option]:
+    if plan.baseline and (reason := method.obstacle(plan.baseline.config())):
+        raise InvalidInput(f"Cannot measure the baseline: {reason}.")
+    if method.is_built_in and not plan.request.listed:
+        # A stand-in for another framework runs only where the pins leave nothing else.
+        real = [o for o in plan.options if frameworks()[o.layout.framework].runs_unported]
+        plan = replace(plan, options=real or plan.options)
+    return training.worth_measuring(plan, lambda option: not method.obstacle(option.config()))
+
+
+def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunOptions) -> Config:
+    # A search that only predicts need not load these, nor SciPy with them.
+    from autotune.problems.training_trials import training_runner
+    from autotune.tuning.guided import GuidedSampler
+
+    baseline = [plan.baseline] if plan.baseline else []
+    by_key = {settings_key(plan.settings(option)): option for option in baseline + measurable}
+    sampler = GuidedSampler(
+        [training.candidate(plan, option) for option in by_key.values()],
+        "maximize",
+        seed=options.seed,
+        baseline=plan.baseline and plan.settings(plan.baseline),
+        needs_more_memory=lambda a, b: (
+            all(a[key] == b[key] for key in plan.varied_job_keys) and needs_more_memory(a, b)
+        ),
+        group=lambda settings: settings.get("global_batch"),
+    )
+    job = plan.request.job
+    runner = training_runner(
+        lambda settings: by_key[settings_key(settings)].config(),
+        job.model,
+        job.cluster,
+        options.open_launcher(),
+        command=method.command,
+        measure=method.measure,
+        **method.tuning,
+    )
+
+    def answer(runs: Sequence[Run]) -> Config:
+        return measured_answer(plan, by_key, runs, method.stands_in)
+
+    return run_measured(
+        training.problem_for(plan, by_key.values(), **method.identity()),
+        training.in_samples_per_second(runner, by_key),
+        sampler,
+        answer,
+        options.with_defaults(
+            trials=DEFAULT_TRIALS,
+            # A queue's delays are not ours to bound, nor a number of trials that was asked for.
+            timeout=None
+            if options.trials or options.launcher != "local"
+            else DEFAULT_TIMEOUT_SECONDS,
+            trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS,
+        ),
+        _predictions(plan),
+    )

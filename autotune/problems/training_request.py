@@ -1,0 +1,151 @@
+"""What a training search was asked: the job, and which layouts may answer it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.hardware.constants import Constants
+from autotune.inputs.files import read_yaml
+from autotune.inputs.values import given, integer, reject_unknown, several
+from autotune.training.constants import load_constants
+from autotune.training.job import JOB_KEYS, Job, job_config, resolve_job
+from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from, setting
+from autotune.training.space import Space, load_space
+
+REQUEST_KEYS = (*JOB_KEYS, *LAYOUT_KEYS, "space", "layouts", "profile", "baseline")
+# A row of measured runs, or a config that a search returned, may be handed back whole.
+IGNORED_KEYS = (
+    "source",
+    "sweep",
+    "status",
+    "step_seconds",
+    "peak_memory_gib",
+    "memory_kind",
+    "evidence",
+)
+MAX_BATCHES = 8
+MAX_LISTED_LAYOUTS = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    values: Mapping[str, Any]  # the job keys, as given
+    jobs: tuple[Job, ...]  # one for each global batch
+    pins: Mapping[str, list[Any]]
+    space: Space
+    listed: tuple[tuple[Job, Layout], ...] | None  # from `layouts=`
+    baseline: tuple[Job, Layout] | None
+    constants: Constants
+    notes: tuple[str, ...] = ()
+
+    @property
+    def job(self) -> Job:
+        return self.jobs[0]
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a study to resume."""
+        listed = [job_config(job) | layout.settings() for job, layout in self.listed or ()]
+        return job_config(self.job) | {
+            "global_batch": [job.global_batch for job in self.jobs],
+            "pins": {key: self.pins[key] for key in sorted(self.pins)},
+            "space": None if self.space == load_space() else _digest(self.space),
+            "layouts": _digest(sorted(map(json.dumps, listed))) if listed else None,
+            "baseline": self.baseline and self.baseline[1].settings(),
+        }
+
+
+def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
+    values = given(values)
+    job_values = {key: values[key] for key in JOB_KEYS if key in values}
+    pins = {key: _pinned(key, values[key]) for key in LAYOUT_KEYS if key in values}
+    jobs = tuple(resolve_job(job_values | {"global_batch": b}, detect) for b in _batches(values))
+    listed = _listed(values["layouts"], jobs, job_values, pins) if "layouts" in values else None
+    return Request(
+        values=job_values,
+        jobs=jobs,
+        pins=pins,
+        space=load_space(values.get("space")),
+        listed=listed,
+        baseline=_baseline(values["baseline"], jobs[0], pins) if "baseline" in values else None,
+        constants=load_constants(values.get("profile")),
+    )
+
+
+def _batches(values: Mapping[str, Any]) -> list[int | None]:
+    if "global_batch" not in values:
+        return [None]
+    batches = {integer("global_batch", batch) for batch in several(values["global_batch"])}
+    if not 1 <= len(batches) <= MAX_BATCHES:
+        raise InvalidInput(f"global_batch takes 1 to {MAX_BATCHES} values, not {len(batches)}.")
+    return [*sorted(batches)]
+
+
+def _pinned(key: str, value: Any) -> list[Any]:
+    if key == "stage_layers":  # one value, though it is a list
+        return [setting(key, value)]
+    if not (choices := several(value)):
+        raise InvalidInput(f"{key} has no values. Give at least one, or leave it out.")
+    return [setting(key, choice) for choice in choices]
+
+
+def _single(pins: Mapping[str, list[Any]]) -> dict[str, Any]:
+    return {key: choices[0] for key, choices in pins.items() if len(choices) == 1}
+
+
+def _listed(
+    entries: Any, jobs: tuple[Job, ...], job_values: dict[str, Any], pins: Mapping[str, list[Any]]
+) -> tuple[tuple[Job, Layout], ...]:
+    """A pin fills in what an entry leaves out, and drops an entry that contradicts it."""
+    if isinstance(entries, str | Mapping) or not isinstance(entries, Iterable):
+        raise InvalidInput('layouts must be a list, as in [{"tp": 2, "pp": 4}].')
+    variants: dict[str, Job] = {}  # an entry may also change the job: its attention, say
+    found = {}
+    for index, entry in enumerate(entries):
+        if index == MAX_LISTED_LAYOUTS:
+            raise InvalidInput(f"layouts may list at most {MAX_LISTED_LAYOUTS:,}.")
+        try:
+            if not isinstance(entry, Mapping):
+                raise InvalidInput(f"it must be a dict of settings, not {entry!r:.60}.")
+            reject_unknown(entry, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
+            changes = given({key: entry.get(key) for key in JOB_KEYS})
+            for job in jobs:
+                if changes:
+                    changed = job_values | {"global_batch": job.global_batch} | changes
+                    if repr(changed) not in variants:
+                        variants[repr(changed)] = resolve_job(changed, job.cluster.detected)
+                    job = variants[repr(changed)]
+                layout = layout_from(_single(pins) | given(entry), job)
+                if all(getattr(layout, key) in choices for key, choices in pins.items()):
+                    found[json.dumps(job_config(job)), layout] = (job, layout)
+        except InvalidInput as error:
+            raise InvalidInput(f"layouts[{index}]: {error}") from None
+    if not found:
+        raise InvalidInput("layouts holds no layout" + (" that the pins allow." if pins else "."))
+    return tuple(found.values())
+
+
+def _baseline(value: Any, job: Job, pins: Mapping[str, list[Any]]) -> tuple[Job, Layout]:
+    """From a dict, from text such as "tp=2,pp=2", or from a YAML or JSON file."""
+    if isinstance(value, str) and "=" in value and not os.path.exists(value):
+        words = value.replace(",", " ").split()
+        value = {key.replace("-", "_"): text for key, _, text in (w.partition("=") for w in words)}
+    elif isinstance(value, str | os.PathLike):
+        value = read_yaml(value)
+    try:
+        if not isinstance(value, Mapping):
+            raise InvalidInput("it must be settings, as in tp=2,micro_batch=1, or a file of them.")
+        reject_unknown(value, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
+        settings = {key: value[key] for key in LAYOUT_KEYS if key in value}
+        if "gpus" in value:  # a whole config, perhaps for another size: these follow from ours
+            settings |= {"dp": None, "accumulation": None, "threads": None}
+        return job, layout_from({"framework": _single(pins).get("framework")} | settings, job)
+    except InvalidInput as error:
+        raise InvalidInput(f"baseline: {error}") from None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

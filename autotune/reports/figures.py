@@ -1,0 +1,20 @@
+"""Write numbers to the precision that they deserve."""
+
+import math
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all the whole ones, and never an exponent for a usual size."""
+    if value == 0 or abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    if abs(value) < 1e-4:
+        return f"{value:.2e}"
+    return f"{value:.{2 - math.floor(math.log10(abs(float(f'{value:.3g}'))))}f}"
+
+
+def count(value: float) -> str:
+    """As in 4.20B or 51.3k."""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e4, "k")):
+        if value >= size * 0.9995:
+            return figure(value / (1e3 if suffix == "k" else size)) + suffix
+    return figure(value)
