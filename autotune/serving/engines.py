@@ -1,5 +1,6 @@
 """The inference engines, by what sets them apart."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,11 +22,12 @@ class Engine:
     tp_with_pp: bool = True
     micro_batches: bool = True
     most_batch: int = 1024
+    quantises: Sequence[str] = ()
 
 
 @cache
 def _by_any_name() -> dict[str, Engine]:
-    found = {}
+    found: dict[str, Engine] = {}
     for name, entry in package_data("serving", "engines.yaml").items():
         engine = Engine(name=name, **{key: v for key, v in entry.items() if key != "aliases"})
         found |= dict.fromkeys([name, *entry.get("aliases", [])], engine)

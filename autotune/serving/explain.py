@@ -16,6 +16,7 @@ CAUSES = {
     "overhead": "the engine's overhead",
     "queue": "queueing for a place in the batch",
 }
+_LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "mesh": "the GPUs' direct links"}
 _LITTLE_GAIN = 0.5  # of the gain that more GPUs would bring at best
 
 
@@ -26,7 +27,7 @@ def token_ms(option: Option) -> dict[str, float]:
 
 
 def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
-    """What tp and pp each do to the smallest replica that fits, with as many sequences in flight."""
+    """What tp and pp each do to the smallest replica that fits, with the same batch."""
     fitting = [option for option in table if option.prediction.fits]
     if not fitting:
         return []
@@ -88,8 +89,8 @@ def _where_time_goes(base: Option) -> str:
     total = sum(parts.values())
     first, second = sorted(parts, key=lambda name: -parts[name])[:2]
     return (
-        f"On {describe(base.layout.settings())} with {base.layout.concurrency:,} in flight, a token "
-        f"takes {_ms(total)}: {parts[first] / total:.0%} of it is {CAUSES[first]} and "
+        f"On {describe(base.layout.settings())} with {base.layout.concurrency:,} in flight, a "
+        f"token takes {_ms(total)}: {parts[first] / total:.0%} of it is {CAUSES[first]} and "
         f"{parts[second] / total:.0%} {CAUSES[second]}."
     )
 
@@ -97,7 +98,7 @@ def _where_time_goes(base: Option) -> str:
 def _tensor_parallelism(base: Option, wider: Option) -> list[str]:
     before, after = token_ms(base), token_ms(wider)
     cause = max(("weights", "kv_reads", "prefill", "matmuls"), key=lambda name: before[name])
-    link = "PCIe" if wider.job.cluster.gpu.link == "pcie" else "the GPUs' own links"
+    link = _LINKS[wider.job.cluster.gpu.link] if not wider.job.on_cpu else "gloo"
     if wider.layout.tp > wider.job.cluster.gpus_per_node:
         link = "the network"
     return [

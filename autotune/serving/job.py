@@ -78,9 +78,18 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     model = resolve_model(values)
     cluster = resolve_cluster(values, detect=detect)
     notes: list[str] = []
-    engine = _engine(values, cluster, notes)
+    engine = find_engine(values.get("engine", "builtin" if cluster.device == "cpu" else "vllm"))
     precision = _precision(values, model, cluster, notes)
+    kv_precision = _kv_precision(values, precision, engine, cluster)
     tokens = _tokens(values, model, notes)
+    defaults = {"engine": engine.name, **tokens}
+    if not _asked_precision(values):
+        origin = " (its quantization_config)" if model.weight_precision else ""
+        defaults["precision"] = precision + origin
+    if precision in QUANTISED:
+        defaults["kv_precision"] = kv_precision
+    if taken := [f"{key} {value}" for key, value in defaults.items() if key not in values]:
+        notes.insert(0, f"Defaults: {', '.join(taken)}.")
     limits = {
         key: number(key, values[key], high=1e12) if key in values else None
         for key in (*LIMIT_KEYS, "request_rate")
@@ -90,7 +99,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
         cluster=cluster,
         engine=engine,
         precision=precision,
-        kv_precision=_kv_precision(values, precision, engine, cluster, notes),
+        kv_precision=kv_precision,
         input_tokens=tokens["input_tokens"],
         output_tokens=tokens["output_tokens"],
         max_ttft_ms=limits["max_ttft_ms"],
@@ -106,6 +115,13 @@ def job_config(job: Job) -> dict[str, Any]:
     return model_config(job.model) | cluster_config(job.cluster) | own
 
 
+def needs_other_checkpoint(job: Job, stored: str | None) -> bool:
+    """Whether the engine cannot make the job's weights from those `stored` (None: unquantised)."""
+    if stored:
+        return stored != job.precision
+    return job.precision in QUANTISED and job.precision not in job.engine.quantises
+
+
 def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:
     """The latency limit that predicted or measured figures break, if any."""
     for limit, key, what in (
@@ -117,22 +133,12 @@ def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _engine(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) -> Engine:
-    if "engine" in values:
-        return find_engine(values["engine"])
-    engine = find_engine("builtin" if cluster.device == "cpu" else "vllm")
-    notes.append(f"Served by {engine.title} (--engine).")
-    return engine
-
-
 def _tokens(values: Mapping[str, Any], model: Model, notes: list[str]) -> dict[str, int]:
     limit = model.max_seq_len or 2 * MAX_TOKENS
-    tokens = {}
-    for key, usual in DEFAULT_TOKENS.items():
-        tokens[key] = integer(key, values.get(key, min(usual, limit // 2)), high=MAX_TOKENS)
-        if key not in values:
-            words = key.split("_")
-            notes.append(f"{tokens[key]} {' '.join(words)} a request (--{'-'.join(words)}).")
+    tokens = {
+        key: integer(key, values.get(key, min(usual, limit // 2)), high=MAX_TOKENS)
+        for key, usual in DEFAULT_TOKENS.items()
+    }
     if (total := sum(tokens.values())) > limit:
         notes.append(f"A request's {total:,} tokens are past the model's own limit of {limit:,}.")
     return tokens
@@ -146,10 +152,7 @@ def _precision(values: Mapping[str, Any], model: Model, cluster: Cluster, notes:
     gpu, stored = cluster.gpu, model.weight_precision
     asked = _asked_precision(values)
     precision = asked or stored or _unquantised(cluster)
-    if not asked:
-        origin = ", as its quantization_config says" if stored else ""
-        notes.append(f"Weights in {precision}{origin} (--precision).")
-    elif stored and asked != stored:
+    if asked and stored and asked != stored:
         notes.append(f"{model.name} is stored in {stored}, so {asked} needs another checkpoint.")
     if precision == "bf16" and not gpu.bf16:
         raise InvalidInput(f"{gpu.name} has no bf16 tensor cores. Use fp16.")
@@ -176,13 +179,11 @@ def _asked_precision(values: Mapping[str, Any]) -> str | None:
 
 
 def _kv_precision(
-    values: Mapping[str, Any], precision: str, engine: Engine, cluster: Cluster, notes: list[str]
+    values: Mapping[str, Any], precision: str, engine: Engine, cluster: Cluster
 ) -> str:
     if "kv_precision" in values:
         return choice("kv_precision", values["kv_precision"], KV_BYTES)
     if precision not in QUANTISED:
         return precision
     fp8 = precision == "fp8" and engine.fp8_kv and cluster.gpu.fp8_tflops
-    kv_precision = "fp8" if fp8 else _unquantised(cluster)
-    notes.append(f"KV cache in {kv_precision} (--kv-precision).")
-    return kv_precision
+    return "fp8" if fp8 else _unquantised(cluster)

@@ -121,6 +121,13 @@ def describe(settings: Mapping[str, Any]) -> str:
     return f"{replicas} replicas of {split}" if replicas > 1 else split
 
 
+def describe_with_batch(settings: Mapping[str, Any]) -> str:
+    text = f"{describe(settings)}, max batch {settings['max_batch']:,}"
+    if settings["concurrency"] != settings["max_batch"]:
+        text += f", {settings['concurrency']:,} in flight"
+    return text
+
+
 def needs_more_memory(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     """Whether `a` surely needs at least the memory of `b`, so that b's OOM implies a's."""
     same_split = (a["tp"], a["pp"]) == (b["tp"], b["pp"])

@@ -103,7 +103,7 @@ class Planner:
 
     def frontier(self, space: Space) -> list[Option]:
         """The layouts that no other beats in both throughput and time a token, at any batch."""
-        free = {key: space[key] for key in ("tp", "pp", "replicas") if key in space}
+        free: Space = {key: space[key] for key in ("tp", "pp", "replicas") if key in space}
         options = [option for option in self.options(free)[0] if option.prediction.fits]
         options.sort(key=lambda each: (each.prediction.timing.token_seconds, -each.throughput))
         kept: list[Option] = []

@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from autotune.exporters.base import Export, present, refuse
-from autotune.hardware.resolve import resolve_cluster
+from autotune.hardware.catalogue import find_gpu
 from autotune.models.resolve import hub_name
 from autotune.serving.constants import load_constants
 from autotune.serving.engines import find_engine
-from autotune.serving.job import QUANTISED, Job, resolve_job
+from autotune.serving.job import QUANTISED, Job, needs_other_checkpoint, resolve_job
 from autotune.serving.layout import Layout, layout_from, violation
 from autotune.serving.memory import Memory, replica_memory
 from autotune.serving.rates import rates_for
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 NO_MODEL = "MODEL"
+GGUF = "MODEL.gguf"  # llama.cpp takes a converted file, whatever the model
 FIRST_PORT = 8000
 _LENGTH_STEP = 256  # models' limits are multiples of it, so rounding up never passes one
 
@@ -39,7 +40,7 @@ class Deployment:
         return cls(
             job=job,
             layout=layout,
-            model=hub_name(config.get("model")) or NO_MODEL,
+            model=GGUF if engine == "llamacpp" else hub_name(config.get("model")) or NO_MODEL,
             checkpoint_precision=config.get("checkpoint_precision"),
             planned_for=find_engine(config.get("engine", engine)).title,
         )
@@ -75,29 +76,24 @@ class Deployment:
         """All of the GPU, of which the engines' memory flags are shares."""
         if self.job.on_cpu:
             return self.job.cluster.node_memory_gib
-        return resolve_cluster(
-            {"gpu": self.job.cluster.gpu.name, "gpus": 1}, detect=False
-        ).gpu.memory_gib
+        return find_gpu(self.job.cluster.gpu.name).gpu.memory_gib
 
-    def finish(self, export: Export, *, starts: int, quantises: bool) -> Export:
+    def finish(self, export: Export, *, starts: int) -> Export:
         """Adds what the user must still do. The launch line `starts` so many of the replicas."""
         job, layout = self.job, self.layout
         alone = starts < self.replicas_on_a_node
         nodes = -(-layout.replicas // self.replicas_on_a_node)
-        needs_checkpoint = self.checkpoint_precision not in (None, job.precision) or (
-            self.to_quantise and not quantises
-        )
+        hosts = "sets of nodes" if self.replica_nodes > 1 else "nodes"
         notes = present(
             [
-                self.model == NO_MODEL
-                and f"Put the model's name or folder in place of {NO_MODEL}.",
-                needs_checkpoint and f"Name a checkpoint whose weights are in {job.precision}.",
+                self.model == NO_MODEL and f"Put a model's name or folder in place of {NO_MODEL}.",
+                self.model != GGUF
+                and needs_other_checkpoint(job, self.checkpoint_precision)
+                and f"Name a checkpoint whose weights are in {job.precision}.",
                 alone
-                and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each with "
-                f"its own {layout.replica_gpus} of CUDA_VISIBLE_DEVICES and its own --port.",
-                nodes > 1
-                and f"Do the same on {nodes} {'sets of nodes' if self.replica_nodes > 1 else 'nodes'}"
-                f", for {layout.replicas} replicas in all.",
+                and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
+                "with its own CUDA_VISIBLE_DEVICES and --port.",
+                nodes > 1 and f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas.",
                 starts < layout.replicas and "Spread the requests evenly over the servers.",
                 self.planned_for != job.engine.title
                 and f"The layout was chosen for {self.planned_for}. Search with --engine "

@@ -1,11 +1,10 @@
 """`llama-server`, and the variables that set the same. Checked against llama.cpp build 9222."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from autotune.exporters.base import Export, flags, present, refuse
-from autotune.exporters.engines.deployment import NO_MODEL, Deployment
+from autotune.exporters.engines.deployment import GGUF, Deployment
 
 FILE = "llamacpp.env"
 _CACHE_TYPES = {"bf16": "f16", "fp16": "f16", "fp32": "f32", "fp8": "q8_0"}
@@ -44,14 +43,12 @@ def export(config: Mapping[str, Any]) -> Export:
     export = Export(
         content=content,
         files={FILE: "".join(lines)},
-        argv=["llama-server", "--model", f"{NO_MODEL}.gguf", *flags(content)],
+        argv=["llama-server", "--model", GGUF, *flags(content)],
         notes=present(
             [
-                f"Put the model's {file_type} file in place of {NO_MODEL}.gguf.",
+                f"Put the model's {file_type} file in place of {GGUF}.",
                 layout.tp > 1 and "llama.cpp calls its tensor split experimental.",
             ]
         ),
     )
-    # The note above already names the file and its precision.
-    named = replace(plan, model=f"{NO_MODEL}.gguf", checkpoint_precision=None)
-    return named.finish(export, starts=1, quantises=True)
+    return plan.finish(export, starts=1)

@@ -62,4 +62,4 @@ def export(config: Mapping[str, Any]) -> Export:
         argv=["trtllm-llmapi-launch", *argv] if plan.replica_nodes > 1 else argv,
         notes=present([plan.replica_nodes > 1 and across_nodes]),
     )
-    return plan.finish(export, starts=1, quantises=False)
+    return plan.finish(export, starts=1)

@@ -51,4 +51,4 @@ def export(config: Mapping[str, Any]) -> Export:
         argv=argv,
         notes=present([plan.replica_nodes > 1 and across_nodes]),
     )
-    return plan.finish(export, starts=starts, quantises=quantization is not None)
+    return plan.finish(export, starts=starts)
