@@ -1,0 +1,122 @@
+"""The built-in training workload: a real transformer and optimizer, on synthetic tokens.
+
+spec: config, warmup and steps (those timed after it), and optionally deepspeed_config (a path),
+hf_config (a config.json's content) and seed. Rank 0 emits one event a step, and lastly the memory.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from importlib import import_module
+from math import isfinite
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from autotune.exporters import deepspeed
+from autotune.exporters.builtin import runs_on_deepspeed, runs_transformers, unsupported
+from autotune.exporters.run import TrainingRun
+from autotune.workloads.training.grid import Grid
+from autotune.workloads.training.memory import PeakMemory
+from autotune.workloads.training.native import NativeTrainer
+from autotune.workloads.training.update import StepResult
+
+MAX_SKIPPED_STEPS = 40  # DeepSpeed halves its loss scale of 2**16 every other one
+
+
+class Trainer(Protocol):
+    def step(self) -> StepResult: ...
+
+
+def preload(spec: dict[str, Any]) -> None:
+    """Imports what the ranks would each import later, for seconds."""
+    job = TrainingRun.of(spec["config"])
+    modules = ["torch._dynamo"]
+    if runs_on_deepspeed(job):
+        modules += ["autotune.workloads.training.deepspeed_engine", "torch._inductor.compile_fx"]
+    if runs_transformers(job):
+        modules += ["autotune.workloads.training.hugging_face", "transformers.modeling_utils"]
+        modules += ["peft"] if job.lora_rank else []
+    for module in modules:
+        import_module(module)
+
+
+def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
+    if reason := unsupported(spec["config"]):
+        raise ValueError(f"The built-in workload cannot run this layout: {reason}.")
+    job = TrainingRun.of(spec["config"])
+    device = (
+        torch.device("cpu") if job.on_cpu else torch.device("cuda", torch.cuda.current_device())
+    )
+    report = emit if dist.get_rank() == 0 else lambda event: None
+    memory = PeakMemory(device)
+    grid = Grid(job, device, spec.get("seed") or 0)
+    torch.manual_seed(grid.seed)
+    trainer = build_trainer(grid, spec)
+    memory.reset()
+
+    # The first step makes the optimizer's state, so it is never one of the timed ones.
+    warmup = max(1, spec["warmup"])
+    done = skipped = 0
+    while done < warmup + spec["steps"]:
+        event = _timed_step(trainer, grid)
+        report({"step": done + skipped, "warmup": done < warmup} | event)
+        skipped += event["skipped"]
+        done += not event["skipped"]
+        if skipped > MAX_SKIPPED_STEPS:
+            raise FloatingPointError("The fp16 gradients overflow at every loss scale.")
+
+    peak, tensors = memory.gib()
+    most = torch.tensor([peak, tensors or 0.0], device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    report(
+        {
+            "peak_memory_gib": most[0].item(),
+            "tensor_memory_gib": None if tensors is None else most[1].item(),
+            "world_size": dist.get_world_size(),
+        }
+    )
+
+
+def build_trainer(grid: Grid, spec: dict[str, Any]) -> Trainer:
+    job = grid.run
+    if runs_on_deepspeed(job):
+        from autotune.workloads.training import deepspeed_engine
+
+        path = spec.get("deepspeed_config")
+        settings = json.loads(Path(path).read_text()) if path else deepspeed.settings(job)
+        deepspeed_engine.start(grid)
+        if not runs_transformers(job):
+            return deepspeed_engine.own_model_trainer(grid, settings)
+    elif not runs_transformers(job):
+        return NativeTrainer(grid)
+
+    from autotune.workloads.training import hugging_face
+
+    config = hugging_face.model_config(job, spec.get("hf_config"))
+    if runs_on_deepspeed(job):
+        return hugging_face.deepspeed_trainer(grid, settings, config)
+    return hugging_face.TransformersTrainer(grid, config)
+
+
+def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
+    """The ranks start together, because each step ends in a collective that they all wait for."""
+    start = time.perf_counter()
+    result = trainer.step()
+    if grid.device.type == "cuda":
+        torch.cuda.synchronize()
+    slowest = torch.tensor(time.perf_counter() - start, device=grid.device)
+    losses = torch.tensor(0.0 if result.loss is None else result.loss.item(), device=grid.device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    dist.all_reduce(losses)
+    loss = losses.item() / (grid.run.gpus // grid.run.pp)
+    if not isfinite(loss) and not result.skipped:
+        raise FloatingPointError(f"The loss is {loss}.")
+    return {
+        "seconds": slowest.item(),
+        "loss": loss if isfinite(loss) else None,
+        "grad_norm": result.grad_norm,
+        "skipped": result.skipped,
+    }

@@ -1,0 +1,26 @@
+"""Synthetic tokens: the same global batch whatever the layout, and at every step."""
+
+import torch
+from torch import Tensor
+
+from autotune.workloads.training.grid import Grid
+
+
+def replica_batch(grid: Grid) -> tuple[Tensor, Tensor]:
+    """This replica's inputs and targets for one step, each (sequences, this rank's context)."""
+    run = grid.run
+    sequences = run.micro_batch * run.accumulation
+    first = grid.seed * run.global_batch + grid.dp_index * sequences
+    rows = [
+        torch.randint(
+            run.shape.vocab, (run.seq_len + 1,), generator=torch.Generator().manual_seed(i)
+        )
+        for i in range(first, first + sequences)
+    ]
+    tokens = torch.stack(rows).to(grid.device)
+    return tokens[:, grid.positions], tokens[:, grid.positions + 1]
+
+
+def micro_batches(grid: Grid) -> list[tuple[Tensor, Tensor]]:
+    inputs, targets = (tokens.split(grid.run.micro_batch) for tokens in replica_batch(grid))
+    return list(zip(inputs, targets, strict=True))

@@ -1,0 +1,163 @@
+"""This rank's place in the job: its process groups, and its share of each tensor.
+
+Ranks are ordered (pp, dp, cp, tp), the last varying fastest, as in Megatron, torchtitan and
+DeepSpeed. Activations are (batch, sequence, features).
+
+| mode | residual stream                      | a matmul gathers              | and then reduces |
+|------|--------------------------------------|-------------------------------|------------------|
+| 1d   | whole, or cut by sequence            | the sequence                  | every second one |
+| 2d   | batch by rows, features by columns   | the features, and the weights | nothing          |
+| 2.5d | as 2d, the batch also cut by depth   | as 2d                         | nothing          |
+| 3d   | batch by two axes, features by one   | the batch, and the weights    | by batch         |
+
+2d gathers whole block rows and columns where SUMMA broadcasts them in turn: the same bytes in
+fewer messages. Sources: arXiv 1909.08053 and 2205.05198 (1d), 2104.05343 (2d), 2105.14500 (2.5d)
+and 2105.14450 (3d).
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autotune.exporters.run import TrainingRun
+from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
+
+BATCH, SEQUENCE, FEATURES = 0, 1, 2
+OUTPUTS, INPUTS = 0, 1  # the dimensions of a weight
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How the tensor ranks share out an activation."""
+
+    tokens: tuple[Split, ...] = ()
+    features: Axis = ALONE
+
+    @property
+    def token_axes(self) -> tuple[Axis, ...]:
+        return tuple(split.axis for split in self.tokens)
+
+    def own_tokens(self, tokens: Tensor) -> Tensor:
+        for split in self.tokens:
+            tokens = split.part(tokens)
+        return tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """How the tensor ranks share out a matmul."""
+
+    result: Sharding
+    inputs: tuple[Axis, ...] = ()  # that cut the weight's input columns, the outermost first
+    gather_input: Split = WHOLE
+    gather_weight: Split = WHOLE
+    reduce_output: Split = WHOLE
+    copies: tuple[Axis, ...] = ()  # along which other tokens meet the same weights
+
+
+class Grid:
+    def __init__(self, run: TrainingRun, device: torch.device, seed: int = 0) -> None:
+        self.run, self.shape, self.device, self.seed = run, run.shape, device, seed
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
+            run.precision, torch.float32
+        )
+        self._groups: dict[tuple[int, int], Any] = {}
+        replicas = run.dp * run.cp
+        self.cp = self._axis(run.cp, run.tp)
+        self.ep = self._axis(run.ep, run.tp)
+        self.pp = self._axis(run.pp, run.tp * replicas)
+        self.dp_index = dist.get_rank() // (run.tp * run.cp) % run.dp
+        self.expand, self.contract = self._products()
+
+    @property
+    def residual(self) -> Sharding:
+        return self.contract.result
+
+    @property
+    def inner(self) -> Sharding:
+        """Of the heads, the MLP's columns and the logits."""
+        return self.expand.result
+
+    @cached_property
+    def replicas(self) -> Axis:
+        """The ranks that hold the same weights. All ranks must first ask for it together."""
+        return self._axis(self.run.dp * self.run.cp, self.run.tp, alone_too=True)
+
+    @cached_property
+    def expert_replicas(self) -> Axis:
+        run = self.run
+        return self._axis(run.dp * run.cp // run.ep, run.tp * run.ep, alone_too=True)
+
+    @cached_property
+    def pipeline_ends(self) -> Axis:
+        """The first stage's rank and the last one's. Alone on the stages between."""
+        stage = self.run.gpus // self.run.pp
+        pairs = [[rank, rank + self.run.gpus - stage] for rank in range(stage)]
+        group = dist.new_subgroups_by_enumeration(pairs)[0]
+        is_end = self.pp.index in (0, self.pp.size - 1)
+        return Axis(2, int(self.pp.index > 0), group) if is_end else ALONE
+
+    @cached_property
+    def context_chunks(self) -> list[range]:
+        """Under cp, an early and a late chunk, so that causal attention is balanced."""
+        length, cp = self.run.seq_len, self.cp
+        if cp.size == 1:
+            return [range(length)]
+        size = length // (2 * cp.size)
+        return [range(i * size, (i + 1) * size) for i in (cp.index, 2 * cp.size - 1 - cp.index)]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        chunks = self.context_chunks
+        return torch.cat([torch.arange(c.start, c.stop, device=self.device) for c in chunks])
+
+    def _axis(self, size: int, stride: int, *, alone_too: bool = False) -> Axis:
+        if size == 1 and not alone_too:
+            return ALONE
+        if (size, stride) not in self._groups:
+            firsts = [rank for rank in range(self.run.gpus) if rank // stride % size == 0]
+            lines = [list(range(first, first + size * stride, stride)) for first in firsts]
+            self._groups[size, stride] = (
+                dist.new_subgroups_by_enumeration(lines)[0] if len(lines) > 1 else dist.group.WORLD
+            )
+        return Axis(size, dist.get_rank() // stride % size, self._groups[size, stride])
+
+    def _products(self) -> tuple[Product, Product]:
+        """The matmul out of the residual stream, and the one back into it."""
+        run = self.run
+        if not run.tensor_grid:
+            line = self._axis(run.tp, 1)
+            split = Split(line, SEQUENCE if run.splits_sequence else None)
+            residual = Sharding((split,) if run.splits_sequence else ())
+            return (
+                Product(result=Sharding(features=line), gather_input=split),
+                Product(result=residual, inputs=(line,), reduce_output=split),
+            )
+        side = run.grid_side
+        columns, rows = self._axis(side, 1), self._axis(side, side)
+        depth = self._axis(run.tp // side**2, side**2)
+        if run.tp_mode == "3d":
+            return _cube(depth, rows, columns), _cube(depth, columns, rows)
+        product = Product(
+            result=Sharding((Split(depth, BATCH), Split(rows, BATCH)), columns),
+            inputs=(rows,),
+            gather_input=Split(columns, FEATURES),
+            gather_weight=Split(rows, INPUTS),
+            copies=(depth,),
+        )
+        return product, product
+
+
+def _cube(weights: Axis, gathered: Axis, reduced: Axis) -> Product:
+    """Its result has the last two axes swapped, so the next matmul swaps them back."""
+    return Product(
+        result=Sharding((Split(weights, BATCH), Split(reduced, BATCH)), gathered),
+        inputs=(reduced, weights),
+        gather_input=Split(gathered, BATCH),
+        gather_weight=Split(weights, INPUTS),
+        reduce_output=Split(reduced, BATCH),
+    )

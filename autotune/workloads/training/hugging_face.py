@@ -1,0 +1,181 @@
+"""The real transformers model, from its config and with random weights, under real peft adapters.
+
+Only classes that ship in transformers are built, so no remote code can run.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+
+from autotune.exporters.adapters import architecture, lora_settings, quantization_settings
+from autotune.exporters.run import TrainingRun
+from autotune.exporters.transformers import attention_implementation, weight_dtype
+from autotune.workloads.training import replicas
+from autotune.workloads.training.grid import Grid
+from autotune.workloads.training.update import StepResult, Trained, Updater
+from autotune.workloads.training.weights import random_values
+
+# The stored weights are not read, so their quantisation and type do not apply.
+_DROPPED = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
+
+
+def model_config(run: TrainingRun, config_json: Mapping[str, Any] | None) -> Any:
+    values = config_json or _config_of_shape(run)
+    kept = {key: value for key, value in values.items() if key not in _DROPPED}
+    return AutoConfig.for_model(architecture(run), **kept | {"use_cache": False})
+
+
+def _config_of_shape(run: TrainingRun) -> dict[str, Any]:
+    shape = run.shape
+    values: dict[str, Any] = {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "vocab_size": shape.vocab,
+        "tie_word_embeddings": shape.tied_embeddings,
+        "max_position_embeddings": max(run.seq_len, shape.learned_positions),
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    if not shape.gated:
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        return values | no_dropout | {"n_inner": shape.ffn_hidden}
+    values |= {"num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
+    values["intermediate_size"] = shape.ffn_hidden
+    if shape.is_moe:
+        values["num_experts" if shape.qk_norm else "num_local_experts"] = shape.experts
+        values["num_experts_per_tok"] = shape.experts_per_token
+        values["moe_intermediate_size"] = shape.ffn_hidden
+    return values
+
+
+def empty_model(run: TrainingRun, config: Any) -> nn.Module:
+    """With real buffers, and parameters on the meta device."""
+    with init_empty_weights():
+        model = plain_model(run, config)
+    model.tie_weights()
+    if run.weight_bits < 16:
+        _swap_in_quantised_layers(model, run)
+    return with_adapters(model, run)
+
+
+def plain_model(run: TrainingRun, config: Any) -> nn.Module:
+    model = AutoModelForCausalLM.from_config(
+        config,
+        dtype=getattr(torch, weight_dtype(run)),
+        attn_implementation=attention_implementation(run),
+        trust_remote_code=False,
+    )
+    # Under FSDP the Trainer leaves this to wrappers inside each unit.
+    if run.recompute == "full" and (run.framework == "deepspeed" or not run.zero):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+def with_adapters(model: nn.Module, run: TrainingRun) -> nn.Module:
+    if not run.lora_rank:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(**lora_settings(run)))
+
+
+def _swap_in_quantised_layers(model: Any, run: TrainingRun) -> None:
+    from transformers.integrations.bitsandbytes import replace_with_bnb_linear
+
+    head = model.get_output_embeddings()
+    kept = [name for name, module in model.named_modules() if module is head]
+    replace_with_bnb_linear(model, kept, BitsAndBytesConfig(**quantization_settings(run)))
+    setattr(model, f"is_loaded_in_{run.weight_bits}bit", True)  # peft picks its layers by this
+
+
+def initial_values(name: str, size: torch.Size, grid: Grid) -> Tensor:
+    values = random_values(name, size, grid.device, grid.seed)
+    if "lora_B" in name:
+        return values.zero_()
+    return values.add_(1) if len(size) == 1 and name.endswith("weight") else values
+
+
+def fill(module: nn.Module, prefix: str, grid: Grid, device: torch.device) -> None:
+    """Gives values to the parameters that have none yet, on `device`."""
+    for path, owner in module.named_modules(prefix=prefix):
+        for key, empty in list(owner.named_parameters(recurse=False)):
+            if not empty.is_meta:
+                continue
+            values = initial_values(f"{path}.{key}", empty.shape, grid)
+            if type(empty) is nn.Parameter:
+                filled = nn.Parameter(values.to(device, empty.dtype), empty.requires_grad)
+                torch.utils.swap_tensors(empty, filled)  # in place, so that ties hold
+            else:  # bitsandbytes quantises on the way from the host to the device
+                empty_like = type(empty)(values.to("cpu", grid.dtype), False, **vars(empty))
+                setattr(owner, key, empty_like.to(device))
+        for key, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, key, buffer.to(device))
+
+
+def loss_of(model: Callable[..., Any], inputs: Tensor, targets: Tensor) -> Tensor:
+    """transformers shifts the labels itself."""
+    return model(input_ids=inputs, labels=inputs).loss
+
+
+class TransformersTrainer:
+    """DDP or FSDP2, set up as the Trainer does with the exported arguments."""
+
+    def __init__(self, grid: Grid, config: Any) -> None:
+        self.grid, run = grid, grid.run
+        model = empty_model(run, config)
+        if run.zero:
+            self._shard_layers(model)
+        fill(model, "", grid, grid.device)
+        if run.zero:
+            replicas.shard(model, grid, grid.replicas, is_root=True)
+        copies = 1 if run.zero else grid.replicas.size
+        trained = [Trained(p, copies) for p in model.parameters() if p.requires_grad]
+        self.updater = Updater(grid, trained)
+        wrapped = model if run.zero else replicas.replicate(model, grid, bucket_views=False)
+        self.passes = replicas.Accumulation(wrapped, grid, self._loss)
+
+    def step(self) -> StepResult:
+        return self.updater.step(self.passes(self.updater.loss_scale))
+
+    def _shard_layers(self, model: Any) -> None:
+        grid = self.grid
+        for name, layer in list(model.named_modules()):
+            if type(layer).__name__ in model._no_split_modules:
+                fill(layer, name, grid, grid.device)
+                if grid.run.recompute == "full":
+                    layer = checkpoint_wrapper(layer)
+                    model.set_submodule(name, layer)
+                replicas.shard(layer, grid, grid.replicas)
+
+    def _loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        grid = self.grid
+        with torch.autocast(grid.device.type, grid.dtype, enabled=grid.dtype != torch.float32):
+            return loss_of(model, inputs, targets)
+
+
+def deepspeed_trainer(grid: Grid, settings: dict[str, Any], config: Any) -> Any:
+    import deepspeed
+    from transformers.integrations import HfDeepSpeedConfig
+
+    from autotune.workloads.training.deepspeed_engine import DeepSpeedTrainer
+
+    run = grid.run
+    if run.zero == 3 and run.weight_bits == 16:
+        # While this lives, transformers builds under zero.Init.
+        announcement = HfDeepSpeedConfig(settings)
+        model = with_adapters(plain_model(run, config), run)
+        del announcement
+        for name, parameter in model.named_parameters():
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
+                parameter.copy_(initial_values(name, parameter.shape, grid))
+    else:
+        model = empty_model(run, config)
+        # AutoTP cuts up a whole model, which only the host has room for.
+        fill(model, "", grid, torch.device("cpu") if run.tp > 1 else grid.device)
+    return DeepSpeedTrainer(grid, settings, model, loss_of)

@@ -1,0 +1,60 @@
+"""Pipeline parallelism through torch.distributed.pipelining."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining.schedules import get_schedule_class
+
+from autotune.exporters.native import pipeline_schedule
+from autotune.workloads.training.data import replica_batch
+from autotune.workloads.training.grid import Grid, Sharding
+from autotune.workloads.training.layers import cross_entropy
+
+
+class Pipeline:
+    """Runs the micro-batches of a step through this rank's stages, given by their index."""
+
+    def __init__(self, stages: Mapping[int, nn.Module], grid: Grid) -> None:
+        self.grid, run = grid, grid.run
+        self.inputs, self.targets = replica_batch(grid)
+        self.loss_scale = 1.0
+        count = len(run.chunk_layers)
+        self.is_first, self.is_last = 0 in stages, count - 1 in stages
+        # With the shapes given, no stage runs a pass of its own to find them.
+        tokens = self.inputs[: run.micro_batch].to("meta")
+        residual = _activation(grid, grid.residual, tokens, run.shape.hidden)
+        edges = [tokens, *[residual] * (count - 1)]
+        edges.append(_activation(grid, grid.inner, tokens, run.shape.vocab))
+        parts = [
+            PipelineStage(stage, i, count, grid.device, edges[i], edges[i + 1], group=grid.pp.group)
+            for i, stage in stages.items()
+        ]
+        self.schedule = get_schedule_class(pipeline_schedule(run))(
+            parts if len(parts) > 1 else parts[0],
+            run.accumulation,
+            loss_fn=self._loss,
+            scale_grads=False,
+        )
+
+    def __call__(self, loss_scale: float) -> Tensor | None:
+        """Returns the mean loss on the last stage."""
+        self.loss_scale = loss_scale
+        losses: list[Tensor] = []
+        self.schedule.step(
+            *([self.inputs] if self.is_first else []),
+            target=self.targets if self.is_last else None,
+            losses=losses if self.is_last else None,
+            return_outputs=False,
+        )
+        return torch.stack(losses).detach().sum() / loss_scale if losses else None
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        share = self.loss_scale / self.grid.run.accumulation
+        return cross_entropy(logits, targets, self.grid) * share
+
+
+def _activation(grid: Grid, sharding: Sharding, tokens: Tensor, width: int) -> Tensor:
+    size = (*sharding.own_tokens(tokens).shape, -(-width // sharding.features.size))
+    return torch.empty(size, dtype=grid.dtype, device="meta", requires_grad=True)
