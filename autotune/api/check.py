@@ -1,0 +1,134 @@
+"""Measure a study's winner again, and compare it with its stored score. For `autotune check`.
+
+Each kind of study is served by `runner_for(record, options)` in its own module here, which rebuilds
+the runner from the stored job and returns it with the winner's settings.
+"""
+
+import secrets
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from autotune.api.best import answer_of
+from autotune.api.running import RunOptions, run_options
+from autotune.errors import InvalidInput
+from autotune.hardware.topology import detect
+from autotune.inputs.files import AnyPath
+from autotune.inputs.values import integer
+from autotune.problems.timing import programs
+from autotune.problems.timing.evidence import BUSY_CORES, load_warnings, others_cores
+from autotune.problems.timing.runs import TRIAL_SECONDS
+from autotune.problems.tune_space import tolerance_from
+from autotune.trials.context import TrialContext
+from autotune.trials.outcome import Outcome, Status
+from autotune.tuning import studies
+from autotune.tuning.environment import fingerprint
+from autotune.tuning.problem import Run, Runner, Settings
+from autotune.tuning.racing.race import WARM_UP
+from autotune.tuning.racing.regression import change
+
+TOLERANCE = 0.10
+# The fewest and the most runs. A trial of training or serving is itself a median of many steps.
+RACED_RUNS, OTHER_RUNS = (5, 20), (2, 5)
+_RACED_KINDS = ("threads", "tune")
+
+
+def check(
+    study: AnyPath, storage: AnyPath | None = None, tolerance: Any = None, **values: Any
+) -> dict[str, Any]:
+    """`passed` is false if the winner no longer runs, or is really worse by over `tolerance`."""
+    place = studies.find(study, storage)
+    record = studies.read(place)
+    config, allowed = answer_of(record), tolerance_from(tolerance, TOLERANCE)
+    if record.basis != "measured":
+        raise InvalidInput(
+            f"The study {record.name} holds predictions, so it has no score to check against. "
+            f"Measure first, with `autotune {record.kind} --trials N`."
+        )
+    values["launcher"] = values.get("launcher") or record.job.get("launcher")
+    options = run_options(values).with_defaults(trial_timeout=TRIAL_SECONDS)
+    fewest, most = RACED_RUNS if record.kind in _RACED_KINDS else OTHER_RUNS
+    if options.trials is not None:
+        most = integer("trials", options.trials)
+
+    runner, settings = import_module(f"autotune.api.{record.kind}").runner_for(record, options)
+    stored = _scores([run for run in record.runs if run.settings == settings])
+    sign = 1 if record.direction == "maximize" else -1
+    folder = place.folder / f"check-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
+    runs: list[Run] = []
+    failure = None
+    try:
+        for number in range(0 if record.kind in _RACED_KINDS else 1, most + 1):
+            outcome = _measure(runner, settings, folder / f"trial-{number:03}", options)
+            if outcome.status is not Status.OK:
+                failure = {"status": outcome.status, "reason": outcome.reason, "log": outcome.log}
+                break
+            purpose = "check" if number else WARM_UP
+            runs.append(Run(number=number, settings=settings, purpose=purpose, outcome=outcome))
+            if number >= fewest and change(stored, _scores(runs), sign).is_settled(allowed):
+                break
+    finally:
+        runner.close()
+
+    fresh = _scores(runs)
+    found = change(stored, fresh, sign) if fresh and not failure else None
+    verdict = (
+        "failed" if found is None else "regressed" if found.is_regression(allowed) else "holds"
+    )
+    return {
+        "study": record.name,
+        "kind": record.kind,
+        "passed": verdict == "holds",
+        "verdict": verdict,
+        "settings": settings,
+        "metric": record.metric,
+        "direction": record.direction,
+        "tolerance": allowed,
+        "stored": {"median": statistics.median(stored), "runs": len(stored)},
+        "measured": found and {"median": found.fresh, "runs": len(fresh), "samples": fresh},
+        "loss": found and found.loss,
+        "margin": found and found.margin,
+        "failure": failure,
+        "changes": _changes(record, config["evidence"], runs, options),
+        "warnings": load_warnings(runs, len(detect().cpus)),
+    }
+
+
+def _measure(runner: Runner, settings: Settings, folder: Path, options: RunOptions) -> Outcome:
+    context = TrialContext(
+        folder=folder, timeout_seconds=options.trial_timeout, slot=runner.slots(1)[0]
+    )
+    outcome = runner.measure(dict(settings), context)
+    return (
+        runner.measure(dict(settings), context) if outcome.status is Status.TRANSIENT else outcome
+    )
+
+
+def _scores(runs: Sequence[Run]) -> list[float]:
+    outcomes = [run.outcome for run in runs if run.outcome and run.purpose != WARM_UP]
+    return [o.value for o in outcomes if o.status is Status.OK and o.value is not None]
+
+
+def _changes(
+    record: studies.Record, evidence: Mapping[str, Any], runs: Sequence[Run], options: RunOptions
+) -> list[dict[str, Any]]:
+    """What differs between the study's environment and this one."""
+    files = evidence.get("programs", {})
+    before: dict[str, Any] = record.environment | files
+    now: dict[str, Any] = fingerprint() | programs.identities(files)
+    if options.launcher == "local":
+        for key, value in (("topology", detect().describe()), ("cpus", detect().usable)):
+            if key in record.hardware:
+                before[key], now[key] = record.hardware[key], value
+    loads = others_cores(record.runs), others_cores(runs)
+    if loads[0] is not None and loads[1] is not None and abs(loads[0] - loads[1]) > BUSY_CORES:
+        key = "CPUs used by other processes"
+        before[key], now[key] = (f"{load:.1f}" for load in loads)
+    return [
+        {"what": key, "before": before.get(key), "now": now.get(key)}
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]

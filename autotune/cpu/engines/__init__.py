@@ -1,0 +1,1 @@
+"""The engines that `threads` can time, one to a module."""

@@ -1,0 +1,93 @@
+"""What `threads` needs to know of an engine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autotune.cpu.controls import USUAL_VARIABLES
+from autotune.cpu.job import Job
+from autotune.errors import NothingFits
+from autotune.hardware.host import this_host
+from autotune.models.resolve import resolve_model
+from autotune.models.shape import Shape
+
+Settings = dict[str, Any]
+DEFAULT_MODEL = "stories15M"
+MEMORY_SHARE = 0.25  # of the machine's, for one copy of the random weights
+
+
+class Engine:
+    """A program that is started for each run."""
+
+    metric = "tokens_per_second"
+    direction = "maximize"
+    reading: Mapping[str, str] | None = None  # where the metric is printed; None for wall time
+    variables: tuple[str, ...] = USUAL_VARIABLES  # those that are set to the thread count
+    uses_openmp = True  # and so is tried with each wait policy and binding
+    has_default = True  # runs without being told a thread count
+
+    def __init__(self, job: Job, cwd: Path) -> None:
+        self.job, self.cwd = job, cwd
+        self.subject = job.checkpoint or job.model  # what is run, for the answer's title
+        self.variants: dict[str, list[Any]] = {}  # settings of its own, such as its builds
+        self.assumptions: list[str] = []
+        self.warnings: list[str] = []
+
+    def prepare(self, folder: Path) -> None:
+        """Writes the files that its runs need. Called once, before the first."""
+
+    def argv(self, settings: Settings, instance: int = 0) -> list[str]:
+        raise NotImplementedError
+
+    def argv_to_paste(self, settings: Settings, instance: int = 0) -> list[str]:
+        return self.argv(settings, instance)
+
+    def is_serial(self, settings: Settings) -> bool:
+        return False
+
+    def random_shape(self, bytes_per_weight: float) -> tuple[Shape, int]:
+        """The shape to fill with random weights, and its longest sequence.
+
+        A model too large for this machine keeps as many of its layers as fit. They are all alike,
+        and together still far larger than the caches, so the best setting carries over.
+        """
+        job = self.job
+        model = resolve_model(
+            {"model": job.model or (None if job.shape else DEFAULT_MODEL), **job.shape}
+        )
+        self.subject = model.name or "the given shape"
+        self.assumptions += model.notes
+        if not (job.model or job.shape):
+            self.assumptions.append(f"No model was named, so this is {DEFAULT_MODEL}.")
+        shape, memory_gib = model.shape, this_host().memory_gib
+        room = memory_gib * 2**30 / bytes_per_weight / max(job.instances)
+        excess = shape.parameters - MEMORY_SHARE * room
+        layers = max(shape.layers + int(-max(excess, 0) // shape.layer_parameters), 1)
+        cut = replace(shape, layers=layers)
+        if cut.parameters > 2 * MEMORY_SHARE * room:
+            raise NothingFits(
+                f"One layer of {self.subject} with its embeddings takes "
+                f"{cut.parameters * bytes_per_weight / 2**30:.0f} GiB, and this machine has "
+                f"{memory_gib:.0f}. Time a smaller model of the same family."
+            )
+        if cut != shape:
+            self.warnings.append(
+                f"{self.subject} is too large for this machine, so {layers} of its {shape.layers} "
+                "layers were timed. The tokens/s are those of the shortened model."
+            )
+        return cut, model.max_seq_len or 2048
+
+    def token_count(self, parameters: int, weight_reads: float, most: int) -> int:
+        """The user's, or as many as read that many weights: a fraction of a second's work."""
+        return self.job.tokens or max(min(round(weight_reads / parameters), most), 3)
+
+
+class ResidentEngine(Engine):
+    """A program that is slow to start, and so stays alive and answers a request for each run."""
+
+    reading = {"json": "tokens_per_second"}  # noqa: RUF012
+    module = "autotune.workloads.thread_timing"
+
+    def request(self, settings: Settings) -> dict[str, Any]:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""What `threads` and `tune` share: timing a program, and the evidence of a race."""

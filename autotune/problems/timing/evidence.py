@@ -1,0 +1,205 @@
+"""The evidence of a race: its figures, its curve, and the sentences that explain them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from autotune.errors import NothingFits
+from autotune.tuning.problem import Run, Settings
+from autotune.tuning.racing.race import Race
+from autotune.tuning.racing.result import Group, Result, Standing, Verdict, result_of
+
+BUSY_CORES, BUSY_SHARE = 0.15, 0.05  # others' load that is worth a warning: both must be passed
+LEAST_WATCHED_SECONDS = 0.5  # the system counts CPU time too coarsely for less
+MOST_ALTERNATIVES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Telling:
+    """What the sentences need to know of the job."""
+
+    race: Race
+    metric: str
+    name: Callable[[Settings], str]  # short, for a sentence
+    knobs: str  # what was varied, as the subject of "make no difference"
+    order: Callable[[Standing], Any]  # sorts the curve
+    cpus: int
+    default_competes: bool = True  # False where it is no setting of its own, and so no tie
+
+
+def finished_race(race: Race, runs: Sequence[Run]) -> Result:
+    result = result_of(race, runs)
+    if result is None:
+        reasons = [run.outcome.reason for run in runs if run.outcome and run.outcome.reason]
+        cause = f": {reasons[-1]}" if reasons else " after the warm-up. Allow more runs or time."
+        raise NothingFits(f"No setting was measured{cause}")
+    return result
+
+
+def race_evidence(telling: Telling, result: Result, runs: Sequence[Run]) -> dict[str, Any]:
+    race, best = telling.race, result.best
+    evidence = group_evidence(telling, best)
+    evidence["ties"] += [group.winner.settings for group in result.tied_groups]
+    losers = [
+        s for s in best.standings if s.verdict in (Verdict.TIE, Verdict.SLOWER, Verdict.SAMPLED)
+    ]
+    losers.sort(key=lambda standing: -race.sign * (standing.median or 0))
+    return evidence | {
+        "metric": telling.metric,
+        "direction": race.direction,
+        "by": race.by,
+        "tolerance": race.tolerance,
+        "noise": result.noise,
+        "curve": [
+            _point(race, standing) for standing in sorted(result.standings, key=telling.order)
+        ],
+        "alternatives": [
+            {
+                "settings": standing.settings,
+                "basis": "measured",
+                "figures": _figures(telling, standing),
+                "why": _why_not(race, standing, best.winner),
+            }
+            for standing in losers[:MOST_ALTERNATIVES]
+        ],
+        "warnings": [*load_warnings(runs, telling.cpus), *_warnings(telling, result)],
+    }
+
+
+def group_evidence(telling: Telling, group: Group) -> dict[str, Any]:
+    rivals = [
+        standing
+        for standing in group.standings
+        if standing is not group.winner
+        and (telling.default_competes or not telling.race.is_default(standing.settings))
+    ]
+    ties = [standing for standing in rivals if standing.verdict == Verdict.TIE]
+    all_tied = bool(ties) and len(ties) == len(rivals)
+    return {
+        "figures": _figures(telling, group.winner),
+        "ties": [standing.settings for standing in ties],
+        "no_difference": all_tied and all(standing.most_behind is not None for standing in ties),
+        "gain_over_default": None if group.gain is None else asdict(group.gain),
+        "why": [*_on_ties(telling, group, ties, all_tied), *_on_gain(telling, group)],
+    }
+
+
+def _figures(telling: Telling, standing: Standing) -> dict[str, Any]:
+    interval = None if standing.low is None else [standing.low, standing.high]
+    return {
+        telling.metric: standing.median,
+        f"{telling.metric}_range": interval,
+        "runs": standing.runs,
+    }
+
+
+def _point(race: Race, standing: Standing) -> dict[str, Any]:
+    keys = ("settings", "median", "low", "high", "runs", "verdict", "reason")
+    return {key: getattr(standing, key) for key in keys} | {
+        "default": race.is_default(standing.settings)
+    }
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if abs(share) >= 0.01 else f"{share:.1%}"
+
+
+def _why_not(race: Race, standing: Standing, winner: Standing) -> str:
+    if standing.verdict == Verdict.TIE:
+        if standing.equal:
+            return f"equal to the best within {_percent(race.tolerance)}"
+        return "could not be told apart from the best"
+    assert standing.median is not None and winner.median is not None
+    gap = abs(standing.median - winner.median)
+    by = _percent(gap / abs(winner.median)) if winner.median else f"{gap:.3g}"
+    return f"worse by {by}" + (" in its one run" if standing.verdict == Verdict.SAMPLED else "")
+
+
+def _on_ties(telling: Telling, group: Group, ties: Sequence[Standing], all_tied: bool) -> list[str]:
+    race, winner = telling.race, group.winner
+    if not ties:
+        beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
+        return ["No other setting ties with it."] if beaten else []
+    bounds = [standing.most_behind for standing in (winner, *ties)]
+    if None in bounds:
+        return ["No setting was repeated, so none can be told apart. Allow more runs."]
+    widest = max(bound or 0 for bound in bounds)
+    within = _percent(max(widest, race.tolerance))
+    if all_tied:
+        sentences = [
+            f"{telling.knobs} make no difference here: all are within {within} of the best."
+        ]
+        if widest > 2 * race.tolerance:
+            sentences = [
+                f"{telling.knobs} make no difference here that these runs can show; "
+                f"one of up to {within} is possible."
+            ]
+    else:
+        names = "; ".join(telling.name(standing.settings) for standing in ties[:3])
+        more = f" and {len(ties) - 3} more" if len(ties) > 3 else ""
+        sentences = [f"Tied with it, within {within}: {names}{more}."]
+    if any(s.equal and race.cost(s.settings) > race.cost(winner.settings) for s in ties):
+        sentences.append("Of the settings shown to be equal, it has the fewest threads.")
+    if any(race.sign * ((s.median or 0) - (winner.median or 0)) > 0 and not s.equal for s in ties):
+        sentences.append("A tie has the better median, which noise can explain.")
+    return sentences
+
+
+def _on_gain(telling: Telling, group: Group) -> list[str]:
+    default = next((s for s in group.standings if telling.race.is_default(s.settings)), None)
+    gain = group.gain
+    if default is group.winner:
+        return ["Nothing beats the default."]
+    if gain is None:
+        failed = default is not None and default.failures
+        return [f"The default does not run ({default.verdict})."] if default and failed else []
+    runs = f"{gain.fresh_runs} fresh run{'s' * (gain.fresh_runs > 1)} of each"
+    basis = f"on {runs}" if gain.fresh_runs else "not confirmed on fresh runs"
+    if gain.low is None or gain.high is None:
+        bound = "At least " if gain.low is not None else ""
+        return [f"{bound}{gain.ratio:.2f}x the default, {basis}."]
+    figure = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
+    if gain.high < 1:
+        return [f"The default does better: this is {figure} of it, {basis}."]
+    if gain.low <= 1 + telling.race.tolerance / 2:
+        return [f"No clear gain over the default: {figure}, {basis}."]
+    return [f"Gain over the default: {figure}, {basis}."]
+
+
+def others_cores(runs: Sequence[Run]) -> float | None:
+    """How many cores' worth other processes used, on average, while these ran."""
+    watched = [
+        r.outcome.figures for r in runs if r.outcome and "others_cpu_seconds" in r.outcome.figures
+    ]
+    seconds = sum(figures["wall_seconds"] for figures in watched)
+    if seconds < LEAST_WATCHED_SECONDS:
+        return None
+    return max(sum(figures["others_cpu_seconds"] for figures in watched) / seconds, 0.0)
+
+
+def load_warnings(runs: Sequence[Run], cpus: int) -> list[str]:
+    cores = others_cores(runs)
+    if cores is None or cores < max(BUSY_CORES, BUSY_SHARE * cpus):
+        return []
+    return [
+        f"Other processes used {cores:.1f} of {cpus} CPUs during the runs. The figures are not "
+        "corrected for that, and an idle machine may favour another setting."
+    ]
+
+
+def _warnings(telling: Telling, result: Result) -> list[str]:
+    warnings = []
+    for group in result.groups.values():
+        name, winner = telling.name(group.winner.settings), group.winner
+        if group.overturned:
+            warnings.append(f"The race's first pick lost on fresh runs, so the answer is {name}.")
+        if winner.failures:
+            warnings.append(f"{name} failed {winner.failures} of its runs: {winner.reason}")
+    failed = [s for s in result.standings if s.failures and s.median is None]
+    counts = Counter(standing.verdict for standing in failed)
+    for verdict, count in counts.items():
+        first = next(standing for standing in failed if standing.verdict == verdict)
+        others = f" (and {count - 1} more)" if count > 1 else ""
+        warnings.append(f"{telling.name(first.settings)}{others}, {verdict}: {first.reason}")
+    return warnings

@@ -1,0 +1,252 @@
+"""A space for `tune`: what to run, its knobs, and how a run is judged. See docs/tune.md."""
+
+import random
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.cpu.controls import variable_name
+from autotune.errors import InvalidInput
+from autotune.hardware.topology import Topology
+from autotune.inputs.values import choice, number, reject_unknown
+from autotune.problems.timing.readings import Reading
+from autotune.problems.timing.runs import WALL
+from autotune.problems.tune_constraints import constraint
+from autotune.problems.tune_guard import Guard
+from autotune.problems.tune_knobs import Knob, knobs_from
+from autotune.trials.placeholders import as_text
+from autotune.tuning.problem import Direction, Settings
+from autotune.tuning.racing.grid import Grid
+from autotune.tuning.racing.race import TOLERANCE
+
+SPACE_KEYS = (
+    "command",
+    "knobs",
+    "env",
+    "constraints",
+    "setup",
+    "before_each",
+    "metric",
+    "direction",
+    "guard",
+    "default",
+    "by",
+    "tolerance",
+)
+_READING_KEYS = ("regex", "json", "column", "stream", "file")
+_WALL_NAMES = ("wall", "wall-time", "wall_time", "time", WALL)
+_MAXIMIZE = {"maximize": True, "maximise": True, "minimize": False, "minimise": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    knobs: dict[str, Knob]
+    grid: Grid
+    first: Settings  # the default, or else the first setting that the constraints allow
+    default: Settings | None
+    by: str | None
+    metric: str
+    reading: Reading | None  # None for wall time
+    direction: Direction
+    tolerance: float
+    guard: Guard | None
+    # For a command. Each word may hold placeholders.
+    command: list[str]
+    env: dict[str, str | None]
+    setup: list[list[str]]
+    before_each: list[list[str]]
+
+    def lists(self, settings: Settings) -> bool:
+        """False only for a default with a value of its own, such as an unset variable."""
+        return all(settings[name] in knob.values for name, knob in self.knobs.items())
+
+    def reference_for(self, settings: Settings) -> Settings:
+        """The setting whose result a guard holds `settings` to."""
+        if self.by is None:
+            return self.first
+        ours = self.first | {self.by: settings[self.by]}
+        alike = (s for s in self.grid.listed or () if s[self.by] == settings[self.by])
+        return ours if self.default or self.grid.allows(ours) else next(alike, ours)
+
+
+def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bool) -> Space:
+    reject_unknown(given, SPACE_KEYS, "key")
+    knobs = knobs_from(given.get("knobs"))
+    grid = Grid({name: knob.values for name, knob in knobs.items()})
+    grid = replace(grid, allows=_allows(given.get("constraints"), knobs, topology))
+    default = _default(given.get("default"), knobs)
+    first = {name: knob.values[0] for name, knob in knobs.items()}
+    if not grid.allows(first):
+        first = next(iter(grid.listed or grid.shuffled(random.Random(0))), {})
+    if not first:
+        raise InvalidInput("The constraints allow no setting. Loosen one, or add values.")
+    metric, reading = _metric(given.get("metric"), for_function)
+    if given.get("direction") is None and reading is not None and not for_function:
+        raise InvalidInput(f"Is more of {metric} better? Give a direction: maximize or minimize.")
+    by = given.get("by")
+    guard = _guard(given.get("guard"), for_function)
+    if guard and guard.name == metric:
+        raise InvalidInput(f"The metric and the guard are both named {metric}. Rename one.")
+    return Space(
+        knobs=knobs,
+        grid=grid,
+        first=default or first,
+        default=default,
+        by=None if by is None else choice("knob in `by`", by, knobs),
+        metric=metric,
+        reading=reading,
+        direction=direction_from(given.get("direction") or "minimize"),
+        tolerance=tolerance_from(given.get("tolerance"), TOLERANCE),
+        guard=guard,
+        command=[] if for_function else _words("command", given.get("command")),
+        env=_env(given.get("env")),
+        setup=[] if for_function else _commands("setup", given.get("setup")),
+        before_each=[] if for_function else _commands("before_each", given.get("before_each")),
+    )
+
+
+def direction_from(given: Any) -> Direction:
+    return "maximize" if _MAXIMIZE[choice("direction", given, _MAXIMIZE)] else "minimize"
+
+
+def tolerance_from(given: Any, default: float) -> float:
+    """A share, as 0.02 or 2%."""
+    if given is None:
+        return default
+    amount, percent = _amount("tolerance", given)
+    if amount >= 1 and not percent:
+        raise InvalidInput(f"tolerance is a share: write {amount / 100:g} or {amount:g}%.")
+    return amount
+
+
+def _amount(name: str, given: Any) -> tuple[float, bool]:
+    percent = isinstance(given, str) and given.strip().endswith("%")
+    amount = number(name, given.strip()[:-1] if percent else given, low=0)
+    return amount / 100 if percent else amount, percent
+
+
+def _allows(
+    given: Any, knobs: Mapping[str, Knob], topology: Topology
+) -> Callable[[Settings], bool]:
+    machine = {"cpus": topology.usable, "cores": min(len(topology.cores), topology.usable)}
+    spelt = {name.replace("-", "_"): name for name in knobs}  # a dash would be a minus
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    functions = [rule for rule in listed if callable(rule)]
+    written = [constraint(str(rule), [*spelt, *machine]) for rule in listed if not callable(rule)]
+
+    def allows(settings: Settings) -> bool:
+        values = machine | {word: settings[name] for word, name in spelt.items()}
+        return all(rule(values) for rule in written) and all(f(dict(settings)) for f in functions)
+
+    return allows
+
+
+def _default(given: Any, knobs: Mapping[str, Knob]) -> Settings | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise InvalidInput("default must give values to knobs, as in {threads: 1}.")
+    reject_unknown(given, knobs, "knob in `default`")
+    return {
+        name: knob.value_like(name, given[name]) if name in given else knob.values[0]
+        for name, knob in knobs.items()
+    }
+
+
+def _reading(what: str, given: Mapping[str, Any], others: Sequence[str]) -> Reading:
+    reject_unknown(given, ("name", *_READING_KEYS, *others), f"key of the {what}")
+    ways = {key: as_text(given[key]) for key in _READING_KEYS if given.get(key) is not None}
+    if "stream" in ways:
+        ways["stream"] = choice("stream", ways["stream"], ("stdout", "stderr"))
+    return Reading(**ways)
+
+
+def _name(given: Mapping[str, Any], otherwise: str) -> str:
+    return as_text(given.get("name") or given.get("column") or given.get("json") or otherwise)
+
+
+def _metric(given: Any, for_function: bool) -> tuple[str, Reading | None]:
+    if for_function:
+        if not isinstance(given, str | None):
+            raise InvalidInput('For a function, metric is a key of what it returns, or "wall".')
+        return (WALL, None) if given == "wall" else (given or "value", Reading())
+    if given is None or (isinstance(given, str) and given.lower() in _WALL_NAMES):
+        return WALL, None
+    if isinstance(given, str) and "(" in given:
+        given = {"regex": given}
+    if not isinstance(given, Mapping) or (reading := _reading("metric", given, ())).whole:
+        raise InvalidInput(
+            "metric must be `wall`, or say where its value is: {regex: 'tok/s: (\\S+)'}, "
+            "{json: results.speed} or {column: Throughput}."
+        )
+    return _name(given, "metric"), reading
+
+
+def _guard(given: Any, for_function: bool) -> Guard | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        name = str(given) if for_function else choice("guard", given, ("output",))
+        return Guard(name=name, reading=Reading())
+    reading = _reading("guard", given, ("tolerance", "direction", "expected"))
+    tolerance, relative = None, False
+    if given.get("tolerance") is not None:
+        tolerance, relative = _amount("the guard's tolerance", given["tolerance"])
+    direction = given.get("direction") and direction_from(given["direction"])
+    if direction and tolerance is None:
+        tolerance = 0.0
+    if reading.whole and not for_function and (tolerance is not None or "expected" in given):
+        raise InvalidInput("The guard needs a regex, json or column that finds its number.")
+    return Guard(
+        name=_name(given, "output" if reading.whole else "guard"),
+        reading=reading,
+        tolerance=tolerance,
+        relative=relative,
+        direction=direction,
+        expected=given.get("expected"),
+    )
+
+
+def _env(given: Any) -> dict[str, str | None]:
+    if not isinstance(given, Mapping | None):
+        raise InvalidInput("env must give variables their values, as in {MODE: '{mode}'}.")
+    return {variable_name(k): None if v is None else _word(v) for k, v in (given or {}).items()}
+
+
+def _word(given: Any) -> str:
+    if isinstance(given, Mapping) and list(given.values()) == [None]:
+        return f"{{{next(iter(given))}}}"  # YAML reads an unquoted {threads} as a mapping
+    if isinstance(given, Mapping | list):
+        raise InvalidInput(f"{given!r:.60} is not one word of a command. Put it in quotes.")
+    return as_text(given)
+
+
+def _words(name: str, given: Any) -> list[str]:
+    """A line is split before its placeholders are filled, so that a value is never split."""
+    if isinstance(given, str):
+        try:
+            given = shlex.split(given)
+        except ValueError as error:
+            raise InvalidInput(f"{name} cannot be split into words: {error}.") from None
+        if operators := [word for word in given if word in ("|", "&&", "||", ";", ">", "<")]:
+            raise InvalidInput(
+                f"{name} is not run by a shell, so {operators[0]} would be an argument. "
+                "Put the line in a script, or write the command as a list."
+            )
+    if not isinstance(given, list | tuple) or not given:
+        raise InvalidInput(
+            f"Give {name} as a line or a list of words, as in [./run, '{{threads}}']."
+        )
+    return [_word(word) for word in given]
+
+
+def _commands(name: str, given: Any) -> list[list[str]]:
+    """One command, or a list of them: of lists, or of lines that each hold a space."""
+    if not given:
+        return []
+    several = isinstance(given, list | tuple) and (
+        any(isinstance(each, list | tuple) for each in given)
+        or (isinstance(given[0], str) and " " in given[0] and all(" " in str(e) for e in given))
+    )
+    return [_words(name, each) for each in (given if several else [given])]

@@ -1,0 +1,102 @@
+"""Who leads after some runs, who has lost, and who could still win."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy.special import fdtrc, ndtr
+
+from autotune.tuning.racing.estimates import Floats
+from autotune.tuning.racing.standings import Entrant, Standings
+
+# One-sided, for one pair. The leader is the luckiest of several and the runs are looked at after
+# every round, so it takes this much for four equal settings to be parted in one race of 25.
+SLOWER_CONFIDENCE = 0.995
+BOUND_CONFIDENCE = 0.95
+ANY_DIFFERENCE_LEVEL = 0.03
+
+
+class Contest:
+    """Some measured entrants, each compared with the one that leads them."""
+
+    def __init__(self, standings: Standings, entrants: Sequence[Entrant]) -> None:
+        self.standings, self.race = standings, standings.race
+        self.entrants = sorted(entrants, key=standings.level, reverse=True)
+        self.leader = self._leader()
+        self.behind, self.errors = self._against(self.leader)
+
+    def _against(self, other: Entrant) -> tuple[Floats, Floats]:
+        estimates, places = self.standings.estimates, self.standings.places(self.entrants)
+        (place,) = self.standings.places([other])
+        behind = estimates.levels[place] - estimates.levels[places]
+        return behind, estimates.errors_against(place)[places]
+
+    def _leader(self) -> Entrant:
+        plain = next((e for e in self.entrants if not self.race.must_prove(e.settings)), None)
+        if plain is None:
+            return self.entrants[0]
+        behind, errors = self._against(plain)
+        needed = np.maximum(self.standings.margin(SLOWER_CONFIDENCE) * errors, self.race.tolerance)
+        return next(iter(self._those(-behind > needed)), plain)
+
+    def _those(self, mask: Iterable[bool]) -> list[Entrant]:
+        return list(itertools.compress(self.entrants, mask))
+
+    @cached_property
+    def most_behind(self) -> Floats:
+        """How far behind the leader each could really be."""
+        bounds = self.behind + self.standings.margin(BOUND_CONFIDENCE) * self.errors
+        return np.where([entrant is self.leader for entrant in self.entrants], 0.0, bounds)
+
+    @cached_property
+    def equal(self) -> list[Entrant]:
+        """The leader and those shown to be within the tolerance of it."""
+        return self._those(self.most_behind <= self.race.tolerance)
+
+    @cached_property
+    def slower(self) -> list[Entrant]:
+        """Those shown to be behind the leader, and not shown to be equal to it."""
+        if not self._any_difference():
+            return []
+        shown = self.behind > self.standings.margin(SLOWER_CONFIDENCE) * self.errors
+        return self._those(shown & (self.most_behind > self.race.tolerance))
+
+    def _any_difference(self) -> bool:
+        """An F test of all against all, without which some of many equals would look slower."""
+        estimates, places = self.standings.estimates, self.standings.places(self.entrants)
+        if len(places) < 2 or not estimates.freedom:
+            return False
+        contrasts = np.eye(len(estimates.levels))[places[1:]]
+        contrasts[:, places[0]] = -1
+        gaps = contrasts @ estimates.levels
+        ratio = gaps @ np.linalg.solve(contrasts @ estimates.covariance @ contrasts.T, gaps)
+        chance = fdtrc(len(gaps), estimates.freedom, ratio / len(gaps))
+        return bool(chance < ANY_DIFFERENCE_LEVEL)
+
+    @cached_property
+    def winner(self) -> Entrant:
+        def preference(entrant: Entrant) -> tuple[bool, float]:
+            return self.race.must_prove(entrant.settings), self.race.cost(entrant.settings)
+
+        return min(self.equal, key=preference)
+
+    @cached_property
+    def hopes(self) -> Floats:
+        """What each is expected to gain over the leader, counting a loss as nothing."""
+        proving = np.array([self.race.must_prove(entrant.settings) for entrant in self.entrants])
+        errors = self.errors * min(self.standings.margin(0.9) / 1.2816, 3)  # Student's wider tails
+        z = -(self.behind + proving * 2 * self.race.tolerance) / errors
+        return errors * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
+
+
+def group_contests(standings: Standings) -> dict[str, Contest]:
+    return {name: Contest(standings, group) for name, group in standings.groups.items()}
+
+
+def final_contest(standings: Standings, winners: Sequence[Entrant]) -> Contest:
+    """Between the winners of the groups."""
+    race = standings.race
+    headline = [entrant for entrant in winners if race.group(entrant.settings) == race.headline]
+    return Contest(standings, headline or winners)

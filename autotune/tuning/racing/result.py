@@ -1,0 +1,182 @@
+"""What a race showed: the winner, its ties, every median with its interval, and the gain."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from autotune.tuning.problem import Run, Settings
+from autotune.tuning.racing.contest import Contest, final_contest, group_contests
+from autotune.tuning.racing.race import Race
+from autotune.tuning.racing.sampler import before_confirming
+from autotune.tuning.racing.standings import Entrant, Standings, entrants_of
+
+INTERVAL_CONFIDENCE = 0.975  # on each side
+MEDIAN_SPREAD = math.sqrt(math.pi / 2)  # a median's standard error over a mean's
+POOLED_WEIGHT = 3  # in runs: how much all settings' noise counts beside one setting's own
+
+
+class Verdict(StrEnum):
+    BEST = "best"
+    TIE = "tie"
+    SLOWER = "slower"
+    CUT_OFF = "cut off"
+    BASELINE = "baseline"  # a default that is there only to be compared with
+    SAMPLED = "sampled"  # run once, and not good enough for a place in the race
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    settings: Settings
+    verdict: str  # a Verdict, or the status of a failure. It is against the group's winner
+    runs: int
+    median: float | None = None
+    low: float | None = None  # the median's 95% interval; None without a repeat
+    high: float | None = None
+    equal: bool = False  # shown to be within the tolerance of the best
+    most_behind: float | None = None  # the share by which it could be behind the best
+    failures: int = 0
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain:
+    """How many times as good as the default the winner is."""
+
+    ratio: float
+    low: float | None
+    high: float | None  # None also where the default was cut off, and `ratio` is a bound
+    fresh_runs: int  # of each; 0 where the race's own runs had to serve
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    winner: Standing
+    standings: list[Standing]  # the winner among them
+    gain: Gain | None
+    overturned: bool  # fresh runs showed the race's own pick to be slower
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    groups: dict[str, Group]
+    best: Group
+    tied_groups: list[Group]  # whose winners could not be told apart from the best one's
+    standings: list[Standing]
+    noise: float | None  # standard deviation of one run, as a share
+
+
+def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
+    """None if no setting has a run that counts."""
+    standings = Standings(race, runs)
+    if not standings.groups:
+        return None
+    raced = before_confirming(runs)
+    picks = {name: c.winner for name, c in group_contests(Standings(race, raced)).items()}
+    fresh = entrants_of(runs[len(raced) :])
+    groups, winners = {}, {}
+    every = {e: _unplaced(standings, e) for e in standings.entrants.values() if e.started}
+    for name, contest in group_contests(standings).items():
+        pick = standings.of(picks[name].settings) if name in picks else contest.winner
+        overturned = pick in contest.slower or pick not in contest.entrants
+        winners[name] = winner = contest.winner if overturned else pick
+        every |= {entrant: _placed(contest, entrant, winner) for entrant in contest.entrants}
+        groups[name] = Group(
+            winner=every[winner],
+            standings=[s for s in every.values() if race.group(s.settings) == name],
+            gain=_gain(standings, winner, list(fresh.values())),
+            overturned=overturned,
+        )
+    final = final_contest(standings, list(winners.values()))
+    tied = [e for e in final.entrants if e is not final.winner and e not in final.slower]
+    return Result(
+        groups=groups,
+        best=groups[race.group(final.winner.settings)],
+        tied_groups=[groups[race.group(entrant.settings)] for entrant in tied],
+        standings=list(every.values()),
+        noise=standings.estimates.noise if standings.estimates.freedom else None,
+    )
+
+
+def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
+    slower = Verdict.SLOWER if entrant in contest.slower else Verdict.TIE
+    bound = float(contest.most_behind[contest.entrants.index(entrant)])
+    low, high = _interval(contest.standings, entrant)
+    return Standing(
+        settings=entrant.settings,
+        verdict=Verdict.BEST if entrant is winner else slower,
+        runs=len(entrant.values),
+        median=statistics.median(entrant.values),
+        low=low,
+        high=high,
+        equal=entrant in contest.equal,
+        most_behind=-math.expm1(-max(bound, 0)) if math.isfinite(bound) else None,
+        failures=len(entrant.failures),
+        reason=entrant.failures[0].reason if entrant.failures else "",
+    )
+
+
+def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
+    """For a setting that is in no contest."""
+    settings, runs = entrant.settings, entrant.started
+    if entrant.failed:
+        failure = entrant.failures[-1]
+        return Standing(
+            settings=settings,
+            verdict=failure.status.value,
+            runs=runs,
+            failures=len(entrant.failures),
+            reason=failure.reason,
+        )
+    if entrant.measured:
+        low, high = _interval(standings, entrant) if entrant.raced else (None, None)
+        return Standing(
+            settings=settings,
+            verdict=Verdict.BASELINE if entrant.raced else Verdict.SAMPLED,
+            runs=runs,
+            median=statistics.median(entrant.values),
+            low=low,
+            high=high,
+        )
+    return Standing(settings=settings, verdict=Verdict.CUT_OFF, runs=runs, reason=entrant.stopped)
+
+
+def _deviation(standings: Standings, scores: Sequence[float]) -> float:
+    """One setting's noise. Its own few runs say little, so all settings' noise counts too."""
+    squares = statistics.pvariance(scores) * len(scores)
+    pooled = standings.estimates.noise**2 * POOLED_WEIGHT
+    return math.sqrt((squares + pooled) / (len(scores) - 1 + POOLED_WEIGHT))
+
+
+def _interval(standings: Standings, entrant: Entrant) -> tuple[float | None, float | None]:
+    if not standings.estimates.freedom:
+        return None, None
+    scores, median = standings.scores(entrant), statistics.median(entrant.values)
+    error = MEDIAN_SPREAD * _deviation(standings, scores) / math.sqrt(len(scores))
+    half = standings.margin(INTERVAL_CONFIDENCE) * error
+    if standings.logarithmic:
+        factor = math.exp(min(half, 50))
+        return median / factor, median * factor
+    return median - half * standings.unit, median + half * standings.unit
+
+
+def _gain(standings: Standings, winner: Entrant, fresh: Sequence[Entrant]) -> Gain | None:
+    """From the fresh runs alone where there are any: the race's own flatter its winner."""
+    settings = standings.race.default_for(winner.settings)
+    if settings is None or settings == winner.settings or not standings.logarithmic:
+        return None
+    pair = [e for s in (winner.settings, settings) for e in fresh if e.settings == s and e.values]
+    confirmed = len(pair) == 2
+    ours, default = pair if confirmed else (winner, standings.of(settings))
+    if not default.values or default.failed or min(default.values) <= 0:
+        return None
+    own, theirs = standings.scores(ours), standings.scores(default)
+    lead = statistics.median(own) - statistics.median(theirs)
+    low = high = None
+    if standings.estimates.freedom:
+        errors = (_deviation(standings, s) / math.sqrt(len(s)) for s in (own, theirs))
+        half = min(standings.margin(INTERVAL_CONFIDENCE) * math.hypot(*errors), 50)
+        low, high = math.exp(lead - half), None if default.cut_off else math.exp(lead + half)
+    count = min(len(own), len(theirs)) if confirmed else 0
+    return Gain(ratio=math.exp(lead), low=low, high=high, fresh_runs=count)
