@@ -19,7 +19,7 @@ class Variable(str):
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    content: dict[str, Any] | list[Any]  # what the framework takes, as Python values
+    content: dict[str, Any] | list[Any] | str  # what the framework takes, as Python values
     files: dict[str, str] = field(default_factory=dict)  # name -> text
     argv: list[str] = field(default_factory=list)  # names each file by its bare name
     env: dict[str, str] = field(default_factory=dict)

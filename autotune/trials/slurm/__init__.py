@@ -1,0 +1,1 @@
+"""Trials as Slurm jobs, or as steps of the allocation that the tuner runs in."""
