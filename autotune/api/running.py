@@ -16,6 +16,7 @@ from autotune.tuning.ledger import Ledger
 from autotune.tuning.loop import Budget, Loop, Progress, SameFailure
 from autotune.tuning.problem import Candidate, Problem, Run, Runner
 from autotune.tuning.sampler import Sampler
+from autotune.tuning.storage import OutOfReach
 
 if TYPE_CHECKING:
     from autotune.trials.launcher import Launcher
@@ -47,6 +48,12 @@ class RunOptions:
         """A job's own `trials`, `timeout` and `trial_timeout`, where the user gave none."""
         unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
         return replace(self, **unset)
+
+    def flags_for_the_real_run(self) -> list[str]:
+        """Without the time limit, which was a trial's."""
+        from autotune.trials.slurm.options import job_options
+
+        return job_options(self.partition, self.account, None, self.slurm_options).flags()
 
     def open_launcher(self) -> "Launcher":
         from autotune.trials.launcher import launcher_for
@@ -119,7 +126,7 @@ def run_measured(
         place = studies.place_for(problem, options.study, options.storage)
         ledger = Ledger(place, problem, sampler, runner.cancel)
         if predictions is not None:
-            _store_predictions(place, predictions)
+            place.storage.patiently(lambda: _store_predictions(place, predictions))
         budget = Budget(
             trials=options.trials, seconds=options.timeout, trial_seconds=options.trial_timeout
         )
@@ -135,6 +142,8 @@ def run_measured(
             config = answer(runs)
             evidence = config["evidence"]
             evidence |= {"trials": dict(counts), "stopped": stopped}
+            if options.launcher == "slurm":
+                evidence["slurm_options"] = options.flags_for_the_real_run()
             if len(slots) < options.jobs:
                 evidence.setdefault("warnings", []).append(
                     f"Trials ran {len(slots)} at a time, not {options.jobs}: "
@@ -148,9 +157,10 @@ def run_measured(
             headline = f"The first {len(failure.runs)} trials all failed in the same way."
             raise NothingFits(_nothing_ran(headline, failure.runs, place)) from None
         except KeyboardInterrupt:
+            place.storage.patience_seconds = 0
             try:
                 best = conclude("it was interrupted")
-            except NothingFits:
+            except (NothingFits, OutOfReach):
                 best = None
             raise Interrupted(place.name, best) from None
     finally:

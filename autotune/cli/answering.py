@@ -40,6 +40,8 @@ def answer(
         if best:
             print_config(best, as_json=as_json)
         print_to_paste(errors, shell_line(_resuming(sys.argv[1:], interrupted.study)), "Resume")
+        if any(without_password(argument) != argument for argument in sys.argv[1:]):
+            errors.print("The database's password is left out: add it, or set PGPASSWORD.")
         raise
     finally:
         running.progress.reset(token)

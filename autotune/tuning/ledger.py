@@ -6,6 +6,7 @@ it and keeps a heartbeat; a trial whose owner has died is closed as interrupted 
 
 import json
 import os
+import secrets
 import socket
 import threading
 import time
@@ -43,15 +44,19 @@ class Ledger:
         self._storage = place.storage
         self._cancel = cancel
         self._sampler = sampler
-        self._study = open_measured(place, problem)
+        self._study = self._storage.patiently(lambda: open_measured(place, problem))
         self._study.sampler = sampler
         self._study.pruner = CannotWinPruner()
         self._distributions = distributions(problem.dimensions)
-        self._signature = _signature(os.getpid()) or {}
+        self._signature = {**(_signature(os.getpid()) or {}), "tuner": secrets.token_hex(4)}
         self._mine: dict[int, optuna.Trial] = {}
         self._finished: dict[int, Run | None] = {}
         # When each other tuner's heartbeat last changed, by our clock: theirs may differ.
         self._heard: dict[int, tuple[Any, float]] = {}
+
+    @property
+    def study_folder(self) -> Path:
+        return self._place.folder
 
     def folder(self, number: int) -> Path:
         return self._place.folder / f"trial-{number:03}"
@@ -101,7 +106,8 @@ class Ledger:
         attributes = outcome_attributes(outcome)
         unsent = self.folder(trial.number) / _UNSENT_OUTCOME
         if self._storage.can_be_unreachable:
-            write_text(unsent, json.dumps({"worker": self._signature, "outcome": attributes}))
+            kept = json.dumps({"worker": self._signature, "outcome": attributes})
+            write_text(unsent.with_suffix(".part"), kept).replace(unsent)
         self._storage.patiently(lambda: self._close(trial.number, attributes))
         unsent.unlink(missing_ok=True)
         self._mine.pop(trial.number, None)
@@ -203,12 +209,18 @@ class Ledger:
         owner = trial.user_attrs.get("worker")
         if owner is None:  # signing happens under the lock that we now hold
             return True
-        if owner["host"] == self._signature["host"]:
-            return _signature(owner["pid"]) != owner
+        if owner == self._signature:  # an outage may have hidden that our claim got through
+            return trial.number not in self._mine
+        if all(owner.get(key) == self._signature[key] for key in ("host", "pid_namespace")):
+            process = _signature(owner["pid"])
+            if process is None or abs(process["started"] - owner["started"]) > 1.5:
+                return True
         beat, now = trial.user_attrs.get("heartbeat"), time.monotonic()
         if trial.number not in self._heard or self._heard[trial.number][0] != beat:
             self._heard[trial.number] = (beat, now)
-        return now - self._heard[trial.number][1] > DEAD_AFTER_SECONDS
+        # Nobody could beat while the database was down.
+        silent_since = max(self._heard[trial.number][1], self._storage.last_outage_at)
+        return now - silent_since > DEAD_AFTER_SECONDS
 
 
 def _signature(pid: int) -> dict[str, Any] | None:
@@ -221,7 +233,14 @@ def _signature(pid: int) -> dict[str, Any] | None:
         started = round(process.create_time() - psutil.boot_time(), 1)
     except psutil.Error:
         return None
-    return {"host": socket.gethostname(), "pid": pid, "started": started}
+    # Containers may share a host name, and still not see each other's processes.
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.islink("/proc/self/ns/pid") else ""
+    return {
+        "host": socket.gethostname(),
+        "pid_namespace": namespace,
+        "pid": pid,
+        "started": started,
+    }
 
 
 def _still_owed(trials: list[FrozenTrial]) -> list[Proposal]:

@@ -58,9 +58,11 @@ class Loop:
         self._changed = threading.Condition()
         self._busy_workers = 0
         self._cut_short = ""
+        self._workers = 1
 
     def run(self, slots: Sequence[Slot]) -> str:
         """Runs a worker in each slot, and returns why the search ended."""
+        self._workers = len(slots)
         with self._ledger.signed_in():
             if len(slots) == 1:
                 return self._work(slots[0])
@@ -126,6 +128,8 @@ class Loop:
             cutoff=proposal.cutoff,
             report=lambda reading: self._ledger.report(trial, reading, next(steps)),
             remember=lambda handle: self._ledger.remember(trial, handle),
+            queued=self._excuse,
+            study_folder=self._ledger.study_folder,
             interrupted=self._interrupted,
         )
         outcome = self._measure(proposal, context)
@@ -136,6 +140,10 @@ class Loop:
             return
         self._ledger.finish(trial, outcome)
         self._progress.trial_finished(replace(run, outcome=outcome))
+
+    def _excuse(self, queued_seconds: float) -> None:
+        with self._changed:
+            self._deadline += queued_seconds / self._workers
 
     def _measure(self, proposal: Proposal, context: TrialContext) -> Outcome:
         outcome = self._runner.measure(dict(proposal.settings), context)

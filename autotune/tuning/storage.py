@@ -1,6 +1,7 @@
 """Where studies live: a journal file or a database, either of which several tuners may share."""
 
 import json
+import logging
 import os
 import re
 import threading
@@ -8,7 +9,7 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -25,8 +26,20 @@ _T = TypeVar("_T")
 STUDIES_FOLDER = Path("studies")
 JOURNAL_SUFFIX = ".journal"
 OUTAGE_PATIENCE_SECONDS = 600.0
+# libpq's settings. Without them a cut cable, unlike a stopped server, goes unnoticed for hours.
+_GIVE_UP_ON_SILENCE = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
 _URL_PASSWORD = re.compile(r"(?<=://)([^:/@]*):(.*)(?=@)")
 _QUERY_PASSWORD = re.compile(r"(?<=[?&])(?:ssl)?(?:password|passwd|pwd)=([^&]*)&?", re.IGNORECASE)
+
+
+class OutOfReach(InvalidInput):
+    """A database stayed down for longer than we wait."""
 
 
 def without_password(address: str) -> str:
@@ -41,10 +54,16 @@ class Storage(ABC):
     optuna: BaseStorage
     folder: Path  # holds a folder of logs for each study
     can_be_unreachable = False
+    patience_seconds = OUTAGE_PATIENCE_SECONDS
+    last_outage_at = float("-inf")  # on the monotonic clock
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[Any]:
         """Excludes every other thread and tuner. The lock of one that dies is released."""
+
+    def many_writes(self) -> AbstractContextManager[Any]:
+        """Makes a burst of writes cheaper. No other thread may use the storage meanwhile."""
+        return nullcontext()
 
     def flush(self) -> None:  # noqa: B027 - a database has already committed
         """Makes what has been written survive a power cut."""
@@ -54,19 +73,22 @@ class Storage(ABC):
 
     def patiently(self, action: Callable[[], _T]) -> _T:
         """Repeats `action` until the storage can be reached again."""
-        deadline = time.monotonic() + OUTAGE_PATIENCE_SECONDS
+        began_at = None
         while True:
             try:
                 return action()
             except Exception as error:
                 if not self.is_outage(error):
                     raise
-            if time.monotonic() > deadline:
-                raise InvalidInput(
-                    f"{self.address} has been out of reach for {OUTAGE_PATIENCE_SECONDS:.0f} s. "
-                    f"Finished trials are kept in {self.folder}; the same command resumes."
+            if began_at is None and self.patience_seconds:
+                logging.getLogger("autotune").warning("Waiting for %s to answer.", self.address)
+            began_at = began_at or time.monotonic()
+            if time.monotonic() >= began_at + self.patience_seconds:
+                raise OutOfReach(
+                    f"{self.address} is still out of reach. Finished trials are kept in "
+                    f"{self.folder}; the same command, with its --study, resumes."
                 )
-            time.sleep(1)
+            time.sleep(0.5)
 
 
 def open_storage(address: AnyPath, *, create: bool) -> Storage:
@@ -95,11 +117,11 @@ class _JournalBackend(JournalFileBackend):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._path = path
-        self._write_lock = _file_lock(path, "write")
+        self.write_lock = _file_lock(path, "write")
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
-        with self._write_lock.acquire(poll_interval=0.002), self._path.open("r+b") as file:
+        with self.write_lock.acquire(poll_interval=0.002), self._path.open("r+b") as file:
             if file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":
@@ -123,7 +145,8 @@ class _Journal(Storage):
             if start and not start.startswith(b'{"op_code"'):
                 hint = f" Write sqlite:///{address}." if start.startswith(b"SQLite") else ""
                 raise InvalidInput(f"{address} is not an Optuna journal file.{hint}")
-            self.optuna = JournalStorage(_JournalBackend(self._path))
+            self._backend = _JournalBackend(self._path)
+            self.optuna = JournalStorage(self._backend)
         except OSError as error:
             raise InvalidInput(f"Cannot read {address}: {error.strerror}.") from None
         except json.JSONDecodeError:
@@ -131,6 +154,9 @@ class _Journal(Storage):
 
     def lock(self) -> AbstractContextManager[Any]:
         return self._lock.acquire(poll_interval=0.005)
+
+    def many_writes(self) -> AbstractContextManager[Any]:
+        return self._backend.write_lock
 
     def flush(self) -> None:
         with self._path.open("ab") as file:
@@ -154,7 +180,7 @@ class _Database(Storage):
         url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         options: dict[str, Any] = {"pool_pre_ping": True}
         if url.startswith("postgresql"):
-            options["connect_args"] = {"connect_timeout": 10}
+            options["connect_args"] = _GIVE_UP_ON_SILENCE
         try:
             self._engine = sqlalchemy.create_engine(url, **options)
             self._dialect = self._engine.dialect.name
@@ -198,13 +224,20 @@ class _Database(Storage):
             try:
                 yield
             finally:
-                connection.exec_driver_sql(f"SELECT {release.format(self._LOCK_KEY)}")
+                try:
+                    connection.exec_driver_sql(f"SELECT {release.format(self._LOCK_KEY)}")
+                except Exception as error:  # a lost connection has released it already
+                    if not self.is_outage(error):
+                        raise
 
     def is_outage(self, error: Exception) -> bool:
         from sqlalchemy.exc import InterfaceError, OperationalError
 
         # Optuna wraps a failed commit in an error of its own.
-        return self.can_be_unreachable and any(
+        outage = self.can_be_unreachable and any(
             isinstance(found, OperationalError | InterfaceError)
             for found in (error, error.__cause__)
         )
+        if outage:
+            self.last_outage_at = time.monotonic()
+        return outage

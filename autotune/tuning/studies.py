@@ -140,7 +140,8 @@ def store_predictions(place: Place, problem: Problem, candidates: Sequence[Candi
         study = _open(place, problem, "predicted")
         if not study.get_trials(deepcopy=False):
             known = distributions(problem.dimensions)
-            study.add_trials(_predicted_trial(candidate, known) for candidate in candidates)
+            with place.storage.many_writes():
+                study.add_trials(_predicted_trial(candidate, known) for candidate in candidates)
     return place
 
 
