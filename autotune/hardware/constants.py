@@ -23,6 +23,10 @@ class Prior:
     most: float = float("inf")
     affects: str = "time"  # or memory
 
+    def most_for(self, scope: str) -> float:
+        """A CPU has no data sheet here, so it may well beat its nominal figures."""
+        return float("inf") if scope == "cpu" else self.most
+
 
 @dataclass(frozen=True, eq=False)
 class Constants:

@@ -23,6 +23,7 @@ class Group:
     ranks: int
     nodes: int
     bytes_per_second: float  # one way, for each rank
+    in_node_bytes_per_second: float
     hop_seconds: float
 
 
@@ -34,17 +35,21 @@ def group_of(cluster: Cluster, ranks: int, stride: int, rates: LinkRates) -> Gro
     if ranks == 1 or aligned:
         speed = _in_node_bytes_per_second(cluster, ranks, rates)
         return Group(
-            ranks=ranks, nodes=1, bytes_per_second=speed, hop_seconds=rates.link_latency_seconds
+            ranks=ranks,
+            nodes=1,
+            bytes_per_second=speed,
+            in_node_bytes_per_second=speed,
+            hop_seconds=rates.link_latency_seconds,
         )
     # A ring leaves a node once, through the share of the node's network that its members own.
     members = max(1, min(ranks - 1, per_node // stride))
     speed = _network_bytes_per_second(cluster, rates) * members / per_node
-    if members > 1:
-        speed = min(speed, _in_node_bytes_per_second(cluster, members, rates))
+    in_node = _in_node_bytes_per_second(cluster, members, rates)
     return Group(
         ranks=ranks,
         nodes=-(-ranks // members),
-        bytes_per_second=speed,
+        bytes_per_second=min(speed, in_node) if members > 1 else speed,
+        in_node_bytes_per_second=in_node,
         hop_seconds=rates.network_latency_seconds,
     )
 
@@ -61,8 +66,13 @@ def all_reduce_seconds(payload_bytes: float, group: Group) -> float:
     # Source: NVIDIA/nccl-tests, doc/PERFORMANCE.md, "AllReduce".
     if group.ranks == 1:
         return 0.0
-    hops = 2 * (group.ranks / group.nodes - 1 + log2(group.nodes))
-    return _pipelined(2 * _wire_seconds(payload_bytes, group), hops * group.hop_seconds)
+    members, wire = group.ranks / group.nodes, _wire_seconds(payload_bytes, group)
+    if group.nodes > 1:
+        # Summing within each node first leaves less to cross the network than one ring does.
+        inside = payload_bytes * (1 - 1 / members) / group.in_node_bytes_per_second
+        wire = min(wire, inside + payload_bytes * (1 - 1 / group.nodes) / group.bytes_per_second)
+    hops = 2 * (members - 1 + log2(group.nodes))
+    return _pipelined(2 * wire, hops * group.hop_seconds)
 
 
 def all_to_all_seconds(payload_bytes: float, group: Group) -> float:

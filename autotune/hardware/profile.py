@@ -75,4 +75,7 @@ def _read(path: AnyPath) -> dict[str, Any]:
 def _scopes(name: str, given: Any, prior: Prior) -> dict[str, float]:
     """A bare number holds for every scope."""
     scopes = given if isinstance(given, dict) else dict.fromkeys(prior.values, given)
-    return {str(scope): number(name, value, high=prior.most) for scope, value in scopes.items()}
+    return {
+        str(scope): number(name, value, high=prior.most_for(scope))
+        for scope, value in scopes.items()
+    }

@@ -20,6 +20,11 @@ matmul_tail_waves:
   value: {default: 0.5, cpu: 0.05}
   spread: 0.5
   source: On average half of the last wave of tiles is idle (NVIDIA's matrix multiplication guide).
+matmul_ramp_depth:
+  value: {default: 200, cpu: 10}
+  by: generation
+  spread: 0.5
+  source: An estimate of a tile's prologue and epilogue, in steps along the summed dimension.
 attention_efficiency:
   value: {default: 0.55, volta: 0.25, turing: 0.25, ampere: 0.62, hopper: 0.38, blackwell: 0.48,
           cdna3: 0.25, cpu: 0.4}
@@ -28,6 +33,11 @@ attention_efficiency:
   scope_spread: 0.12
   most: 0.8
   source: Causal FlashAttention 2 reaches 0.6 of an A100's peak and 0.35 of an H100's (arXiv 2307.08691).
+attention_kernel_factor:
+  value: 1.0
+  by: software
+  scope_spread: 0.25
+  source: A framework's own attention kernel against FlashAttention 2.
 attention_ramp_tokens:
   value: 500
   spread: 0.5
@@ -48,16 +58,38 @@ score_traffic_factor:
   value: 1.0
   spread: 0.3
   source: The same for eager attention's scores.
+loss_traffic_factor:
+  value: 1.0
+  by: software
+  spread: 0.4
+  scope_spread: 0.3
+  source: The same for the logits.
+summing_traffic_factor:
+  value: 1.0
+  by: software
+  spread: 0.3
+  scope_spread: 0.3
+  source: The same for adding each micro-batch's gradients to the step's.
+update_traffic_factor:
+  value: 1.0
+  spread: 0.3
+  source: The same for the optimizer step.
 launch_us:
-  value: {default: 500, torch: 400, deepspeed: 600}
+  value: {default: 750, torch: 600}
   by: software
   spread: 0.5
   scope_spread: 0.4
-  source: Host time to launch one layer's forward pass, at some 30 operators of 15 us.
+  source: Host time to launch one layer's forward pass, at some 40 operators of 15 to 20 us.
 collective_call_us:
-  value: 50
-  spread: 0.6
-  source: An estimate of the host time of one collective, through autograd and c10d.
+  value: 20
+  by: software
+  spread: 0.3
+  scope_spread: 0.5
+  source: An estimate of the host time of one call into c10d and NCCL.
+launch_jitter:
+  value: 0.2
+  spread: 0.7
+  source: What is added to that time when eight tensor ranks all wait for the slowest host.
 link_efficiency:
   value: {default: 0.8, ampere: 0.78, cpu: 1.0}
   by: generation
@@ -101,8 +133,8 @@ exposed_exchange:
   most: 1.0
   source: An estimate of what ring attention and SUMMA's double buffering fail to hide.
 straggling:
-  value: 0.008
-  spread: 0.6
+  value: 0.005
+  spread: 0.4
   source: Time lost to the slowest GPU for each doubling of the nodes, from MosaicML's scaling runs.
 step_overhead_ms:
   value: 10
@@ -118,6 +150,7 @@ pcie_efficiency:
   source: Pinned copies reach 0.8 of the rated PCIe speed, and two GPUs share a switch's uplink.
 host_adam_thread_rate:
   value: 0.15
+  by: generation
   spread: 0.4
   source: Billions of parameters a second that one thread updates. An estimate, at 5 GB/s a thread.
 host_adam_node_rate:

@@ -104,6 +104,15 @@ def boundary_send_seconds(job: Job, layout: Layout, rates: Rates) -> float:
     return send_seconds(payload, group)
 
 
+@reads(*GRID, "cp", "dp", "pp")
+def tied_table_seconds(job: Job, layout: Layout, rates: Rates) -> float:
+    """The first and last stages each hold a tied embedding, and sum its gradients once a step."""
+    if not job.shape.tied_embeddings:
+        return 0.0
+    group = group_of(job.cluster, layout.pp, layout.tp * layout.shards, rates.links)
+    return send_seconds(job.value_bytes * share_of(job, layout).head, group)
+
+
 @reads(*SETTINGS)
 def sharing_of(job: Job, layout: Layout, rates: Rates) -> list[Sharing]:
     """In the order of `stages_of`."""

@@ -13,6 +13,7 @@ from autotune.training.states import QUANTISED_BYTES, bytes_per_parameter
 
 TILE_ELEMENTS = 128 * 256  # of the output, for one multiprocessor at a time
 TENSOR_CORE_MULTIPLE = 8
+UNALIGNED_SLOWDOWN = 3
 FLASH_HEAD_MULTIPLE = 32
 SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
 
@@ -30,7 +31,7 @@ class Passes:
 def matmul_seconds(rows: float, columns: float, depth: float, flops: float, rates: Rates) -> float:
     """Tiles of the output run in waves, and the last wave is never full."""
     padded_outputs = rows * columns + rates.tail_tiles * TILE_ELEMENTS
-    compute = 2 * padded_outputs * depth / flops
+    compute = 2 * padded_outputs * (depth + rates.ramp_depth) / flops
     traffic = 2 * (rows * depth + depth * columns + rows * columns) / rates.bytes_per_second
     return (compute**2 + traffic**2) ** 0.5
 
@@ -119,7 +120,7 @@ def layer_traffic(job: Job, layout: Layout, rates: Rates) -> Passes:
     forward = _tokens(job, layout) * per_token * rates.traffic_factor
     share = share_of(job, layout)
     trained = share.layer_adapters if job.lora_rank else share.layer
-    summing = trained * (value + 2 * bytes_per_parameter(job, layout).gradients)
+    summing = trained * _summing_bytes(job, layout, rates)
     unpacking = 0.0
     if job.weight_bits < 16:
         unpacking = share.layer * (QUANTISED_BYTES[job.weight_bits] + value)
@@ -130,15 +131,38 @@ def layer_traffic(job: Job, layout: Layout, rates: Rates) -> Passes:
 @reads(*SETTINGS)
 def output_layer_seconds(job: Job, layout: Layout, rates: Rates) -> float:
     tokens, vocab = _tokens(job, layout) / layout.tp_depth, share_of(job, layout).vocab
-    matmuls = _linear(job, tokens, job.shape.hidden, vocab, rates.flops, rates).total(0)
+    # GPT-2's 50,257 columns, unpadded, keep cuBLAS from its fast kernels.
+    aligned = job.on_cpu or vocab * layout.tp % TENSOR_CORE_MULTIPLE == 0
+    flops = rates.flops if aligned else max(rates.unaligned_flops, rates.flops / UNALIGNED_SLOWDOWN)
+    matmuls = _linear(job, tokens, job.shape.hidden, vocab, flops, rates).total(0)
     # Each copy of the logits that the loss holds is written once and read about twice.
     loss_bytes = 3 * tokens * vocab * code_of(job, layout.framework).logit_bytes
-    return matmuls + loss_bytes * rates.traffic_factor / rates.bytes_per_second
+    return matmuls + loss_bytes * rates.loss_traffic_factor / rates.bytes_per_second
 
 
-def recomputed(layout: Layout) -> tuple[float, float, float]:
+@reads(*GRID, "zero", "offload")
+def embedding_seconds(job: Job, layout: Layout, rates: Rates) -> float:
+    """Each micro-batch clears, fills and adds a dense gradient as large as the table."""
+    table = 0.0 if job.lora_rank else share_of(job, layout).embedding
+    return table * (job.value_bytes + _summing_bytes(job, layout, rates)) / rates.bytes_per_second
+
+
+def _summing_bytes(job: Job, layout: Layout, rates: Rates) -> float:
+    held = bytes_per_parameter(job, layout).gradients
+    return (job.value_bytes + 2 * held) * rates.summing_traffic_factor
+
+
+def recomputed(job: Job, layout: Layout) -> tuple[float, float, float]:
     """Shares of the forward matmuls, attention and element-wise work that run twice."""
-    if layout.recompute == "selective":
-        operators = frameworks()[layout.framework].selective == "operators"
-        return (0.35, 0.0, 1.0) if operators else (0.0, 1.0, 0.0)
-    return (1.0, 1.0, 1.0) if layout.recompute == "full" else (0.0, 0.0, 0.0)
+    shape, profile = job.shape, frameworks()[layout.framework]
+    if layout.recompute == "none":
+        return 0.0, 0.0, 0.0
+    if layout.recompute == "selective" and profile.selective == "attention":
+        return 0.0, 1.0, 0.0
+    mlp = shape.experts_per_token * shape.hidden * shape.ffn_hidden
+    matrices = shape.attention_parameters + shape.experts_per_token * shape.expert_parameters
+    if layout.recompute == "selective":  # k, o and up
+        return (mlp + shape.hidden * (shape.kv_width + shape.q_width)) / matrices, 0.0, 1.0
+    # torch's checkpoint stops once it has what the backward pass needs: before the last matmul.
+    stops_early = profile.fsdp or (profile.runs_unported and job.runs_transformers)
+    return 1 - stops_early * mlp / matrices, 1.0, 1.0

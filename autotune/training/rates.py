@@ -20,12 +20,17 @@ class Rates:
     layer_flops: float  # the same in the layers, which may run in fp8
     unaligned_flops: float
     tail_tiles: float
+    ramp_depth: float
     attention_flops: float
     attention_ramp_tokens: float
     bytes_per_second: float
     traffic_factor: float
     score_traffic_factor: float
+    loss_traffic_factor: float
+    summing_traffic_factor: float
+    update_traffic_factor: float
     launch_seconds: float
+    launch_jitter: float
     collective_call_seconds: float
     links: LinkRates
     exposed_reduction: float
@@ -68,18 +73,24 @@ def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
     peak = gpu.tflops * 1e12 if fp8 else peak_flops(job)
     flops = peak * of_gpu("matmul_efficiency")
     plain = gpu.tflops * 1e12 * _PLAIN_CORE_SHARE.get(gpu.generation, _USUAL_PLAIN_CORE_SHARE)
+    attention = of_gpu("attention_efficiency") * of_framework("attention_kernel_factor")
     return Rates(
         flops=flops,
         layer_flops=peak_flops(job) * of_gpu("fp8_efficiency") if fp8 else flops,
         unaligned_flops=min(flops, plain),
         tail_tiles=of_gpu("matmul_tail_waves") * gpu.multiprocessors,
-        attention_flops=peak * of_gpu("attention_efficiency"),
+        ramp_depth=of_gpu("matmul_ramp_depth"),
+        attention_flops=peak * min(0.9, attention),
         attention_ramp_tokens=0.0 if job.on_cpu else of_gpu("attention_ramp_tokens"),
         bytes_per_second=gpu.memory_gb_per_second * 1e9 * of_gpu("memory_efficiency"),
         traffic_factor=of_framework("traffic_factor"),
         score_traffic_factor=of_gpu("score_traffic_factor"),
+        loss_traffic_factor=of_framework("loss_traffic_factor"),
+        update_traffic_factor=of_gpu("update_traffic_factor"),
+        launch_jitter=of_gpu("launch_jitter"),
+        summing_traffic_factor=of_framework("summing_traffic_factor"),
         launch_seconds=of_framework("launch_us") * 1e-6,
-        collective_call_seconds=of_gpu("collective_call_us") * 1e-6,
+        collective_call_seconds=of_framework("collective_call_us") * 1e-6,
         links=LinkRates(
             link_efficiency=of_gpu("link_efficiency"),
             link_latency_seconds=of_gpu("link_hop_us") * 1e-6,

@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from math import log2
 
-from autotune.training.exchanges import boundary_send_seconds, layer_exchanges, sharing_of
+from autotune.training.exchanges import (
+    boundary_send_seconds,
+    layer_exchanges,
+    sharing_of,
+    tied_table_seconds,
+)
 from autotune.training.frameworks import frameworks
 from autotune.training.job import Job
 from autotune.training.kernels import (
     SETTINGS,
+    embedding_seconds,
     layer_attention,
     layer_matmuls,
     layer_traffic,
@@ -35,10 +41,12 @@ def time_of(job: Job, layout: Layout, rates: Rates, resident: float = 0.0) -> di
     """`resident` is the share of the offloaded state that stays on the GPU."""
     layer, stages = _layer_time(job, layout, rates), stages_of(job, layout)
     output = output_layer_seconds(job, layout, rates)
-    costs = [stage.layers * layer.seconds + stage.last * output for stage in stages]
+    embedding = embedding_seconds(job, layout, rates)
+    costs = [s.layers * layer.seconds + s.last * output + s.first * embedding for s in stages]
     pace = max(costs)
     slowest, passes = stages[costs.index(pace)], layout.accumulation
     time = {name: seconds * slowest.layers * passes for name, seconds in layer.parts}
+    time["element-wise"] += slowest.first * embedding * passes
     time["output layer"] = slowest.last * output * passes
     if layout.pp > 1:
         # Every other stage's work lies before the slowest one's first pass or after its last.
@@ -47,6 +55,7 @@ def time_of(job: Job, layout: Layout, rates: Rates, resident: float = 0.0) -> di
         sends = 2 * (passes * layout.virtual_stages + layout.pp - 1)
         send = boundary_send_seconds(job, layout, rates) + rates.collective_call_seconds
         time["pp communication"] = sends * send * rates.exposed_send
+        time["pp communication"] += tied_table_seconds(job, layout, rates)
     if layout.shards > 1:
         time["dp communication"] = _exposed_sharing(job, layout, rates, pace)
     largest = max(stages, key=lambda stage: stage.trained)
@@ -62,7 +71,7 @@ def _layer_time(job: Job, layout: Layout, rates: Rates) -> LayerTime:
     attention = layer_attention(job, layout, rates)
     traffic = layer_traffic(job, layout, rates)
     exchanges = layer_exchanges(job, layout, rates)
-    again = recomputed(layout)
+    again = recomputed(job, layout)
     parts = {
         "matmuls": matmuls.total(0),
         "attention": attention.total(0),
@@ -80,9 +89,9 @@ def _layer_time(job: Job, layout: Layout, rates: Rates) -> LayerTime:
         operators += 1 + EXPERT_LAUNCHES * job.shape.experts / layout.ep
     launching = rates.launch_seconds * operators * (3 + max(again))
     launching += exchanges.calls * rates.collective_call_seconds
-    # The host runs ahead of the GPU, so the slower of the two sets the pace, give or take the
-    # stretches in which the other one is behind. A CPU rank does both in turn.
-    seconds = busy + launching if job.on_cpu else (busy**4 + launching**4) ** 0.25
+    launching *= 1 + rates.launch_jitter * min(1, (layout.tp - 1) / 7) ** 2
+    # The host runs ahead of the GPU, so the slower of the two sets the pace. A CPU does both.
+    seconds = busy + launching if job.on_cpu else max(busy, launching)
     parts["kernel launches"] = seconds - busy
     return LayerTime(tuple(parts.items()), seconds)
 
@@ -109,7 +118,7 @@ def _update(
     updated = stage.trained_shard if layout.zero else stage.trained
     # Gradients are unscaled, clipped, read and cleared. The rest is read and written.
     per_parameter = 16 + 2 * (4 + MOMENT_BYTES[job.optimizer]) + each.weights + 2 * each.step
-    on_gpu = updated * per_parameter * rates.traffic_factor / rates.bytes_per_second
+    on_gpu = updated * per_parameter * rates.update_traffic_factor / rates.bytes_per_second
     if layout.offload == "none":
         return {"optimizer": on_gpu}
     threads = min(layout.threads, cores_per_rank(job))

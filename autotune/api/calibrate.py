@@ -1,0 +1,92 @@
+"""Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
+
+from collections.abc import Mapping, Sequence
+from math import isclose, isfinite
+from typing import Any
+
+from autotune.calibration.fit import fit
+from autotune.calibration.runs import by_kind, grouped, read_runs, table_weights
+from autotune.calibration.scores import estimate_all, score
+from autotune.errors import InvalidInput
+from autotune.hardware.constants import DEFAULT, Constants, Values, unfitted
+from autotune.hardware.profile import Section, check_writable, write_sections
+from autotune.inputs.files import AnyPath
+
+
+def calibrate_to_runs(
+    paths: Sequence[AnyPath],
+    out: AnyPath,
+    *,
+    profile: AnyPath | None = None,
+    from_priors: bool = False,
+    weights: Sequence[str] = (),
+) -> dict[str, Any]:
+    if from_priors and profile:
+        raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
+    runs = read_runs(paths)
+    weight_of = table_weights(weights, runs)
+    if unpredicted := next((run for run in runs if run.fault and run.status == "ok"), None):
+        raise InvalidInput(f"{unpredicted.where}: {unpredicted.fault}")
+    check_writable(out)
+    sections: dict[str, Section] = {}
+    tables, changes = [], []
+    for kind, own in by_kind(runs):
+        base = unfitted(kind.priors()) if from_priors else kind.load_constants(None)
+        start = kind.load_constants(profile) if profile else base
+        fitted = fit(kind, own, start, weight_of, one_site=not from_priors)
+        sections[kind.section] = (_differing(fitted, base), fitted.fitted_on - base.fitted_on)
+        scopes = {s for run in own if run.case for s in (run.case.generation, run.case.software)}
+        changes += _changes(start, fitted, scopes)
+        for name, rows in grouped(own, "table").items():
+            before, after = (score(rows, estimate_all(rows, c)).errors for c in (start, fitted))
+            tables += [
+                {"table": name, "quantity": q, "before": before[q], "after": after[q]}
+                for q in before
+                if isfinite(before[q])
+            ]
+    return {"profile": str(write_sections(out, sections)), "errors": tables, "changes": changes}
+
+
+def calibrate_to_machine(
+    out: AnyPath, hardware: Mapping[str, Any], *, profile: AnyPath | None = None
+) -> dict[str, Any]:
+    from autotune.calibration import machine
+    from autotune.training.constants import SECTION, load_constants
+
+    base, start = load_constants(), load_constants(profile)
+    cluster = machine.this_cluster(hardware)
+    check_writable(out)
+    readings = machine.measure(cluster)
+    generation = cluster.gpu.generation
+    fitted = start.updated(machine.constants_from(readings, cluster, start))
+    seen = (fitted.fitted_on | {f"{generation}/probe"}) - base.fitted_on
+    return {
+        "profile": str(write_sections(out, {SECTION: (_differing(fitted, base), seen)})),
+        "gpu": cluster.gpu.name,
+        "ranks": cluster.gpus,
+        "readings": readings,
+        "changes": _changes(start, fitted, {generation}),
+    }
+
+
+def _differing(constants: Constants, base: Constants) -> Values:
+    return {
+        name: scopes
+        for name, scopes in constants.values.items()
+        if any(value != base.get(name, scope) for scope, value in scopes.items())
+    }
+
+
+def _changes(before: Constants, after: Constants, scopes: set[str]) -> list[dict[str, Any]]:
+    """Of the values that these generations and frameworks use."""
+    return [
+        {
+            "constant": name,
+            "scope": scope,
+            "before": before.get(name, scope),
+            "after": values[scope],
+        }
+        for name, values in after.values.items()
+        for scope in sorted(scopes & values.keys()) or [DEFAULT]
+        if not isclose(values[scope], before.get(name, scope), rel_tol=0.005)
+    ]

@@ -1,0 +1,80 @@
+"""Score the models against measured runs. Private: `autotune validate` is the interface."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from math import isfinite, log
+from typing import Any
+
+from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_weights
+from autotune.calibration.scores import Estimates, error, estimate_all, score
+from autotune.errors import InvalidInput
+from autotune.inputs.files import AnyPath
+from autotune.inputs.values import integer
+
+
+def validate(
+    paths: Sequence[AnyPath],
+    *,
+    profile: AnyPath | None = None,
+    leave_out: bool = False,
+    weights: Sequence[str] = (),
+    worst: Any = 5,
+    plot: AnyPath | None = None,
+) -> dict[str, Any]:
+    worst = integer("worst", worst, low=0)
+    if leave_out and profile:
+        raise InvalidInput("--leave-out fits its own constants, so it takes no --profile.")
+    if weights and not leave_out:
+        raise InvalidInput("--weight applies to the fits of --leave-out. Add that, or drop it.")
+    runs = read_runs(paths)
+    weight_of = table_weights(weights, runs)
+    estimates: dict[Run, Any] = {}
+    tables = []
+    for kind, own in by_kind(runs):
+        halved: Mapping[str, list[str]] = {}
+        if leave_out:
+            from autotune.calibration.holdout import hold_out
+
+            held = hold_out(kind, own, weight_of)
+            estimates, halved = estimates | held.estimates, held.halved
+        else:
+            estimates |= estimate_all(own, kind.load_constants(profile))
+        for name, rows in grouped(own, "table").items():
+            scores = asdict(score(rows, estimates))
+            scores["errors"] = {q: e if isfinite(e) else None for q, e in scores["errors"].items()}
+            about = {"table": name, "kind": kind.section, "main": kind.main}
+            tables.append(about | scores | {"halved_for": halved.get(name, [])})
+    points = _points(runs, estimates)
+    if plot:
+        from autotune.reports.accuracy import write_plot
+
+        plot = str(write_plot(points, plot))
+    main = [point for point in points if point["main"]]
+    main.sort(key=lambda point: -abs(log(point["predicted"] / point["measured"])))
+    return {
+        "constants": "held out" if leave_out else str(profile or "shipped"),
+        "tables": tables,
+        "worst": main[:worst],
+        "unpredicted": [{"where": run.where, "why": run.fault} for run in runs if run.fault],
+        "plot": plot,
+    }
+
+
+def _points(runs: Sequence[Run], estimates: Estimates) -> list[dict[str, Any]]:
+    return [
+        {
+            "table": run.table,
+            "where": run.where,
+            "label": run.case.label,
+            "quantity": quantity,
+            "unit": run.kind.quantities[quantity].unit,
+            "main": quantity == run.kind.main,
+            "measured": measured,
+            "predicted": estimates[run].values[quantity],
+            "error": error(run, estimates, quantity),
+        }
+        for run in runs
+        if run.case
+        for quantity, measured in run.measured.items()
+        if 0 < estimates[run].values.get(quantity, 0) < float("inf")
+    ]

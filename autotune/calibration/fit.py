@@ -1,0 +1,187 @@
+"""Fit constants to measured runs.
+
+Each constant gets one factor for all runs, and one for each GPU generation or framework among
+them. Every factor has a log-normal prior around 1, so what the runs say little about stays where
+physics put it, and an unseen GPU inherits only what the seen ones agree on.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import copysign, exp, log, log1p, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from autotune.calibration.kind import Case, Kind
+from autotune.calibration.runs import Run, grouped
+from autotune.hardware.constants import DEFAULT, Constants, Prior
+
+Vector = NDArray[np.float64]
+
+MOST_ROWS_OF_A_TABLE = 80  # spread evenly; more of one cluster's runs add time and little else
+# The runs of a table share a cluster and its software, so n of them count as this times sqrt(n).
+INDEPENDENT_ROWS = 3
+VERDICT_NOISE = 0.04  # of a memory share, where all that is known is whether the run fitted
+OUTLIER_NOISES = 2.0  # the scale of a Cauchy loss: errors beyond this many count less and less
+SITE_SPREAD = 3  # how much further one site may lie from the shipped constants than priors allow
+_STEP = 0.01
+_MOST_EVALUATIONS = 12
+
+
+@dataclass(frozen=True)
+class _Factor:
+    name: str
+    scope: str | None  # None is every scope
+    spread: float
+
+
+@dataclass(frozen=True)
+class _Observation:
+    run: Run
+    case: Case
+    quantity: str | None  # None is the verdict: it fitted, or it did not
+    weight: float
+
+
+def fit(
+    kind: Kind,
+    runs: Sequence[Run],
+    start: Constants,
+    weights: Mapping[str, float] | None = None,
+    *,
+    one_site: bool = False,
+) -> Constants:
+    """`weights` scales the say of whole tables, and one of weight 0 is ignored.
+
+    A fit for `one_site` follows its runs further, however unlike other sites it is.
+    """
+    weights = weights or {}
+    runs = [run for run in runs if run.case and weights.get(run.table, 1.0) > 0]
+    constants = start
+    for affects in ("memory", "time"):
+        priors = {name: p for name, p in kind.priors().items() if p.affects == affects}
+        observations = [
+            observation
+            for table, rows in grouped(runs, "table").items()
+            for observation in _observations(kind, rows, affects, weights.get(table, 1.0))
+        ]
+        if observations:
+            constants = _Problem(kind, priors, observations, constants).solve(one_site)
+    seen = {f"{r.case.generation}/{r.case.software}" for r in runs if r.case and r.measured}
+    return constants.updated({}, frozenset(seen))
+
+
+def _observations(kind: Kind, runs: list[Run], affects: str, weight: float) -> list[_Observation]:
+    evidence: list[tuple[str | None, float, list[Run]]] = [
+        (name, quantity.weight, [run for run in runs if name in run.measured])
+        for name, quantity in kind.quantities.items()
+        if quantity.affects == affects
+    ]
+    if affects == "memory":
+        evidence += [(None, 1.0, [r for r in runs if r.status == s]) for s in ("ok", "oom")]
+    observations = []
+    for name, own_weight, rows in evidence:
+        count = min(len(rows), MOST_ROWS_OF_A_TABLE)
+        say = weight * own_weight * min(len(rows), INDEPENDENT_ROWS * sqrt(len(rows)))
+        for index in range(count):
+            run = rows[index * len(rows) // count]
+            assert run.case
+            observations.append(_Observation(run, run.case, name, say / count))
+    return observations
+
+
+class _Problem:
+    def __init__(
+        self,
+        kind: Kind,
+        priors: Mapping[str, Prior],
+        observations: list[_Observation],
+        start: Constants,
+    ) -> None:
+        self.kind, self.priors, self.observations, self.start = kind, priors, observations, start
+        self.factors = [_Factor(name, None, p.spread) for name, p in priors.items() if p.spread]
+        self.scopes = {
+            name: np.array([getattr(each.case, prior.by) for each in observations])
+            for name, prior in priors.items()
+            if prior.by and prior.scope_spread
+        }
+        for name, scopes in self.scopes.items():
+            self.factors += [
+                _Factor(name, s, priors[name].scope_spread) for s in sorted(set(scopes))
+            ]
+        self.spreads = np.array([factor.spread for factor in self.factors])
+        self.reach = OUTLIER_NOISES
+
+    def solve(self, one_site: bool) -> Constants:
+        if not self.factors:
+            return self.start
+        logs = np.zeros(len(self.factors))
+        if one_site:
+            # At first all of a site's runs may be far off, and none of them is an outlier.
+            self.spreads, self.reach = self.spreads * SITE_SPREAD, 10 * OUTLIER_NOISES
+            logs = self._descend(logs)
+            self.reach = OUTLIER_NOISES
+        return self._constants(self._descend(logs))
+
+    def _descend(self, logs: Vector) -> Vector:
+        solution = least_squares(
+            self._residuals,
+            logs,
+            self._jacobian,
+            x_scale=self.spreads * 3,
+            ftol=1e-3,
+            max_nfev=_MOST_EVALUATIONS,
+        )
+        return np.asarray(solution.x)
+
+    def _constants(self, logs: Vector, nudged: str | None = None) -> Constants:
+        values = {name: dict(self.start.values[name]) for name in self.priors}
+        for factor in self.factors:
+            if factor.scope:
+                values[factor.name].setdefault(str(factor.scope), values[factor.name][DEFAULT])
+        for factor, size in zip(self.factors, logs, strict=True):
+            for scope in [str(factor.scope)] if factor.scope else list(values[factor.name]):
+                values[factor.name][scope] *= exp(size)
+        for name, scopes in values.items():
+            nudge = exp(-_STEP) if name == nudged else 1.0
+            values[name] = {
+                s: min(v, self.priors[name].most_for(s)) * nudge for s, v in scopes.items()
+            }
+        return self.start.updated(values)
+
+    def _misfits(self, constants: Constants) -> Vector:
+        cases = {each.run: each.case for each in self.observations}
+        estimates = {
+            run: self.kind.estimate(case.subject, constants) for run, case in cases.items()
+        }
+        misfits = []
+        for each in self.observations:
+            estimate = estimates[each.run]
+            if each.quantity is None:
+                excess = log(estimate.memory_share) * (1 if each.run.status == "ok" else -1)
+                # A verdict that is far off has a cause outside the model, and is soon given up.
+                misfit = sqrt(log1p((max(0.0, excess) / VERDICT_NOISE) ** 2))
+            else:
+                ratio = estimate.values[each.quantity] / each.run.measured[each.quantity]
+                size = log(ratio) / self.kind.quantities[each.quantity].noise
+                misfit = copysign(self.reach * sqrt(log1p((size / self.reach) ** 2)), size)
+            misfits.append(sqrt(each.weight) * misfit)
+        return np.array(misfits)
+
+    def _residuals(self, logs: Vector) -> Vector:
+        return np.concatenate([self._misfits(self._constants(logs)), logs / self.spreads])
+
+    def _jacobian(self, logs: Vector) -> Vector:
+        # A run feels its scope's factor just as it feels the shared one, so one pass over the
+        # runs gives every column of a constant.
+        here = self._misfits(self._constants(logs))
+        slopes = {
+            name: (here - self._misfits(self._constants(logs, nudged=name))) / _STEP
+            for name in dict.fromkeys(factor.name for factor in self.factors)
+        }
+        columns = [
+            slopes[f.name] * (self.scopes[f.name] == f.scope if f.scope else 1.0)
+            for f in self.factors
+        ]
+        return np.vstack([np.column_stack(columns), np.diag(1 / self.spreads)])

@@ -1,0 +1,53 @@
+from typing import Annotated, Any
+
+import typer
+
+from autotune.cli.options import HARDWARE, Group, Json, with_flags
+from autotune.cli.validate import Weights
+
+_PROBED = tuple(flag for flag in HARDWARE.flags if flag.name in ("gpus", "gpu", "device"))
+
+
+@with_flags(Group("This machine", _PROBED))
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUNS.csv...]", help="Measured runs. Without, this machine."),
+    ] = None,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The profile to write.")
+    ] = "profile.yaml",
+    profile: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Start from this profile.")
+    ] = None,
+    from_priors: Annotated[
+        bool, typer.Option("--from-priors", help="Start from the priors, as the shipped fit does.")
+    ] = False,
+    weights: Weights = None,
+    as_json: Json = False,
+    **hardware: Any,
+) -> None:
+    """Fit the model's constants to your runs, or measure this machine, and save a profile.
+
+    Example: autotune calibrate runs.csv --out profile.yaml
+    """
+    from autotune.api.calibrate import calibrate_to_machine, calibrate_to_runs
+    from autotune.cli.render_accuracy import render_calibration
+    from autotune.cli.terminal import open_console, print_json
+    from autotune.errors import InvalidInput
+
+    if files and any(hardware.values()):
+        raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
+    if not files and (from_priors or weights):
+        raise InvalidInput("--from-priors and --weight are for a fit to runs. Name a CSV file.")
+    with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
+        if files:
+            result = calibrate_to_runs(
+                files, out, profile=profile, from_priors=from_priors, weights=weights or ()
+            )
+        else:
+            result = calibrate_to_machine(out, hardware, profile=profile)
+    if as_json:
+        print_json(result)
+    else:
+        render_calibration(result, open_console())

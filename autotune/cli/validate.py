@@ -1,0 +1,50 @@
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import PROFILE, Json
+
+Weights = Annotated[
+    list[str] | None,
+    typer.Option("--weight", metavar="TABLE=X", help="A table's say in a fit. 1 unless given."),
+]
+Profile = Annotated[str | None, typer.Option(metavar=PROFILE.metavar, help=PROFILE.help)]
+
+
+def command(
+    files: Annotated[
+        list[str], typer.Argument(metavar="RUNS.csv...", help="Measured runs, one a row.")
+    ],
+    profile: Profile = None,
+    leave_out: Annotated[
+        bool,
+        typer.Option("--leave-out", help="Score each table by a fit to the others. Takes minutes."),
+    ] = False,
+    weights: Weights = None,
+    worst: Annotated[str, typer.Option(metavar="N", help="Worst rows to list.")] = "5",
+    plot: Annotated[
+        str, typer.Option(metavar="FILE", help="Where the plot goes, or none.")
+    ] = "validation.html",
+    as_json: Json = False,
+) -> None:
+    """Score the predictions against measured training or serving runs.
+
+    Example: autotune validate runs.csv
+    """
+    from autotune.api.validate import validate
+    from autotune.cli.render_accuracy import render_validation
+    from autotune.cli.terminal import open_console, print_json
+
+    with open_console(stderr=True).status("Fitting" if leave_out else "Scoring"):
+        result = validate(
+            files,
+            profile=profile,
+            leave_out=leave_out,
+            weights=weights or (),
+            worst=worst,
+            plot=None if plot.lower() == "none" else plot,
+        )
+    if as_json:
+        print_json(result)
+    else:
+        render_validation(result, open_console())
