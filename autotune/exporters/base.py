@@ -13,10 +13,6 @@ from autotune.inputs.shell import shell_line
 HERE = "."  # as a value in `env`: the folder that holds the files
 
 
-class Variable(str):
-    """A word of the launch line that the shell fills in, such as `$MASTER_ADDR`."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Export:
     content: dict[str, Any] | list[Any] | str  # what the framework takes, as Python values
@@ -49,11 +45,7 @@ def refuse(*checks: tuple[object, str]) -> None:
 
 def launch_line(export: Export, *, windows: bool = os.name == "nt") -> str:
     """One line to paste into a POSIX shell, or into PowerShell on Windows."""
-    line = shell_line(export.argv, export.env, windows=windows)
-    for word in export.argv:
-        if isinstance(word, Variable):
-            line = line.replace(f"'{word}'", f"$env:{word[1:]}" if windows else f'"{word}"')
-    return line
+    return shell_line(export.argv, export.env, windows=windows)
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:

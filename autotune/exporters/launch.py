@@ -1,7 +1,8 @@
 """The launcher and the thread variables that the training targets share."""
 
-from autotune.exporters.base import Variable, flags, present, refuse
+from autotune.exporters.base import flags, present, refuse
 from autotune.exporters.run import TrainingRun
+from autotune.inputs.shell import Variable
 
 SCRIPT = "train.py"
 MASTER_ADDR = Variable("$MASTER_ADDR")

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.exporters.base import HERE, Export, Variable, present
+from autotune.exporters.base import HERE, Export, present
 from autotune.exporters.engines.deployment import Deployment, each_server
 from autotune.exporters.launch import ranks_per_node
 from autotune.exporters.run import TrainingRun
 from autotune.exporters.targets import export_for
+from autotune.inputs.shell import Variable
 
 FILE = "job.sbatch"
 _LOADER_CPUS = 4  # for each GPU, on a node that is shared: data loading needs some too

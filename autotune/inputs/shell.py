@@ -8,6 +8,10 @@ from collections.abc import Mapping, Sequence
 _PLAIN_IN_POWERSHELL = re.compile(r"[\w+=:./\\-]+")
 
 
+class Variable(str):
+    """A word that the shell fills in: `$NAME`, and any plain text after it."""
+
+
 def shell_line(
     argv: Sequence[str], env: Mapping[str, str] | None = None, *, windows: bool = os.name == "nt"
 ) -> str:
@@ -15,12 +19,22 @@ def shell_line(
     variables = (env or {}).items()
     if not windows:
         settings = [f"{name}={shlex.quote(value)}" for name, value in variables]
-        return " ".join([*settings, *map(shlex.quote, argv)])
+        return " ".join([*settings, *map(_posix_word, argv)])
     statements = [f"$env:{name}={_literal(value)}" for name, value in variables]
-    words = [word if _PLAIN_IN_POWERSHELL.fullmatch(word) else _literal(word) for word in argv]
+    words = [_powershell_word(word) for word in argv]
     if words:  # without the call operator, a quoted program is only a string
         statements.append(("& " if words[0] != argv[0] else "") + " ".join(words))
     return "; ".join(statements)
+
+
+def _posix_word(word: str) -> str:
+    return f'"{word}"' if isinstance(word, Variable) else shlex.quote(word)
+
+
+def _powershell_word(word: str) -> str:
+    if isinstance(word, Variable):
+        return '"' + re.sub(r"\$(\w+)", r"${env:\1}", word) + '"'
+    return word if _PLAIN_IN_POWERSHELL.fullmatch(word) else _literal(word)
 
 
 def _literal(text: str) -> str:

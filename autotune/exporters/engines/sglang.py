@@ -5,9 +5,10 @@ from typing import Any
 
 import yaml
 
-from autotune.exporters.base import Export, Variable, flags, present
+from autotune.exporters.base import Export, flags, present
 from autotune.exporters.engines.deployment import DTYPES, Deployment
 from autotune.exporters.launch import MASTER_ADDR, NODE_RANK
+from autotune.inputs.shell import Variable
 from autotune.inputs.values import given
 from autotune.serving.memory import STEP_TOKENS
 
