@@ -15,4 +15,4 @@ class RankPlan:
     memory_limit_gib: float | None
     # The file in which the ranks of one machine meet, so that nothing listens for them. Without it
     # they meet at MASTER_ADDR and MASTER_PORT.
-    store: str | None
+    store: str | None = None

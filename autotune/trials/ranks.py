@@ -1,9 +1,7 @@
 """The tuner's side of the rank harness, `autotune.workloads.ranks`."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from autotune.trials.command import Command, Finished, OnEvent, Resources, Workload, python_module
 from autotune.trials.context import TrialContext
@@ -27,23 +25,21 @@ class RankParent:
         resources: Resources,
         on_event: OnEvent | None,
     ) -> Finished:
-        with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
-            plan = RankPlan(
-                module=workload.module,
-                spec=workload.spec,
-                ranks=resources.ranks,
-                ranks_per_node=resources.local_ranks,
-                device=resources.device,
-                threads=resources.threads,
-                memory_limit_gib=workload.memory_limit_gib,
-                store=str(Path(folder, "store")) if resources.nodes == 1 else None,
-            )
-            # The imports are no fault of the first layout, so they have their own time-out.
-            patient = replace(context, timeout_seconds=IMPORT_SECONDS)
-            loaded = self._worker.request({"preload": asdict(plan)}, patient)
-            if not loaded.ok:
-                return loaded
-            return self._worker.request({"run": asdict(plan)}, context, on_event)
+        plan = RankPlan(
+            module=workload.module,
+            spec=workload.spec,
+            ranks=resources.ranks,
+            ranks_per_node=resources.local_ranks,
+            device=resources.device,
+            threads=resources.threads,
+            memory_limit_gib=workload.memory_limit_gib,
+        )
+        # The imports are no fault of the first layout, so they have their own time-out.
+        patient = replace(context, timeout_seconds=IMPORT_SECONDS)
+        loaded = self._worker.request({"preload": asdict(plan)}, patient)
+        if not loaded.ok:
+            return loaded
+        return self._worker.request({"run": asdict(plan)}, context, on_event)
 
     def close(self) -> None:
         self._worker.close()

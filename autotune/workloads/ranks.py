@@ -18,7 +18,7 @@ import sys
 import time
 import warnings
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 
 from autotune.trials import events
@@ -121,7 +121,11 @@ def _handle(request: events.Event, emit: events.Emit) -> int:
     if "preload" in request:
         preload(RankPlan(**request["preload"]))
         return 0
-    return run_node(RankPlan(**request["run"]))
+    plan = RankPlan(**request["run"])
+    if plan.ranks > plan.ranks_per_node:
+        return run_node(plan)
+    with open(os.memfd_create("store"), "rb") as store:  # no file that a crash could leave behind
+        return run_node(replace(plan, store=f"/proc/{os.getpid()}/fd/{store.fileno()}"))
 
 
 def main() -> None:
