@@ -1,5 +1,6 @@
 """`autotune inference`."""
 
+from autotune.cli.inference_flags import JOB, LAYOUT_FLAGS
 from autotune.cli.options import (
     HARDWARE,
     MODEL,
@@ -13,31 +14,9 @@ from autotune.cli.options import (
     with_flags,
 )
 
-SERVING = Group(
-    "Serving",
-    (
-        Flag("engine", "NAME", "vllm (the default), trtllm, sglang, llamacpp or builtin."),
-        Flag("input_tokens", "N", "Length of a prompt."),
-        Flag("output_tokens", "N", "Tokens generated for a request."),
-        Flag("precision", "NAME", "Of the weights: bf16, fp16, fp32, fp8, int8 or int4."),
-        Flag("weight_bits", "N", "8 or 4: the same as --precision int8 or int4."),
-        Flag("kv_precision", "NAME", "Of the KV cache: bf16, fp16, fp32 or fp8."),
-        Flag("max_ttft_ms", "MS", "Limit on the mean time to the first token."),
-        Flag("max_tpot_ms", "MS", "Limit on the mean time for each later token."),
-        Flag("request_rate", "X", "Requests a second to hold; also finds the fewest GPUs."),
-        PROFILE,
-    ),
-)
-SERVING_LAYOUT = Group(
+_PINS = Group(
     "Pin a setting (--tp 2) or narrow it (--tp 1,2)",
-    (
-        Flag("tp", "N", "GPUs that share each layer."),
-        Flag("pp", "N", "Pipeline stages."),
-        Flag("replicas", "N", "Copies of the model."),
-        Flag("max_batch", "N", "Sequences in flight on one replica, over all its stages."),
-        Flag("concurrency", "N", "Sequences in flight over all replicas."),
-        Flag("space", "FILE", "A search space in place of the default one."),
-    ),
+    (*LAYOUT_FLAGS, Flag("space", "FILE", "A search space in place of the default one.")),
 )
 _TRIALS = Group(
     "Trials",
@@ -48,7 +27,7 @@ _TRIALS = Group(
 )
 
 
-@with_flags(MODEL, HARDWARE, SERVING, SERVING_LAYOUT, STUDY, _TRIALS, SLURM)
+@with_flags(MODEL, HARDWARE, Group(JOB.title, (*JOB.flags, PROFILE)), _PINS, STUDY, _TRIALS, SLURM)
 def command(user_command: UserCommand = None, as_json: Json = False, **values: str | None) -> None:
     """Find the fastest way to serve a model, and say why.
 

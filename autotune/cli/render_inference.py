@@ -55,11 +55,18 @@ def render(config: Config, console: Console) -> None:
         _print_frontier(console, evidence["frontier"])
     console.print()
     print_labelled(console, "Warning", evidence["warnings"], "yellow")
-    for index, line in enumerate(evidence["launch"]):
-        print_to_paste(console, line, " " if index else "Launch")
-    print_labelled(console, "" if evidence["launch"] else "Launch", evidence["launch_notes"])
-    if evidence["launch"]:
-        print_to_paste(console, study_command("export", evidence), "Next")
+    _print_launch(evidence, console)
+
+
+def _print_launch(evidence: Config, console: Console) -> None:
+    lines, notes = evidence["launch"], evidence["launch_notes"]
+    if not lines:
+        print_labelled(console, "Launch", notes)
+        return
+    print_to_paste(console, lines[0], "Launch")
+    others = f"Start {len(lines) - 1} more like it, each on the next GPUs and port."
+    print_labelled(console, "", [others, *notes] if len(lines) > 1 else notes)
+    print_to_paste(console, study_command("export", evidence), "Next")
 
 
 def render_estimate(result: Config, console: Console) -> None:
@@ -160,25 +167,34 @@ def _print_layouts(
 
 
 def _print_splits(console: Console, splits: Sequence[Config], winner: Config) -> None:
-    fitting = [entry["figures"][_THROUGHPUT] for entry in splits if entry["status"] != "oom"]
+    fitting = [entry for entry in splits if entry["status"] != "oom"]
+    # A ratio says something only between splits that have as many sequences in flight.
+    alike = len({entry["settings"]["concurrency"] for entry in fitting}) == 1
     rows: list[list[str]] = []
     bold_row = None
-    for entry in splits:
+    for entry in fitting:
         settings, figures = entry["settings"], entry["figures"]
         if (settings["tp"], settings["pp"]) == (winner["tp"], winner["pp"]):
             bold_row = len(rows)
-        row = [str(settings["tp"]), str(settings["pp"])]
-        if entry["status"] == "oom":
-            rows.append([*row, "", "OOM", "", "", "", figure(figures["peak_memory_gib"]), ""])
-            continue
         throughput, *latencies = _cells(entry)
+        gain = f"{figures[_THROUGHPUT] / fitting[0]['figures'][_THROUGHPUT]:.2f}x"
         waiting = settings["concurrency"] - figures["running_batch"]
-        remark = _remark(entry) or (f"{waiting:,} wait" if waiting > 0 else "")
-        gain = f"{figures[_THROUGHPUT] / fitting[0]:.2f}x"
-        row += [f"{settings['concurrency']:,}", throughput, gain, *latencies]
-        rows.append([*row, figure(figures["peak_memory_gib"]), remark])
-    columns = ("tp", "pp", "in flight", "tokens/s", "gain", "TTFT ms", "TPOT ms", "GiB", "")
-    print_table(console, columns, rows, left=(8,), bold_row=bold_row)
+        rows.append(
+            [
+                *(f"{settings[key]:,}" for key in ("tp", "pp", "concurrency")),
+                throughput,
+                gain if alike else figure(figures[f"{_THROUGHPUT}_per_gpu"]),
+                *latencies,
+                figure(figures["peak_memory_gib"]),
+                _remark(entry) or (f"{waiting:,} wait" if waiting > 0 else ""),
+            ]
+        )
+    compared = "gain" if alike else "per GPU"
+    columns = ("tp", "pp", "in flight", "tokens/s", compared, "TTFT ms", "TPOT ms", "GiB", "")
+    if rows:
+        print_table(console, columns, rows, left=(8,), bold_row=bold_row)
+    too_big = [describe(entry["settings"]) for entry in splits if entry["status"] == "oom"]
+    print_labelled(console, "OOM", [", ".join(too_big)] if too_big else [])
 
 
 def _print_frontier(console: Console, frontier: Sequence[Config]) -> None:

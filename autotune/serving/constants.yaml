@@ -4,8 +4,8 @@
 memory_efficiency:
   value: {default: 0.87, blackwell: 0.8, cdna3: 0.72, cpu: 0.8}
   by: generation
-  spread: 0.05
-  scope_spread: 0.03
+  spread: 0.015
+  scope_spread: 0.015
   most: 0.95
   source: >-
     Share of the rated bandwidth at which weights are read. Llama-2-7B at batch 1 gains 4.3 ms from
@@ -70,11 +70,17 @@ network_hop_us:
   source: An estimate for each hop of an all-reduce that crosses InfiniBand.
 
 layer_kernels:
-  value: {default: 12, fastertransformer: 15, llamacpp: 20, builtin: 24}
+  value: {default: 12, fastertransformer: 17, builtin: 24}
   by: software
   spread: 0.1
-  scope_spread: 0.12
+  scope_spread: 0.04
   source: Four matmuls, two norms, rotary, the cache write, attention and its merge, and the gate.
+matmul_factor:
+  value: {default: 1.0, fastertransformer: 0.92, llamacpp: 0.6}
+  by: software
+  scope_spread: 0.03
+  most: 1.0
+  source: An engine's matmul rate beside that of tuned cuBLAS or CUTLASS kernels. An estimate.
 kv_efficiency:
   value: {default: 0.83, llamacpp: 0.6, builtin: 0.6}
   by: software
@@ -97,7 +103,7 @@ all_reduce_hop_us:
   value: {default: 0.8, fastertransformer: 1.5, builtin: 1.5, llamacpp: 3.0}
   by: software
   spread: 0.3
-  scope_spread: 0.25
+  scope_spread: 0.15
   source: >-
     Half of NCCL's 6, 9 and 16 us on 2, 4 and 8 H100s (aiconfigurator), for engines that bring an
     all-reduce kernel of their own.
@@ -110,8 +116,8 @@ eager_layer_us:
 step_us:
   value: {default: 250, builtin: 100}
   by: software
-  spread: 0.5
-  scope_spread: 0.4
+  spread: 0.3
+  scope_spread: 0.5
   source: Time between two steps that the GPU sits idle. An estimate.
 sequence_us:
   value: {default: 5, llamacpp: 100, builtin: 1}
@@ -136,15 +142,21 @@ hand_over_us:
   by: software
   spread: 0.5
   source: In Argonne's runs at batch 1, pp 4 adds 0.2 ms to a token of Llama-2-7B.
-first_token_steps:
-  value: 2.0
+scattered_share:
+  value: 0.25
   by: software
-  spread: 0.5
-  source: Decode steps that a new request waits for, one under way and one already scheduled.
+  source: >-
+    How much is left of the stalls that prompts arriving one by one would cause in a pipeline.
+    Requests come in bursts, and vLLM cuts a prompt over its micro-batches. An estimate.
+first_token_passes:
+  value: 1.5
+  by: software
+  spread: 0.2
+  source: Passes that a new request waits for, the rest of one under way and one already scheduled.
 burst_share:
   value: 0.1
   by: software
-  spread: 0.6
+  spread: 0.3
   source: The share of the other prompts in flight that a new one queues behind. An estimate.
 runtime_gib:
   value: {default: 2.5, llamacpp: 0.8, builtin: 1.2}

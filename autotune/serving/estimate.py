@@ -61,11 +61,6 @@ def trusted_figures(option: Option, constants: Constants) -> dict[str, Any]:
 
 
 def assumptions(job: Job) -> list[str]:
-    # A node's cores and RAM play no part in serving, so what was assumed of them is left out.
-    cluster = [note for note in job.cluster.notes if not note.startswith("Nodes of")]
-    if job.cluster.nodes > 1:
-        cluster.append(
-            f"Nodes of {job.cluster.gpus_per_node} GPUs, with {job.cluster.inter_node_gbps:g} "
-            "Gbit/s to other nodes."
-        )
-    return [*job.model.notes, *cluster, *job.notes]
+    cluster = job.cluster
+    network = f"Nodes of {cluster.gpus_per_node} GPUs, {cluster.inter_node_gbps:g} Gbit/s apart."
+    return [*job.model.notes, *cluster.notes, *[network] * (cluster.nodes > 1), *job.notes]

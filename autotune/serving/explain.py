@@ -31,7 +31,7 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
     fitting = [option for option in table if option.prediction.fits]
     if not fitting:
         return []
-    base = fitting[0]
+    base = next((option for option in fitting if not option.fault), fitting[0])
     tp, pp = base.layout.tp, base.layout.pp
     sentences = [_where_time_goes(base)]
     splits = [(option.layout.tp, option.layout.pp) for option in fitting]
@@ -42,6 +42,9 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
         sentences += _tensor_parallelism(base, _resplit(planner, base, *max(wider)))
     if deeper := [split for split in splits if split[0] == tp and split[1] > pp]:
         sentences += _pipeline_parallelism(planner, base, *max(deeper))
+    elif traded := [split for split in splits if split[0] * split[1] == tp * pp and split[1] > pp]:
+        rivals = [_resplit(planner, base, *split) for split in traded]
+        sentences.append(_trade(base, max(rivals, key=lambda option: option.throughput)))
     return sentences
 
 
@@ -121,10 +124,13 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
     )
     if deeper.throughput / base.throughput - 1 > _LITTLE_GAIN * (times - 1):
         cause = max(before, key=lambda name: before[name] - after[name])
-        opening += (
-            f", because each stage works on its own part of the batch and {CAUSES[cause]} falls "
-            f"from {_ms(before[cause])} to {_ms(after[cause])}"
+        because = (
+            f"each stage works on its own part of the batch, and {CAUSES[cause]} falls from "
+            f"{_ms(before[cause])} to {_ms(after[cause])}"
         )
+        if cause == "queue":
+            because = "more GPUs have room for the KV cache of more sequences"
+        opening += f", because {because}"
     sentences = [f"{opening}."]
     if fuller.prediction.fits and times > 1:
         sentences.append(
@@ -133,6 +139,17 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
             f"reaches {fuller.throughput:,.0f} tokens/s, {_gain(fuller, base)} as many."
         )
     return sentences
+
+
+def _trade(base: Option, deeper: Option) -> str:
+    """Where the model needs every GPU, more stages can only mean less tensor parallelism."""
+    before, after = token_ms(base), token_ms(deeper)
+    return (
+        f"With {describe(deeper.layout.settings())} on the same GPUs, all-reduces take "
+        f"{_ms(after['all_reduce'])} against {_ms(before['all_reduce'])}. Stages work one after "
+        f"another, so reading weights takes {_ms(after['weights'])} against "
+        f"{_ms(before['weights'])}. In all, that is {_gain(deeper, base)} the throughput."
+    )
 
 
 def _gain(option: Option, base: Option) -> str:

@@ -86,7 +86,12 @@ def gpus_for(cluster: Cluster, replica_gpus: int, replicas: int) -> int:
 
 def too_few_gpus(cluster: Cluster, tp: int, pp: int, replicas: int) -> str:
     needed = gpus_for(cluster, tp * pp, replicas)
-    return f"{replicas} x (tp {tp} x pp {pp}) needs {needed} GPUs, but there are {cluster.gpus}"
+    what = (
+        f"{replicas:,} replicas of tp {tp} x pp {pp} need"
+        if replicas > 1
+        else f"tp {tp} x pp {pp} needs"
+    )
+    return f"{what} {needed:,} GPUs, but there are {cluster.gpus:,}"
 
 
 def impossible_split(job: Job, tp: int, pp: int) -> str | None:
@@ -116,9 +121,10 @@ def violation(job: Job, tp: int, pp: int) -> str | None:
 def describe(settings: Mapping[str, Any]) -> str:
     """Such as "2 replicas of tp 4 x pp 2"."""
     parts = [f"{key} {settings[key]}" for key in ("tp", "pp") if settings[key] > 1]
-    split = " x ".join(parts) or "one GPU"
-    replicas = settings.get("replicas", 1)
-    return f"{replicas} replicas of {split}" if replicas > 1 else split
+    split, replicas = " x ".join(parts), settings.get("replicas", 1)
+    if replicas == 1:
+        return split or "one GPU"
+    return f"{replicas:,} replicas of {split}" if split else f"{replicas:,} unsplit replicas"
 
 
 def describe_with_batch(settings: Mapping[str, Any]) -> str:

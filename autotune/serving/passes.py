@@ -83,7 +83,7 @@ class Replica:
         }
 
     def _head(self, sequences: float) -> Parts:
-        """The output head, sampling, and the engine's work between two steps."""
+        """The output head and sampling."""
         job, rates = self.job, self.rates
         weights, matmuls = _roofline(
             self.shard.head_parameters * job.value_bytes / rates.memory_bytes_per_second,
@@ -95,7 +95,7 @@ class Replica:
             "weights": weights,
             "matmuls": matmuls,
             "all_reduce": all_gather_seconds(logits * job.value_bytes, self.tensor_group),
-            "overhead": sampling + rates.step_seconds + sequences * rates.sequence_seconds,
+            "overhead": sampling,
         }
 
     def _through_stages(self, layer: Parts, tokens: float, sequences: float) -> Pass:
@@ -114,7 +114,11 @@ class Replica:
         parts["hand_over"] = (self.pp - 1) * hand_over
         layer_seconds = sum(layer.values())
         last_stage = shard.last_layers * layer_seconds + sum(head.values())
-        return Pass(parts, max(shard.most_layers * layer_seconds, last_stage) + hand_over)
+        # The engine's work between two passes of a micro-batch hides behind the other ones.
+        between = self.rates.step_seconds + sequences * self.rates.sequence_seconds
+        parts["overhead"] += between
+        slowest = max(shard.most_layers * layer_seconds, last_stage)
+        return Pass(parts, slowest + (hand_over if self.pp > 1 else between))
 
 
 def _overlapped(a: float, b: float, order: float) -> float:

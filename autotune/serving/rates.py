@@ -31,7 +31,8 @@ class Rates:
     host_step_seconds: float
     host_sequence_seconds: float
     hand_over_seconds: float
-    first_token_steps: float
+    scattered_share: float
+    first_token_passes: float
     burst_share: float
     runtime_gib: float
     links: LinkRates
@@ -63,7 +64,7 @@ def rates_for(job: Job, constants: Constants) -> Rates:
         memory_bytes_per_second=bandwidth,
         weight_bytes_per_second=weight_bandwidth,
         kv_bytes_per_second=gpu.memory_gb_per_second * 1e9 * of_engine("kv_efficiency"),
-        layer_flops=layer_flops,
+        layer_flops=layer_flops * of_engine("matmul_factor"),
         head_flops=head_flops,
         attention_flops=peak * of_gpu("attention_efficiency"),
         activation_passes=of_engine("activation_passes"),
@@ -75,7 +76,8 @@ def rates_for(job: Job, constants: Constants) -> Rates:
         host_step_seconds=of_engine("host_step_us") * _MICRO,
         host_sequence_seconds=of_engine("host_sequence_us") * _MICRO,
         hand_over_seconds=of_engine("hand_over_us") * _MICRO,
-        first_token_steps=of_engine("first_token_steps"),
+        scattered_share=of_engine("scattered_share"),
+        first_token_passes=of_engine("first_token_passes"),
         burst_share=of_engine("burst_share"),
         runtime_gib=0.0 if job.on_cpu else of_engine("runtime_gib"),
         links=LinkRates(

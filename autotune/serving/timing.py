@@ -50,9 +50,10 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
     served = sum(parts.values())
     parts["queue"] = served * (offered / running - 1)  # Little's law
 
-    # The first token also waits for the step under way, and for prompts that came with its own.
+    # The first token also waits for the passes ahead of it, which carry others' prompts, and for
+    # the prompts that came in the same burst.
     others = max(0.0, sum(prompts.values()) - own_seconds)
-    wait = rates.first_token_steps * step_seconds + rates.burst_share * others
+    wait = rates.first_token_passes * (step_seconds + own_seconds) + rates.burst_share * others
     first = own_seconds + (min(wait, others) if job.engine.continuous and steps else others)
     return Timing(
         parts=parts,
@@ -86,7 +87,8 @@ def _prefills(replica: Replica, running: float) -> tuple[Parts, float]:
     trains = 1.0
     if job.engine.continuous:
         arrivals = chunks / own_chunks / job.output_tokens
-        trains = max(1.0, -job.output_tokens * expm1(-arrivals))
+        steps_met = -job.output_tokens * expm1(-arrivals)
+        trains += replica.rates.scattered_share * max(0.0, steps_met - 1)
     filling = max(0.0, chunk.seconds - chunk.stage_seconds)
     total = chunks * chunk.stage_seconds + trains * filling
 
