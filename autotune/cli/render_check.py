@@ -49,4 +49,6 @@ def _on_change(result: Mapping[str, Any]) -> list[str]:
     ]
     if loss > tolerance and result["passed"]:
         sentences.append("Noise can explain that much; more --trials would tell.")
+    if loss > tolerance and result["warnings"]:
+        sentences.append("The machine was busy, so check again when it is idle.")
     return sentences

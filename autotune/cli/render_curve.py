@@ -34,7 +34,10 @@ def print_curves(console: Console, evidence: Mapping[str, Any], name: Namer) -> 
         console.print()
         print_labelled(console, "Why", evidence["why"])
         return
-    for value, config in evidence[f"by_{by}"].items():
+    configs = evidence[f"by_{by}"]
+    for value in dict.fromkeys(str(point["settings"][by]) for point in evidence["curve"]):
+        if (config := configs.get(value)) is None:
+            continue  # nothing ran there, as the warnings say
         points = [point for point in evidence["curve"] if str(point["settings"][by]) == value]
         winner = next(point for point in points if point["verdict"] == "best")
         heading(console, f"{by} {value}: {name(winner['settings'])}")
@@ -61,9 +64,9 @@ def _print_curve(
     taken = sum(
         max(len(cell) for cell in column) + 2 for column in zip(columns, *rows, strict=False)
     )
-    room = min(console.width - taken, _LONGEST_BAR)
+    room = min(max(console.width - taken, _SHORTEST_BAR), _LONGEST_BAR)
     medians = [point["median"] for point in points if point["median"] is not None]
-    if room >= _SHORTEST_BAR and min(medians) >= 0 and max(medians) > 0:
+    if min(medians) >= 0 and max(medians) > 0:
         columns[-1] = columns[-1] if room >= len(columns[-1]) else ""
         full = "#" if console.options.ascii_only else "\N{FULL BLOCK}"
         for row, point in zip(rows, points, strict=True):

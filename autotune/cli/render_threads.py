@@ -1,6 +1,7 @@
 """Print the answer of `threads`."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from rich.console import Console
@@ -17,9 +18,16 @@ def render(config: Mapping[str, Any], console: Console) -> None:
     fixed = [key for key in ("binary", "batch") if len({s.get(key) for s in settings}) == 1]
     engine = "" if config["command"] else f" on the {config['engine']} engine"
     console.print(f"{evidence['subject']}{engine}, measured on {evidence['topology']}")
-    best = setting_name(evidence["winner"], fixed)
+    binaries = {each["binary"] for each in settings if "binary" in each}
+    short = len({PurePath(binary).name for binary in binaries}) == len(binaries) > 0
+
+    def name(each: Mapping[str, Any], *without: str) -> str:
+        shown = {**each, "binary": PurePath(each["binary"]).name} if short else each
+        return setting_name(shown, [*fixed, *without])
+
+    best = name(evidence["winner"])
     console.print(Text(f"Best: {best}, at {score(evidence, evidence['metric'])}", style="bold"))
-    print_curves(console, evidence, lambda each: setting_name(each, [*fixed, evidence["by"]]))
+    print_curves(console, evidence, lambda each: name(each, evidence["by"]))
     notes = evidence["assumptions"]
     if engine:
         notes = [*notes, "Another engine will have another optimum."]

@@ -10,6 +10,7 @@ from autotune.trials.outcome import Outcome
 
 Settings = dict[str, Any]  # one value for each dimension, JSON-ready
 Direction = Literal["minimize", "maximize"]
+WHAT_IF_FACTORS = (1 / 16, 1 / 4, 4)
 
 
 def settings_key(settings: Mapping[str, Any]) -> str:
@@ -49,6 +50,9 @@ class Candidate:
     memory_share: float = 0.0  # predicted memory over the limit: above 1 does not fit
     # How the predicted time divides between causes (compute, links, ...). The shares sum to 1.
     time_shares: Mapping[str, float] = field(default_factory=dict)
+    # For a rate that may be misstated (the network's), the metric at each of WHAT_IF_FACTORS. A
+    # share cannot show what a slower link would cost while its time hides behind other work.
+    what_ifs: Mapping[str, Sequence[float]] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)  # JSON-ready, stored with the trial
     reason: str = ""  # why it cannot run, where it is predicted not to
     eligible: bool = True  # False for one that is shown but may not be the answer

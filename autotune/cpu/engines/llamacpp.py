@@ -11,7 +11,7 @@ from autotune.errors import InvalidInput
 from autotune.models.shape import Shape
 
 GENERATION, PROMPT = "generation", "prompt"
-_PROMPT_TOKENS_PER_GENERATED = 4
+_PROMPT_TOKENS_PER_GENERATED = 2
 _Q8_BLOCK = 32  # weights, which share one scale
 _Q8_BYTES_PER_WEIGHT = 34 / 32
 
@@ -33,7 +33,7 @@ class LlamaCpp(Engine):
             self._shape, _ = self.random_shape(_Q8_BYTES_PER_WEIGHT)
             _require_writable(self._shape, self.subject)
             parameters = self._shape.parameters
-        generated = self.token_count(parameters, 2e9, 128)
+        generated = self.token_count(parameters, 1e9, 64)
         self._tokens = {GENERATION: generated, PROMPT: _PROMPT_TOKENS_PER_GENERATED * generated}
         weights = "" if job.checkpoint else ", with random 8-bit weights"
         self.assumptions.append(

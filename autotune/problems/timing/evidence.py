@@ -79,7 +79,7 @@ def group_evidence(telling: Telling, group: Group) -> dict[str, Any]:
     return {
         "figures": _figures(telling, group.winner),
         "ties": [standing.settings for standing in ties],
-        "no_difference": all_tied and all(standing.most_behind is not None for standing in ties),
+        "no_difference": all_tied and all(standing.most_apart is not None for standing in ties),
         "gain_over_default": None if group.gain is None else asdict(group.gain),
         "why": [*_on_ties(telling, group, ties, all_tied), *_on_gain(telling, group)],
     }
@@ -121,7 +121,7 @@ def _on_ties(telling: Telling, group: Group, ties: Sequence[Standing], all_tied:
     if not ties:
         beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
         return ["No other setting ties with it."] if beaten else []
-    bounds = [standing.most_behind for standing in (winner, *ties)]
+    bounds = [standing.most_apart for standing in (winner, *ties)]
     if None in bounds:
         return ["No setting was repeated, so none can be told apart. Allow more runs."]
     widest = max(bound or 0 for bound in bounds)

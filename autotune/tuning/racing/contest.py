@@ -45,15 +45,15 @@ class Contest:
         return list(itertools.compress(self.entrants, mask))
 
     @cached_property
-    def most_behind(self) -> Floats:
-        """How far behind the leader each could really be."""
-        bounds = self.behind + self.standings.margin(BOUND_CONFIDENCE) * self.errors
+    def most_apart(self) -> Floats:
+        """How far from the leader each could really be."""
+        bounds = np.abs(self.behind) + self.standings.margin(BOUND_CONFIDENCE) * self.errors
         return np.where([entrant is self.leader for entrant in self.entrants], 0.0, bounds)
 
     @cached_property
     def equal(self) -> list[Entrant]:
         """The leader and those shown to be within the tolerance of it."""
-        return self._those(self.most_behind <= self.race.tolerance)
+        return self._those(self.most_apart <= self.race.tolerance)
 
     @cached_property
     def slower(self) -> list[Entrant]:
@@ -61,7 +61,7 @@ class Contest:
         if not self._any_difference():
             return []
         shown = self.behind > self.standings.margin(SLOWER_CONFIDENCE) * self.errors
-        return self._those(shown & (self.most_behind > self.race.tolerance))
+        return self._those(shown & (self.most_apart > self.race.tolerance))
 
     def _any_difference(self) -> bool:
         """An F test of all against all, without which some of many equals would look slower."""

@@ -21,7 +21,10 @@ class Change:
     margin: float | None  # half the width of the loss's 95% interval; None without a repeat
 
     def is_regression(self, tolerance: float) -> bool:
-        return self.margin is not None and self.loss > max(tolerance, self.margin)
+        """The loss is over the tolerance, and over half of it at the least."""
+        if self.margin is None:
+            return False
+        return self.loss > tolerance and self.loss - self.margin > tolerance / 2
 
     def is_settled(self, tolerance: float) -> bool:
         """Whether more runs are unlikely to change the verdict."""

@@ -35,7 +35,7 @@ class Standing:
     low: float | None = None  # the median's 95% interval; None without a repeat
     high: float | None = None
     equal: bool = False  # shown to be within the tolerance of the best
-    most_behind: float | None = None  # the share by which it could be behind the best
+    most_apart: float | None = None  # the share by which it could differ from the best
     failures: int = 0
     reason: str = ""
 
@@ -101,7 +101,7 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
 
 def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
     slower = Verdict.SLOWER if entrant in contest.slower else Verdict.TIE
-    bound = float(contest.most_behind[contest.entrants.index(entrant)])
+    bound = float(contest.most_apart[contest.entrants.index(entrant)])
     low, high = _interval(contest.standings, entrant)
     return Standing(
         settings=entrant.settings,
@@ -111,7 +111,7 @@ def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
         low=low,
         high=high,
         equal=entrant in contest.equal,
-        most_behind=-math.expm1(-max(bound, 0)) if math.isfinite(bound) else None,
+        most_apart=-math.expm1(-max(bound, 0)) if math.isfinite(bound) else None,
         failures=len(entrant.failures),
         reason=entrant.failures[0].reason if entrant.failures else "",
     )

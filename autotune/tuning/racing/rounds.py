@@ -29,7 +29,7 @@ def _open(contest: Contest) -> list[Entrant]:
         stalled = standings.steady_runs(entrant) + entrant.running < LEAST_RUNS
         undecided = entrant not in contest.slower and entrant not in contest.equal
         could_win = contest.hopes[place] >= enough
-        vague = contest.most_behind[place] > WIDEST_TIE
+        vague = contest.most_apart[place] > WIDEST_TIE
         could_equal = (
             contest.race.cost(entrant.settings) < cheaper
             and contest.behind[place] < contest.race.tolerance

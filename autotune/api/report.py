@@ -1,0 +1,26 @@
+"""Write a stored study's HTML report, for `autotune report`."""
+
+from pathlib import Path
+
+from autotune.api.best import answer_of, read_study
+from autotune.errors import InvalidInput
+from autotune.exporters.base import launch_line
+from autotune.exporters.targets import export_for
+from autotune.inputs.files import AnyPath, write_text
+from autotune.reports.page import html_page
+
+
+def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None) -> Path:
+    record = read_study(study, storage)
+    config = answer_of(record)
+    launch, notes, files = config["evidence"].get("launch", []), [], {}
+    if record.kind in ("search", "inference"):
+        try:
+            export = export_for(config)
+            launch, notes, files = [launch_line(export)], list(export.notes), export.files
+        except InvalidInput as refusal:
+            notes = [str(refusal)]
+    path = Path(output or f"{record.name}.html")
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InvalidInput(f"The report is a web page, so {path} should end in .html.")
+    return write_text(path, html_page(record, config, launch=launch, notes=notes, files=files))

@@ -1,0 +1,171 @@
+"""Replay published sweeps: how often does a search of 6 trials end within 2% of the best?
+
+A trial "measures" a layout by looking its row up. Beside `autotune.search` run Optuna's TPE, random
+search, and walking down the predicted ranking without learning. The last four columns repeat the
+replay with the links' bandwidth stated wrongly, to show what learning from trials is worth.
+
+    python benchmarks/search_replay.py ../shared/measured-runs/training/*.csv
+"""
+
+import argparse
+import csv
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+import yaml
+
+import autotune
+from autotune.hardware.catalogue import find_gpu
+from autotune.training.job import JOB_KEYS
+from autotune.training.layout import LAYOUT_KEYS
+
+WITHIN = 1.02
+LINK_ERRORS = (1, 4, 0.25)
+
+
+@dataclass
+class Sweep:
+    table: str
+    job: dict
+    layouts: list[dict]
+    rows: list[dict]  # one for each layout: the fastest, where a layout repeats
+
+    def seconds(self, index):
+        row = self.rows[index]
+        return float(row["step_seconds"]) if row["status"] == "ok" else float("inf")
+
+    def succeeds(self, tried):
+        best = min(map(self.seconds, range(len(self.rows))))
+        return min(map(self.seconds, tried), default=float("inf")) <= WITHIN * best
+
+
+def read_sweeps(paths):
+    grouped = defaultdict(list)
+    for path in paths:
+        with path.open() as file:
+            for row in csv.DictReader(file):
+                grouped[path.stem, row["sweep"]].append(row)
+    for (table, _), rows in grouped.items():
+        same = [key for key in JOB_KEYS if len({row.get(key) for row in rows}) == 1]
+        own = [key for key in rows[0] if key in (*JOB_KEYS, *LAYOUT_KEYS) and key not in same]
+        slowest_first = sorted(rows, key=lambda row: -float(row["step_seconds"] or "inf"))
+        fastest = {tuple(row[key] for key in own): row for row in slowest_first}
+        kept = [row for row in rows if fastest[tuple(row[key] for key in own)] is row]
+        if len(kept) >= 20 and sum(row["status"] == "ok" for row in kept) >= 5:
+            job = {key: rows[0][key] for key in same if rows[0].get(key)}
+            yield Sweep(table, job, [{key: row[key] for key in own} for row in kept], kept)
+
+
+def with_links_times(job, factor, folder):
+    """The job, on a GPU whose links are said to be `factor` times as fast as they are."""
+    if factor == 1:
+        return job
+    entry = find_gpu(job["gpu"])
+    path = folder / f"{job['gpu']}-{factor}.yaml"
+    link = entry.gpu.link_gb_per_second * factor
+    path.write_text(yaml.safe_dump({"like": job["gpu"], "link_gb_per_second": link}))
+    network = float(job.get("inter_node_gbps", entry.node["inter_node_gbps"]))
+    return job | {"gpu": str(path), "inter_node_gbps": network * factor}
+
+
+def guided(sweep, job, trials, folder):
+    keys = list(sweep.layouts[0])
+    estimates = [autotune.estimate(**job, **layout) for layout in sweep.layouts]
+    index_of = {tuple(estimate[key] for key in keys): i for i, estimate in enumerate(estimates)}
+    calls = []
+
+    def measure(config):
+        calls.append(time.perf_counter())
+        index = index_of[tuple(config[key] for key in keys)]
+        if sweep.rows[index]["status"] != "ok":
+            raise MemoryError if sweep.rows[index]["status"] == "oom" else RuntimeError("crashed")
+        return sweep.seconds(index)
+
+    try:
+        config = autotune.search(
+            **job, layouts=sweep.layouts, measure=measure, trials=trials, storage=folder / "journal"
+        )
+        answer = [index_of[tuple(config[key] for key in keys)]]
+    except autotune.NothingFits:
+        answer = []
+    (folder / "journal").unlink(missing_ok=True)
+    ranking = sorted(
+        range(len(estimates)),
+        key=lambda i: (not estimates[i]["fits"], estimates[i]["step_seconds"]),
+    )
+    gaps = [later - earlier for earlier, later in zip(calls, calls[1:], strict=False)]
+    return sweep.succeeds(answer), sweep.succeeds(ranking[:trials]), gaps
+
+
+def tpe(sweep, trials, seed):
+    """Over the real dimensions. A combination that the sweep lacks costs no trial."""
+    choices = {key: sorted({each[key] for each in sweep.layouts}) for key in sweep.layouts[0]}
+    # The rest follow from these.
+    free = [key for key in choices if len(choices[key]) > 1 and key not in ("dp", "accumulation")]
+    index_of = {tuple(each[key] for key in free): i for i, each in enumerate(sweep.layouts)}
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    tried = []
+    while len(tried) < trials and len(study.trials) < 40 * trials:
+        trial = study.ask()
+        index = index_of.get(tuple(trial.suggest_categorical(key, choices[key]) for key in free))
+        if index is not None:
+            tried.append(index)
+        if index is not None and sweep.rows[index]["status"] == "ok":
+            study.tell(trial, sweep.seconds(index))
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+    return sweep.succeeds(tried)
+
+
+def replay(sweep, trials, seeds, folder):
+    count = len(sweep.layouts)
+    draws = (random.Random(seed).sample(range(count), trials) for seed in range(100 * seeds))
+    scores = {
+        "TPE": statistics.mean(tpe(sweep, trials, seed) for seed in range(seeds)),
+        "random": statistics.mean(map(sweep.succeeds, draws)),
+    }
+    gaps = []
+    for factor in LINK_ERRORS:
+        job = with_links_times(sweep.job, factor, folder)
+        suffix = "" if factor == 1 else f" x{factor:g}"
+        ours, ranking, own_gaps = guided(sweep, job, trials, folder)
+        scores |= {"ranking" + suffix: ranking, "autotune" + suffix: ours}
+        gaps += own_gaps
+    return scores, gaps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tables", nargs="+", type=Path)
+    parser.add_argument("--trials", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=3, help="for TPE; random gets 100 times more")
+    arguments = parser.parse_args()
+    by_table, gaps = defaultdict(list), []
+    with tempfile.TemporaryDirectory() as folder:
+        for sweep in read_sweeps(arguments.tables):
+            scores, own_gaps = replay(sweep, arguments.trials, arguments.seeds, Path(folder))
+            by_table[sweep.table].append(scores)
+            gaps += own_gaps
+    by_table["all"] = [scores for table in by_table.values() for scores in table]
+    columns = list(by_table["all"][0])
+    print(f"{'table':<16}{'sweeps':>7}" + "".join(f"{column:>15}" for column in columns))
+    for table, sweeps in by_table.items():
+        rates = (statistics.mean(scores[column] for scores in sweeps) for column in columns)
+        print(f"{table:<16}{len(sweeps):>7}" + "".join(f"{rate:>15.0%}" for rate in rates))
+    for method in ("ranking", "autotune"):
+        wrong = [f"{method} x{factor:g}" for factor in LINK_ERRORS[1:]]
+        misses = sum(not scores[column] for scores in by_table["all"] for column in wrong)
+        print(f"Misses of {method} with wrong links: {misses}")
+    print(
+        f"The tuner's own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s"
+    )
+
+
+if __name__ == "__main__":
+    main()

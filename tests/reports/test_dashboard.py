@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from autotune.tuning.storage import open_storage
+
+
+@pytest.fixture(scope="module")
+def dashboard(storage):
+    command = [sys.executable, "-m", "autotune", "dashboard", "--storage", storage, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        address = next(word for word in server.stdout.readline().split() if "://" in word)
+        yield server, address
+        server.terminate()
+
+
+def open_study(page, dashboard, storage, study, view=""):
+    number = open_storage(storage, create=False).optuna.get_study_id_from_name(study)
+    origin = f"http://{urlsplit(dashboard[1]).netloc}/"
+    page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
+    page.goto(f"{dashboard[1]}/studies/{number}{view}")
+
+
+def test_dashboard_listens_on_loopback_alone(dashboard):
+    sockets = psutil.Process(dashboard[0].pid).net_connections()
+
+    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("study", "parameter"),
+    [
+        ("predicted", "micro_batch"),
+        ("measured", "micro_batch"),
+        ("inference", "max_batch"),
+        ("threads", "threads"),
+        ("tune", "size"),
+    ],
+)
+def test_history_importance_and_parallel_coordinates_show_the_real_settings(
+    page, dashboard, storage, study, parameter
+):
+    open_study(page, dashboard, storage, study)
+    page.locator("#graph-history .point").first.wait_for()
+    page.locator("#graph-hyperparameter-importances .ytick", has_text=parameter).first.wait_for()
+    page.screenshot(path="history.png", full_page=True)
+
+    open_study(page, dashboard, storage, study, "/analytics")
+    axes = page.locator("#graph-parallel-coordinate .axis-title")
+    axes.first.wait_for()
+    page.screenshot(path="analytics.png", full_page=True)
+
+    assert parameter in axes.all_text_contents()
+
+
+def test_pruned_trial_shows_its_reason(page, dashboard, storage):
+    study = open_storage(storage, create=False).optuna
+    trials = study.get_all_trials(study.get_study_id_from_name("predicted"))
+
+    open_study(page, dashboard, storage, "predicted", f"/trials?numbers={trials[-1].number}")
+
+    page.get_by_text("predicted OOM: it needs").first.wait_for()
+    assert "Pruned" in page.locator("body").inner_text()

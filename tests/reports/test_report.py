@@ -1,0 +1,74 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+
+from autotune.reports.figures import count, figure
+from tests.reports.conftest import MARKUP
+
+
+@pytest.mark.parametrize(
+    ("study", "basis", "charts", "phrases"),
+    [
+        ("predicted", "predicted", 2, ["Strategies", "OOM", "invalid", "Why the others lost"]),
+        ("measured", "measured", 3, ["Predicted against measured", "torchrun", MARKUP]),
+        ("inference", "predicted", 3, ["One replica", "against latency", "vllm serve"]),
+        ("threads", "measured", 1, ["Thread curve", "95% intervals"]),
+        ("tune", "measured", 1, [f"{MARKUP} {MARKUP}"]),
+    ],
+)
+def test_report_draws_offline_and_keeps_users_text_as_text(
+    cli, storage, page, study, basis, charts, phrases
+):
+    assert cli("report", study, "--storage", storage).exit_code == 0
+    requests, errors = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+    address = Path(f"{study}.html").absolute().as_uri()
+
+    page.goto(address)
+    page.locator(".js-plotly-plot .main-svg").first.wait_for()
+
+    assert (requests, errors) == ([address], [])
+    assert page.locator(".js-plotly-plot:has(.trace)").count() == charts
+    assert page.locator(".answer .badge").inner_text() == basis
+    text = page.locator("body").inner_text()
+    assert [phrase for phrase in [*phrases, "Environment"] if phrase not in text] == []
+    assert page.locator("img").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_csv_holds_no_formula(cli, storage):
+    rows = list(
+        csv.DictReader(io.StringIO(cli("show", "tune", "--storage", storage, "--csv").stdout))
+    )
+
+    assert {row[MARKUP] for row in rows} == {MARKUP, "'=SUM(A1)"}
+
+
+def test_report_is_not_written_over_another_kind_of_file(cli, storage):
+    result = cli("report", "tune", "--storage", storage, "--output", storage)
+
+    assert result.exit_code == 2
+    assert storage.read_text().startswith('{"op_code"')
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (0, "0"),
+        (0.012345, "0.0123"),
+        (9.996, "10.0"),
+        (99.96, "100"),
+        (-2.5, "-2.50"),
+        (12345.6, "12,346"),
+    ],
+)
+def test_figure_has_three_significant_digits(value, text):
+    assert figure(value) == text
+
+
+def test_count_takes_a_suffix():
+    assert [count(n) for n in (950, 51_300, 999_900, 4.2e9)] == ["950", "51.3k", "1.00M", "4.20B"]

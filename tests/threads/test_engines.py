@@ -1,0 +1,142 @@
+"""Each engine, for real, on the smallest model and in few runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+
+import autotune
+from autotune.cpu.engines import base
+from autotune.cpu.engines.llama2c import read_header, write_checkpoint, write_tokenizer
+from autotune.cpu.job import resolve_job
+from autotune.hardware.host import Host
+from autotune.models.resolve import resolve_model
+from autotune.problems.threads import ENGINES
+
+
+def measured(config):
+    return [point["settings"] for point in config["evidence"]["curve"] if point["median"]]
+
+
+@pytest.fixture
+def compiler(require):
+    require(
+        sys.platform == "linux" and shutil.which("cc") and shutil.which("make"), "needs cc and make"
+    )
+
+
+def test_built_in_decoder_names_its_engine_and_leaves_no_process(cli):
+    result = cli(
+        *("threads", "--model", "stories260K", "--tokens", 8, "--threads", "1,2", "--batch", "1,8"),
+        *("--wait-policy", "default", "--bind", "default", "--trials", 16, "--study", "tiny"),
+    )
+
+    config = autotune.best("tiny")
+    assert "stories260K on the torch engine" in result.stdout
+    assert f"torch.set_num_threads({config['threads']})" in result.stdout
+    assert set(config["evidence"]["by_batch"]) == {"1", "8"}
+    assert not [
+        c for c in psutil.Process().children(recursive=True) if "thread_timing" in str(c.cmdline())
+    ]
+
+
+def test_transformers_engine_runs_a_hub_models_generate(require):
+    require(find_spec("transformers"), "needs transformers")
+
+    config = autotune.threads(
+        "google-t5/t5-small", engine="transformers", tokens=2, threads=1, trials=2
+    )
+
+    assert (config["engine"], config["threads"]) == ("transformers", 1)
+    assert config["evidence"]["figures"]["tokens_per_second"] > 0
+
+
+def test_llama_bench_is_driven_for_prompt_and_generation(require):
+    bench = os.environ.get("LLAMA_BENCH") or shutil.which("llama-bench")
+    require(bench and find_spec("gguf"), "needs gguf, and llama-bench on PATH or in LLAMA_BENCH")
+
+    config = autotune.threads(
+        "stories260K", engine="llama.cpp", binary=bench, tokens=4, threads=1, trials=8
+    )
+
+    assert {settings["phase"] for settings in measured(config)} == {"generation", "prompt"}
+    assert config["evidence"]["winner"]["phase"] == "generation"
+    assert config["evidence"]["launch"][0].endswith("--threads 1 --threads-batch 1")
+    assert not list(Path("studies").rglob("*.gguf"))
+
+
+def test_llama2c_example_races_the_builds_and_the_serial_one_on_one_thread(repo, compiler):
+    flags = [
+        "--model",
+        "stories260K",
+        "--tokens",
+        "32",
+        "--threads",
+        "1,2",
+        "--trials",
+        "9",
+        "--json",
+    ]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    done = subprocess.run(
+        [repo / "examples/llama2c/tune.sh", *flags],
+        env=os.environ | {"PATH": path},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+
+    curve = json.loads(done.stdout)["evidence"]["curve"]
+    assert [(Path(p["settings"]["binary"]).name, p["settings"]["threads"]) for p in curve] == [
+        ("runfast", 1),
+        ("runomp", 1),
+        ("runomp", 2),
+        ("runomp", None),
+    ]
+    assert all(point["verdict"] != "failed" for point in curve)
+
+
+def test_shipped_llama2c_space_builds_each_variant_once(repo, compiler):
+    for name in ("run.c", "Makefile"):
+        shutil.copy(repo / "examples/llama2c" / name, name)
+    shape = resolve_model({"model": "stories260K", "tied_embeddings": False}).shape
+    write_checkpoint(Path("tiny.bin"), shape, 128)
+    write_tokenizer(Path("tokenizer.bin"), shape.vocab)
+
+    config = autotune.tune(
+        "llama2c", narrow={"checkpoint": "tiny.bin", "threads": 1, "build": "run,runomp"}, trials=6
+    )
+
+    assert [settings["build"] for settings in measured(config)] == ["run", "runomp"]
+    assert len(list(Path("studies").rglob("setup/run"))) == 2
+
+
+def test_random_checkpoint_has_the_size_of_the_real_one():
+    model = resolve_model({"model": "stories260K"})
+
+    write_checkpoint(Path("model.bin"), model.shape, model.max_seq_len)
+
+    assert Path("model.bin").stat().st_size == 1_056_540
+    assert read_header(Path("model.bin")) == (model.shape, 512)
+
+
+def test_file_that_is_no_checkpoint_is_refused():
+    Path("model.bin").write_text("<html>Not found</html>")
+
+    with pytest.raises(autotune.InvalidInput, match=r"not a llama2\.c checkpoint"):
+        autotune.threads("model.bin", engine="llama2c", binary="./run")
+
+
+def test_model_too_large_for_the_machine_keeps_the_layers_that_fit_and_says_so(monkeypatch):
+    monkeypatch.setattr(base, "this_host", lambda: Host(cores=2, memory_gib=16))
+
+    engine = ENGINES["torch"](resolve_job({"model": "llama-2-7b"}), Path())
+
+    assert engine.request({"threads": 1})["model"]["shape"]["layers"] == 4
+    assert "4 of its 32 layers" in engine.warnings[0]
