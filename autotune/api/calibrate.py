@@ -71,9 +71,9 @@ def calibrate_to_machine(
 
 def _differing(constants: Constants, base: Constants) -> Values:
     return {
-        name: scopes
+        name: changed
         for name, scopes in constants.values.items()
-        if any(value != base.get(name, scope) for scope, value in scopes.items())
+        if (changed := {s: v for s, v in scopes.items() if v != base.values[name].get(s)})
     }
 
 

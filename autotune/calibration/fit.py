@@ -7,7 +7,7 @@ physics put it, and an unseen GPU inherits only what the seen ones agree on.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import copysign, exp, log, log1p, sqrt
+from math import copysign, exp, log, log1p, sqrt, tanh
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ INDEPENDENT_ROWS = 3
 VERDICT_NOISE = 0.04  # of a memory share, where all that is known is whether the run fitted
 OUTLIER_NOISES = 2.0  # the scale of a Cauchy loss: errors beyond this many count less and less
 SITE_SPREAD = 3  # how much further one site may lie from the shipped constants than priors allow
+VERDICTS = {"ok": 1.0, "oom": 1.0, "failed": 0.5}  # a run that failed near the limit was likely OOM
 _STEP = 0.01
 _MOST_EVALUATIONS = 12
 
@@ -79,7 +80,7 @@ def _observations(kind: Kind, runs: list[Run], affects: str, weight: float) -> l
         if quantity.affects == affects
     ]
     if affects == "memory":
-        evidence += [(None, 1.0, [r for r in runs if r.status == s]) for s in ("ok", "oom")]
+        evidence += [(None, say, [r for r in runs if r.status == s]) for s, say in VERDICTS.items()]
     observations = []
     for name, own_weight, rows in evidence:
         count = min(len(rows), MOST_ROWS_OF_A_TABLE)
@@ -160,8 +161,8 @@ class _Problem:
             estimate = estimates[each.run]
             if each.quantity is None:
                 excess = log(estimate.memory_share) * (1 if each.run.status == "ok" else -1)
-                # A verdict that is far off has a cause outside the model, and is soon given up.
-                misfit = sqrt(log1p((max(0.0, excess) / VERDICT_NOISE) ** 2))
+                # A verdict that is far off has a cause outside the model, and is given up.
+                misfit = 2 * tanh(max(0.0, excess / VERDICT_NOISE + 0.5) / 2)
             else:
                 ratio = estimate.values[each.quantity] / each.run.measured[each.quantity]
                 size = log(ratio) / self.kind.quantities[each.quantity].noise

@@ -29,8 +29,13 @@ def stream_parts(layout: Layout) -> int:
 
 def stream_value_bytes(job: Job, layout: Layout) -> int:
     """Under autocast the embedding stays fp32, and with it every residual sum."""
-    autocast = frameworks()[layout.framework].fsdp or layout.tp_mode != "1d"
-    return 4 if autocast and layout.zero == 0 and not job.lora_rank else job.value_bytes
+    return 4 if _autocasts(job, layout) and not job.lora_rank else job.value_bytes
+
+
+def _autocasts(job: Job, layout: Layout) -> bool:
+    fp32_weights = frameworks()[layout.framework].fsdp or layout.tp_mode != "1d"
+    mixed = fp32_weights and layout.zero == 0 and job.value_bytes == 2
+    return mixed and code_of(job, layout.framework).autocast
 
 
 @reads(*GRID, "cp", "sequence_parallel", "recompute", "zero")
@@ -49,21 +54,26 @@ def token_bytes(job: Job, layout: Layout) -> TokenBytes:
     ffn = value * shape.experts_per_token * shape.ffn_hidden / layout.tp
     score_gradients = 2 * value * _scores(job, layout) * (1 if code.fused_softmax else 4 / value)
     repeated = whole - kept if layout.recompute != "none" else 0.0
-    logits = share_of(job, layout).vocab / layout.tp_depth
+    share = share_of(job, layout)
     return TokenBytes(
         kept=kept,
-        working=repeated + boundary + max(2 * ffn, score_gradients),
+        working=repeated + boundary + max((1 + shape.gated) * ffn, score_gradients),
         boundary=boundary,
-        loss=logits * (code.logit_bytes if value == 2 else max(code.logit_bytes, 8)),
+        loss=share.vocab * share.logit_bytes / layout.tp_depth,
         head=norm + (0 if job.lora_rank else _input_bytes(job, layout, code)),
     )
 
 
 def _norm_bytes(job: Job, layout: Layout, code: Code) -> float:
-    each: float = stream_value_bytes(job, layout)
-    if job.shape.gated and not code.fused_norm:
-        each = 4 + (0 if job.lora_rank else each)
+    each = _normed_value_bytes(job, code, stream_value_bytes(job, layout))
     return each * job.shape.hidden / stream_parts(layout)
+
+
+def _normed_value_bytes(job: Job, code: Code, input_bytes: int) -> int:
+    if not job.shape.gated or code.rms_norm == "fused":
+        return input_bytes
+    normalised = input_bytes if code.rms_norm == "written" else 4
+    return 4 + (0 if job.lora_rank else normalised)  # only the scale's gradient needs them
 
 
 def _input_bytes(job: Job, layout: Layout, code: Code) -> float:
@@ -75,24 +85,31 @@ def _input_bytes(job: Job, layout: Layout, code: Code) -> float:
 def _readers(job: Job, layout: Layout, names: tuple[str, ...]) -> int:
     """Copies of an input that these layers keep. A frozen layer keeps none."""
     trained = sum(name in job.lora_targets for name in names) if job.lora_rank else len(names)
-    fp32_weights = frameworks()[layout.framework].fsdp and layout.zero == 0
-    each_casts_its_own = fp32_weights and job.value_bytes == 2
+    each_casts_its_own = _autocasts(job, layout) and (job.shape.gated or job.lora_rank)
     return trained if each_casts_its_own else min(trained, 1)
 
 
 def _dropout_mask_bytes(job: Job, layout: Layout, code: Code) -> float:
-    return job.shape.hidden / stream_parts(layout) if code.dropout and not job.shape.gated else 0.0
+    return code.dropout * _mask_bytes(job) * job.shape.hidden / stream_parts(layout)
+
+
+def _mask_bytes(job: Job) -> int:
+    return job.value_bytes if job.on_cpu else 1
 
 
 def _attention_bytes(job: Job, layout: Layout, code: Code) -> float:
     shape = job.shape
     q = shape.q_width / layout.tp
     kv = q if job.attention == "eager" else max(shape.kv_width / layout.tp, shape.head_dim)
-    inner = 2 * q + 2 * kv + (q + kv if shape.qk_norm else 0)
+    inner = 2 * q + 2 * kv
+    normed = shape.qk_norm * (shape.q_width + shape.kv_width) / layout.tp
+    if code.keeps_unrotated and not shape.learned_positions and job.attention == "flash":
+        inner += q + kv
     if layout.cp > 1:  # the output is kept as attention laid it out, and again by token
         inner += q
     inputs = _readers(job, layout, ("q", "k", "v")) * _input_bytes(job, layout, code)
-    return inputs + job.value_bytes * inner + _dropout_mask_bytes(job, layout, code)
+    norms = normed * _normed_value_bytes(job, code, job.value_bytes)
+    return inputs + job.value_bytes * inner + norms + _dropout_mask_bytes(job, layout, code)
 
 
 def _scores(job: Job, layout: Layout) -> float:
@@ -101,15 +118,18 @@ def _scores(job: Job, layout: Layout) -> float:
 
 def _score_bytes(job: Job, layout: Layout, code: Code) -> float:
     value = job.value_bytes
+    if job.on_cpu and code.attention_dropout and job.attention == "flash":
+        # torch's fused CPU kernel has no dropout, so attention is written out in fp32.
+        return 12 * job.shape.heads * job.seq_len / layout.tp
     each = value if code.fused_softmax or value == 4 else 4 + value
-    if code.dropout and not job.shape.gated:
-        each += 1 + (value if code.fused_softmax else 0)
+    if code.attention_dropout:
+        each += _mask_bytes(job) + (value if code.fused_softmax else 0)
     return each * _scores(job, layout)
 
 
 def _mlp_bytes(job: Job, layout: Layout, code: Code) -> float:
     shape = job.shape
-    wide = (2 if code.fused_gate else 3) if shape.gated else 1
+    wide = (2 if code.fused_gate else 3) if shape.gated else 1 + 3 * code.written_gelu
     wide += _readers(job, layout, ("down",))
     inner = job.value_bytes * wide * shape.ffn_hidden / layout.tp
     entries = ("gate", "up") if shape.gated else ("up",)

@@ -3,13 +3,20 @@
 # deviations of its log. A constant with neither is never fitted. fitted.yaml holds the fit.
 
 matmul_efficiency:
-  value: {default: 0.8, volta: 0.76, turing: 0.6, ampere: 0.84, ada: 0.72, hopper: 0.76,
-          blackwell: 0.72, cdna3: 0.52, cpu: 0.7}
+  value: {default: 0.8, volta: 0.76, turing: 0.6, ampere: 0.86, ada: 0.72, hopper: 0.73,
+          blackwell: 0.68, cdna3: 0.52, cpu: 0.7}
   by: generation
-  spread: 0.05
-  scope_spread: 0.06
+  spread: 0.02
+  scope_spread: 0.07
   most: 0.95
-  source: The best matmul over the peak, from stas00/ml-engineering and mag-/gpu_benchmark.
+  source: >-
+    The best matmul over the peak, from stas00/ml-engineering and mag-/gpu_benchmark. Hopper and
+    Blackwell hold a tenth less than that, since they run at their power limit.
+matmul_kernel_factor:
+  value: 1.0
+  by: software
+  scope_spread: 0.07
+  source: What a framework gains by fused epilogues, or loses to collectives that run beside them.
 fp8_efficiency:
   value: {default: 0.6, cdna3: 0.4}
   by: generation
@@ -29,14 +36,14 @@ attention_efficiency:
   value: {default: 0.55, volta: 0.25, turing: 0.25, ampere: 0.62, hopper: 0.38, blackwell: 0.48,
           cdna3: 0.25, cpu: 0.4}
   by: generation
-  spread: 0.1
-  scope_spread: 0.12
+  spread: 0.03
+  scope_spread: 0.1
   most: 0.8
   source: Causal FlashAttention 2 reaches 0.6 of an A100's peak and 0.35 of an H100's (arXiv 2307.08691).
 attention_kernel_factor:
   value: 1.0
   by: software
-  scope_spread: 0.25
+  scope_spread: 0.35
   source: A framework's own attention kernel against FlashAttention 2.
 attention_ramp_tokens:
   value: 500
@@ -79,7 +86,7 @@ launch_us:
   by: software
   spread: 0.5
   scope_spread: 0.4
-  source: Host time to launch one layer's forward pass, at some 40 operators of 15 to 20 us.
+  source: Host time to launch a GPT layer's forward pass, at some 40 operators of 15 to 20 us.
 collective_call_us:
   value: 20
   by: software
@@ -136,6 +143,12 @@ straggling:
   value: 0.005
   spread: 0.4
   source: Time lost to the slowest GPU for each doubling of the nodes, from MosaicML's scaling runs.
+thrashing:
+  value: 0.1
+  by: software
+  spread: 0.5
+  scope_spread: 0.7
+  source: Time lost when the allocator has no room for any cache. An estimate.
 step_overhead_ms:
   value: 10
   by: software
@@ -179,6 +192,11 @@ fragmentation:
   affects: memory
   spread: 0.4
   source: Share of the short-lived tensors' bytes that is lost in split blocks. An estimate.
+rounding:
+  value: 0.02
+  affects: memory
+  spread: 0.6
+  source: Likewise of all tensors, for blocks rounded up and for those that start-up leaves pinned.
 cached_passing:
   value: 0.12
   by: software

@@ -136,8 +136,9 @@ def _sharing(job: Job, layout: Layout, stage: Stage, group: Group) -> Sharing:
             return Sharing(each_pass=0.0, each_step=scatter, after_step=gather)
         return Sharing(each_pass=scatter, each_step=0.0, after_step=gather)
     weights += frozen_bytes(job, stage.parameters - stage.tables, stage.tables)
-    scatter = stage.layers * all_gather_seconds(gradients / stage.layers, group)
-    gather = stage.layers * all_gather_seconds(weights / stage.layers, group)
+    units = max(1, stage.layers)
+    scatter = units * all_gather_seconds(gradients / units, group)
+    gather = units * all_gather_seconds(weights / units, group)
     if layout.pp > 1:
         return Sharing(each_pass=0.0, each_step=scatter + gather, after_step=0.0)
     return Sharing(each_pass=scatter + (zero - 1) * gather, each_step=0.0, after_step=0.0)

@@ -1,8 +1,8 @@
 """Framework profiles: what each one runs, and what it keeps for every parameter."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from autotune.inputs.files import package_data
@@ -10,6 +10,8 @@ from autotune.training.job import Job
 
 if TYPE_CHECKING:
     from autotune.training.layout import Layout
+
+_GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +28,18 @@ class StateBytes:
 class Code:
     """Habits of the model's code. frameworks.yaml explains each."""
 
-    fused_norm: bool
-    fused_gate: bool
-    fused_softmax: bool
-    dropout: bool
-    regathers: bool
-    splits_logits: bool
-    logit_bytes: float
+    rms_norm: str = "fused"
+    fused_gate: bool = False
+    fused_softmax: bool = False
+    keeps_unrotated: bool = False
+    written_gelu: bool = False
+    dropout: bool = False
+    attention_dropout: bool = False
+    regathers: bool = False
+    autocast: bool = False
+    tables_in_root: bool = False
+    logit_bytes: float = 12
+    split_logit_bytes: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +56,6 @@ class Framework:
     fp8: bool = False
     selective: str = "attention"  # what selective recomputation repeats: attention or operators
     fsdp: bool = False  # casts and gathers fp32 parameters, in every pass
-    lazy_gradients: bool = False  # allocates gradients in the backward pass, not at start-up
     bucket_elements: float = 0  # of a buffer that gradients are copied into to be reduced
     step_elements: float = float("inf")  # the most that one ZeRO-3 update works on at once
     pads_vocabulary: bool = False  # to a multiple of 128 on each tensor rank
@@ -80,13 +86,29 @@ def _codes() -> dict[str, Code]:
     return {name: Code(**entry) for name, entry in _data()["codes"].items()}
 
 
+@lru_cache(maxsize=64)
 def code_of(job: Job, framework: str) -> Code:
     profile = frameworks()[framework]
     if job.runs_transformers and profile.runs_unported:
-        return _codes()["transformers"]
-    if job.on_cpu:  # only the built-in workload runs there
-        return _codes()["plain"]
-    return _codes()[profile.code[job.shape.family]]
+        return _transformers_code(job)
+    # Only the built-in workload runs on CPU ranks.
+    code = _codes()["plain-on-cpu" if job.on_cpu else profile.code[job.shape.family]]
+    return replace(code, dropout=False, attention_dropout=False) if job.shape.gated else code
+
+
+def _transformers_code(job: Job) -> Code:
+    """A GPT-family model that has no config.json of its own is built as a GPT-2."""
+    is_gpt2 = (job.model.model_type or "gpt2") == "gpt2" and not job.shape.gated
+    defaults = _GPT2_DEFAULTS if is_gpt2 and job.model.model_type else {}
+    config = defaults | dict(job.model.hf_config or {})
+    activation = config.get("activation_function") or config.get("hidden_act")
+    return replace(
+        _codes()["transformers"],
+        fused_softmax=is_gpt2,
+        written_gelu=activation in ("gelu_new", "gelu_fast") if activation else is_gpt2,
+        dropout=any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),
+        attention_dropout=any(config.get(key) for key in ("attn_pdrop", "attention_dropout")),
+    )
 
 
 def unmaintained(layout: "Layout") -> str | None:

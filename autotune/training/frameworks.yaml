@@ -38,13 +38,8 @@ frameworks:
       tp_mode: [1d]
       zero: [0, 2, 3]
       offload: [none, full]
-    # The fp32 parameters are the master copy. `weights` are their casts or gathered copies.
-    states:
-      - {when: {precision: [fp32], zero: [0, 3]}, gradients: 4, master: 4}
-      - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}
-      - {when: {zero: [3]}, gradients: 4, master: 4}
-      - {weights: 2, gradients: 4, master: 4}
-    lazy_gradients: true
+    states:  # each pass works on casts or gathered copies of these
+      - {weights: 4, gradients: 4}
     fsdp: true
     selective: operators
 
@@ -96,6 +91,8 @@ frameworks:
       - {when: {precision: [fp32]}, weights: 4, gradients: 4}
       # Gemini writes each gradient over its 16-bit weight.
       - {when: {zero: [3]}, weights: 2, master: 4}
+      # The legacy engine runs torch's AMP: fp32 weights and gradients, and 16-bit casts.
+      - {when: {tp_mode: [2d, 2.5d, 3d]}, weights: 2, gradients: 4, master: 4}
       - {weights: 2, gradients: 2, master: 4, step: 4}
 
   patrickstar:
@@ -132,7 +129,7 @@ frameworks:
       offload: [none]
     states:
       - {when: {precision: [fp32]}, weights: 4, gradients: 4}
-      - {weights: 2, gradients: 4, master: 4}
+      - {weights: 2, gradients: 6, master: 4}  # fp32 sums beside the 16-bit gradients
 
   other:
     title: a Megatron-like framework
@@ -146,35 +143,36 @@ frameworks:
 
 # What model code keeps for its backward pass, beyond what the mathematics needs.
 #
-# fused_norm:     RMSNorm is one kernel. Written out, it keeps an fp32 copy of its input.
-# fused_gate:     SwiGLU is one kernel. Written out, it keeps the SiLU's output too.
-# fused_softmax:  eager attention's softmax runs in 16 bits. Otherwise an fp32 copy is kept.
-# dropout:        GPT-family models train with dropout, and keep its masks.
-# regathers:      under sequence parallelism a linear layer keeps only its shard of the input.
-# splits_logits:  tensor parallelism splits the loss by vocabulary.
-# logit_bytes:    held per logit at the peak of the loss, with 16-bit activations.
+# rms_norm:           fused is one kernel. written keeps an fp32 copy of its input and the
+#                     normalised values; composite, which is torch's on CPU, keeps both in fp32.
+# fused_gate:         SwiGLU is one kernel. Written out, it keeps the SiLU's output too.
+# fused_softmax:      eager attention's softmax runs in 16 bits. Otherwise an fp32 copy is kept.
+# keeps_unrotated:    the values are a view of one q, k and v tensor, and so keep all of it.
+# written_gelu:       GELU is a formula of several operators, each of which keeps its input.
+# dropout:            GPT-family models drop out of the residual stream, and keep the masks.
+# attention_dropout:  likewise out of the attention scores.
+# regathers:          under sequence parallelism a linear layer keeps only its shard of the input.
+# autocast:           with fp32 weights, the residual stream is fp32 and each layer casts its input.
+# tables_in_root:     FSDP gathers the embedding and the output layer together, for the whole pass.
+# logit_bytes:        held per logit at the peak of the loss. 12 is fp32 log-softmax and two gradients.
+# split_logit_bytes:  the same where tensor parallelism splits the vocabulary, if it does.
 codes:
-  megatron:  # 16-bit logits, their fp32 copy softmaxed in place, and a 16-bit gradient
-    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: true, regathers: true,
-     splits_logits: true, logit_bytes: 6}
-  transformer-engine:  # its fused cross-entropy writes the gradient over the logits
-    {fused_norm: true, fused_gate: true, fused_softmax: true, dropout: true, regathers: true,
-     splits_logits: true, logit_bytes: 4}
-  torchtitan:  # logits, then log-softmax and two gradients in fp32
-    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
-     splits_logits: true, logit_bytes: 12}
+  megatron: &megatron_code  # 16-bit logits, and an fp32 copy that is softmaxed in place
+    {fused_softmax: true, dropout: true, attention_dropout: true, regathers: true, logit_bytes: 6,
+     split_logit_bytes: 6}
+  transformer-engine:  # its fused cross-entropy needs no fp32 copy
+    {<<: *megatron_code, fused_gate: true, logit_bytes: 4, split_logit_bytes: 4}
+  torchtitan:
+    {autocast: true, split_logit_bytes: 12}
   foundry:  # mosaicml/llm-foundry: logits and their gradient, through a fused cross-entropy
-    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: false, regathers: false,
-     splits_logits: true, logit_bytes: 4}
+    {autocast: true, fused_softmax: true, logit_bytes: 4, split_logit_bytes: 4}
   nanotron:
-    {fused_norm: true, fused_gate: false, fused_softmax: true, dropout: false, regathers: false,
-     splits_logits: true, logit_bytes: 10}
+    {fused_softmax: true, keeps_unrotated: true, logit_bytes: 10, split_logit_bytes: 10}
   colossalai:
-    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: true, regathers: true,
-     splits_logits: true, logit_bytes: 12}
-  plain:  # ordinary PyTorch modules
-    {fused_norm: true, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
-     splits_logits: false, logit_bytes: 12}
-  transformers:  # its output object holds the 16-bit logits throughout
-    {fused_norm: false, fused_gate: false, fused_softmax: false, dropout: false, regathers: false,
-     splits_logits: false, logit_bytes: 12}
+    {autocast: true, dropout: true, attention_dropout: true, regathers: true, split_logit_bytes: 12}
+  plain: &plain  # ordinary PyTorch modules, as in the built-in workload
+    {fused_softmax: true, regathers: true, split_logit_bytes: 6}
+  plain-on-cpu:
+    {<<: *plain, rms_norm: composite}
+  transformers:  # its config.json says which GELU and dropout it has
+    {rms_norm: written, autocast: true, tables_in_root: true}

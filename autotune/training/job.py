@@ -56,7 +56,8 @@ class Job:
 
     @property
     def runs_transformers(self) -> bool:
-        return self.model.model_type is not None
+        """LoRA means peft, whatever named the model."""
+        return self.model.model_type is not None or self.lora_rank > 0
 
     @property
     def on_cpu(self) -> bool:

@@ -96,7 +96,7 @@ def layer_attention(job: Job, layout: Layout, rates: Rates) -> Passes:
     aligned = shape.head_dim % TENSOR_CORE_MULTIPLE == 0
     matmuls = 4 * scores * shape.head_dim / (rates.flops if aligned else rates.unaligned_flops)
     # The scores are written, softmaxed and read. Written out, scaling, masking and casts add more.
-    trips = (4 if code.fused_softmax else 14) + (2.5 if code.dropout and not shape.gated else 0)
+    trips = (4 if code.fused_softmax else 14) + (2.5 if code.attention_dropout else 0)
     traffic = scores * job.value_bytes * trips * rates.score_traffic_factor / rates.bytes_per_second
     return Passes(matmuls + traffic, 2 * matmuls + 1.5 * traffic)
 
@@ -105,10 +105,10 @@ def layer_attention(job: Job, layout: Layout, rates: Rates) -> Passes:
 def layer_traffic(job: Job, layout: Layout, rates: Rates) -> Passes:
     """Norms, residual sums, activation functions, rotations and the summing of gradients."""
     shape, code, value = job.shape, code_of(job, layout.framework), job.value_bytes
-    norm_trips = 18 if shape.gated and not code.fused_norm else 2
-    dropout_trips = 2.5 if code.dropout and not shape.gated else 0
+    norm_trips = 18 if shape.gated and code.rms_norm != "fused" else 2
+    dropout_trips = 2.5 if code.dropout else 0
     stream = 2 * (norm_trips + 3 + dropout_trips) * shape.hidden / stream_parts(layout)
-    ffn_trips = (3 if code.fused_gate else 5) if shape.gated else 2
+    ffn_trips = (3 if code.fused_gate else 5) if shape.gated else 2 + 16 * code.written_gelu
     inner = ffn_trips * shape.experts_per_token * shape.ffn_hidden + 2 * shape.q_width
     if shape.gated:
         inner += (2 if code.fused_gate else 8) * (shape.q_width + shape.kv_width)
@@ -136,7 +136,7 @@ def output_layer_seconds(job: Job, layout: Layout, rates: Rates) -> float:
     flops = rates.flops if aligned else max(rates.unaligned_flops, rates.flops / UNALIGNED_SLOWDOWN)
     matmuls = _linear(job, tokens, job.shape.hidden, vocab, flops, rates).total(0)
     # Each copy of the logits that the loss holds is written once and read about twice.
-    loss_bytes = 3 * tokens * vocab * code_of(job, layout.framework).logit_bytes
+    loss_bytes = 3 * tokens * vocab * share_of(job, layout).logit_bytes
     return matmuls + loss_bytes * rates.loss_traffic_factor / rates.bytes_per_second
 
 

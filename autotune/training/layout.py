@@ -68,7 +68,7 @@ def setting(key: str, value: Any) -> Any:
         return boolean(key, value)
     if key == "stage_layers":
         counts = several(value.strip("[]() ") if isinstance(value, str) else value)
-        return tuple(integer(key, count, high=MAX_COUNT) for count in counts)
+        return tuple(integer(key, count, low=0, high=MAX_COUNT) for count in counts)
     if key == "zero":
         return integer(key, value, low=0, high=3)
     return integer(key, value, high=MAX_COUNT)
@@ -181,8 +181,6 @@ def _batches(chosen: Mapping[str, Any], global_batch: int) -> dict[str, int]:
 
 def _stage_layers(chosen: Mapping[str, Any], layers: int) -> tuple[int, ...] | None:
     pp, split = chosen.get("pp", 1), chosen.get("stage_layers")
-    if pp > layers:
-        raise InvalidInput(f"{layers} layers cannot fill {pp} stages. Use pp {layers} or less.")
     if not split:
         return uneven_split(layers, pp)
     if len(split) != pp or sum(split) != layers:

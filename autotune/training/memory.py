@@ -22,6 +22,7 @@ class Memory:
     least_gib: float  # below this the run is out of memory
     peak_gib: float
     host_gib: float  # of one node
+    pressure: float  # share of what the allocator would cache that there is no room for
     resident: float  # share of the offloaded state that stays on the GPU
 
 
@@ -44,7 +45,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     # Blocks that come and go leave holes. Torch's allocator keeps whatever it once took while the
     # GPU has room, and gives back all but the split blocks before it fails.
     passing = tensors - parts["weights"] - parts["optimizer"] - parts["gradients"]
-    least = tensors + context + rates.fragmentation * passing
+    least = tensors + context + rates.fragmentation * passing + rates.rounding * tensors
     cached = rates.cached_passing * passing + rates.cached_share * tensors
     peak = max(least, min(least + cached, capacity))
     parts["context"] = context
@@ -56,6 +57,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
         least_gib=least,
         peak_gib=peak,
         host_gib=job.cluster.ranks_per_node * (host + peak if job.on_cpu else host),
+        pressure=min(1.0, max(0.0, least + cached - capacity) / cached) if cached else 0.0,
         resident=resident,
     )
 
@@ -73,19 +75,18 @@ def _moments(job: Job, layout: Layout, states: States) -> list[_Bytes]:
     kept = tokens * passes * stage.layers * each.kept
     one_pass = tokens * stage.layers / layout.virtual_stages * each.kept
     weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
-    lazy = frameworks()[layout.framework].lazy_gradients and layout.accumulation == 1
-    early = 0.0 if lazy else gradients
-    working = tokens * each.working
-    copies = states.copies
-    last_layer = kept - one_pass + tokens * each.kept + working
+    early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
+    working, others = tokens * each.working, kept - one_pass
+    # Each layer's backward pass frees its activations and leaves a gradient to reduce.
+    first_layers = states.in_backward + max(0.0, states.reducing - tokens * each.kept)
+    last_layer = others + tokens * each.kept + working
     moments: list[_Bytes] = [
-        (weights, early, optimizer, kept + working, 0.0, copies + states.reducing),
-        (weights, gradients, optimizer, last_layer, 0.0, states.reducing),
-        (weights, gradients, optimizer, kept - one_pass, 0.0, states.finishing),
-        (weights, gradients, optimizer, 0.0, 0.0, states.stepping),
+        (weights, early, optimizer, kept + working, 0.0, first_layers),
+        (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),
+        (weights, gradients, optimizer, others, 0.0, states.at_embedding),
+        (weights, gradients, optimizer, 0.0, 0.0, states.in_update),
     ]
     if stage.last:
-        moments.append(
-            (weights, early, optimizer, kept + tokens * each.head, tokens * each.loss, copies)
-        )
+        at_loss = kept + tokens * each.head
+        moments.append((weights, early, optimizer, at_loss, tokens * each.loss, states.at_loss))
     return moments

@@ -35,7 +35,7 @@ class Prediction:
 def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
     rates = rates_for(job, layout.framework, constants)
     memory = memory_of(job, layout, rates)
-    time = time_of(job, layout, rates, memory.resident)
+    time = time_of(job, layout, rates, memory)
     seconds = sum(time.values())
     cluster = job.cluster
     share = max(

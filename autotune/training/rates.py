@@ -10,6 +10,7 @@ from autotune.training.job import Job
 # Without tensor cores: 19.5 of an A100's 312 TFLOP/s, 67 of an H100's 989, 15.7 of a V100's 125.
 _PLAIN_CORE_SHARE = {"volta": 1 / 8, "turing": 1 / 8, "ada": 1 / 4, "cdna3": 1 / 8, "cpu": 1.0}
 _USUAL_PLAIN_CORE_SHARE = 1 / 16
+_MOST_OF_PEAK = 0.95
 
 
 @dataclass(frozen=True, kw_only=True, slots=True, eq=False)
@@ -44,6 +45,8 @@ class Rates:
     context_gib: float
     group_gib: float
     fragmentation: float
+    rounding: float
+    thrashing: float
     cached_passing: float
     cached_share: float
     process_gib: float
@@ -59,6 +62,10 @@ def peak_flops(job: Job) -> float:
     return (gpu.fp8_tflops if job.precision == "fp8" and gpu.fp8_tflops else gpu.tflops) * 1e12
 
 
+def _reachable(job: Job, share_of_peak: float) -> float:
+    return share_of_peak if job.on_cpu else min(share_of_peak, _MOST_OF_PEAK)
+
+
 @lru_cache(maxsize=64)
 def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
     gpu = job.cluster.gpu
@@ -71,16 +78,18 @@ def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
 
     fp8 = job.precision == "fp8"
     peak = gpu.tflops * 1e12 if fp8 else peak_flops(job)
-    flops = peak * of_gpu("matmul_efficiency")
+    kernel = 1.0 if job.on_cpu else of_framework("matmul_kernel_factor")
+    flops = peak * _reachable(job, kernel * of_gpu("matmul_efficiency"))
     plain = gpu.tflops * 1e12 * _PLAIN_CORE_SHARE.get(gpu.generation, _USUAL_PLAIN_CORE_SHARE)
-    attention = of_gpu("attention_efficiency") * of_framework("attention_kernel_factor")
+    attention = of_gpu("attention_efficiency")
+    attention *= 1.0 if job.on_cpu else of_framework("attention_kernel_factor")
     return Rates(
         flops=flops,
-        layer_flops=peak_flops(job) * of_gpu("fp8_efficiency") if fp8 else flops,
+        layer_flops=peak_flops(job) * kernel * of_gpu("fp8_efficiency") if fp8 else flops,
         unaligned_flops=min(flops, plain),
         tail_tiles=of_gpu("matmul_tail_waves") * gpu.multiprocessors,
         ramp_depth=of_gpu("matmul_ramp_depth"),
-        attention_flops=peak * min(0.9, attention),
+        attention_flops=peak * _reachable(job, attention),
         attention_ramp_tokens=0.0 if job.on_cpu else of_gpu("attention_ramp_tokens"),
         bytes_per_second=gpu.memory_gb_per_second * 1e9 * of_gpu("memory_efficiency"),
         traffic_factor=of_framework("traffic_factor"),
@@ -108,6 +117,8 @@ def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
         host_node_parameters_per_second=of_framework("host_adam_node_rate") * 1e9,
         context_gib=of_gpu("context_gib"),
         group_gib=of_gpu("group_gib"),
+        rounding=of_gpu("rounding"),
+        thrashing=of_framework("thrashing"),
         fragmentation=of_gpu("fragmentation"),
         # malloc hands large blocks straight back.
         cached_passing=0.0 if job.on_cpu else of_framework("cached_passing"),

@@ -126,7 +126,7 @@ def _pipeline_split(job: Job, layout: Layout) -> str | None:
     layers, pp, split = job.shape.layers, layout.pp, layout.stage_layers
     if pp > layers:
         return f"{layers} layers cannot fill {pp} stages"
-    if split and (len(split) != pp or sum(split) != layers):
+    if split and (len(split) != pp or sum(split) != layers or 0 in split):
         return f"stage_layers does not put {layers} layers on {pp} stages"
     if layout.framework == "deepspeed" and pp > 1 and layout.tp > 1:
         return "tp inside a DeepSpeed pipeline is Megatron-DeepSpeed"

@@ -40,6 +40,7 @@ class Share:
     embedding: float
     head: float
     vocab: float  # columns of the logits
+    logit_bytes: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -79,7 +80,7 @@ def adapter_parameters(job: Job) -> int:
 
 @reads(*GRID)
 def share_of(job: Job, layout: Layout) -> Share:
-    shape = job.shape
+    shape, code = job.shape, code_of(job, layout.framework)
     parts = layout.tp // layout.tp_depth  # 2.5d repeats the weights at each depth
     replicated = 2 * shape.norm_parameters + shape.router_parameters
     # With fewer KV heads than ranks, each rank keeps a whole head.
@@ -89,8 +90,9 @@ def share_of(job: Job, layout: Layout) -> Share:
     vocab = shape.vocab
     if frameworks()[layout.framework].pads_vocabulary:
         vocab += -vocab % (VOCABULARY_MULTIPLE * parts)
-    table_parts = parts if code_of(job, layout.framework).splits_logits else 1
+    table_parts = parts if code.split_logit_bytes else 1
     table = vocab * shape.hidden / table_parts
+    logit_bytes = (table_parts > 1 and code.split_logit_bytes) or code.logit_bytes
     return Share(
         layer=attention / parts + experts + replicated,
         layer_experts=experts if shape.is_moe else 0.0,
@@ -98,6 +100,7 @@ def share_of(job: Job, layout: Layout) -> Share:
         embedding=table + shape.learned_positions * shape.hidden,
         head=table,
         vocab=vocab / table_parts,
+        logit_bytes=max(logit_bytes, 2 * job.value_bytes),
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autotune.training.frameworks import StateBytes, frameworks
+from autotune.training.frameworks import StateBytes, code_of, frameworks
 from autotune.training.job import Job
 from autotune.training.layout import Layout
 from autotune.training.memo import reads
@@ -22,18 +22,22 @@ class States:
     weights: float
     gradients: float
     optimizer: float
-    copies: float  # gathered or cast weights, held only while the passes run
-    reducing: float  # buffers of the backward pass
-    finishing: float  # buffers at its end, when the embedding's gradient is made and reduced
-    stepping: float  # temporaries of the optimizer step
     host: float
+    lazy_gradients: bool = False  # made by the first backward pass, and not at start-up
+    # Gathered or cast weights, buckets and whole gradients, at each moment of a step:
+    at_loss: float
+    in_backward: float  # as it starts
+    reducing: float  # on top of that, from its second layer on
+    at_last_layer: float
+    at_embedding: float
+    in_update: float
 
 
-@reads("framework", "zero", "offload")
+@reads("framework", "zero", "offload", "tp_mode")
 def bytes_per_parameter(job: Job, layout: Layout) -> StateBytes:
     precision = "bf16" if job.precision == "fp8" else job.precision
     return frameworks()[layout.framework].state_bytes(
-        precision=precision, zero=layout.zero, offload=layout.offload
+        precision=precision, zero=layout.zero, offload=layout.offload, tp_mode=layout.tp_mode
     )
 
 
@@ -45,9 +49,14 @@ def frozen_bytes(job: Job, layer_parameters: float, table_parameters: float) -> 
     return layer_parameters * each + table_parameters * job.value_bytes
 
 
-@reads(*SETTINGS)
 def states_of(job: Job, layout: Layout) -> list[States]:
-    formula = _fsdp_states if frameworks()[layout.framework].fsdp else _zero_states
+    return _states_of(job, layout, layout.accumulation > 1)
+
+
+@reads(*SETTINGS)
+def _states_of(job: Job, layout: Layout, accumulates: bool) -> list[States]:
+    """`accumulates` is all that the formulas read of the accumulation."""
+    formula = _torch_states if frameworks()[layout.framework].fsdp else _zero_states
     return [formula(job, layout, stage) for stage in stages_of(job, layout)]
 
 
@@ -71,54 +80,103 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
             gradients = 0.0
     if layout.offload == "full":
         host, weights = host + weights, 0.0
+    value = job.value_bytes
     table = max(stage.first * share.embedding, stage.last * share.head)
     bucket = min(profile.bucket_elements, whole) if zero or layout.shards > 1 else 0.0
-    # A gradient is whole until it is reduced, or added to the one already there.
-    layer_gradient = job.value_bytes * (share.layer_adapters if job.lora_rank else share.layer)
+    # A gradient is whole until it is reduced, or added to the one already there. Transformer
+    # Engine and DeepSpeed keep the room for it throughout.
+    layer_gradient = value * (share.layer_adapters if job.lora_rank else share.layer)
+    table_gradient = 0.0 if job.lora_rank else value * table
+    gathered = value * (table + 2 * share.layer) if zero == 3 else 0.0
+    held = value * bucket + layer_gradient
     return States(
         stage=stage,
         weights=weights,
         gradients=gradients,
         optimizer=optimizer,
-        copies=job.value_bytes * (table + 2 * share.layer) if zero == 3 else 0.0,
-        reducing=job.value_bytes * bucket + (layer_gradient if zero >= 2 else 0.0),
-        finishing=job.value_bytes * (bucket + (0.0 if job.lora_rank else table)),
-        stepping=stepping,
         host=host,
+        at_loss=held + gathered,
+        in_backward=held + gathered + stage.last * table_gradient,
+        reducing=0.0,
+        at_last_layer=held + gathered,
+        at_embedding=held + table_gradient,
+        in_update=stepping,
     )
 
 
-def _fsdp_states(job: Job, layout: Layout, stage: Stage) -> States:
-    """DDP and FSDP2, whose parameters are fp32 and are cast for each pass."""
-    share, value = share_of(job, layout), job.value_bytes
+def _torch_states(job: Job, layout: Layout, stage: Stage) -> States:
+    """DDP and FSDP2, whose trained parameters are fp32 and are cast for each pass."""
     sharded = layout.zero > 0
     held = stage.trained_shard if sharded else stage.trained
     frozen = frozen_bytes(job, stage.parameters - stage.tables, stage.tables)
     weights = 4 * held + (frozen / layout.shards if sharded else frozen)
     gradients, optimizer = 4 * held, MOMENT_BYTES[job.optimizer] * held
-    trained_layer = share.layer_adapters if job.lora_rank else share.layer
-    trained_tables = 0.0 if job.lora_rank else stage.tables
-    if not sharded:
-        copies = value * stage.trained if value < 4 else 0.0
-        reducing, finishing = 0.0, 4 * min(trained_tables, share.embedding)
-    else:
-        layer = value * trained_layer + frozen_bytes(job, share.layer, 0.0)
-        # A pipeline gathers once a step, and sums its micro-batches' gradients unsharded.
-        gathered = stage.layers if layout.zero < 3 or layout.pp > 1 else min(2, stage.layers)
-        copies = value * stage.tables + gathered * layer
-        reducing = (value + 4) * trained_layer + (4 * stage.trained if layout.pp > 1 else 0.0)
-        finishing = (value + 4) * trained_tables + reducing
     host = 0.0
     if layout.offload != "none":
         host, weights, gradients, optimizer = weights + gradients + optimizer, 0.0, 0.0, 0.0
+    # DDP's buckets are the gradients themselves, except under the Trainer.
+    in_buckets = not sharded and layout.shards > 1 and not job.runs_transformers
     return States(
         stage=stage,
         weights=weights,
         gradients=gradients,
         optimizer=optimizer,
-        copies=copies,
-        reducing=reducing,
-        finishing=finishing,
-        stepping=0.0,
         host=host,
+        lazy_gradients=not in_buckets,
+        **(_fsdp_buffers if sharded else _ddp_buffers)(job, layout, stage),
     )
+
+
+def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
+    share, value = share_of(job, layout), job.value_bytes
+    cast = value if value < 4 else 0
+    buckets = 4 * stage.trained if layout.shards > 1 and job.runs_transformers else 0.0
+    table = 0.0 if job.lora_rank else stage.first * share.embedding
+    head = 0.0 if job.lora_rank else stage.last * share.head
+    layers = stage.trained - (0.0 if job.lora_rank else stage.tables)
+    # A gradient is whole until it is added to the one already there.
+    adds = layout.accumulation > 1 or (layout.shards > 1 and not job.runs_transformers)
+    tied = 4 * head if job.shape.tied_embeddings and stage.first else 0.0
+    return {
+        "at_loss": buckets + cast * (layers + head),
+        "in_backward": buckets + cast * layers + (tied if adds else 4 * head),
+        "reducing": 0.0,
+        "at_last_layer": buckets + cast * layers / max(1, stage.layers) + adds * tied,
+        "at_embedding": buckets + (2 * tied + adds * tied if tied else adds * 4 * table),
+        "in_update": buckets + _update_bytes(job, layout),
+    }
+
+
+def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
+    """Source: torch 2.13, distributed/fsdp/_fully_shard/_fsdp_{param_group,collectives}.py."""
+    share, value = share_of(job, layout), job.value_bytes
+    code, trains = code_of(job, layout.framework), not job.lora_rank
+    trained_layer = share.layer if trains else share.layer_adapters
+    layer = value * trained_layer + frozen_bytes(job, share.layer, 0.0)
+    tied = job.shape.tied_embeddings and layout.pp == 1
+    in_root = tied or code.tables_in_root
+    # A pipeline gathers once a step, and sums its micro-batches' gradients unsharded.
+    stays = layout.zero < 3 or layout.pp > 1
+    sums = 4 * stage.trained if layout.pp > 1 else 0.0
+    root = value * stage.tables if in_root or stays else 0.0
+    head = trains * stage.last * share.head
+    # To be reduced, a unit's gradients are copied into one fp32 tensor, which outlives them.
+    reduced = 4 + (4 / layout.shards if layout.accumulation > 1 else 0.0)
+    head_gradient = value * head if in_root else 4 * head
+    tables = trains * (stage.tables if in_root else max(head, stage.first * share.embedding))
+    gathered = stage.layers if stays else min(2, stage.layers)
+    return {
+        # A loss that the model computes itself is already inside the root's backward pass.
+        "at_loss": sums + root + (gathered if stays or code.tables_in_root else 0) * layer,
+        "in_backward": sums + root + gathered * layer + head_gradient,
+        "reducing": max(0.0, reduced * trained_layer - (0 if in_root else head_gradient)),
+        "at_last_layer": sums + root + in_root * head_gradient + layer + reduced * trained_layer,
+        "at_embedding": sums + layer + (value + reduced) * tables,
+        "in_update": _update_bytes(job, layout),
+    }
+
+
+def _update_bytes(job: Job, layout: Layout) -> float:
+    """AdamW is one fused kernel. Adafactor works on two copies of a matrix at a time."""
+    trains_tables = job.optimizer == "adafactor" and not job.lora_rank
+    return 8 * share_of(job, layout).embedding if trains_tables else 0.0

@@ -22,12 +22,15 @@ from autotune.training.kernels import (
 )
 from autotune.training.layout import Layout, cores_per_rank
 from autotune.training.memo import reads
+from autotune.training.memory import Memory
 from autotune.training.rates import Rates
 from autotune.training.stages import Stage, stages_of
 from autotune.training.states import MOMENT_BYTES, bytes_per_parameter, frozen_bytes
 
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
-ADAPTER_LAUNCHES = 0.15  # what one LoRA adapter adds to a layer's operators
+# Operators that each adds to a GPT layer's, as a share of them.
+GATED_LAUNCHES = 0.35  # rotary positions and the gate
+ADAPTER_LAUNCHES = 0.15
 EXPERT_LAUNCHES = 0.1
 
 
@@ -37,8 +40,7 @@ class LayerTime:
     seconds: float
 
 
-def time_of(job: Job, layout: Layout, rates: Rates, resident: float = 0.0) -> dict[str, float]:
-    """`resident` is the share of the offloaded state that stays on the GPU."""
+def time_of(job: Job, layout: Layout, rates: Rates, memory: Memory) -> dict[str, float]:
     layer, stages = _layer_time(job, layout, rates), stages_of(job, layout)
     output = output_layer_seconds(job, layout, rates)
     embedding = embedding_seconds(job, layout, rates)
@@ -59,9 +61,10 @@ def time_of(job: Job, layout: Layout, rates: Rates, resident: float = 0.0) -> di
     if layout.shards > 1:
         time["dp communication"] = _exposed_sharing(job, layout, rates, pace)
     largest = max(stages, key=lambda stage: stage.trained)
-    time |= _update(job, layout, rates, largest, pace, resident)
-    waiting = rates.straggling * log2(job.cluster.nodes) * sum(time.values())
-    time["overhead"] = waiting + rates.step_overhead_seconds
+    time |= _update(job, layout, rates, largest, pace, memory.resident)
+    # Short of room, torch's allocator stops the GPU to hand blocks back and ask for new ones.
+    lost = rates.straggling * log2(job.cluster.nodes) + rates.thrashing * memory.pressure
+    time["overhead"] = lost * sum(time.values()) + rates.step_overhead_seconds
     return {name: seconds for name, seconds in time.items() if seconds > 0}
 
 
@@ -84,7 +87,7 @@ def _layer_time(job: Job, layout: Layout, rates: Rates) -> LayerTime:
         "ep communication": exchanges.expert,
     }
     busy = sum(parts.values())
-    operators = 1 + ADAPTER_LAUNCHES * len(job.lora_targets)
+    operators = 1 + GATED_LAUNCHES * job.shape.gated + ADAPTER_LAUNCHES * len(job.lora_targets)
     if job.shape.is_moe:
         operators += 1 + EXPERT_LAUNCHES * job.shape.experts / layout.ep
     launching = rates.launch_seconds * operators * (3 + max(again))
