@@ -9,6 +9,7 @@ replay with the links' bandwidth stated wrongly, to show what learning from tria
 
 import argparse
 import csv
+import itertools
 import random
 import statistics
 import tempfile
@@ -99,7 +100,7 @@ def guided(sweep, job, trials, folder):
         range(len(estimates)),
         key=lambda i: (not estimates[i]["fits"], estimates[i]["step_seconds"]),
     )
-    gaps = [later - earlier for earlier, later in zip(calls, calls[1:], strict=False)]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(calls)]
     return sweep.succeeds(answer), sweep.succeeds(ranking[:trials]), gaps
 
 
@@ -146,6 +147,7 @@ def main():
     parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--seeds", type=int, default=3, help="for TPE; random gets 100 times more")
     arguments = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     by_table, gaps = defaultdict(list), []
     with tempfile.TemporaryDirectory() as folder:
         for sweep in read_sweeps(arguments.tables):
@@ -162,9 +164,7 @@ def main():
         wrong = [f"{method} x{factor:g}" for factor in LINK_ERRORS[1:]]
         misses = sum(not scores[column] for scores in by_table["all"] for column in wrong)
         print(f"Misses of {method} with wrong links: {misses}")
-    print(
-        f"The tuner's own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s"
-    )
+    print(f"Own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
 """`autotune.estimate`, and the same for every row of a table."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.hardware.constants import Constants
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import read_table
 from autotune.inputs.values import given, reject_unknown
-from autotune.serving import constants as serving_constants
 from autotune.serving import estimate as serving
-from autotune.training import constants as training_constants
+from autotune.training.constants import load_constants
 from autotune.training.frameworks import unmaintained
 from autotune.training.job import JOB_KEYS, Job, job_config, resolve_job
 from autotune.training.layout import LAYOUT_KEYS, layout_from, setting
@@ -53,9 +52,9 @@ def estimate(model: Any = None, *, profile: AnyPath | None = None, **row: Any) -
     values = given({"model": model, **row})
     if _is_serving(values):
         reject_unknown(values, (*serving.ROW_KEYS, *_LABELS, *_RESULTS))
-        return serving.estimate_row(values, serving_constants.load_constants(profile), detect=True)
+        return serving.estimate_row(values, profile, detect=True)
     reject_unknown(values, (*_TRAINING_KEYS, *_LABELS, *_RESULTS))
-    return _training(resolve_job(values), values, training_constants.load_constants(profile))
+    return _training(resolve_job(values), values, load_constants(profile))
 
 
 def estimate_table(
@@ -67,7 +66,7 @@ def estimate_table(
     """
     defaults = given(defaults)
     profile = defaults.pop("profile", None)
-    constants = cache(lambda kind: kind.load_constants(profile))
+    constants = load_constants(profile)
     known = dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *_LABELS, *_RESULTS))
     rows = read_table(path, known)
     if unread := sorted({column for row in rows for column in row if column not in known}):
@@ -77,9 +76,9 @@ def estimate_table(
         values = defaults | row
         with row.blamed():
             if _is_serving(values):
-                found = serving.estimate_row(values, constants(serving_constants))
+                found = serving.estimate_row(values, profile)
             else:
-                found = _training_row(values, constants(training_constants))
+                found = _training_row(values, constants)
         estimates.append({label: row[label] for label in _LABELS if label in row} | found)
     return estimates
 
@@ -88,7 +87,7 @@ def _is_serving(values: Mapping[str, Any]) -> bool:
     return any(key in values for key in _SERVING_ONLY_KEYS)
 
 
-def _training_row(values: Mapping[str, Any], constants: Any) -> Estimate:
+def _training_row(values: Mapping[str, Any], constants: Constants) -> Estimate:
     job = resolve_job(values, detect=False)  # a table may describe anyone's machines
     settings = {key: setting(key, values[key]) for key in LAYOUT_KEYS if key in values}
     try:
@@ -98,7 +97,7 @@ def _training_row(values: Mapping[str, Any], constants: Any) -> Estimate:
         return job_config(job) | settings | absent | {"fits": False, "reason": str(error)}
 
 
-def _training(job: Job, values: Mapping[str, Any], constants: Any) -> Estimate:
+def _training(job: Job, values: Mapping[str, Any], constants: Constants) -> Estimate:
     layout = layout_from(values, job)
     refused, dormant = violation(job, layout), unmaintained(layout)
     warnings = [

@@ -7,7 +7,7 @@ from autotune.exporters.targets import export_for
 
 
 def export(config: Mapping[str, Any], target: str | None = None) -> Any:
-    """What a framework or engine takes for a config: its settings as a dict, or its flags as a list.
+    """What a framework or engine takes for a config: a dict of settings, or a list of flags.
 
     Args:
         config: From `search`, `inference` or `best`.

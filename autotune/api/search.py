@@ -1,9 +1,10 @@
 """`autotune.search`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from autotune.api.best import answer_of
 from autotune.api.running import (
     RUN_KEYS,
     Config,
@@ -24,8 +25,10 @@ from autotune.problems.training_method import TRIAL_KEYS, Method, read_method
 from autotune.problems.training_plan import Option, Plan, make_plan
 from autotune.problems.training_request import IGNORED_KEYS, REQUEST_KEYS, read_request
 from autotune.training.frameworks import frameworks
+from autotune.training.job import Job, resolve_job
 from autotune.training.layout import needs_more_memory
-from autotune.tuning.problem import Run, settings_key
+from autotune.tuning.problem import Run, Runner, Settings, settings_key
+from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 8
 DEFAULT_TIMEOUT_SECONDS = 3600
@@ -80,9 +83,7 @@ def run_search(
     asked = bool(options.trials) or not method.is_built_in
     if options.trials == 0 or not (asked or measure_if_able):
         return _predict(plan, options)
-    cluster = request.job.cluster
-    runs_here = method.is_built_in and options.launcher == "local"
-    obstacle = why_unavailable(cluster) if runs_here and cluster.device == "cuda" else None
+    obstacle = _hardware_obstacle(request.job, method, options)
     if obstacle and asked:
         raise InvalidInput(
             f"Cannot run trials: {obstacle}. --trials 0 only predicts, --launcher slurm runs them "
@@ -95,15 +96,15 @@ def run_search(
         obstacle = method.obstacle(winner.config()) or "no trial can run its layouts"
         if asked:
             raise InvalidInput(f"Cannot run trials: {obstacle}. --trials 0 only predicts.")
-    return _predict(plan, options, obstacle if cluster.detected else None)
+    return _predict(plan, options, obstacle if request.job.cluster.detected else None)
 
 
-def _predictions(plan: Plan) -> Predictions:
-    stored, winner = training.worth_storing(plan), plan.winner()
+def _predictions(plan: Plan, measurable: Iterable[Option] = ()) -> Predictions:
+    stored, winner = training.worth_storing(plan, measurable), plan.winner()
     return Predictions(
         training.problem_for(plan, stored),
         training.stored_candidates(plan, stored),
-        winner and predicted_answer(plan, winner),
+        predicted_answer(plan, winner) if winner else None,
     )
 
 
@@ -127,39 +128,30 @@ def _measurable(plan: Plan, method: Method) -> list[Option]:
 
 
 def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunOptions) -> Config:
-    # A search that only predicts need not load these, nor SciPy with them.
-    from autotune.problems.training_trials import training_runner
-    from autotune.tuning.guided import GuidedSampler
+    from autotune.tuning.guided import GuidedSampler  # SciPy, which a prediction need not load
 
     baseline = [plan.baseline] if plan.baseline else []
     by_key = {settings_key(plan.settings(option)): option for option in baseline + measurable}
     sampler = GuidedSampler(
-        [training.candidate(plan, option) for option in by_key.values()],
+        training.guiding_candidates(plan, by_key.values()),
         "maximize",
         seed=options.seed,
-        baseline=plan.baseline and plan.settings(plan.baseline),
+        baseline=plan.settings(plan.baseline) if plan.baseline else None,
         needs_more_memory=lambda a, b: (
             all(a[key] == b[key] for key in plan.varied_job_keys) and needs_more_memory(a, b)
         ),
         group=lambda settings: settings.get("global_batch"),
     )
-    job = plan.request.job
-    runner = training_runner(
-        lambda settings: by_key[settings_key(settings)].config(),
-        job.model,
-        job.cluster,
-        options.open_launcher(),
-        command=method.command,
-        measure=method.measure,
-        **method.tuning,
+    runner = _runner(
+        lambda settings: by_key[settings_key(settings)].config(), plan.request.job, method, options
     )
 
     def answer(runs: Sequence[Run]) -> Config:
         return measured_answer(plan, by_key, runs, method.stands_in)
 
     return run_measured(
-        training.problem_for(plan, by_key.values(), **method.identity()),
-        training.in_samples_per_second(runner, by_key),
+        training.problem_for(plan, by_key.values(), **method.identity(), launcher=options.launcher),
+        runner,
         sampler,
         answer,
         options.with_defaults(
@@ -170,5 +162,43 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
             else DEFAULT_TIMEOUT_SECONDS,
             trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS,
         ),
-        _predictions(plan),
+        _predictions(plan, by_key.values()),
     )
+
+
+def _runner(
+    config_of: Callable[[Settings], Config], job: Job, method: Method, options: RunOptions
+) -> Runner:
+    from autotune.problems.training_trials import training_runner
+
+    in_seconds = training_runner(
+        config_of,
+        job.model,
+        job.cluster,
+        options.open_launcher(),
+        command=method.command,
+        measure=method.measure,
+        **method.tuning,
+    )
+    return training.in_samples_per_second(in_seconds, config_of)
+
+
+def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
+    """For `check`: the way to measure a stored study's winner again, and its settings."""
+    if record.job["measured_by"] == "function":
+        raise InvalidInput(
+            f"The study {record.name} measured a Python function, which it cannot hold."
+        )
+    config = {key: value for key, value in answer_of(record).items() if key != "evidence"}
+    job = resolve_job(config, detect=options.launcher == "local")
+    method = read_method(record.job["trial"], None, record.job["command"])
+    if obstacle := _hardware_obstacle(job, method, options):
+        raise InvalidInput(f"Cannot run trials: {obstacle}.")
+    settings = next(run.settings for run in record.runs if run.settings.items() <= config.items())
+    return _runner(lambda settings: config, job, method, options), settings
+
+
+def _hardware_obstacle(job: Job, method: Method, options: RunOptions) -> str | None:
+    """The user's own command or function, like a scheduler, finds its own GPUs."""
+    runs_here = method.is_built_in and options.launcher == "local"
+    return why_unavailable(job.cluster) if runs_here and not job.on_cpu else None

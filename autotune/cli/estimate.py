@@ -4,11 +4,17 @@ from typing import Annotated
 
 import typer
 
+from autotune.cli import inference_flags
 from autotune.cli.options import HARDWARE, MODEL, Group, Json, with_flags
 from autotune.cli.training_flags import JOB, LAYOUT_FLAGS
 
+_SHARED = [flag.name for flag in (*JOB.flags, *LAYOUT_FLAGS)]
+_SERVING = Group(
+    "Serving job and layout", (*inference_flags.JOB.flags, *inference_flags.LAYOUT_FLAGS)
+)
 
-@with_flags(MODEL, HARDWARE, JOB, Group("Layout", LAYOUT_FLAGS))
+
+@with_flags(MODEL, HARDWARE, JOB, Group("Layout", LAYOUT_FLAGS), _SERVING.without(*_SHARED))
 def command(
     table: Annotated[
         str | None,

@@ -7,14 +7,16 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from autotune.cli.render_inference import render_estimate
 from autotune.cli.terminal import print_labelled, print_table
-from autotune.problems.training_words import (
+from autotune.reports.figures import count, figure
+from autotune.reports.layout_words import (
     describe_layout,
     job_in_words,
     layout_in_words,
     part_name,
 )
-from autotune.reports.figures import count, figure
+from autotune.serving.layout import describe_with_batch
 
 Estimate = Mapping[str, Any]
 
@@ -22,17 +24,19 @@ _SMALLEST_SHARE_SHOWN = 0.0005
 
 
 def render(estimate: Estimate, console: Console) -> None:
-    serves = "engine" in estimate
-    job, layout, speed = _serving_words(estimate) if serves else _training_words(estimate)
-    console.print(Text(job, style="bold"))
-    print_labelled(console, "Layout", [layout])
+    if "engine" in estimate:
+        render_estimate(estimate, console)
+        return
+    speed = _speed(estimate)
+    console.print(Text(job_in_words(estimate), style="bold"))
+    print_labelled(console, "Layout", [layout_in_words(estimate)])
     print_labelled(console, "Assumed", estimate["assumptions"])
     console.print()
     print_labelled(console, "Memory", [_verdict(estimate)], "green" if estimate["fits"] else "red")
     print_labelled(console, "Speed", [speed if estimate["fits"] else f"If it fitted: {speed}"])
     console.print()
     sides = zip_longest(_parts(estimate["memory"]), _parts(estimate["time"]), fillvalue=("",) * 3)
-    columns = ("fullest GPU", "GiB", "", "  a request" if serves else "  a step", "s", "")
+    columns = ("fullest GPU", "GiB", "", "  a step", "s", "")
     rows = [(*memory, f"  {time[0]}", *time[1:]) for memory, time in sides]
     print_table(console, columns, rows, left=(0, 3))
     if warnings := [*estimate["warnings"], *estimate["unvalidated"]]:
@@ -47,7 +51,7 @@ def render_table(estimates: Sequence[Estimate], console: Console) -> None:
             rows.append((str(number), estimate["reason"], "invalid", "", ""))
             continue
         serves = "engine" in estimate
-        layout = _serving_words(estimate)[1] if serves else describe_layout(estimate)
+        layout = describe_with_batch(estimate) if serves else describe_layout(estimate)
         speed = estimate["output_tokens_per_second" if serves else "step_seconds"]
         fit = "OOM" if not estimate["fits"] else "tight" if estimate.get("tight") else "fits"
         memory = figure(estimate["peak_memory_gib"])
@@ -70,10 +74,6 @@ def _verdict(estimate: Estimate) -> str:
     if not estimate["fits"]:
         return f"Predicted not to fit: {estimate['reason']}."
     used = f"{figure(estimate['peak_memory_gib'])} of {figure(estimate['memory_limit_gib'])} GiB"
-    if "engine" in estimate:
-        return (
-            f"Predicted to fit in {used}, with KV room for {estimate['kv_capacity']:,} sequences."
-        )
     return (
         f"Predicted to fit{', but tight,' if estimate['tight'] else ''} in {used}, of which "
         f"{figure(estimate['tensor_memory_gib'])} are tensors. "
@@ -81,29 +81,11 @@ def _verdict(estimate: Estimate) -> str:
     )
 
 
-def _training_words(estimate: Estimate) -> tuple[str, str, str]:
+def _speed(estimate: Estimate) -> str:
     low, high = map(figure, estimate["step_seconds_range"])
-    speed = (
+    return (
         f"{figure(estimate['step_seconds'])} s a step predicted (likely {low} to {high}): "
         f"{figure(estimate['samples_per_second'])} samples/s, "
         f"{count(estimate['tokens_per_second'])} tokens/s, "
         f"{figure(estimate['tflops_per_gpu'])} TFLOP/s per GPU, MFU {estimate['mfu']:.0%}."
     )
-    return job_in_words(estimate), layout_in_words(estimate), speed
-
-
-def _serving_words(estimate: Estimate) -> tuple[str, str, str]:
-    low, high = map(figure, estimate["output_tokens_per_second_range"])
-    name = estimate["model"] or f"{estimate['layers']} layers x {estimate['hidden']}"
-    job = (
-        f"{name} on {estimate['gpus']} x {estimate['gpu']}, {estimate['precision']}, "
-        f"{estimate['input_tokens']:,} tokens in and {estimate['output_tokens']:,} out"
-    )
-    keys = ("tp", "pp", "replicas", "max_batch")
-    layout = f"{estimate['engine']}: " + ", ".join(f"{key} {estimate[key]}" for key in keys)
-    speed = (
-        f"{figure(estimate['output_tokens_per_second'])} output tokens/s predicted (likely {low} "
-        f"to {high}) with {estimate['concurrency']:,} in flight: {figure(estimate['ttft_ms'])} ms "
-        f"to the first token, then {figure(estimate['tpot_ms'])} ms a token."
-    )
-    return job, layout, speed

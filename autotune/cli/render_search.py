@@ -13,25 +13,19 @@ from autotune.cli.terminal import (
     print_to_paste,
     study_command,
 )
-from autotune.problems.training_words import (
+from autotune.reports.figures import count, figure
+from autotune.reports.layout_words import (
+    ABBREVIATIONS,
     describe_layout,
     describe_split,
     job_in_words,
     layout_in_words,
+    status_word,
 )
-from autotune.reports.figures import count, figure
 
 Config = Mapping[str, Any]
 
 _SHORT_NAMES = {"megatron-deepspeed": "megatron-ds"}
-_STATUS_WORDS = {"oom": "OOM", "slow": "too slow"}
-_ABBREVIATIONS = {
-    "mb": "mb micro-batch",
-    "sp": "sp seq. parallel",
-    "v": "v virtual stages",
-    "rc": "rc recompute",
-    "off": "off offload",
-}
 
 
 def render(config: Config, console: Console) -> None:
@@ -72,7 +66,7 @@ def _print_field(config: Config, console: Console) -> None:
     columns = (evidence["basis"], "layout", "samples/s", "tokens/s", "TFLOP/s", "MFU", "GiB")
     print_table(console, columns, rows, left=(0, 1), bold_row=0)
     used = {word.rstrip("0123456789").partition("-")[0] for row in rows for word in row[1].split()}
-    notes = [meaning for word, meaning in _ABBREVIATIONS.items() if word in used]
+    notes = [f"{word} {meaning}" for word, meaning in ABBREVIATIONS.items() if word in used]
     notes += [
         f"{mark} {meaning}"
         for mark, meaning in (("*", "unmaintained"), ("+", "needs porting"))
@@ -92,7 +86,7 @@ def _row(entry: Config, batch: int) -> list[str]:
     memory = figures.get("peak_memory_gib")
     gib = "-" if memory is None else figure(memory) + "!" * bool(figures.get("tight"))
     if entry["status"] != "ok":
-        return [name, split, _STATUS_WORDS.get(entry["status"], entry["status"]), "", "", "", gib]
+        return [name, split, status_word(entry["status"]), "", "", "", gib]
     return [
         name,
         split,
@@ -108,7 +102,8 @@ def _print_comparison(evidence: Config, console: Console) -> None:
     heading(console, "Predicted samples/s (TFLOP/s per GPU) of each strategy's best layout")
     batches = list(evidence["comparison"][0]["cells"])
     narrow = len(batches) > 4
-    rows, reasons = [], {}
+    rows = []
+    reasons: dict[str, None] = {}
     for row in evidence["comparison"]:
         cells = row["cells"].values()
         mark = "*" * any(cell.get("objection") for cell in cells)
@@ -116,8 +111,7 @@ def _print_comparison(evidence: Config, console: Console) -> None:
         reasons |= {cell["reason"]: None for cell in cells if cell["status"] == "invalid"}
     columns = ["global batch", *batches]
     print_table(console, columns, rows)
-    if any(row[0].endswith("*") for row in rows):
-        console.print("* shown but not recommended: unmaintained, or needs porting.", style="dim")
+    console.print("* not recommended: unmaintained, or needs porting. ! tight.", style="dim")
     print_labelled(console, "Invalid", ["; ".join(reasons) + "."] if reasons else [])
     for batch, best in evidence["by_batch"].items():
         own = best["evidence"]
@@ -127,8 +121,8 @@ def _print_comparison(evidence: Config, console: Console) -> None:
 
 def _cell(cell: Config, narrow: bool) -> str:
     if cell["status"] != "ok":
-        return _STATUS_WORDS.get(cell["status"], cell["status"])
-    speed = figure(cell["figures"]["samples_per_second"])
+        return status_word(cell["status"])
+    speed = figure(cell["figures"]["samples_per_second"]) + "!" * cell["figures"]["tight"]
     return speed if narrow else f"{speed} ({figure(cell['figures']['tflops_per_gpu'])})"
 
 
@@ -148,9 +142,7 @@ def _tally(evidence: Config) -> list[str]:
     fit = counts["valid"] - counts["oom"]
     sentences = [f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid."]
     if "trials" in evidence:
-        ends = ", ".join(
-            f"{n} {_STATUS_WORDS.get(end, end)}" for end, n in evidence["trials"].items()
-        )
+        ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
         sentences.append(f"Trials: {ends}; {evidence['stopped']}.")
     if ties and evidence["basis"] == "measured":
         sentences.append(f"Tied with the best: {'; '.join(map(describe_layout, ties))}.")

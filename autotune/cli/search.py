@@ -40,7 +40,7 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
     """
     from autotune.api.search import run_search
     from autotune.cli.answering import answer
-    from autotune.problems.training_words import describe_layout
+    from autotune.reports.layout_words import describe_layout
 
     answer(
         lambda: run_search(values, command=user_command or None, measure_if_able=True),

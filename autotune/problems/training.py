@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import Any
 
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.problems.training_plan import Option, Plan, best_of_each
 from autotune.problems.training_strategies import strategy_of
+from autotune.training.job import Job
+from autotune.training.predict import predict
 from autotune.trials.context import TrialContext
 from autotune.trials.outcome import Outcome
-from autotune.tuning.problem import Candidate, Problem, Runner, Settings, settings_key
+from autotune.tuning.problem import (
+    WHAT_IF_FACTORS,
+    Candidate,
+    Problem,
+    Runner,
+    Settings,
+)
 
 _BEST_STORED = 200
 _OOM_STORED = 40
@@ -25,10 +34,12 @@ _RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, 
 def problem_for(plan: Plan, options: Iterable[Option], **more_job: Any) -> Problem:
     identity = plan.request.identity()
     settings = [plan.settings(option) for option in options]
+    # Threads follow from offload, and would only cloud a study's plots unless they matter in it.
+    threads_matter = "threads" in plan.request.pins or settings[0]["offload"] != "none"
     dimensions = {
         key: list(dict.fromkeys(each[key] for each in settings))
-        for key, value in settings[0].items()
-        if key not in ("stage_layers", "lora_targets")
+        for key in settings[0]
+        if key not in ("stage_layers", "lora_targets") and (key != "threads" or threads_matter)
     }
     return Problem(
         kind="search",
@@ -53,6 +64,35 @@ def candidate(plan: Plan, option: Option) -> Candidate:
     )
 
 
+def guiding_candidates(plan: Plan, options: Iterable[Option]) -> list[Candidate]:
+    """With what each would do on links that are slower or faster than stated."""
+    cluster = plan.request.job.cluster
+    rates = ["links"] * (cluster.ranks_per_node > 1) + ["network"] * (cluster.nodes > 1)
+    misstated = cache(_with_rate_times)
+
+    def what_if(option: Option, rate: str, factor: float) -> float:
+        job = misstated(option.job, rate, factor)
+        return job.global_batch / predict(job, option.layout, plan.request.constants).step_seconds
+
+    return [
+        replace(
+            candidate(plan, option),
+            what_ifs={rate: [what_if(option, rate, f) for f in WHAT_IF_FACTORS] for rate in rates},
+        )
+        for option in options
+    ]
+
+
+def _with_rate_times(job: Job, rate: str, factor: float) -> Job:
+    cluster = job.cluster
+    if rate == "network":
+        return replace(
+            job, cluster=replace(cluster, inter_node_gbps=cluster.inter_node_gbps * factor)
+        )
+    gpu = replace(cluster.gpu, link_gb_per_second=cluster.gpu.link_gb_per_second * factor)
+    return replace(job, cluster=replace(cluster, gpu=gpu))
+
+
 def stored_candidates(plan: Plan, options: Sequence[Option]) -> list[Candidate]:
     winner = plan.winner()
     fastest = winner.samples_per_second if winner else 0
@@ -63,14 +103,15 @@ def stored_candidates(plan: Plan, options: Sequence[Option]) -> list[Candidate]:
     ]
 
 
-def worth_storing(plan: Plan) -> list[Option]:
+def worth_storing(plan: Plan, also: Iterable[Option] = ()) -> list[Option]:
     """The best, the best of each strategy, and a spread of those that do not fit."""
     fitting = [option for option in plan.options if option.prediction.fits]
     too_big = plan.options[len(fitting) :]
     sample = too_big[:: -(-len(too_big) // _OOM_STORED) or 1]
     winners = islice((option for option in fitting if option.can_win), _BEST_STORED // 2)
-    chosen = {*winners, *fitting[:_BEST_STORED], *best_of_each(plan.options, _kind), *sample}
-    return [option for option in plan.options if option in chosen]
+    chosen = {*winners, *fitting[:_BEST_STORED], *best_of_each(plan.options, _kind), *sample, *also}
+    baseline = [plan.baseline] if plan.baseline else []
+    return [option for option in (*plan.options, *baseline) if option in chosen]
 
 
 def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Option]:
@@ -93,11 +134,13 @@ def _kind(option: Option) -> tuple[Any, ...]:
     return (option.job.global_batch, layout.framework, strategy_of(layout), layout.recompute)
 
 
-def in_samples_per_second(runner: Runner, options: Mapping[str, Option]) -> Runner:
+def in_samples_per_second(
+    runner: Runner, config_of: Callable[[Settings], Mapping[str, Any]]
+) -> Runner:
     """Trials time steps, but steps of different global batches can only be compared as rates."""
 
     def measure(settings: Settings, context: TrialContext) -> Outcome:
-        batch = options[settings_key(settings)].job.global_batch
+        batch = config_of(settings)["global_batch"]
         in_seconds = replace(
             context,
             cutoff=context.cutoff and batch / context.cutoff,

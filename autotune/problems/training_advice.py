@@ -50,7 +50,9 @@ def _flags(changes: Mapping[str, Any]) -> str:
 
 def _fits(request: Request, job: Job) -> bool:
     """Looks only at the leanest layouts: the rest need more."""
-    lean = {"recompute": ["full"]} if "full" in request.space["recompute"] else {}
+    lean: dict[str, list[Any]] = (
+        {"recompute": ["full"]} if "full" in request.space["recompute"] else {}
+    )
     if "accumulation" not in request.pins:
         sizes = request.space["micro_batch"]
         lean["micro_batch"] = [1 if ANY in sizes else min(sizes)]

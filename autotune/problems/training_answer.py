@@ -6,7 +6,8 @@ from typing import Any
 
 from autotune.problems.training_plan import Option, Plan, best_of_each
 from autotune.problems.training_strategies import comparison, strategy_of
-from autotune.problems.training_words import describe_layout, why_it_wins, why_slower
+from autotune.problems.training_why import why_it_wins, why_slower
+from autotune.reports.layout_words import describe_layout
 from autotune.training.frameworks import frameworks, unmaintained
 from autotune.training.predict import throughput
 from autotune.training.rules import violation
@@ -31,7 +32,7 @@ def predicted_answer(plan: Plan, winner: Option) -> Config:
         if abs(math.log(option.samples_per_second / winner.samples_per_second)) <= TIE_TOLERANCE
     ]
     figures = winner.figures()
-    evidence = _common_evidence(plan, winner, figures) | {
+    evidence: dict[str, Any] = _common_evidence(plan, winner, figures) | {
         "figures": figures,
         "ties": [plan.settings(option) for option in tied[:_MOST_TIES]],
         "why": why_it_wins(plan, winner),
@@ -68,7 +69,7 @@ def measured_answer(
         for key, run in {settings_key(run.settings): run for run in runs}.items()
     }
     order = [*measured, *(key for key in entries if key not in measured)]
-    evidence = _common_evidence(plan, winner, figures) | {
+    evidence: dict[str, Any] = _common_evidence(plan, winner, figures) | {
         "figures": figures,
         "predicted": winner.figures(),
         "ties": [standing.settings for standing in ties(ranked)],

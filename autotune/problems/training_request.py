@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,13 +63,16 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     job_values = {key: values[key] for key in JOB_KEYS if key in values}
     pins = {key: _pinned(key, values[key]) for key in LAYOUT_KEYS if key in values}
     jobs = tuple(resolve_job(job_values | {"global_batch": b}, detect) for b in _batches(values))
-    listed = _listed(values["layouts"], jobs, job_values, pins) if "layouts" in values else None
+    listed, notes = (
+        _listed(values["layouts"], jobs, job_values, pins) if "layouts" in values else (None, [])
+    )
     return Request(
         values=job_values,
         jobs=jobs,
         pins=pins,
         space=load_space(values.get("space")),
         listed=listed,
+        notes=tuple(notes),
         baseline=_baseline(values["baseline"], jobs[0], pins) if "baseline" in values else None,
         constants=load_constants(values.get("profile")),
     )
@@ -98,34 +101,54 @@ def _single(pins: Mapping[str, list[Any]]) -> dict[str, Any]:
 
 def _listed(
     entries: Any, jobs: tuple[Job, ...], job_values: dict[str, Any], pins: Mapping[str, list[Any]]
-) -> tuple[tuple[Job, Layout], ...]:
-    """A pin fills in what an entry leaves out, and drops an entry that contradicts it."""
-    if isinstance(entries, str | Mapping) or not isinstance(entries, Iterable):
-        raise InvalidInput('layouts must be a list, as in [{"tp": 2, "pp": 4}].')
+) -> tuple[tuple[tuple[Job, Layout], ...], list[str]]:
+    """The layouts, and a note on those that cannot exist.
+
+    A pin fills in what an entry leaves out, and drops an entry that contradicts it.
+    """
     variants: dict[str, Job] = {}  # an entry may also change the job: its attention, say
-    found = {}
+    found, faults = {}, []
+    for index, (changes, settings) in enumerate(_entries(entries)):
+        for job in jobs:
+            if changes:
+                changed = job_values | {"global_batch": job.global_batch} | changes
+                if repr(changed) not in variants:
+                    variants[repr(changed)] = resolve_job(changed, job.cluster.detected)
+                job = variants[repr(changed)]
+            try:
+                layout = layout_from(_single(pins) | settings, job)
+            except InvalidInput as error:
+                faults.append(f"layouts[{index}]: {error}")
+                continue
+            if all(getattr(layout, key) in choices for key, choices in pins.items()):
+                found[json.dumps(job_config(job)), layout] = (job, layout)
+    if not found:
+        raise InvalidInput(faults[0] if faults else "layouts holds none that the pins allow.")
+    notes = (
+        [f"{len(faults)} listed layout(s) cannot exist and are left out. {faults[0]}"]
+        if faults
+        else []
+    )
+    return tuple(found.values()), notes
+
+
+def _entries(entries: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each entry's job keys, and its checked settings."""
+    is_list = isinstance(entries, Collection) and not isinstance(entries, str | Mapping)
+    if not is_list or not 1 <= len(entries) <= MAX_LISTED_LAYOUTS:
+        raise InvalidInput(
+            f'layouts must be a list of 1 to {MAX_LISTED_LAYOUTS:,} dicts, as in [{{"tp": 2}}].'
+        )
     for index, entry in enumerate(entries):
-        if index == MAX_LISTED_LAYOUTS:
-            raise InvalidInput(f"layouts may list at most {MAX_LISTED_LAYOUTS:,}.")
         try:
             if not isinstance(entry, Mapping):
                 raise InvalidInput(f"it must be a dict of settings, not {entry!r:.60}.")
             reject_unknown(entry, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
-            changes = given({key: entry.get(key) for key in JOB_KEYS})
-            for job in jobs:
-                if changes:
-                    changed = job_values | {"global_batch": job.global_batch} | changes
-                    if repr(changed) not in variants:
-                        variants[repr(changed)] = resolve_job(changed, job.cluster.detected)
-                    job = variants[repr(changed)]
-                layout = layout_from(_single(pins) | given(entry), job)
-                if all(getattr(layout, key) in choices for key, choices in pins.items()):
-                    found[json.dumps(job_config(job)), layout] = (job, layout)
+            entry = given(entry)
+            settings = {key: setting(key, entry[key]) for key in LAYOUT_KEYS if key in entry}
         except InvalidInput as error:
             raise InvalidInput(f"layouts[{index}]: {error}") from None
-    if not found:
-        raise InvalidInput("layouts holds no layout" + (" that the pins allow." if pins else "."))
-    return tuple(found.values())
+        yield {key: entry[key] for key in JOB_KEYS if key in entry}, settings
 
 
 def _baseline(value: Any, job: Job, pins: Mapping[str, list[Any]]) -> tuple[Job, Layout]:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from autotune.problems.training_plan import Option, Plan, best_of_each
+from autotune.problems.training_plan import Option, Plan
 from autotune.training.job import Job
 from autotune.training.layout import OFFLOADS, TP_MODES, Layout
 from autotune.training.space import layouts
 
 _FAMILIES = ("data", "offload", "chunks", *TP_MODES)
 _GRID_SIZES = (4, 8)  # the tensor grids that get a row even where they are invalid
-_SPEED_FIGURES = ("samples_per_second", "tflops_per_gpu", "peak_memory_gib")
+_CELL_FIGURES = ("samples_per_second", "tflops_per_gpu", "peak_memory_gib", "tight")
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,9 @@ def _tensor_strategy(mode: str, tp: int) -> Strategy:
 
 def comparison(plan: Plan) -> list[dict[str, Any]]:
     """A row for each strategy, with its best predicted layout at each global batch."""
-    best = {
-        (strategy_of(option.layout), option.job.global_batch): option
-        for option in best_of_each(
-            plan.options, lambda option: (strategy_of(option.layout), option.job.global_batch)
-        )
-    }
+    best: dict[tuple[Strategy, int], Option] = {}
+    for option in sorted(plan.options, key=lambda option: not option.can_win):
+        best.setdefault((strategy_of(option.layout), option.job.global_batch), option)
     strategies = {strategy for strategy, _ in best} | _grids_to_account_for(plan)
     return [
         {
@@ -105,7 +102,7 @@ def _cell(plan: Plan, option: Option) -> dict[str, Any]:
     return {
         "status": "ok",
         "settings": settings,
-        "figures": {key: figures[key] for key in _SPEED_FIGURES},
+        "figures": {key: figures[key] for key in _CELL_FIGURES},
         "objection": option.objection,
     }
 

@@ -18,3 +18,8 @@ def count(value: float) -> str:
         if value >= size * 0.9995:
             return figure(value / (1e3 if suffix == "k" else size)) + suffix
     return figure(value)
+
+
+def unit_of(metric: str) -> str:
+    """As in samples/s for samples_per_second."""
+    return metric.replace("_per_second", "/s").replace("_", " ")

@@ -5,26 +5,31 @@ candidates that share settings share errors. The spreads below were chosen on re
 sweeps (benchmarks/search_replay.py).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtr
 
-from autotune.tuning.problem import Candidate
+from autotune.tuning.problem import WHAT_IF_FACTORS, Candidate
 
 Array = NDArray[np.float64]
 
-# Speed, in logarithms. The prediction may be off as a whole, in the size of one cause (links
-# slower than their label), and in ways that follow the settings, by a little or by a lot.
+# Speed, in logarithms. The prediction may be off as a whole, in the size of one cause, in the
+# rate of a link, and in ways that follow the settings, by a little or by a lot.
 _OFFSET_SPREAD = 0.7
-_CAUSE_SPREAD = 0.9
-_SETTINGS_SPREADS = (0.02, 0.06, 0.2)
-_SETTINGS_SPREAD_ODDS = (0.25, 0.5, 0.25)
+_CAUSE_SPREAD = 0.8
+_RATE_SPREAD = 1.2
+_SETTINGS_SPREADS = {0.025: 0.25, 0.1: 0.45, 0.35: 0.3}  # each with its probability
 _OWN_SHARE = 0.15  # of that last variance belongs to one candidate alone
 _RUN_NOISE = 0.01
-_DRAWS = 192
+_DISTURBANCE = 0.8
+_DISTURBED_ODDS = 0.1
+_MOST_DISTURBED = 2
+_GUESSES = 1024
+_GUESSES_KEPT = 384
 
 # Memory, in logarithms of the share of the limit.
 _MEMORY_OFFSET_SPREAD = 0.12
@@ -61,21 +66,28 @@ def _axis(values: list[Any]) -> Array:
 
 
 class SpeedBelief:
-    """Over the logarithm of each candidate's cost, where lower is better."""
+    """Over the logarithm of each candidate's cost, where lower is better.
+
+    It is a weighted set of hypotheses. Each is a guess at how far off every cause and rate is,
+    with a Gaussian process over what the guess leaves unexplained.
+    """
 
     def __init__(
-        self, candidates: Sequence[Candidate], costs: Array, likeness: Likeness, seed: int
+        self,
+        candidates: Sequence[Candidate],
+        cost_of: Callable[[float], float],
+        likeness: Likeness,
+        seed: int,
     ) -> None:
-        causes = sorted({cause for candidate in candidates for cause in candidate.time_shares})
-        shares = np.array([[c.time_shares.get(cause, 0.0) for cause in causes] for c in candidates])
-        draws = np.random.default_rng(seed).normal(0, _CAUSE_SPREAD, (_DRAWS // 2, len(causes)))
-        factors = np.exp(np.concatenate([draws, -draws]))
-        unexplained = np.clip(1 - shares.sum(axis=1), 0, None)
-        # One row for each guess at how far off every cause is. Scaling them by the best
-        # candidate's makes the offset the only common error, and the prediction their median.
-        scaled = np.log(factors @ shares.T + unexplained)
-        scaled -= scaled[:, [int(costs.argmin())]]
-        self._guesses = costs + scaled - np.median(scaled, axis=0)
+        random = np.random.default_rng(seed)
+        self.predicted = np.array([cost_of(candidate.value) for candidate in candidates])
+        times = _time_with_other_causes(candidates, random)
+        together = random.normal(size=_GUESSES)  # links tend to be misstated alike
+        for rate in sorted({rate for candidate in candidates for rate in candidate.what_ifs}):
+            errors = _RATE_SPREAD * (together + random.normal(size=_GUESSES)) / np.sqrt(2)
+            costs = [[cost_of(value) for value in each.what_ifs[rate]] for each in candidates]
+            times += _interpolation(errors) @ np.expm1(np.array(costs).T - self.predicted)
+        self._guesses = self.predicted + np.log(times.clip(0.1))
         self._likeness = likeness
 
     def chance_below(
@@ -85,18 +97,58 @@ class SpeedBelief:
         shared = np.stack([self._likeness.to(index) for index in indices]) * (1 - _OWN_SHARE)
         shared[np.arange(len(indices)), indices] += _OWN_SHARE
         residuals = costs - self._guesses[:, indices]
-        evidence, chances = [], []
-        for spread, odds in zip(_SETTINGS_SPREADS, _SETTINGS_SPREAD_ODDS, strict=True):
+        # Something else may have slowed a run down: a bad node, or a neighbour on the network.
+        slowest_first = np.argsort(self.predicted[indices] - costs)
+        evidence, processes = [], []
+        for (spread, odds), disturbed in product(
+            _SETTINGS_SPREADS.items(), range(min(len(indices), _MOST_DISTURBED + 1))
+        ):
+            variance = _RUN_NOISE**2 + noise**2
+            variance[slowest_first[:disturbed]] += _DISTURBANCE**2
             across = _OFFSET_SPREAD**2 + spread**2 * shared
-            among = across[:, indices] + np.diag(_RUN_NOISE**2 + noise**2)
+            among = across[:, indices] + np.diag(variance)
             inverse = np.linalg.inv(among)
-            means = self._guesses + residuals @ inverse @ across
-            variances = _OFFSET_SPREAD**2 + spread**2 - ((inverse @ across) * across).sum(axis=0)
-            chances.append(ndtr((bounds - means) / np.sqrt(variances.clip(1e-8))))
             misfit = ((residuals @ inverse) * residuals).sum(axis=1)
-            evidence.append(np.log(odds) - (misfit + np.linalg.slogdet(among)[1]) / 2)
-        weights = np.exp(np.concatenate(evidence) - np.max(evidence))
-        return weights @ np.concatenate(chances) / weights.sum()
+            prior = np.log(odds * _DISTURBED_ODDS**disturbed)
+            evidence.append(prior - (misfit + np.linalg.slogdet(among)[1]) / 2)
+            gains = inverse @ across
+            left = _OFFSET_SPREAD**2 + spread**2 - (gains * across).sum(axis=0)
+            processes.append((gains, np.sqrt(left.clip(1e-8))))
+        chances = np.zeros(len(bounds))
+        for (gains, spreads), kept in zip(processes, _resampled(np.array(evidence)), strict=True):
+            means = self._guesses[kept] + residuals[kept] @ gains
+            chances += ndtr((bounds - means) / spreads).sum(axis=0)
+        return chances / _GUESSES_KEPT
+
+
+def _time_with_other_causes(candidates: Sequence[Candidate], random: np.random.Generator) -> Array:
+    """For each guess and candidate, its time as a multiple of the predicted one."""
+    causes = sorted({cause for candidate in candidates for cause in candidate.time_shares})
+    shares = np.array([[c.time_shares.get(cause, 0.0) for cause in causes] for c in candidates])
+    errors = random.normal(0, _CAUSE_SPREAD, (_GUESSES, len(causes)))
+    # An error that every cause shares is the offset's, so the largest cause sets the scale.
+    if causes:
+        errors[:, shares.sum(axis=0).argmax()] = 0
+    return 1 + np.expm1(errors) @ shares.T
+
+
+def _interpolation(errors: Array) -> Array:
+    """Weights over WHAT_IF_FACTORS for rates that are off by these logarithms.
+
+    A transfer's time is linear in the inverse of its rate, and is unchanged at a factor of 1.
+    """
+    slowness = 1 / np.array([*WHAT_IF_FACTORS, 1])
+    order = slowness.argsort()
+    units = np.eye(len(slowness))[:-1, order]
+    return np.stack([np.interp(np.exp(errors), slowness[order], unit) for unit in units], axis=1)
+
+
+def _resampled(evidence: Array) -> list[NDArray[np.intp]]:
+    """For each row, the columns that an evenly spaced draw by weight lands on."""
+    total = np.cumsum(np.exp(evidence - evidence.max()))
+    picks = np.searchsorted(total, (np.arange(_GUESSES_KEPT) + 0.5) * total[-1] / _GUESSES_KEPT)
+    rows, columns = np.unravel_index(picks, evidence.shape)
+    return [columns[rows == row] for row in range(len(evidence))]
 
 
 class _Threshold:

@@ -58,9 +58,8 @@ class GuidedSampler(Sampler):
         self._index = {settings_key(c.settings): i for i, c in enumerate(candidates)}
         self._group = group
         self._groups = [group(candidate.settings) for candidate in candidates]
-        self._predicted = np.array([self._cost(candidate.value) for candidate in candidates])
         self._likeness = Likeness(candidates)
-        self._speed = SpeedBelief(candidates, self._predicted, self._likeness, seed)
+        self._speed = SpeedBelief(candidates, self._cost, self._likeness, seed)
         self._ruled_out_by: dict[int, list[int]] = {}
 
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
@@ -132,7 +131,9 @@ class GuidedSampler(Sampler):
         misses = sum(run.outcome is not None and run.outcome.value is None for _, run in known)
         with np.errstate(divide="ignore"):
             scores = np.log(np.where(chances >= _WORTH_A_TRIAL, chances, 0))
-        return int((scores * (1 + misses) ** 2 - self._predicted / _PREDICTION_SPREAD).argmax())
+        return int(
+            (scores * (1 + misses) ** 2 - self._speed.predicted / _PREDICTION_SPREAD).argmax()
+        )
 
     def _chances_of_winning(
         self, known: Sequence[tuple[int, Run]], best: dict[Hashable, float]
