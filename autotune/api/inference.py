@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from autotune.api.best import answer_of
 from autotune.api.running import (
     RUN_KEYS,
     Config,
@@ -16,9 +17,12 @@ from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.nvml import why_unavailable
 from autotune.inputs.values import given, reject_unknown
 from autotune.problems.inference_answer import measured_answer, predicted_answer
+from autotune.problems.inference_method import Method
 from autotune.problems.inference_plan import IGNORED_KEYS, PLAN_KEYS, Plan, candidate, make_plan
-from autotune.problems.inference_trials import TRIAL_KEYS, Method, choose_method
-from autotune.serving.layout import needs_more_memory
+from autotune.problems.inference_trials import TRIAL_KEYS, choose_method
+from autotune.serving.layout import LAYOUT_KEYS, needs_more_memory
+from autotune.tuning.problem import Runner, Settings
+from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 6
 DEFAULT_TIMEOUT_SECONDS = 3600
@@ -86,6 +90,22 @@ def run_inference(
     return _measure(plan, method, options)
 
 
+def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
+    """The way that a study measured, and its winner's settings, for `autotune check`."""
+    job, config = record.job, answer_of(record)
+    if job["measured_by"] == "function":
+        raise InvalidInput(f"{record.name} measured a Python function, which only you can call.")
+    settings = {key: config[key] for key in LAYOUT_KEYS}
+    local = options.launcher == "local"
+    plan = make_plan(config | {"layouts": [settings]}, detect=local)
+    command = job.get("command")
+    if local and not command and not plan.job.on_cpu and (why := why_unavailable(plan.job.cluster)):
+        raise InvalidInput(f"Cannot run trials: {why}.")
+    how = {"metric_regex": job["metric_regex"]} if command else {"benchmark": job["measured_by"]}
+    method = choose_method(plan, how, command, None, remote=not local)
+    return method.runner(options.open_launcher()), settings
+
+
 def _predictions(plan: Plan) -> Predictions:
     stored = [candidate(o, eligible=not o.fault) for o in plan.options[:_MOST_STORED]]
     return Predictions(plan.problem(), stored, predicted_answer(plan))
@@ -116,7 +136,7 @@ def _measure(plan: Plan, method: Method, options: RunOptions) -> Config:
     # A queue's delays are not ours to bound, nor a number of trials that was asked for.
     bounded = not options.trials and options.launcher == "local"
     return run_measured(
-        plan.problem(**method.identity()),
+        plan.problem(launcher=options.launcher, **method.identity()),
         method.runner(options.open_launcher()),
         sampler,
         lambda runs: measured_answer(plan, runs, method.title, method.notes),

@@ -74,7 +74,7 @@ class Plan:
                 "No layout can be measured in this way. A command needs {tp} and {pp}, or those "
                 "pinned, and an engine's benchmark needs a replica that fits in one node."
             )
-        if self.listed:
+        if self.listed and min(o.prediction.memory_share for o in able) < _NEARLY_FITS:
             return able
         within = [option for option in able if not option.fault][:_MOST_MEASURABLE]
         too_slow = [option for option in able if option.fault and option.prediction.fits]

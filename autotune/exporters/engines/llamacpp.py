@@ -17,6 +17,7 @@ def export(config: Mapping[str, Any]) -> Export:
     job, layout = plan.job, plan.layout
     most = job.engine.most_batch
     refuse(
+        (job.on_cpu and layout.replica_gpus > 1, "on a CPU it splits by threads, not tp or pp"),
         (plan.replica_nodes > 1, "one server uses the GPUs of one node"),
         (
             layout.max_batch > most,
@@ -33,6 +34,8 @@ def export(config: Mapping[str, Any]) -> Export:
         "flash-attn": "on",
         "fit": "off",  # or it would change the settings above to suit the memory
     }
+    if job.on_cpu:
+        del content["split-mode"]  # `none` asks for a main GPU
     if layout.replica_gpus > 1:
         content["tensor-split"] = ",".join("1" * layout.replica_gpus)
     lines = [

@@ -1,0 +1,213 @@
+import json
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+import autotune
+
+REPORT = {
+    "model": "llama-2-7b",
+    "gpus": 4,
+    "gpu": "a100-40gb",
+    "input_tokens": 26,
+    "output_tokens": 1000,
+}
+CHAT = {"model": "llama-3-8b", "gpus": 4, "gpu": "h100", "input_tokens": 1000, "output_tokens": 200}
+RATE = "output_tokens_per_second"
+
+
+def split_of(config):
+    return config["tp"], config["pp"], config["replicas"]
+
+
+def flags(job):
+    return [word for key, value in job.items() for word in (f"--{key.replace('_', '-')}", value)]
+
+
+def test_the_report_is_answered_with_tp_and_told_why_a_pipeline_did_not_help():
+    config = autotune.inference(**REPORT, concurrency=16)
+
+    evidence = config["evidence"]
+    assert (*split_of(config), config["max_batch"], evidence["basis"]) == (4, 1, 1, 16, "predicted")
+    table = {split_of(row["settings"])[:2]: row["figures"] for row in evidence["splits"]}
+    assert set(table) == {(1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (2, 2)}
+    why = " ".join(evidence["why"])
+    assert "one after another" in why
+    assert f"reading them takes {table[1, 4]['time']['weights']:.1f} ms" in why
+    assert f"{table[1, 4][RATE] / table[1, 1][RATE]:.2f}x" in why
+    assert "with 64 in flight, pp 4" in why
+
+
+def test_the_config_is_stored_and_can_be_estimated_again():
+    config = autotune.inference(**REPORT, concurrency=16, study="report")
+
+    assert autotune.best("report") == config
+    assert autotune.estimate(**config)[RATE] == config["evidence"]["figures"][RATE]
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        pytest.param(CHAT | {"concurrency": 1}, (4, 1, 1), id="one sequence: tp"),
+        pytest.param(CHAT | {"concurrency": 512}, (1, 1, 4), id="a large batch: replicas"),
+        pytest.param(CHAT | {"gpu": "l40s", "concurrency": 128}, (1, 1, 4), id="PCIe: replicas"),
+        pytest.param(
+            CHAT | {"model": "llama-3.1-405b", "gpus": 16, "concurrency": 128},
+            (8, 2, 1),
+            id="two nodes: a stage on each",
+        ),
+    ],
+)
+def test_the_winner_is_not_always_the_largest_tp(job, expected):
+    assert split_of(autotune.inference(**job)) == expected
+
+
+def test_over_pcie_a_loaded_pipeline_beats_tensor_parallelism():
+    # As on the 8 x L4 of substratus.ai, where tp 2 x pp 4 beat tp 4 x pp 2.
+    job = {"model": "llama-3.1-70b", "gpus": 8, "gpu": "l4", "precision": "fp8", "replicas": 1}
+
+    config = autotune.inference(**job, input_tokens=256, output_tokens=200)
+
+    table = {split_of(row["settings"])[:2]: row["figures"] for row in config["evidence"]["splits"]}
+    assert table[2, 4][RATE] > table[4, 2][RATE] > table[8, 1][RATE]
+    assert config["pp"] > 1
+
+
+def test_pins_narrow_the_winner_but_not_the_one_replica_table():
+    config = autotune.inference(**REPORT, tp=[1, 2], pp="2", max_batch=8)
+
+    assert (config["pp"], config["max_batch"]) == (2, 8)
+    assert config["concurrency"] == 8 * config["replicas"]
+    assert len(config["evidence"]["splits"]) == 6
+
+
+def test_a_space_file_narrows_and_a_flag_overrides_it(tmp_path):
+    (tmp_path / "space.yaml").write_text("tp: [1, 2]\nreplicas: 1\nmax_batch: 4\n")
+
+    config = autotune.inference(**REPORT, space="space.yaml", pp=1, max_batch=6)
+
+    assert (*split_of(config), config["max_batch"]) == (2, 1, 1, 6)
+
+
+@pytest.mark.parametrize(("limit", "most"), [("tpot_ms", 15), ("ttft_ms", 250)])
+def test_a_latency_limit_gives_the_largest_batch_that_keeps_it(limit, most):
+    config = autotune.inference(**CHAT, **{f"max_{limit}": most})
+
+    one_more = config | {"max_batch": config["max_batch"] + 1, "concurrency": None}
+    assert config["evidence"]["figures"][limit] <= most < autotune.estimate(**one_more)[limit]
+
+
+def test_a_searched_batch_stops_at_what_the_kv_cache_holds():
+    config = autotune.inference(**REPORT | {"gpus": 1})
+
+    assert config["max_batch"] == config["evidence"]["figures"]["kv_capacity"] < 64
+
+
+def test_the_frontier_trades_latency_for_throughput_and_nothing_lies_beyond_it():
+    evidence = autotune.inference(**CHAT)["evidence"]
+
+    points = [(row["figures"]["tpot_ms"], row["figures"][RATE]) for row in evidence["frontier"]]
+    assert len(points) > 10
+    assert all(a[0] <= b[0] and a[1] < b[1] for a, b in pairwise(points))
+    assert points[-1][1] == evidence["figures"][RATE]
+
+
+@pytest.mark.parametrize("pinned", [{"max_tpot_ms": 15}, {"concurrency": 400}])
+@pytest.mark.parametrize(("rate", "held"), [(30, True), (130, False)])
+def test_a_request_rate_is_held_or_not_and_the_fewest_gpus_just_hold_it(rate, held, pinned):
+    def load_on(gpus):
+        job = CHAT | pinned | {"gpus": gpus, "request_rate": rate}
+        return autotune.inference(**job)["evidence"]["load"]
+
+    load = load_on(4)
+
+    assert load["held"] is held
+    assert (load["fewest_gpus"] <= 4) is held
+    assert load_on(load["fewest_gpus"])["held"]
+    assert not load_on(load["fewest_gpus"] - 1)["held"]
+
+
+def test_several_concurrencies_each_get_their_best():
+    by_batch = autotune.inference(**CHAT, concurrency="1,512")["evidence"]["by_batch"]
+
+    assert {count: best["tp"] for count, best in by_batch.items()} == {"1": 4, "512": 1}
+
+
+def test_a_replica_is_never_laid_across_two_nodes_that_it_would_fit_in():
+    config = autotune.inference(**CHAT | {"gpus": 12}, gpus_per_node=6, tp=4, pp=1)
+
+    assert config["replicas"] == 2
+    assert "4 of the 12 GPUs idle" in " ".join(config["evidence"]["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ({"model": "llama-3.1-405b"}, "weights alone take 189 GiB.*would take 16 GPUs"),
+        ({"max_tpot_ms": 0.5}, "over the limit of 0.5 ms"),
+    ],
+)
+def test_no_answer_names_the_nearest_miss(job, message):
+    with pytest.raises(autotune.NothingFits, match=message):
+        autotune.inference(**CHAT | job)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"tp": 3}, "32 heads do not split.*nearest valid split is tp 4"),
+        ({"tp": 2, "pp": 1, "replicas": 3}, "room for 2 such replicas"),
+        ({"concurency": 3}, "Did you mean concurrency"),
+        ({"max_tpot_ms": -1}, "above 0"),
+        ({"max_batch": range(1, 1000)}, "the limit is 500"),
+        ({"layouts": [{"tp": 2}]}, r"layouts\[0\]: Say how many"),
+        ({"trials": 2}, "Cannot run trials"),
+    ],
+)
+def test_bad_input_is_refused_with_a_remedy(wrong, message, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(autotune.InvalidInput, match=message):
+        autotune.inference(**CHAT | wrong)
+
+
+def test_the_command_prints_the_table_the_reason_and_the_launch_line(cli):
+    arguments = [*flags(REPORT), "--concurrency", 16, "--trials", 0, "--study", "s"]
+
+    shown = cli("inference", *arguments)
+
+    assert shown.exit_code == 0
+    text = " ".join(shown.stdout.split())
+    for part in ("Best tp 4", "predicted", "One replica", "one after another", "against latency"):
+        assert part in text
+    assert "vllm serve meta-llama/Llama-2-7b-hf --tensor-parallel-size 4" in text
+    wide = [line for line in shown.stdout.splitlines() if len(line) > 80]
+    assert all(line.startswith("Launch") for line in wide)
+    assert cli("show", "s").stdout == shown.stdout
+    assert json.loads(cli("inference", *arguments, "--json").stdout) == autotune.best("s")
+
+
+def test_the_command_says_whether_a_load_is_held(cli):
+    shown = cli("inference", *flags(CHAT), "--request-rate", 900, "--trials", 0)
+
+    assert "900 requests/s are NOT held" in shown.stdout
+    assert "fewest GPUs" in " ".join(shown.stdout.split())
+
+
+def test_the_estimate_command_breaks_a_serving_layout_down(cli):
+    shown = cli("estimate", *flags(REPORT), "--tp", 4, "--max-batch", 16)
+
+    assert shown.exit_code == 0
+    assert all(part in shown.stdout for part in ("reading weights", "all-reduces", "KV cache"))
+
+
+def test_the_example_answers_the_tensorrt_llm_report(repo):
+    script = repo / "examples/trtllm_pipeline/tune.sh"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    printed = subprocess.check_output([script, "--trials", "0"], env=os.environ | {"PATH": path})
+
+    assert b"trtllm-serve meta-llama/Llama-2-7b-hf --tp_size 4 --pp_size 1" in printed
