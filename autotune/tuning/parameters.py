@@ -13,6 +13,8 @@ from optuna.distributions import (
 
 Distributions = dict[str, BaseDistribution]
 
+_LINEAR_UP_TO = 256  # times the least value
+
 
 def distributions(dimensions: Mapping[str, Sequence[Any]]) -> Distributions:
     return {name: _distribution(values) for name, values in dimensions.items()}
@@ -21,7 +23,9 @@ def distributions(dimensions: Mapping[str, Sequence[Any]]) -> Distributions:
 def _distribution(values: Sequence[Any]) -> BaseDistribution:
     kinds = set(map(type, values))
     if kinds == {int}:
-        return IntDistribution(min(values), max(values), log=min(values) > 0)
+        # The dashboard marks a logarithmic axis only at powers of ten, which hides tp 2 from tp 4.
+        wide = 0 < _LINEAR_UP_TO * min(values) < max(values)
+        return IntDistribution(min(values), max(values), log=wide)
     if kinds <= {int, float}:
         return FloatDistribution(min(values), max(values))
     return CategoricalDistribution(list(dict.fromkeys(map(_scalar, values))))
