@@ -6,9 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from autotune.cli.render_curve import metric_label
 from autotune.cli.terminal import describe, print_labelled
-from autotune.reports.figures import figure
+from autotune.reports.figures import figure, unit_of
 
 _HEADLINES = {
     "holds": ("{} holds: no regression.", "bold green"),
@@ -25,7 +24,7 @@ def render(result: Mapping[str, Any], console: Console) -> None:
     for label, key in (("Stored", "stored"), ("Now", "measured")):
         if score := result[key]:
             runs = f"the median of {score['runs']} runs" if score["runs"] > 1 else "in one run"
-            text = f"{figure(score['median'])} {metric_label(result['metric'])}, {runs}"
+            text = f"{figure(score['median'])} {unit_of(result['metric'])}, {runs}"
             print_labelled(console, label, [text])
     if failure := result["failure"]:
         print_labelled(console, "Now", [f"{failure['status']}: {failure['reason']}"], style="red")

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 
 from autotune.cli.terminal import heading, print_labelled, print_table, print_to_paste
-from autotune.reports.figures import figure
+from autotune.reports.figures import figure, unit_of
 
 Point = Mapping[str, Any]
 Namer = Callable[[Mapping[str, Any]], str]
@@ -14,15 +14,11 @@ MOST_ROWS = 40  # of one group; beyond these, only the best are drawn
 _LONGEST_BAR, _SHORTEST_BAR = 28, 8
 
 
-def metric_label(metric: str) -> str:
-    return metric.replace("_per_second", "/s").replace("_", " ")
-
-
 def score(evidence: Mapping[str, Any], metric: str) -> str:
     figures = evidence["figures"]
     median, interval = figures[metric], figures[f"{metric}_range"]
     spread = f" ({' to '.join(map(figure, interval))})" if interval else ""
-    return f"{figure(median)} {metric_label(metric)}{spread}"
+    return f"{figure(median)} {unit_of(metric)}{spread}"
 
 
 def print_curves(console: Console, evidence: Mapping[str, Any], name: Namer) -> None:

@@ -29,9 +29,9 @@ from autotune.problems.timing.evidence import (
 )
 from autotune.problems.timing.lanes import Lanes
 from autotune.problems.timing.readings import Reading
-from autotune.problems.timing.runs import TRIAL_SECONDS, run_program
+from autotune.problems.timing.runs import TRIAL_SECONDS, run_program, timed_resources
 from autotune.problems.tune_space import direction_from
-from autotune.trials.command import Command, Resources, python_module
+from autotune.trials.command import Command, python_module
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome
@@ -236,7 +236,7 @@ def _node_topology(launcher: Launcher, cwd: Path) -> Topology:
             Command(python_module("autotune.hardware.topology")),
             TrialContext(folder=Path(folder), timeout_seconds=TRIAL_SECONDS),
             {"topology": Reading(regex=r'^\{"cores".*')},
-            resources=Resources(exclusive=True),
+            resources=timed_resources(launcher),
         )
     if ran.fault:
         raise NothingFits(f"Cannot read the CPUs of a node: {ran.fault.reason}")

@@ -16,9 +16,9 @@ from autotune.hardware.topology import Topology, format_cpus
 from autotune.inputs.files import writing
 from autotune.problems.threads_residents import Resident, Residents
 from autotune.problems.timing.readings import Reading
-from autotune.problems.timing.runs import Ran, run_program, usage
+from autotune.problems.timing.runs import Ran, run_program, timed_resources, usage
 from autotune.trials.classify import failure
-from autotune.trials.command import Command, Resources, python_module
+from autotune.trials.command import Command, python_module
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
@@ -62,7 +62,7 @@ class ThreadTrials:
             return self._ask_residents(engine, settings, commands, context, lane)
         commands = [self._with_argv(command, settings, n) for n, command in enumerate(commands)]
         cutoff = self._cutoff_seconds(settings, context.cutoff)
-        resources = Resources(threads=len(self._topology.cpus), exclusive=True)
+        resources = timed_resources(self._launcher)
         watch = None if self._launcher.remote else LoadWatch(lane)
         runs = _at_once(
             commands,

@@ -11,12 +11,12 @@ from typing import Any
 from autotune.cpu.load import LoadWatch
 from autotune.errors import InvalidInput
 from autotune.problems.timing.readings import as_number
-from autotune.problems.timing.runs import run_program, usage
+from autotune.problems.timing.runs import run_program, timed_resources, usage
 from autotune.problems.tune_knobs import require_placeholder_names
 from autotune.problems.tune_space import Space
 from autotune.trials import placeholders
 from autotune.trials.classify import failure
-from autotune.trials.command import Command, Resources
+from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
@@ -38,7 +38,7 @@ class CommandTrials:
 
     def __init__(self, space: Space, places: Places, launcher: Launcher, width: int) -> None:
         self.space, self.places, self._launcher = space, places, launcher
-        self._resources = Resources(threads=width, exclusive=True)
+        self._resources = timed_resources(launcher, width)
         self._readings = {space.metric: space.reading} if space.reading else {}
         self._readings |= {space.guard.name: space.guard.reading} if space.guard else {}
         self._files = [reading.file for reading in self._readings.values() if reading.file]

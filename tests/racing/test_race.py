@@ -65,7 +65,7 @@ def test_clear_losers_get_two_runs_and_the_leaders_the_rest():
 
     counts = Counter(run.settings["threads"] for run in runs[1:])
     assert counts[1] == counts[16] == 2
-    assert min(counts[4], counts[8]) > 4
+    assert min(counts[4], counts[8]) >= 4
 
 
 @pytest.mark.parametrize(("eight", "expected"), [(101, 2), (104, 8)])

@@ -83,7 +83,7 @@ def test_each_batch_gets_its_own_threads(cli):
 def test_instances_run_at_once_and_their_rates_add_up():
     # Instance 0 ends only once instance 1 has begun.
     program = script(
-        "if [ $1 = 1 ]; then touch began; else until rm began; do sleep 0.01; done; fi; echo speed 7"
+        "[ $1 = 1 ] && touch began || until rm began; do sleep 0.01; done; echo speed 7"
     )
 
     config = autotune.threads(
@@ -97,7 +97,8 @@ def test_instances_run_at_once_and_their_rates_add_up():
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="binding needs Linux")
 def test_wait_policy_and_binding_reach_the_program_and_the_line_to_paste():
     program = script(
-        'cpus=$(env -u OMP_NUM_THREADS nproc); [ "$OMP_WAIT_POLICY/$cpus" = PASSIVE/1 ] && echo speed 9 || echo speed 5'
+        "cpus=$(env -u OMP_NUM_THREADS nproc)\n"
+        '[ "$OMP_WAIT_POLICY/$cpus" = PASSIVE/1 ] && echo speed 9 || echo speed 5'
     )
 
     config = autotune.threads(
@@ -109,13 +110,13 @@ def test_wait_policy_and_binding_reach_the_program_and_the_line_to_paste():
 
 
 def test_far_slower_run_is_cut_off_with_its_children():
-    program = script('[ "$N" = 4 ] && { sleep 300 & echo $! >>pids; echo stuck; wait; }; true')
+    program = script('[ "$N" = 999 ] && { sleep 300 & echo $! >>pids; echo stuck; wait; }; true')
 
-    config = autotune.threads(command=program, env="N", threads=[1, 4], trial_timeout=20)
+    config = autotune.threads(command=program, env="N", threads=[1, 999], trials=9)
 
-    (point,) = (p for p in config["evidence"]["curve"] if p["settings"]["threads"] == 4)
+    (point,) = (p for p in config["evidence"]["curve"] if p["settings"]["threads"] == 999)
     assert config["threads"] == 1
-    assert point["verdict"] in ("cut off", "hung")
+    assert point["verdict"] == "cut off"
     assert not any(
         psutil.pid_exists(int(pid)) and psutil.Process(int(pid)).status() != "zombie"
         for pid in Path("pids").read_text().split()

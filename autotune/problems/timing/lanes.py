@@ -6,12 +6,14 @@ every trial so far has done nothing but wait itself: then they all run at once.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from autotune.hardware.topology import Topology
+from autotune.trials.command import Resources
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome, Status
+from autotune.trials.turns import turn
 from autotune.tuning.problem import Settings
 
 WAITING_SHARE = 0.2  # a trial that only waits keeps a CPU busy for less of its time than this
@@ -63,7 +65,10 @@ class Lanes:
     ) -> Outcome:
         """Measures in a lane or, for a trial that must be `alone`, on the whole machine."""
         with self._taken(context, alone) as slot:
-            outcome = measure(settings, replace(context, slot=slot or Slot()))
+            context = replace(context, slot=slot or Slot())
+            # Other tuners of the study may be on this machine too.
+            with nullcontext() if self._only_waiting else turn(context, Resources()):
+                outcome = measure(settings, context)
             busy = self._observe(outcome)
         if busy and slot is None:
             reason = "it used the CPU while other trials ran"

@@ -38,6 +38,11 @@ class Ran:
         return Outcome(status=Status.FAILED, reason=reason, log=self.finished.log)
 
 
+def timed_resources(launcher: Launcher, threads: int = 1) -> Resources:
+    """A cluster's node is taken whole. On this machine, the lanes keep trials apart."""
+    return Resources(threads=threads, exclusive=True) if launcher.remote else Resources()
+
+
 def run_program(
     launcher: Launcher,
     command: Command,

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median_low
 
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
@@ -173,13 +174,17 @@ class RacingSampler(Sampler):
         return None
 
     def _proposal(self, settings: Settings, purpose: str, runs: Sequence[Run]) -> Proposal:
-        standings = Standings(self.race, runs)
-        group = standings.groups.get(self.race.group(settings))
+        """With a cutoff, once its group has a run. A warm-up's will do: it is if anything slow."""
+        race, group = self.race, self.race.group(settings)
+        values: dict[str, list[float]] = {}
+        for run in runs:
+            outcome = run.outcome
+            if outcome and outcome.status is Status.OK and race.group(run.settings) == group:
+                values.setdefault(settings_key(run.settings), []).append(outcome.value or 0.0)
         cutoff = None
-        if group and standings.logarithmic:
-            sign = self.race.sign
+        if values and all(min(own) > 0 for own in values.values()):
             # Each setting's worse middle run, so that one freak run cuts nobody off.
-            usual = [sorted(sign * v for v in e.values)[(len(e.values) - 1) // 2] for e in group]
+            best = max(median_low(race.sign * value for value in own) for own in values.values())
             factor = CONFIRMING_CUTOFF_FACTOR if purpose == CONFIRM else CUTOFF_FACTOR
-            cutoff = sign * max(usual) / factor**sign
+            cutoff = race.sign * best / factor**race.sign
         return Proposal(settings=settings, purpose=purpose, cutoff=cutoff)
