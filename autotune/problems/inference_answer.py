@@ -130,7 +130,7 @@ def _answer(plan: Plan, entries: Sequence[_Entry], tied: Sequence[Mapping[str, A
             f"{runner_up.figures[METRIC] / winner.figures[METRIC]:.2f}x: {alternatives[0]['why']}."
         )
     launch, launch_notes = _launch(config)
-    evidence = {
+    evidence: dict[str, Any] = {
         "figures": winner.figures,
         "ties": list(tied[:_MOST_TIES]),
         "why": why,
@@ -153,6 +153,11 @@ def _answer(plan: Plan, entries: Sequence[_Entry], tied: Sequence[Mapping[str, A
             for count in plan.space["concurrency"]
             if (entry := firsts.get(count))
         }
+        if unanswered := [str(n) for n in plan.space["concurrency"] if n not in firsts]:
+            evidence["warnings"].append(
+                f"Concurrency {', '.join(unanswered)} has no {winner.basis} layout that runs "
+                "within the limits."
+            )
     return config | {"evidence": evidence}
 
 

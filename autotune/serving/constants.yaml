@@ -36,7 +36,7 @@ attention_efficiency:
   spread: 0.15
   scope_spread: 0.15
   most: 0.75
-  source: Causal attention over the 16-bit peak. FlashAttention 2 and 3 report 0.5 to 0.7.
+  source: The share of the 16-bit peak that a fused, causal attention kernel reaches. An estimate.
 kernel_us:
   value: {default: 4.5, ampere: 6.0, turing: 7.0, volta: 7.0, cdna3: 6.0, cpu: 8.0}
   by: generation

@@ -31,20 +31,22 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
     fitting = [option for option in table if option.prediction.fits]
     if not fitting:
         return []
-    base = next((option for option in fitting if not option.fault), fitting[0])
+    usable = [option for option in fitting if not option.fault] or fitting
+    size = usable[0].layout.replica_gpus
+    smallest = [option for option in usable if option.layout.replica_gpus == size]
+    base = max(smallest, key=lambda option: option.throughput)
     tp, pp = base.layout.tp, base.layout.pp
     sentences = [_where_time_goes(base)]
-    splits = [(option.layout.tp, option.layout.pp) for option in fitting]
     # Within a node if possible, since that is the comparison that people make.
-    per_node = planner.job.cluster.gpus_per_node
-    splits = [split for split in splits if split[0] * split[1] <= max(per_node, 2 * tp * pp)]
+    most = max(planner.job.cluster.gpus_per_node, 2 * size)
+    splits = [(o.layout.tp, o.layout.pp) for o in fitting if o.layout.replica_gpus <= most]
+    if len(same_size := [split for split in splits if split[0] * split[1] == size]) > 1:
+        widest, *rivals = (_resplit(planner, base, *split) for split in same_size)
+        sentences.append(_trade(widest, max(rivals, key=lambda option: option.throughput)))
     if wider := [split for split in splits if split[0] > tp and split[1] == pp]:
         sentences += _tensor_parallelism(base, _resplit(planner, base, *max(wider)))
     if deeper := [split for split in splits if split[0] == tp and split[1] > pp]:
         sentences += _pipeline_parallelism(planner, base, *max(deeper))
-    elif traded := [split for split in splits if split[0] * split[1] == tp * pp and split[1] > pp]:
-        rivals = [_resplit(planner, base, *split) for split in traded]
-        sentences.append(_trade(base, max(rivals, key=lambda option: option.throughput)))
     return sentences
 
 
@@ -93,8 +95,8 @@ def _where_time_goes(base: Option) -> str:
     first, second = sorted(parts, key=lambda name: -parts[name])[:2]
     return (
         f"On {describe(base.layout.settings())} with {base.layout.concurrency:,} in flight, a "
-        f"token takes {_ms(total)}: {parts[first] / total:.0%} of it is {CAUSES[first]} and "
-        f"{parts[second] / total:.0%} {CAUSES[second]}."
+        f"request takes {_ms(total)} an output token: {parts[first] / total:.0%} of it is "
+        f"{CAUSES[first]} and {parts[second] / total:.0%} {CAUSES[second]}."
     )
 
 
@@ -141,14 +143,15 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
     return sentences
 
 
-def _trade(base: Option, deeper: Option) -> str:
-    """Where the model needs every GPU, more stages can only mean less tensor parallelism."""
-    before, after = token_ms(base), token_ms(deeper)
+def _trade(wide: Option, deep: Option) -> str:
+    """On a given number of GPUs, more stages mean less tensor parallelism."""
+    before, after = token_ms(wide), token_ms(deep)
     return (
-        f"With {describe(deeper.layout.settings())} on the same GPUs, all-reduces take "
-        f"{_ms(after['all_reduce'])} against {_ms(before['all_reduce'])}. Stages work one after "
-        f"another, so reading weights takes {_ms(after['weights'])} against "
-        f"{_ms(before['weights'])}. In all, that is {_gain(deeper, base)} the throughput."
+        f"On as many GPUs, {describe(deep.layout.settings())} has {_gain(deep, wide)} the "
+        f"throughput of {describe(wide.layout.settings())}: its all-reduces take "
+        f"{_ms(after['all_reduce'])} against {_ms(before['all_reduce'])}, but its stages work one "
+        f"after another, so reading weights takes {_ms(after['weights'])} against "
+        f"{_ms(before['weights'])}."
     )
 
 

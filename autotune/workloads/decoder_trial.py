@@ -1,8 +1,8 @@
 """The built-in inference trial: every replica generates for its batch, from start to end.
 
 spec: `config`, `dtype`, `batches` (the sequences of each replica), `step_tokens` and `rounds`.
-Rank 0 emits the slowest rank's `seconds` and `first_token_seconds` for each round, and on CUDA
-lastly `peak_memory_gib`.
+Rank 0 emits the slowest rank's `seconds` and `first_token_seconds` for each round, and
+lastly the fullest rank's `peak_memory_gib`.
 """
 
 import time
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.hardware.cluster import GIB
 from autotune.models.shape import Shape
 from autotune.workloads.decoder import random_prompts
 from autotune.workloads.decoder_split import SplitDecoder
+from autotune.workloads.training.memory import PeakMemory
 
 _WARM_UP_TOKENS = 4
 _ENOUGH_SECONDS = 20.0  # no further round starts after these
@@ -25,6 +25,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
     config = spec["config"]
     shape, device = Shape.of(config), torch.device(config["device"])
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[spec["dtype"]]
+    memory = PeakMemory(device)
     model = SplitDecoder(shape, tp=config["tp"], pp=config["pp"], dtype=dtype, device=device)
     batch = spec["batches"][model.replica]
     prompts = random_prompts(shape, batch, config["input_tokens"], model.replica).to(device)
@@ -45,6 +46,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         model.generate(prompts, new_tokens, spec["step_tokens"], lambda: marks.append(now()))
         return largest(marks[1] - marks[0], now() - marks[0])
 
+    memory.reset()
     timed(min(_WARM_UP_TOKENS, config["output_tokens"]))
     spent = 0.0
     for _ in range(spec["rounds"]):
@@ -54,8 +56,6 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         spent += seconds
         if spent > _ENOUGH_SECONDS:
             break
-    if device.type == "cuda":
-        free_bytes, total_bytes = torch.cuda.mem_get_info()  # torch still holds all it reserved
-        (peak_bytes,) = largest(total_bytes - free_bytes)
-        if model.rank == 0:
-            emit({"peak_memory_gib": peak_bytes / GIB})
+    (peak_gib,) = largest(memory.gib()[0])
+    if model.rank == 0:
+        emit({"peak_memory_gib": peak_gib})

@@ -137,6 +137,13 @@ def test_several_concurrencies_each_get_their_best():
     assert {count: best["tp"] for count, best in by_batch.items()} == {"1": 4, "512": 1}
 
 
+def test_a_concurrency_that_cannot_keep_the_limit_is_named():
+    evidence = autotune.inference(**CHAT, concurrency=[4, 4000], max_ttft_ms=200)["evidence"]
+
+    assert list(evidence["by_batch"]) == ["4"]
+    assert "Concurrency 4000 has no predicted layout" in evidence["warnings"][-1]
+
+
 def test_a_replica_is_never_laid_across_two_nodes_that_it_would_fit_in():
     config = autotune.inference(**CHAT | {"gpus": 12}, gpus_per_node=6, tp=4, pp=1)
 

@@ -214,7 +214,7 @@ def test_the_built_in_decoder_is_measured_on_real_ranks(cli):
     figures = evidence["figures"]
     assert evidence["basis"] == "measured"
     assert set(evidence["trials"]) <= {"ok", "slow"}
-    assert figures["ttft_ms"] > 0 and figures["tpot_ms"] > 0
+    assert figures["ttft_ms"] > 0 and figures["tpot_ms"] > 0 and figures["peak_memory_gib"] < 0.5
     text = " ".join(shown.stdout.split())
     assert "with the built-in decoder" in text and "stood in for vLLM" in text
 
