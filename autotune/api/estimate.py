@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
+from autotune.inputs.columns import IGNORED_KEYS, LABELS
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import read_table
 from autotune.inputs.values import given, reject_unknown
@@ -20,18 +21,6 @@ Estimate = dict[str, Any]
 
 _TRAINING_KEYS = (*JOB_KEYS, *LAYOUT_KEYS)
 _SERVING_ONLY_KEYS = ("input_tokens", "output_tokens", "engine")
-_LABELS = ("source", "sweep")
-# What was measured of a row, or what a search said of a config. No prediction reads them.
-_RESULTS = (
-    "status",
-    "step_seconds",
-    "peak_memory_gib",
-    "memory_kind",
-    "output_tokens_per_second",
-    "ttft_ms",
-    "tpot_ms",
-    "evidence",
-)
 
 
 def estimate(model: Any = None, *, profile: AnyPath | None = None, **row: Any) -> Estimate:
@@ -51,9 +40,9 @@ def estimate(model: Any = None, *, profile: AnyPath | None = None, **row: Any) -
     """
     values = given({"model": model, **row})
     if _is_serving(values):
-        reject_unknown(values, (*serving.ROW_KEYS, *_LABELS, *_RESULTS))
+        reject_unknown(values, (*serving.ROW_KEYS, *IGNORED_KEYS))
         return serving.estimate_row(values, profile, detect=True)
-    reject_unknown(values, (*_TRAINING_KEYS, *_LABELS, *_RESULTS))
+    reject_unknown(values, (*_TRAINING_KEYS, *IGNORED_KEYS))
     return _training(resolve_job(values), values, load_constants(profile))
 
 
@@ -67,7 +56,7 @@ def estimate_table(
     defaults = given(defaults)
     profile = defaults.pop("profile", None)
     constants = load_constants(profile)
-    known = dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *_LABELS, *_RESULTS))
+    known = dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *IGNORED_KEYS))
     rows = read_table(path, known)
     if unread := sorted({column for row in rows for column in row if column not in known}):
         warn(f"These columns of {path} are not read: {', '.join(unread)}.")
@@ -79,7 +68,7 @@ def estimate_table(
                 found = serving.estimate_row(values, profile)
             else:
                 found = _training_row(values, constants)
-        estimates.append({label: row[label] for label in _LABELS if label in row} | found)
+        estimates.append({label: row[label] for label in LABELS if label in row} | found)
     return estimates
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from autotune.api.best import answer_of
+from autotune.api.planned import answer_by_prediction, refuse_trials, with_budget
 from autotune.api.running import (
     RUN_KEYS,
     Config,
@@ -11,21 +12,20 @@ from autotune.api.running import (
     RunOptions,
     run_measured,
     run_options,
-    store_predicted,
 )
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.nvml import why_unavailable
+from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.values import given, reject_unknown
 from autotune.problems.inference_answer import measured_answer, predicted_answer
 from autotune.problems.inference_method import Method
-from autotune.problems.inference_plan import IGNORED_KEYS, PLAN_KEYS, Plan, candidate, make_plan
+from autotune.problems.inference_plan import PLAN_KEYS, Plan, candidate, make_plan
 from autotune.problems.inference_trials import TRIAL_KEYS, choose_method
 from autotune.serving.layout import LAYOUT_KEYS, needs_more_memory
 from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 6
-DEFAULT_TIMEOUT_SECONDS = 3600
 DEFAULT_TRIAL_TIMEOUT_SECONDS = 1800  # an engine loads weights and compiles before it serves
 _MOST_STORED = 300
 
@@ -80,11 +80,8 @@ def run_inference(
     cluster = plan.job.cluster
     needs_gpus_here = local and cluster.device == "cuda" and not command and measure is None
     obstacle = why_unavailable(cluster) if needs_gpus_here else None
-    if obstacle and asked:
-        raise InvalidInput(
-            f"Cannot run trials: {obstacle}. --trials 0 only predicts, --launcher slurm runs them "
-            "on a cluster, and --device cpu on CPU ranks."
-        )
+    if asked:
+        refuse_trials(obstacle)
     if not asked and (obstacle := obstacle or method.stands_in_because):
         return _predict(plan, options, obstacle if cluster.detected else None)
     return _measure(plan, method, options)
@@ -112,12 +109,7 @@ def _predictions(plan: Plan) -> Predictions:
 
 
 def _predict(plan: Plan, options: RunOptions, obstacle: str | None = None) -> Config:
-    predictions = _predictions(plan)
-    if predictions.config is None:
-        raise NothingFits(plan.why_no_answer())
-    if obstacle:
-        predictions.config["evidence"]["warnings"].append(f"Nothing was measured: {obstacle}.")
-    return store_predicted(predictions, options)
+    return answer_by_prediction(_predictions(plan), plan.why_no_answer, options, obstacle)
 
 
 def _measure(plan: Plan, method: Method, options: RunOptions) -> Config:
@@ -133,17 +125,11 @@ def _measure(plan: Plan, method: Method, options: RunOptions) -> Config:
         needs_more_memory=needs_more_memory,
         group=plan.group,
     )
-    # A queue's delays are not ours to bound, nor a number of trials that was asked for.
-    bounded = not options.trials and options.launcher == "local"
     return run_measured(
         plan.problem(launcher=options.launcher, **method.identity()),
         method.runner(options.open_launcher()),
         sampler,
         lambda runs: measured_answer(plan, runs, method.title, method.notes),
-        options.with_defaults(
-            trials=DEFAULT_TRIALS,
-            timeout=DEFAULT_TIMEOUT_SECONDS if bounded else None,
-            trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS,
-        ),
+        with_budget(options, trials=DEFAULT_TRIALS, trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS),
         _predictions(plan),
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.api.best import answer_of
+from autotune.api.planned import answer_by_prediction, refuse_trials, with_budget
 from autotune.api.running import (
     RUN_KEYS,
     Config,
@@ -12,10 +13,10 @@ from autotune.api.running import (
     RunOptions,
     run_measured,
     run_options,
-    store_predicted,
 )
-from autotune.errors import InvalidInput, NothingFits
+from autotune.errors import InvalidInput
 from autotune.hardware.nvml import why_unavailable
+from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.values import given, reject_unknown
 from autotune.problems import training
 from autotune.problems.training_advice import nothing_fits
@@ -23,7 +24,7 @@ from autotune.problems.training_answer import measured_answer, predicted_answer
 from autotune.problems.training_command import narrowed
 from autotune.problems.training_method import TRIAL_KEYS, Method, read_method
 from autotune.problems.training_plan import Option, Plan, make_plan
-from autotune.problems.training_request import IGNORED_KEYS, REQUEST_KEYS, read_request
+from autotune.problems.training_request import REQUEST_KEYS, read_request
 from autotune.training.frameworks import frameworks
 from autotune.training.job import Job, resolve_job
 from autotune.training.layout import needs_more_memory
@@ -31,7 +32,6 @@ from autotune.tuning.problem import Run, Runner, Settings, settings_key
 from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 8
-DEFAULT_TIMEOUT_SECONDS = 3600
 DEFAULT_TRIAL_TIMEOUT_SECONDS = 900
 
 
@@ -84,11 +84,8 @@ def run_search(
     if options.trials == 0 or not (asked or measure_if_able):
         return _predict(plan, options)
     obstacle = _hardware_obstacle(request.job, method, options)
-    if obstacle and asked:
-        raise InvalidInput(
-            f"Cannot run trials: {obstacle}. --trials 0 only predicts, --launcher slurm runs them "
-            "on a cluster, and --device cpu on CPU ranks."
-        )
+    if asked:
+        refuse_trials(obstacle)
     measurable = [] if obstacle else _measurable(plan, method)
     if measurable:
         return _measure(plan, measurable, method, options)
@@ -109,12 +106,7 @@ def _predictions(plan: Plan, measurable: Iterable[Option] = ()) -> Predictions:
 
 
 def _predict(plan: Plan, options: RunOptions, obstacle: str | None = None) -> Config:
-    predictions = _predictions(plan)
-    if predictions.config is None:
-        raise NothingFits(nothing_fits(plan))
-    if obstacle:
-        predictions.config["evidence"]["warnings"].append(f"Nothing was measured: {obstacle}.")
-    return store_predicted(predictions, options)
+    return answer_by_prediction(_predictions(plan), lambda: nothing_fits(plan), options, obstacle)
 
 
 def _measurable(plan: Plan, method: Method) -> list[Option]:
@@ -154,14 +146,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
         runner,
         sampler,
         answer,
-        options.with_defaults(
-            trials=DEFAULT_TRIALS,
-            # A queue's delays are not ours to bound, nor a number of trials that was asked for.
-            timeout=None
-            if options.trials or options.launcher != "local"
-            else DEFAULT_TIMEOUT_SECONDS,
-            trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS,
-        ),
+        with_budget(options, trials=DEFAULT_TRIALS, trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS),
         _predictions(plan, by_key.values()),
     )
 

@@ -2,10 +2,10 @@
 
 import functools
 import gc
+import inspect
 import signal
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -64,12 +64,16 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
+def _help(command: Callable[..., None]) -> str:
+    """Its docstring, with each paragraph on one line, so that it wraps at the terminal's width."""
+    paragraphs = (inspect.getdoc(command) or "").split("\n\n")
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
+
+
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
-        if find_spec(f"autotune.cli.{_name}") is None:
-            continue
         _command = import_module(f"autotune.cli.{_name}").command
-        app.command(_name, rich_help_panel=_panel)(_with_exit_codes(_command))
+        app.command(_name, help=_help(_command), rich_help_panel=_panel)(_with_exit_codes(_command))
 
 
 def main() -> None:

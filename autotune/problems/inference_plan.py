@@ -7,9 +7,10 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
+from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.values import given, reject_unknown
 from autotune.serving.constants import load_constants
-from autotune.serving.estimate import OUTCOME_KEYS, ROW_KEYS
+from autotune.serving.estimate import ROW_KEYS
 from autotune.serving.job import Job, job_config, resolve_job
 from autotune.serving.layout import Layout, describe, layout_from, replicas_on
 from autotune.serving.load import fewest_gpus
@@ -19,8 +20,6 @@ from autotune.serving.space import MOST_COMBINATIONS, Space, load_space, splits
 from autotune.tuning.problem import Candidate, Problem
 
 PLAN_KEYS = (*ROW_KEYS, "space", "layouts", "profile")
-# A row of measured runs, or a config that a search returned, may be handed back whole.
-IGNORED_KEYS = ("source", "sweep", "status", "evidence", *OUTCOME_KEYS)
 METRIC = "output_tokens_per_second"
 _REASONS_TOLD = 3
 _MOST_MEASURABLE = 1000

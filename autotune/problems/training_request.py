@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
+from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.files import read_yaml
 from autotune.inputs.values import given, integer, reject_unknown, several
 from autotune.training.constants import load_constants
@@ -17,16 +18,6 @@ from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from, setting
 from autotune.training.space import Space, load_space
 
 REQUEST_KEYS = (*JOB_KEYS, *LAYOUT_KEYS, "space", "layouts", "profile", "baseline")
-# A row of measured runs, or a config that a search returned, may be handed back whole.
-IGNORED_KEYS = (
-    "source",
-    "sweep",
-    "status",
-    "step_seconds",
-    "peak_memory_gib",
-    "memory_kind",
-    "evidence",
-)
 MAX_BATCHES = 8
 MAX_LISTED_LAYOUTS = 20_000
 

@@ -10,6 +10,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.trial import FrozenTrial
 
 Distributions = dict[str, BaseDistribution]
 
@@ -29,6 +30,21 @@ def _distribution(values: Sequence[Any]) -> BaseDistribution:
     if kinds <= {int, float}:
         return FloatDistribution(min(values), max(values))
     return CategoricalDistribution(list(dict.fromkeys(map(_scalar, values))))
+
+
+def as_before(known: Distributions, trials: Sequence[FrozenTrial]) -> Distributions:
+    """Optuna refuses a parameter whose choices or kind differ from an earlier trial's."""
+    kept = dict(known)
+    for name, now in known.items():
+        before = next((t.distributions[name] for t in trials if name in t.distributions), now)
+        same_scale = getattr(before, "log", None) == getattr(now, "log", None)
+        if (
+            isinstance(now, CategoricalDistribution)
+            or type(before) is not type(now)
+            or not same_scale
+        ):
+            kept[name] = before
+    return kept
 
 
 def _scalar(value: Any) -> Any:
