@@ -26,7 +26,7 @@ PORT = 29500
 def export(config: Mapping[str, Any]) -> Export:
     run = TrainingRun.of(config)
     _check(run)
-    content = {
+    content: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU" if run.gpus > 1 else "NO",
         "mixed_precision": "no" if run.precision == "fp32" else run.precision,
@@ -58,10 +58,6 @@ def export(config: Mapping[str, Any]) -> Export:
 
 def _check(run: TrainingRun) -> None:
     refuse(
-        (
-            run.framework not in ("deepspeed", "torch"),
-            f"accelerate runs DeepSpeed or native torch, and this layout is for {run.framework}",
-        ),
         (run.on_cpu, "accelerate launch starts CPU ranks only through MPI"),
         (run.pp > 1, "accelerate has no pipeline parallelism for training"),
         (run.ep > 1, "accelerate's YAML has no expert parallelism"),

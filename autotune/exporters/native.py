@@ -5,10 +5,12 @@ from typing import Any
 
 from autotune.exporters.adapters import DTYPES, adapter_files, adapter_notes
 from autotune.exporters.base import Export, json_text, present
+from autotune.exporters.builtin import unsupported
 from autotune.exporters.launch import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.exporters.run import TrainingRun
 
 FILE = "torch.json"
+LAYOUT_FILE = "layout.json"
 
 
 def export(config: Mapping[str, Any]) -> Export:
@@ -47,16 +49,29 @@ def export(config: Mapping[str, Any]) -> Export:
             "layers": [list(chunk) for chunk in run.chunk_layers],
         }
     notes = [
-        f"{FILE} holds the arguments of the torch.distributed calls that it must make.",
-        not run.zero and run.dp * run.cp > 1 and "Wrap the model in DistributedDataParallel.",
-        run.precision == "fp8" and "Convert the linear layers with torchao.float8.",
+        f"{FILE} holds the arguments of the torch.distributed calls for your own training loop.",
+        not run.zero and run.dp * run.cp > 1 and "Wrap your model in DistributedDataParallel.",
+        run.precision == "fp8" and "Convert its linear layers with torchao.float8.",
     ]
+    files = {FILE: json_text(content)} | adapter_files(run)
+    layout = {key: value for key, value in config.items() if key != "evidence"}
+    layout["framework"] = "torch"
+    if unsupported(layout):
+        program, about = [SCRIPT, "--config", FILE], launch_notes(run)
+    else:
+        files[LAYOUT_FILE] = json_text(layout)
+        program = ["-m", "autotune.workloads.train", LAYOUT_FILE]
+        about = (
+            "The line trains a model of this shape in this layout on synthetic tokens, and prints "
+            "each step's time.",
+            *launch_notes(run, None),
+        )
     return Export(
         content=content,
-        files={FILE: json_text(content)} | adapter_files(run),
-        argv=[*torchrun(run), SCRIPT, "--config", FILE],
+        files=files,
+        argv=[*torchrun(run), *program],
         env=thread_variables(run),
-        notes=(*launch_notes(run), *present(notes), *adapter_notes(run)),
+        notes=(*about, *present(notes), *adapter_notes(run)),
     )
 
 

@@ -5,10 +5,21 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
 from autotune.errors import InvalidInput
+from autotune.inputs.values import choice, integer
 from autotune.models.shape import SHAPE_KEYS, Shape
+from autotune.training.job import ATTENTIONS, OPTIMIZERS, PRECISIONS
+from autotune.training.layout import OFFLOADS, RECOMPUTES, TP_MODES
 
 LEARNING_RATE = 1e-4  # a placeholder: speed and memory do not depend on it
 MAX_GRAD_NORM = 1.0
+_CHOICES = {
+    "tp_mode": TP_MODES,
+    "offload": OFFLOADS,
+    "recompute": RECOMPUTES,
+    "attention": ATTENTIONS,
+    "precision": PRECISIONS,
+    "optimizer": OPTIMIZERS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +69,11 @@ class TrainingRun:
                 f"This is not a config from `search`: it has no {', '.join(needed[:4])}."
             )
         for key, value in values.items():
-            if known[key].type is int and (not isinstance(value, int) or value < 0):
-                raise InvalidInput(f"The config's {key} must be a whole number, not {value!r}.")
+            if key in _CHOICES:
+                values[key] = choice(key, value, _CHOICES[key])
+            elif known[key].type is int:
+                low = int(known[key].default != 0)
+                values[key] = integer(key, value, low=low, high=3 if key == "zero" else 2**53)
         settings = {key: value for key, value in values.items() if key not in SHAPE_KEYS}
         run = cls(shape=Shape.of(values), **settings)
         run._check(config.get("global_batch", run.global_batch))
@@ -70,6 +84,10 @@ class TrainingRun:
             raise InvalidInput(
                 f"dp {self.dp} x tp {self.tp} x pp {self.pp} x cp {self.cp} is not the config's "
                 f"{self.gpus} GPUs. Search again with the settings that you want pinned."
+            )
+        if len(self.rank_layers) != self.pp or sum(self.rank_layers) != self.shape.layers:
+            raise InvalidInput(
+                f"stage_layers does not put {self.shape.layers} layers on {self.pp} stage(s)."
             )
         if self.global_batch != global_batch:
             raise InvalidInput(

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.exporters.base import Export, Refusal
+from autotune.exporters.run import TrainingRun
 from autotune.inputs.values import choice
 
 TRAINING_TARGETS = {
@@ -19,6 +20,12 @@ TRAINING_TARGETS = {
     "megatron-deepspeed": "megatron_deepspeed",
     "colossalai": "colossalai",
     "patrickstar": "patrickstar",
+}
+# The frameworks under each target that is not named after one.
+_FRAMEWORKS = {
+    "transformers": ("deepspeed", "torch"),
+    "accelerate": ("deepspeed", "torch"),
+    "torchtitan": ("torch",),
 }
 ENGINE_TARGETS = {name: f"engines.{name}" for name in ("trtllm", "vllm", "sglang", "llamacpp")}
 TARGETS = {
@@ -38,15 +45,20 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
         raise InvalidInput(
             f"This is a {job} config, which {target} does not take. Use {defaults[0]}."
         )
+    framework = config.get("framework")
+    ported = target in TRAINING_TARGETS and framework not in _FRAMEWORKS.get(target, (target,))
     try:
-        return _export(config, target)
+        export = _export(config, target)
     except Refusal as refusal:
         others = [name for name in defaults if name != target and not refusal_of(config, name)]
-        advice = f" Export it to {others[0]}, or search again" if others else " Search again"
+        change = f"--framework {_FRAMEWORKS.get(target, (target,))[0]}" if ported else "without it"
+        again = f"search again {'with ' * ported}{change}"
+        advice = f"Export it to {others[0]}, or {again}" if others else again.capitalize()
         raise InvalidInput(
-            f"{target} cannot express this layout: {refusal.reason}.{advice} with that setting "
-            "pinned to another value."
+            f"Cannot export this layout to {target}: {refusal.reason}. {advice}."
         ) from None
+    warning = f"This layout was chosen for {framework}. Its speed and memory here will differ."
+    return replace(export, notes=(warning, *export.notes)) if ported else export
 
 
 def default_target(config: Mapping[str, Any]) -> str:
@@ -73,7 +85,11 @@ def _defaults(config: Mapping[str, Any]) -> list[str]:
         return [choice("engine", config["engine"], ENGINE_TARGETS)]
     framework = config["framework"]
     if framework == "torch":
-        return ["transformers" if config.get("model_type") else "torchtitan", "torch"]
+        from autotune.exporters.torchtitan import can_build
+
+        if config.get("model_type"):
+            return ["transformers", "torch"]
+        return ["torchtitan", "torch"] if can_build(TrainingRun.of(config).shape) else ["torch"]
     return [framework] if framework in TRAINING_TARGETS else ["megatron", "torch"]
 
 

@@ -53,7 +53,7 @@ def _check(run: TrainingRun) -> None:
         (shape.is_moe and run.ep < run.tp, f"torchtitan needs ep to be at least tp, {run.tp}"),
         (run.ep > 1 and not run.zero, "torchtitan's expert parallelism needs FSDP (zero 2 or 3)"),
         (
-            run.pp > 1 and shape.tied_embeddings and _can_build(shape),
+            run.pp > 1 and shape.tied_embeddings and can_build(shape),
             "torchtitan's models cannot tie their embeddings across a pipeline",
         ),
     )
@@ -100,7 +100,7 @@ def _shipped(shape: Shape) -> dict[str, Any] | None:
     return next((m for m in models if m["sizes"] == sizes and shape.gated), None)
 
 
-def _can_build(shape: Shape) -> bool:
+def can_build(shape: Shape) -> bool:
     """Whether torchtitan ships the model, or its Llama layers can be given the model's sizes."""
     extras = shape.is_moe or shape.qk_norm or shape.bias != "none" or shape.learned_positions
     return bool(_shipped(shape)) or (shape.gated and not extras and shape.q_width == shape.hidden)
@@ -118,7 +118,7 @@ def _recipe(run: TrainingRun, content: dict[str, Any]) -> str:
         **content,
         shape=run.shape,
         shipped=shipped,
-        resized=not shipped and _can_build(run.shape),
+        resized=not shipped and can_build(run.shape),
         cp=run.cp,
         literal=lambda value: json.dumps(value) if isinstance(value, str | list) else repr(value),
     )
@@ -127,7 +127,7 @@ def _recipe(run: TrainingRun, content: dict[str, Any]) -> str:
 def _notes(run: TrainingRun) -> tuple[str, ...]:
     return present(
         [
-            not _can_build(run.shape)
+            not can_build(run.shape)
             and f"torchtitan has no model of this kind: fill in build_model in {MODULE}.py.",
             "The recipe trains on C4 and reads its tokenizer from hf_assets_path. Set both, and "
             "your learning rate, in it.",

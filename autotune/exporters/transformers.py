@@ -24,7 +24,10 @@ def export(config: Mapping[str, Any]) -> Export:
     content = training_arguments(run)
     nested = {key: name for key, name in NESTED_FILES.items() if key in content}
     files = {FILE: json_text(content)} | {name: json_text(content[k]) for k, name in nested.items()}
-    options = {k: v if isinstance(v, str) else json.dumps(v) for k, v in content.items()}
+    # --fsdp takes no value, and a false setting must be spelt out.
+    options = {
+        k: json.dumps(v) if v is False or isinstance(v, dict) else v for k, v in content.items()
+    }
     return Export(
         content=content,
         files=files | adapter_files(run),
@@ -59,7 +62,9 @@ def training_arguments(run: TrainingRun) -> dict[str, Any]:
 
 
 def uses_deepspeed(run: TrainingRun) -> bool:
-    return run.framework == "deepspeed"
+    """A layout of a third framework goes to FSDP, unless only DeepSpeed has its sharding."""
+    beyond_fsdp = run.zero == 1 or run.offload == "optimizer" or run.tp > 1
+    return "deepspeed" in run.framework or (run.framework != "torch" and beyond_fsdp)
 
 
 def uses_fsdp(run: TrainingRun) -> bool:
@@ -77,10 +82,6 @@ def attention_implementation(run: TrainingRun) -> str:
 
 def _check(run: TrainingRun) -> None:
     refuse(
-        (
-            run.framework not in ("deepspeed", "torch"),
-            f"the Trainer runs DeepSpeed or native torch, and this layout is for {run.framework}",
-        ),
         (run.pp > 1, "the Trainer has no pipeline parallelism"),
         (run.cp > 1 or run.ep > 1, "TrainingArguments cannot turn on cp or ep"),
         (run.tp > 1 and not uses_deepspeed(run), "TrainingArguments turn on tp only in DeepSpeed"),

@@ -2,14 +2,16 @@
 
 spec: config, warmup and steps (those timed after it), and optionally deepspeed_config (a path),
 hf_config (a config.json's content) and seed. Rank 0 emits one event a step, and lastly the memory.
+
+`torchrun ... -m autotune.workloads.train CONFIG.json` runs it on its own, and prints the events.
 """
 
-import json
+import os
+import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
 from math import isfinite
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,12 +20,15 @@ import torch.distributed as dist
 from autotune.exporters import deepspeed
 from autotune.exporters.builtin import runs_on_deepspeed, runs_transformers, unsupported
 from autotune.exporters.run import TrainingRun
+from autotune.inputs.files import read_json
+from autotune.models.resolve import resolve_model
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.memory import PeakMemory
 from autotune.workloads.training.native import NativeTrainer
 from autotune.workloads.training.update import StepResult
 
 MAX_SKIPPED_STEPS = 40  # DeepSpeed halves its loss scale of 2**16 every other one
+SAMPLE_STEPS = 10
 
 
 class Trainer(Protocol):
@@ -31,21 +36,29 @@ class Trainer(Protocol):
 
 
 def preload(spec: dict[str, Any]) -> None:
-    """Imports what the ranks would each import later, for seconds."""
+    """Imports what this layout needs. CPU ranks inherit that from their parent."""
     job = TrainingRun.of(spec["config"])
-    modules = ["torch._dynamo"]
+    # Left to itself, DeepSpeed takes any GPU that it sees.
+    os.environ["DS_ACCELERATOR"] = job.device
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels on the Hub
+    import_module("torch._dynamo")
     if runs_on_deepspeed(job):
-        modules += ["autotune.workloads.training.deepspeed_engine", "torch._inductor.compile_fx"]
+        from autotune.workloads.training import deepspeed_engine
+
+        if job.on_cpu:
+            deepspeed_engine.prepare_for_cpu()
     if runs_transformers(job):
-        modules += ["autotune.workloads.training.hugging_face", "transformers.modeling_utils"]
-        modules += ["peft"] if job.lora_rank else []
-    for module in modules:
-        import_module(module)
+        from autotune.workloads.training import hugging_face
+
+        hugging_face.preload(job)
 
 
 def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
+    if (gpus := spec["config"]["gpus"]) != dist.get_world_size():
+        raise ValueError(f"This layout is for {gpus} ranks, not {dist.get_world_size()}.")
     if reason := unsupported(spec["config"]):
         raise ValueError(f"The built-in workload cannot run this layout: {reason}.")
+    preload(spec)
     job = TrainingRun.of(spec["config"])
     device = (
         torch.device("cpu") if job.on_cpu else torch.device("cuda", torch.cuda.current_device())
@@ -86,7 +99,7 @@ def build_trainer(grid: Grid, spec: dict[str, Any]) -> Trainer:
         from autotune.workloads.training import deepspeed_engine
 
         path = spec.get("deepspeed_config")
-        settings = json.loads(Path(path).read_text()) if path else deepspeed.settings(job)
+        settings = read_json(path) if path else deepspeed.settings(job)
         deepspeed_engine.start(grid)
         if not runs_transformers(job):
             return deepspeed_engine.own_model_trainer(grid, settings)
@@ -120,3 +133,28 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
         "grad_norm": result.grad_norm,
         "skipped": result.skipped,
     }
+
+
+def main(path: str) -> None:
+    config = read_json(path)
+    job = TrainingRun.of(config)
+    if not job.on_cpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo" if job.on_cpu else "cpu:gloo,cuda:nccl")
+    hf_config = resolve_model(config).hf_config if job.model_type else None
+    spec = {"config": config, "hf_config": hf_config, "warmup": 2, "steps": SAMPLE_STEPS}
+    run(spec, lambda event: print(_described(event, job), flush=True))
+    dist.destroy_process_group()
+
+
+def _described(event: dict[str, Any], job: TrainingRun) -> str:
+    if "step" not in event:
+        return f"peak memory {event['peak_memory_gib']:.2f} GiB"
+    if event["skipped"]:
+        return f"step {event['step']}: skipped, as fp16 overflowed"
+    rate = "warm-up" if event["warmup"] else f"{job.global_batch / event['seconds']:.1f} samples/s"
+    return f"step {event['step']}: loss {event['loss']:.4f}, {event['seconds']:.3f} s, {rate}"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 from autotune.training.job import job_config, resolve_job
 from autotune.training.layout import layout_from
 
@@ -6,3 +9,16 @@ def config_of(**values):
     """The flat config of one layout, as a search returns it."""
     job = resolve_job(values, detect=False)
     return job_config(job) | layout_from(values, job).settings()
+
+
+def hub_model(model_type="llama", **sizes):
+    """Writes a config.json in the working folder, and returns its name."""
+    config = {"model_type": model_type, "num_hidden_layers": 4, "hidden_size": 64}
+    config |= {"num_attention_heads": 8, "intermediate_size": 128, "vocab_size": 256}
+    Path("config.json").write_text(json.dumps(config | {"max_position_embeddings": 128} | sizes))
+    return "config.json"
+
+
+def write_files(export):
+    for name, text in export.files.items():
+        Path(name).write_text(text)

@@ -17,7 +17,7 @@ LAYOUTS = [
     ("qwen", {"tp": 2, "dp": 2, "zero": 2}),
     ("llama", {"tp": 2, "dp": 2, "zero": 3}),
     ("gpt", {"pp": 2, "recompute": "full"}),
-    ("llama", {"pp": 2, "stage_layers": [1, 3], "dp": 2, "zero": 1}),
+    ("deep-llama", {"pp": 2, "stage_layers": [1, 3], "dp": 2, "zero": 1}),
     ("gpt", {"pp": 2, "dp": 2, "zero": 1}),
     ("llama", {"pp": 2, "tp": 2}),
 ]

@@ -16,19 +16,19 @@ LAYOUTS = [
     ("gpt", {"tp": 2, **SP}),
     ("qwen", {"tp": 4}),
     ("qwen", {"tp": 2, "dp": 2, "zero": 3, "recompute": "selective", **SP}),
-    ("gpt", {"tp": 4, "tp_mode": "2d"}),
-    ("qwen", {"tp": 4, "tp_mode": "2d", "dp": 2, "zero": 3, "recompute": "full"}),
-    ("gpt", {"tp": 8, "tp_mode": "2.5d", "tp_depth": 2, "micro_batch": 4}),
-    ("gpt", {"tp": 8, "tp_mode": "3d", "micro_batch": 4}),
+    ("gpt", {"tp": 4, "tp_mode": "2d", "recompute": "full"}),
+    ("qwen", {"tp": 4, "tp_mode": "2d", "dp": 2, "zero": 3, "micro_batch": 4}),
+    ("gpt", {"tp": 8, "tp_mode": "2.5d", "tp_depth": 2, "micro_batch": 8}),
+    ("gpt", {"tp": 8, "tp_mode": "3d", "micro_batch": 8}),
     ("qwen", {"tp": 8, "tp_mode": "3d", "micro_batch": 8}),
-    ("gpt", {"tp": 4, "tp_mode": "2d", "pp": 2}),
+    ("gpt", {"tp": 4, "tp_mode": "2d", "pp": 2, "micro_batch": 4}),
     ("gpt", {"pp": 2}),
-    ("llama", {"pp": 2, "stage_layers": [3, 1], "dp": 2}),
-    ("gpt", {"pp": 3, "micro_batch": 4}),
-    ("gpt", {"pp": 2, "virtual_stages": 2, "recompute": "full"}),
+    ("deep-llama", {"pp": 2, "stage_layers": [3, 1], "dp": 2}),
+    ("deep-gpt", {"pp": 3, "micro_batch": 4}),
+    ("deep-gpt", {"pp": 2, "virtual_stages": 2, "recompute": "full"}),
     ("gpt", {"pp": 2, "dp": 2, "zero": 3, "offload": "full"}),
-    ("gpt", {"pp": 2, "virtual_stages": 2, "tp": 2, "dp": 2, "zero": 2, **SP}),
-    ("llama", {"cp": 2, "zero": 3}),
+    ("deep-gpt", {"pp": 2, "virtual_stages": 2, "tp": 2, "dp": 2, "zero": 2, **SP}),
+    ("llama", {"cp": 2, "zero": 3, "recompute": "selective"}),
     ("qwen", {"cp": 4, "zero": 2}),
     ("gpt", {"cp": 2, "tp": 2, "pp": 2, **SP}),
     ("mixtral", {"dp": 2, "ep": 2}),
@@ -56,21 +56,30 @@ def test_interleaved_pipeline_splits_layers_unevenly(train):
 
 
 @pytest.mark.parametrize(
-    ("shape", "layout"),
+    ("shape", "precision", "layout"),
     [
-        (GPT, {"precision": "bf16", "dp": 2}),
-        (MIXTRAL, {"precision": "bf16", "dp": 2, "ep": 2, "zero": 3}),
-        (LLAMA, {"precision": "bf16", "tp": 2, "pp": 2, **SP}),
-        (LLAMA, {"precision": "fp16", "pp": 2, "zero": 2}),
+        (GPT, "bf16", {"dp": 2}),
+        (MIXTRAL, "bf16", {"dp": 2, "ep": 2, "zero": 3}),
+        (LLAMA, "bf16", {"tp": 2, "pp": 2, **SP}),
+        (LLAMA, "fp16", {"pp": 2, "zero": 2}),
     ],
     ids=["ddp", "experts", "pipeline", "fp16"],
 )
-def test_mixed_precision_follows_fp32_closely(train, shape, layout):
-    precision = {"precision": layout.pop("precision")}
-
-    events = train(cpu_config(shape, **layout) | precision)
+def test_mixed_precision_follows_fp32_closely(train, shape, precision, layout):
+    events = train(cpu_config(shape, **layout) | {"precision": precision})
 
     assert_same_training(events, train(cpu_config(shape)), tolerance=1e-3)
+
+
+def test_steps_that_overflow_are_marked_and_made_up_for(train, probe):
+    config = cpu_config(GPT) | {"precision": "fp16"}
+
+    events = probe("with_too_large_a_loss_scale", config)["events"]
+
+    assert events[0]["skipped"]
+    kept = [event for event in events if not event.get("skipped")]
+    assert [event.get("warmup") for event in kept] == [True, False, False, None]
+    assert_same_training(kept, train(cpu_config(GPT)), tolerance=1e-3)
 
 
 def test_events_mark_the_warm_up_and_end_with_the_memory(train):

@@ -36,6 +36,8 @@ class Attention(nn.Module):
         if shape.qk_norm:
             self.q_norm = Norm(grid, f"{name}.q_norm", per_head=True)
             self.k_norm = Norm(grid, f"{name}.k_norm", per_head=True)
+        for chunk in grid.context_chunks if grid.cp.size > 1 else ():
+            _lower_right(len(chunk), chunk.stop)  # which cannot be made while recomputing
 
     def forward(self, x: Tensor) -> Tensor:
         grid = self.grid
@@ -45,6 +47,7 @@ class Attention(nn.Module):
         q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         if not grid.shape.learned_positions:
             q, k = rotate(q, *_rotary(grid)), rotate(k, *_rotary(grid))
+            v = v.contiguous()  # as a view, it would keep the unrotated queries and keys alive
         # Megatron's selective recomputation. Native torch's is in the block.
         if grid.run.recompute == "selective" and grid.run.framework != "torch":
             mixed = checkpoint(self._mix, q, k, v, use_reentrant=False, preserve_rng_state=False)
@@ -87,18 +90,21 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
     """The queries are the last of the keys' tokens."""
     queries, keys, group = q.shape[TOKENS], k.shape[TOKENS], q.shape[1] // k.shape[1]
     eager, windowed = grid.run.attention == "eager", 0 < grid.shape.sliding_window < keys
-    plain = not eager and not windowed and queries == keys
     # Of CUDA's fused kernels, only FlashAttention takes groups, and only in 16 bits from Ampere on.
-    if group > 1 and not (plain and (not q.is_cuda or _has_flash(q.dtype))):
+    if group > 1 and (eager or windowed or (q.is_cuda and not _has_flash(q.dtype))):
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
-    if plain:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
     if eager:
         scores = (q * q.shape[-1] ** -0.5) @ k.mT + _mask(grid, queries, keys)
         return scores.softmax(-1) @ v
-    fused = q.is_cuda and not windowed
-    mask = causal_lower_right(queries, keys) if fused else _mask(grid, queries, keys)
-    return F.scaled_dot_product_attention(q, k, v, mask)
+    if windowed:
+        return F.scaled_dot_product_attention(q, k, v, _mask(grid, queries, keys))
+    mask = _lower_right(queries, keys) if queries < keys else None
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1
+    )
+
+
+_lower_right = cache(causal_lower_right)
 
 
 @cache

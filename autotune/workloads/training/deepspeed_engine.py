@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,14 @@ from autotune.workloads.training.update import StepResult, make_optimizer
 Settings = dict[str, Any]
 
 
-def start(grid: Grid) -> None:
-    # On CPU, joining would first compile a shared-memory all-reduce, for minutes.
+def prepare_for_cpu() -> None:
+    # Joining would first compile a shared-memory all-reduce, for minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # The engine imports this later, and its torch.compile takes half a second.
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+def start(grid: Grid) -> None:
     deepspeed.init_distributed()
     if compiles_cpu_adam(grid.run):
         _build_cpu_adam()

@@ -4,13 +4,20 @@ Only classes that ship in transformers are built, so no remote code can run.
 """
 
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+)
 
 from autotune.exporters.adapters import architecture, lora_settings, quantization_settings
 from autotune.exporters.run import TrainingRun
@@ -22,6 +29,12 @@ from autotune.workloads.training.weights import random_values
 
 # The stored weights are not read, so their quantisation and type do not apply.
 _DROPPED = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
+
+
+def preload(run: TrainingRun) -> None:
+    MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[architecture(run)]]  # imports the model's module
+    if run.lora_rank:
+        import_module("peft")
 
 
 def model_config(run: TrainingRun, config_json: Mapping[str, Any] | None) -> Any:
@@ -95,6 +108,7 @@ def _swap_in_quantised_layers(model: Any, run: TrainingRun) -> None:
 
 
 def initial_values(name: str, size: torch.Size, grid: Grid) -> Tensor:
+    name = name.removeprefix("base_model.model.").replace(".base_layer", "")  # peft's additions
     values = random_values(name, size, grid.device, grid.seed)
     if "lora_B" in name:
         return values.zero_()
@@ -133,7 +147,7 @@ class TransformersTrainer:
             self._shard_layers(model)
         fill(model, "", grid, grid.device)
         if run.zero:
-            replicas.shard(model, grid, grid.replicas, is_root=True)
+            replicas.shard(model, grid, grid.replicas, is_root=True, reduce_dtype=grid.dtype)
         copies = 1 if run.zero else grid.replicas.size
         trained = [Trained(p, copies) for p in model.parameters() if p.requires_grad]
         self.updater = Updater(grid, trained)
@@ -145,13 +159,15 @@ class TransformersTrainer:
 
     def _shard_layers(self, model: Any) -> None:
         grid = self.grid
-        for name, layer in list(model.named_modules()):
-            if type(layer).__name__ in model._no_split_modules:
-                fill(layer, name, grid, grid.device)
-                if grid.run.recompute == "full":
-                    layer = checkpoint_wrapper(layer)
-                    model.set_submodule(name, layer)
-                replicas.shard(layer, grid, grid.replicas)
+        own_table = None if grid.shape.tied_embeddings else model.get_input_embeddings()
+        for name, unit in list(model.named_modules()):
+            is_layer = type(unit).__name__ in model._no_split_modules
+            if is_layer or unit is own_table:
+                fill(unit, name, grid, grid.device)
+                if is_layer and grid.run.recompute == "full":
+                    unit = checkpoint_wrapper(unit, preserve_rng_state=False)
+                    model.set_submodule(name, unit)
+                replicas.shard(unit, grid, grid.replicas, reduce_dtype=grid.dtype)
 
     def _loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         grid = self.grid

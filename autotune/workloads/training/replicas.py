@@ -17,7 +17,14 @@ from autotune.workloads.training.grid import Grid
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]  # of (model, inputs, targets)
 
 
-def shard(module: nn.Module, grid: Grid, axis: Axis, *, is_root: bool = False) -> None:
+def shard(
+    module: nn.Module,
+    grid: Grid,
+    axis: Axis,
+    *,
+    is_root: bool = False,
+    reduce_dtype: torch.dtype = torch.float32,
+) -> None:
     """Makes `module` one unit of FSDP. The root's own parameters are needed again at once."""
     run = grid.run
     options: dict[str, Any] = {}
@@ -27,7 +34,7 @@ def shard(module: nn.Module, grid: Grid, axis: Axis, *, is_root: bool = False) -
         module,
         mesh=DeviceMesh.from_group(axis.group, run.device),
         reshard_after_forward=run.zero == 3 and not is_root,
-        mp_policy=MixedPrecisionPolicy(param_dtype=grid.dtype, reduce_dtype=torch.float32),
+        mp_policy=MixedPrecisionPolicy(param_dtype=grid.dtype, reduce_dtype=reduce_dtype),
         **options,
     )
 

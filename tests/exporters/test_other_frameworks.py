@@ -1,0 +1,80 @@
+"""These frameworks cannot be installed beside our torch, so their settings are held to values."""
+
+import sys
+from types import SimpleNamespace
+
+from autotune.exporters.targets import export_for
+from autotune.models.shape import Shape
+from tests.exporters.configs import config_of
+
+
+def gpt(framework, **layout):
+    return config_of(model="gpt-4b", gpus=8, framework=framework, **layout)
+
+
+def test_torchtitan_counts_its_batches_in_tokens_and_names_each_stage():
+    layout = {"pp": 2, "virtual_stages": 2, "tp": 2, "zero": 2, "micro_batch": 2}
+    job = {"model": "llama-3-8b", "gpus": 16, "seq_len": 4096, "global_batch": 64}
+
+    export = export_for(config_of(**job, **layout, framework="torch"))
+
+    parallelism, training = export.content["parallelism"], export.content["training"]
+    assert training["num_tokens_per_microbatch_per_dp_rank"] == 8192
+    assert training["num_tokens_per_train_step"] == 64 * 4096
+    assert parallelism["data_parallel_shard_degree"] == 4
+    assert parallelism["fsdp_reshard_after_forward"] == "never"
+    assert parallelism["pipeline_parallel_schedule"] == "Interleaved1F1B"
+    assert parallelism["num_pp_microbatches"] == 8
+    parts = parallelism["pipeline_parallel_module_fqns_per_model_part"]
+    assert [len(part) for part in parts] == [9, 8, 8, 10]
+    assert (parts[0][0], parts[1][0], parts[3][-1]) == ("tok_embeddings", "layers.8", "lm_head")
+    assert 'build_model_config("8B"' in export.files["torchtitan_recipe.py"]
+    assert export.at("out").env["PYTHONPATH"] == "out"
+
+
+def test_torchtitan_says_when_it_has_no_such_model():
+    assert "no model of this kind" in export_for(gpt("torch", zero=3), "torchtitan").notes[0]
+
+
+def test_colossalai_pipeline_takes_the_whole_replica_batch_at_once():
+    layout = {"tp": 2, "pp": 2, "virtual_stages": 2, "zero": 1, "micro_batch": 4}
+
+    content = export_for(gpt("colossalai", **layout, sequence_parallel=True)).content
+
+    assert content["plugin"] == "HybridParallelPlugin"
+    assert (content["batch_size"], content["gradient_accumulation"]) == (64, 1)
+    expected = {"num_microbatches": 16, "pp_style": "interleaved", "num_model_chunks": 2}
+    assert (expected | {"sequence_parallelism_mode": "split_gather"}).items() <= content[
+        "arguments"
+    ].items()
+
+
+def test_colossalai_zero_3_is_gemini():
+    content = export_for(gpt("colossalai", zero=3, offload="optimizer")).content
+
+    arguments = content["arguments"]
+    assert content["plugin"] == "GeminiPlugin"
+    assert (arguments["offload_optim_frac"], arguments["offload_param_frac"]) == (1, 0)
+    assert arguments["enable_gradient_accumulation"]
+
+
+def test_colossalai_legacy_config_runs_as_python(monkeypatch):
+    amp = SimpleNamespace(AMP_TYPE=SimpleNamespace(NAIVE="naive"))
+    monkeypatch.setitem(sys.modules, "colossalai.legacy.amp", amp)
+    export = export_for(gpt("colossalai", tp=8, tp_mode="2.5d", tp_depth=2, micro_batch=8))
+
+    names = {}
+    exec(export.files["colossalai_config.py"], names)
+
+    assert {key: names[key] for key in export.content} == export.content
+    assert names["parallel"] == {"pipeline": 1, "tensor": {"size": 8, "mode": "2.5d", "depth": 2}}
+    assert (names["BATCH_SIZE"], names["gradient_accumulation"]) == (8, 16)
+    assert any("trains in fp16" in note for note in export.notes)
+
+
+def test_patrickstar_chunk_holds_the_largest_module():
+    config = gpt("patrickstar", zero=3, offload="full", micro_batch=16)
+
+    chunk = export_for(config).content["default_chunk_size"]
+
+    assert 1 <= chunk / Shape.of(config).embedding_parameters < 2
