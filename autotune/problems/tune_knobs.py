@@ -77,6 +77,8 @@ def require_placeholder_names(knobs: Iterable[str]) -> None:
 
 
 def _knob(name: str, description: Any) -> Knob:
+    if description is None:
+        raise InvalidInput(f"The knob {name} has no values.")
     if not isinstance(description, Mapping):
         description = {"values": description}
     reject_unknown(description, ("values", "env", "flag", *_RANGE_KEYS), f"key of the knob {name}")

@@ -234,3 +234,17 @@ def test_regression_is_told_from_noise(now, least, most):
         return change(stored, fresh, sign=1).is_regression(0.1)
 
     assert least <= statistics.fmean(map(regressed, range(200))) <= most
+
+
+def test_setting_that_fails_its_warm_up_is_still_reported():
+    def measure(proposal):
+        count = proposal.settings["threads"]
+        return Outcome(status=Status.FAILED, reason="crashed") if count == 1 else PEAKED[count]
+
+    assert verdicts(run_race(race_of(PEAKED), measure)[0])[1] == "failed"
+
+
+def test_fewest_threads_mostly_win_where_nothing_differs_at_all():
+    winners = [winner(replay(dict.fromkeys((1, 2, 4), 100), seed, 0.03)[0]) for seed in range(20)]
+
+    assert winners.count(1) >= 18

@@ -12,6 +12,7 @@ from autotune.tuning.racing.result import Group, Result, Standing, Verdict, resu
 
 BUSY_CORES, BUSY_SHARE = 0.15, 0.05  # others' load that is worth a warning: both must be passed
 LEAST_WATCHED_SECONDS = 0.5  # the system counts CPU time too coarsely for less
+WIDEST_NO_DIFFERENCE = 0.2  # a race that cannot rule this much out has shown no such thing
 MOST_ALTERNATIVES = 5
 
 
@@ -75,14 +76,33 @@ def group_evidence(telling: Telling, group: Group) -> dict[str, Any]:
         and (telling.default_competes or not telling.race.is_default(standing.settings))
     ]
     ties = [standing for standing in rivals if standing.verdict == Verdict.TIE]
-    all_tied = bool(ties) and len(ties) == len(rivals)
+    spread = _spread_if_all_tie(telling.race, group.winner, rivals)
     return {
         "figures": _figures(telling, group.winner),
         "ties": [standing.settings for standing in ties],
-        "no_difference": all_tied and all(standing.most_apart is not None for standing in ties),
+        "no_difference": spread is not None,
         "gain_over_default": None if group.gain is None else asdict(group.gain),
-        "why": [*_on_ties(telling, group, ties, all_tied), *_on_gain(telling, group)],
+        "why": [*_on_ties(telling, group, ties, spread), *_on_gain(telling, group)],
     }
+
+
+def _spread_if_all_tie(race: Race, winner: Standing, rivals: Sequence[Standing]) -> float | None:
+    """The most by which the settings could differ, if that is little and none is known to.
+
+    Those that must prove themselves are left out: a bad wait policy says nothing about threads.
+    """
+    rivals = [
+        s for s in rivals if race.must_prove(winner.settings) or not race.must_prove(s.settings)
+    ]
+    if not rivals or any(standing.verdict != Verdict.TIE for standing in rivals):
+        return None
+    spread = _spread([winner, *rivals])
+    return spread if spread is not None and spread <= WIDEST_NO_DIFFERENCE else None
+
+
+def _spread(standings: Sequence[Standing]) -> float | None:
+    bounds = [standing.most_apart for standing in standings if standing.most_apart is not None]
+    return max(bounds) if len(bounds) == len(standings) else None
 
 
 def _figures(telling: Telling, standing: Standing) -> dict[str, Any]:
@@ -116,33 +136,30 @@ def _why_not(race: Race, standing: Standing, winner: Standing) -> str:
     return f"worse by {by}" + (" in its one run" if standing.verdict == Verdict.SAMPLED else "")
 
 
-def _on_ties(telling: Telling, group: Group, ties: Sequence[Standing], all_tied: bool) -> list[str]:
+def _on_ties(
+    telling: Telling, group: Group, ties: Sequence[Standing], all_within: float | None
+) -> list[str]:
     race, winner = telling.race, group.winner
     if not ties:
         beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
         return ["No other setting ties with it."] if beaten else []
-    bounds = [standing.most_apart for standing in (winner, *ties)]
-    if None in bounds:
+    spread = _spread([winner, *ties]) if all_within is None else all_within
+    if spread is None:
         return ["No setting was repeated, so none can be told apart. Allow more runs."]
-    widest = max(bound or 0 for bound in bounds)
-    within = _percent(max(widest, race.tolerance))
-    if all_tied:
-        sentences = [
-            f"{telling.knobs} make no difference here: all are within {within} of the best."
-        ]
-        if widest > 2 * race.tolerance:
-            sentences = [
-                f"{telling.knobs} make no difference here that these runs can show; "
-                f"one of up to {within} is possible."
-            ]
-    else:
+    within = _percent(max(spread, race.tolerance))
+    if all_within is None:
         names = "; ".join(telling.name(standing.settings) for standing in ties[:3])
         more = f" and {len(ties) - 3} more" if len(ties) > 3 else ""
         sentences = [f"Tied with it, within {within}: {names}{more}."]
-    if any(s.equal and race.cost(s.settings) > race.cost(winner.settings) for s in ties):
-        sentences.append("Of the settings shown to be equal, it has the fewest threads.")
-    if any(race.sign * ((s.median or 0) - (winner.median or 0)) > 0 and not s.equal for s in ties):
-        sentences.append("A tie has the better median, which noise can explain.")
+    else:
+        sentences = [
+            f"{telling.knobs} make no difference here: all are within {within} of the best."
+        ]
+    costs = [race.cost(s.settings) for s in ties if not race.must_prove(s.settings)]
+    if costs and race.cost(winner.settings) < min(costs):
+        sentences.append("Of the tied settings, it has the fewest threads.")
+    elif any(race.sign * ((s.median or 0) - (winner.median or 0)) > 0 for s in ties):
+        sentences.append("A tie has the better median, but not by enough to count.")
     return sentences
 
 

@@ -58,11 +58,12 @@ class Contest:
     @cached_property
     def slower(self) -> list[Entrant]:
         """Those shown to be behind the leader, and not shown to be equal to it."""
-        if not self._any_difference():
+        if not self._any_difference:
             return []
         shown = self.behind > self.standings.margin(SLOWER_CONFIDENCE) * self.errors
         return self._those(shown & (self.most_apart > self.race.tolerance))
 
+    @cached_property
     def _any_difference(self) -> bool:
         """An F test of all against all, without which some of many equals would look slower."""
         estimates, places = self.standings.estimates, self.standings.places(self.entrants)
@@ -77,10 +78,15 @@ class Contest:
 
     @cached_property
     def winner(self) -> Entrant:
+        """The cheapest of the equal ones. Where nothing differs at all, the leader is only the
+        luckiest, so it is enough to be near it.
+        """
+
         def preference(entrant: Entrant) -> tuple[bool, float]:
             return self.race.must_prove(entrant.settings), self.race.cost(entrant.settings)
 
-        return min(self.equal, key=preference)
+        near = self._those(self.behind <= 2 * self.race.tolerance)
+        return min(self.equal if self._any_difference else near, key=preference)
 
     @cached_property
     def hopes(self) -> Floats:

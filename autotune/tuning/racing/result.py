@@ -76,7 +76,9 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
     picks = {name: c.winner for name, c in group_contests(Standings(race, raced)).items()}
     fresh = entrants_of(runs[len(raced) :])
     groups, winners = {}, {}
-    every = {e: _unplaced(standings, e) for e in standings.entrants.values() if e.started}
+    every = {
+        e: _unplaced(standings, e) for e in standings.entrants.values() if e.started or e.failed
+    }
     for name, contest in group_contests(standings).items():
         pick = standings.of(picks[name].settings) if name in picks else contest.winner
         overturned = pick in contest.slower or pick not in contest.entrants
@@ -119,7 +121,7 @@ def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
 
 def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
     """For a setting that is in no contest."""
-    settings, runs = entrant.settings, entrant.started
+    settings, runs = entrant.settings, entrant.started or 1  # it may have failed its warm-up
     if entrant.failed:
         failure = entrant.failures[-1]
         return Standing(

@@ -5,9 +5,9 @@ from autotune.tuning.racing.standings import Entrant, Standings
 
 LEAST_RUNS = 2  # nobody is dropped on one run
 LEADER_RUNS = 4
-ENOUGH_HOPE = 0.0015  # an entrant expected to gain less than this over the leader is not rerun
-HOPE_SHARE = 0.4  # nor is one, this round, whose hope is less than this share of the greatest
-WIDEST_TIE = 0.14  # a tie that could hide a loss this large is not worth reporting
+ENOUGH_HOPE = 0.001  # an entrant expected to gain less than this over the leader is not rerun
+HOPE_SHARE = 0.2  # nor is one, this round, whose hope is less than this share of the greatest
+WIDEST_TIE = 0.17  # a tie that could hide a loss this large is not worth reporting
 
 
 def worth_repeating(standings: Standings) -> list[Entrant]:
