@@ -17,13 +17,12 @@ from typing import Any
 
 import optuna
 import psutil
-from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.inputs.files import read_json, write_text
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.parameters import distributions, parameters
+from autotune.tuning.parameters import as_before, distributions, parameters
 from autotune.tuning.problem import Problem, Proposal, Run, Stop, settings_key
 from autotune.tuning.pruner import CannotWinPruner
 from autotune.tuning.sampler import Sampler
@@ -75,7 +74,7 @@ class Ledger:
             proposal = choose(self._runs(trials), _still_owed(trials))
             if isinstance(proposal, Stop):
                 return proposal
-            known = self._distributions_for(trials)
+            known = as_before(self._distributions, trials)
             self._sampler.chosen = parameters(proposal.settings, known)
             trial = self._study.ask({name: known[name] for name in self._sampler.chosen})
             attributes = {
@@ -160,18 +159,6 @@ class Ledger:
         aside = self._study.user_attrs.get("set_aside", ())
         runs = (self._finished.get(t.number) or run_from(t) for t in trials)
         return [run for run in runs if run is not None and run.number not in aside]
-
-    def _distributions_for(self, trials: list[FrozenTrial]) -> dict[str, Any]:
-        # Optuna refuses a parameter whose choices or kind differ from an earlier trial's.
-        known = dict(self._distributions)
-        for name, now in self._distributions.items():
-            before = next((t.distributions[name] for t in trials if name in t.distributions), now)
-            same_scale = getattr(before, "log", None) == getattr(now, "log", None)
-            if isinstance(now, CategoricalDistribution) or not (
-                type(before) is type(now) and same_scale
-            ):
-                known[name] = before
-        return known
 
     def _close(self, number: int, attributes: dict[str, Any]) -> None:
         status = attributes["status"]

@@ -4,19 +4,18 @@ import json
 import logging
 import os
 import re
-import threading
 import time
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 from filelock import FileLock
+from optuna import Study
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, writing
@@ -26,14 +25,6 @@ _T = TypeVar("_T")
 STUDIES_FOLDER = Path("studies")
 JOURNAL_SUFFIX = ".journal"
 OUTAGE_PATIENCE_SECONDS = 600.0
-# libpq's settings. Without them a cut cable, unlike a stopped server, goes unnoticed for hours.
-_GIVE_UP_ON_SILENCE = {
-    "connect_timeout": 10,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 30_000,
-}
 _URL_PASSWORD = re.compile(r"(?<=://)([^:/@]*):(.*)(?=@)")
 _QUERY_PASSWORD = re.compile(r"(?<=[?&])(?:ssl)?(?:password|passwd|pwd)=([^&]*)&?", re.IGNORECASE)
 
@@ -49,6 +40,13 @@ def without_password(address: str) -> str:
     return _URL_PASSWORD.sub(r"\1", _QUERY_PASSWORD.sub("", address).rstrip("?&"))
 
 
+def passwords_in(url: str) -> list[str]:
+    passwords = [match[2] for match in _URL_PASSWORD.finditer(_QUERY_PASSWORD.sub("", url))]
+    if any("@" in password for password in passwords):
+        raise InvalidInput(f"The password for {without_password(url)} holds an @. Write it as %40.")
+    return passwords + _QUERY_PASSWORD.findall(url)
+
+
 class Storage(ABC):
     address: str  # free of passwords
     optuna: BaseStorage
@@ -61,9 +59,9 @@ class Storage(ABC):
     def lock(self) -> AbstractContextManager[Any]:
         """Excludes every other thread and tuner. The lock of one that dies is released."""
 
-    def many_writes(self) -> AbstractContextManager[Any]:
-        """Makes a burst of writes cheaper. No other thread may use the storage meanwhile."""
-        return nullcontext()
+    @abstractmethod
+    def add_trials(self, study: Study, trials: Sequence[FrozenTrial]) -> None:
+        """`study.add_trials`, but fast. Call it under the lock, while no other thread writes."""
 
     def flush(self) -> None:  # noqa: B027 - a database has already committed
         """Makes what has been written survive a power cut."""
@@ -95,7 +93,11 @@ def open_storage(address: AnyPath, *, create: bool) -> Storage:
     if not isinstance(address, str | os.PathLike):
         raise InvalidInput(f"storage must be a file or a database URL, not {address!r:.60}.")
     text = os.fspath(address)
-    return _Database(text, create) if "://" in text else _Journal(text, create)
+    if "://" not in text:
+        return _Journal(text, create)
+    from autotune.tuning.database import Database  # SQLAlchemy takes a quarter of a second
+
+    return Database(text, create)
 
 
 def journals() -> list[Path]:
@@ -103,7 +105,7 @@ def journals() -> list[Path]:
     return sorted(STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX), key=lambda path: path.stat().st_mtime)
 
 
-def _file_lock(path: Path, purpose: str) -> FileLock:
+def file_lock(path: Path, purpose: str) -> FileLock:
     # Not `NAME.lock`, which is the name of Optuna's own lock on a journal.
     return FileLock(path.with_name(f".{path.name}.{purpose}"))
 
@@ -117,7 +119,7 @@ class _JournalBackend(JournalFileBackend):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._path = path
-        self.write_lock = _file_lock(path, "write")
+        self.write_lock = file_lock(path, "write")
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs)
@@ -135,7 +137,7 @@ class _Journal(Storage):
         self._path = Path(address).expanduser().absolute()
         self.address = str(self._path)
         self.folder = self._path.parent
-        self._lock = _file_lock(self._path, "claim")
+        self._lock = file_lock(self._path, "claim")
         if create:
             with writing(address) as path:
                 path.open("ab").close()
@@ -155,89 +157,10 @@ class _Journal(Storage):
     def lock(self) -> AbstractContextManager[Any]:
         return self._lock.acquire(poll_interval=0.005)
 
-    def many_writes(self) -> AbstractContextManager[Any]:
-        return self._backend.write_lock
+    def add_trials(self, study: Study, trials: Sequence[FrozenTrial]) -> None:
+        with self._backend.write_lock:
+            study.add_trials(trials)
 
     def flush(self) -> None:
         with self._path.open("ab") as file:
             os.fsync(file.fileno())
-
-
-class _Database(Storage):
-    _LOCK_KEY = zlib.crc32(b"parallel-autotune")
-
-    def __init__(self, url: str, create: bool) -> None:
-        import sqlalchemy  # a quarter of a second, which a journal need not pay
-        from optuna.storages import RDBStorage
-
-        self.address = without_password(url)
-        self.folder = STUDIES_FOLDER.absolute()
-        self._thread_lock = threading.Lock()
-        secrets = [match[2] for match in _URL_PASSWORD.finditer(_QUERY_PASSWORD.sub("", url))]
-        if any("@" in secret for secret in secrets):
-            raise InvalidInput(f"The password for {self.address} holds an @. Write it as %40.")
-        secrets += _QUERY_PASSWORD.findall(url)
-        url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
-        options: dict[str, Any] = {"pool_pre_ping": True}
-        if url.startswith("postgresql"):
-            options["connect_args"] = _GIVE_UP_ON_SILENCE
-        try:
-            self._engine = sqlalchemy.create_engine(url, **options)
-            self._dialect = self._engine.dialect.name
-            self.can_be_unreachable = self._dialect != "sqlite"
-            if self._dialect == "sqlite":
-                self._prepare_file(create)
-            with self.lock():  # two tuners that create the tables at once would collide
-                self.optuna = RDBStorage(url, engine_kwargs=options)
-        except InvalidInput:
-            raise
-        except ImportError as error:
-            remedy = "the `postgresql` extra" if url.startswith("postgresql") else error.name
-            raise InvalidInput(f"{self.address} needs a driver. Install {remedy}.") from None
-        except (sqlalchemy.exc.SQLAlchemyError, ValueError, RuntimeError) as error:
-            cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
-            for secret in filter(None, secrets + [unquote(secret) for secret in secrets]):
-                cause = cause.replace(secret, "***")
-            raise InvalidInput(f"Cannot open {self.address}: {cause}") from None
-
-    def _prepare_file(self, create: bool) -> None:
-        name = self._engine.url.database
-        if name in (None, "", ":memory:"):
-            raise InvalidInput("A SQLite storage needs a file, as in sqlite:///studies/all.db.")
-        if not create and not os.path.exists(name):
-            raise InvalidInput(f"Cannot read {name}: there is no such file.")
-        with writing(name) as path:
-            self.folder = path.absolute().parent
-            self._file = path.absolute()
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        if self._dialect == "sqlite":
-            with _file_lock(self._file, "claim"):
-                yield
-            return
-        take, release = {
-            "postgresql": ("pg_advisory_lock({})", "pg_advisory_unlock({})"),
-        }.get(self._dialect, ("GET_LOCK('{}', 86400)", "RELEASE_LOCK('{}')"))  # MySQL, MariaDB
-        with self._thread_lock, self._engine.connect() as connection:
-            connection.exec_driver_sql(f"SELECT {take.format(self._LOCK_KEY)}")
-            try:
-                yield
-            finally:
-                try:
-                    connection.exec_driver_sql(f"SELECT {release.format(self._LOCK_KEY)}")
-                except Exception as error:  # a lost connection has released it already
-                    if not self.is_outage(error):
-                        raise
-
-    def is_outage(self, error: Exception) -> bool:
-        from sqlalchemy.exc import InterfaceError, OperationalError
-
-        # Optuna wraps a failed commit in an error of its own.
-        outage = self.can_be_unreachable and any(
-            isinstance(found, OperationalError | InterfaceError)
-            for found in (error, error.__cause__)
-        )
-        if outage:
-            self.last_outage_at = time.monotonic()
-        return outage

@@ -19,8 +19,8 @@ from autotune.inputs.files import AnyPath
 from autotune.inputs.values import nearest
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.environment import fingerprint
-from autotune.tuning.parameters import distributions, parameters
-from autotune.tuning.problem import Candidate, Problem, Run
+from autotune.tuning.parameters import as_before, distributions, parameters
+from autotune.tuning.problem import Candidate, Problem, Run, settings_key
 from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage, open_storage
 
 FORMAT_VERSION = 1
@@ -121,14 +121,18 @@ def open_measured(place: Place, problem: Problem) -> optuna.Study:
         if study is not None and study.user_attrs["basis"] == "predicted":
             _require_same(study, problem)
             if place.predictions.load() is None:
-                optuna.copy_study(
-                    from_study_name=place.name,
-                    from_storage=place.storage.optuna,
-                    to_storage=place.storage.optuna,
-                    to_study_name=place.predictions.name,
-                )
+                _copy(study, place.predictions)
             optuna.delete_study(study_name=place.name, storage=place.storage.optuna)
         return _open(place, problem, "measured")
+
+
+def _copy(study: optuna.Study, place: Place) -> None:
+    copy = _create(place, study.direction.name.lower(), study.user_attrs["metric"], "predicted")
+    for key, value in sorted(
+        study.user_attrs.items(), key=lambda item: item[0] == "format_version"
+    ):
+        copy.set_user_attr(key, value)
+    place.storage.add_trials(copy, study.get_trials(deepcopy=False))
 
 
 def store_predictions(place: Place, problem: Problem, candidates: Sequence[Candidate]) -> Place:
@@ -138,10 +142,11 @@ def store_predictions(place: Place, problem: Problem, candidates: Sequence[Candi
         if study is not None and study.user_attrs["basis"] == "measured":
             place = place.predictions
         study = _open(place, problem, "predicted")
-        if not study.get_trials(deepcopy=False):
-            known = distributions(problem.dimensions)
-            with place.storage.many_writes():
-                study.add_trials(_predicted_trial(candidate, known) for candidate in candidates)
+        stored = study.get_trials(deepcopy=False)
+        held = {settings_key(trial.user_attrs["settings"]) for trial in stored}
+        known = as_before(distributions(problem.dimensions), stored)
+        lacking = (each for each in candidates if settings_key(each.settings) not in held)
+        place.storage.add_trials(study, [_predicted_trial(each, known) for each in lacking])
     return place
 
 
@@ -170,14 +175,7 @@ def _open(place: Place, problem: Problem, basis: str) -> optuna.Study:
     if (study := place.load()) is not None:
         _require_same(study, problem)
         return study
-    study = optuna.create_study(
-        study_name=place.name,
-        storage=place.storage.optuna,
-        direction=problem.direction,
-        load_if_exists=True,
-    )
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-        study.set_metric_names([f"{problem.metric} ({basis})"])
+    study = _create(place, problem.direction, problem.metric, basis)
     description = {
         "kind": problem.kind,
         "basis": basis,
@@ -189,6 +187,18 @@ def _open(place: Place, problem: Problem, basis: str) -> optuna.Study:
     }
     for key, value in description.items():
         study.set_user_attr(key, value)
+    return study
+
+
+def _create(place: Place, direction: str, metric: str, basis: str) -> optuna.Study:
+    study = optuna.create_study(
+        study_name=place.name,
+        storage=place.storage.optuna,
+        direction=direction,
+        load_if_exists=True,
+    )
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        study.set_metric_names([f"{metric} ({basis})"])
     return study
 
 

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import optuna
 import pytest
@@ -9,6 +10,9 @@ from optuna.trial import TrialState
 import autotune
 from autotune.api.running import Interrupted, run_options, store_predicted
 from autotune.trials.outcome import Outcome, Status
+from autotune.tuning import ledger, studies
+from autotune.tuning.guided import GuidedSampler
+from autotune.tuning.problem import Proposal
 from tests.tuning import toy
 
 
@@ -168,3 +172,30 @@ def test_parallel_workers_overlap_and_never_repeat_each_other():
     toy.search(measure, trials=3, jobs=3)
 
     assert len({tuple(settings.values()) for settings in measure.calls}) == 3
+
+
+def test_trial_of_a_silent_tuner_on_another_machine_is_taken_over(monkeypatch):
+    monkeypatch.setattr(ledger, "DEAD_AFTER_SECONDS", 0.1)
+    theirs = {"size": 1, "kind": "c"}
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(ledger.socket, "gethostname", lambda: "another-machine")
+        place = studies.place_for(toy.problem(), "s", None)
+        other = ledger.Ledger(
+            place, toy.problem(), GuidedSampler(toy.candidates(), "maximize"), print
+        )
+        other.claim(lambda runs, owed: Proposal(settings=theirs))
+    measure = Recorder()
+
+    config = toy.search(measure, study="s", trials=1)
+
+    assert measure.calls == [theirs]
+    assert [t.user_attrs["status"] for t in stock_optuna(config).trials] == ["interrupted", "ok"]
+
+
+def test_time_in_a_queue_does_not_spend_the_time_budget():
+    def measure(settings, context):
+        context.queued(3600)
+        time.sleep(0.6)
+        return toy.ok(1)
+
+    assert toy.search(measure, trials=3, timeout=1)["evidence"]["trials"] == {"ok": 3}

@@ -1,11 +1,13 @@
+from dataclasses import replace
 from pathlib import Path
 
+import optuna
 import pytest
 
 import autotune
 from autotune.api.running import run_options, store_predicted
 from autotune.tuning import studies
-from autotune.tuning.storage import without_password
+from autotune.tuning.storage import open_storage, without_password
 from tests.tuning import toy
 
 
@@ -99,3 +101,23 @@ def test_study_holds_no_variable_that_it_was_not_meant_to(monkeypatch):
 )
 def test_password_is_dropped_from_an_address(url, shown):
     assert without_password(url) == shown
+
+
+def test_database_holds_predictions_just_as_a_journal_does():
+    def stored(address):
+        options = run_options({"study": "s", "storage": address})
+        some = replace(toy.predictions(), candidates=toy.candidates()[:5])
+        store_predicted(some, options)
+        toy.search(lambda settings, context: toy.ok(1), study="s", storage=address, trials=1)
+        study = optuna.load_study(
+            study_name="s.predicted", storage=open_storage(address, create=False).optuna
+        )
+        return [
+            (t.number, t.state, t.value, t.params, t.distributions, t.user_attrs, t.system_attrs)
+            for t in study.trials
+        ]
+
+    in_database = stored("sqlite:///all.db")
+
+    assert in_database == stored("all.journal")
+    assert len(in_database) == len(toy.candidates())
