@@ -87,8 +87,8 @@ def _serving(config: Mapping[str, Any], inner: Export) -> _Job:
     else:
         if config["engine"] == "vllm":
             line += ' $([ "$NODE_RANK" = 0 ] || echo --headless)'
-        lines = ["serve() {", "    NODE_RANK=$SLURM_NODEID", f"    {line}", "}", "export -f serve"]
-        lines.append(f"{_SRUN} bash -c serve")
+        lines = ["serve() {", "    NODE_RANK=$SLURM_NODEID", f"    {line}", "}"]
+        lines.append(f'{_SRUN} bash -c "$(declare -f serve); serve"')
     return _Job(
         nodes=nodes,
         ranks_per_node=per_node,

@@ -62,6 +62,9 @@ def failure(finished: Finished, oom_patterns: Sequence[str] = ()) -> Outcome | N
 
 def missing(finished: Finished, what: str) -> Outcome:
     """For a run that ended well but never printed `what`."""
+    lines = _RANK_PREFIX.sub("", finished.output).splitlines()
+    if line := memory_error(dict.fromkeys(_messages(lines))):  # it caught the error and gave up
+        return Outcome(status=Status.OOM, reason=line, log=finished.log)
     reason = _with_last_lines(f"{what} never appeared in the output", finished)
     return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
 

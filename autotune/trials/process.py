@@ -20,7 +20,7 @@ import psutil
 from autotune.trials import guardian
 from autotune.trials.command import Command, Ending, Finished, Line, OnLine, Stream
 from autotune.trials.context import Slot, TrialContext
-from autotune.trials.output import LineSplitter, Log
+from autotune.trials.output import Filter, LineSplitter, Log
 from autotune.trials.tree import end_tree, world_size
 
 POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
@@ -75,7 +75,7 @@ class Process:
     def __init__(self, command: Command, slot: Slot, *, interactive: bool = False) -> None:
         """An interactive process takes input, and its two streams arrive in order, as stdout."""
         self._marker = guardian.MARKER_PREFIX + secrets.token_hex(8).upper()
-        self._older = set(psutil.pids())
+        self._older = set() if sys.platform == "win32" else set(psutil.pids())  # it reuses ids soon
         self._oom_kills = _oom_kills()
         self._chunks: queue.Queue[tuple[Stream, bytes, float] | None] = queue.Queue(_QUEUED_CHUNKS)
         self._unread: deque[tuple[Line, Stream]] = deque()
@@ -144,7 +144,7 @@ class Process:
 
         Raises Overdue after the context's time-out, counted from now.
         """
-        patterns = [re.compile(pattern, re.MULTILINE) for pattern in only or ()]
+        filters = [Filter(pattern) for pattern in only or ()]
         timeout = context.timeout_seconds
         deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         # What a pipe can hold is still read after the sweep, but not a runaway's endless output.
@@ -171,7 +171,7 @@ class Process:
             log.write(chunk, stream)
             splitter = self._splitters[stream] if chunk else self._splitters.pop(stream)
             if only is not None:
-                self._unread.extend((line, stream) for line in splitter.lines(chunk, at, patterns))
+                self._unread.extend((line, stream) for line in splitter.lines(chunk, at, filters))
             if self._unread and at >= self._next_count_at:
                 self._count_ranks()
 

@@ -45,10 +45,18 @@ def test_search_runs_the_built_in_workload_on_two_nodes(slurm, cli):
 
 def test_plain_torchrun_finds_its_rendezvous_and_the_export_runs_for_real(slurm, cli):
     Path("train.py").write_text(ALL_REDUCE)
-    command = ["--metric-regex", r"took (\S+) s", "--", "torchrun", "train.py", "{micro_batch}"]
+    command = [
+        "--metric-regex",
+        r"took (\S+) s",
+        "--",
+        "torchrun",
+        "train.py",
+        "{deepspeed_config}",
+    ]
     site = ["--partition", "urgent", "--slurm-options", "--comment 'two words'"]
+    job = [*JOB, "--gpus-per-node", 1, "--framework", "deepspeed"]
 
-    searched = cli(*JOB, "--gpus-per-node", 1, "--trials", 1, *ON_SLURM, *site, *command)
+    searched = cli(*job, "--trials", 1, *ON_SLURM, *site, *command)
     cli("export", "s", "--to", "slurm", "--output", "real run")
     job = slurm("sbatch", "--parsable", "real run/job.sbatch")
     eventually(lambda: not slurm.jobs())
@@ -171,3 +179,21 @@ def test_inside_an_allocation_trials_are_steps_of_it(slurm):
     places = [Path(trial["log"]).read_text().split()[2:4] for trial in stored_trials()]
     assert [step for _, step in places] == ["0", "1"] and places[0][0] == places[1][0]
     assert len(calls()) == 4
+
+
+def test_threads_tune_and_inference_run_their_trials_as_jobs(slurm, cli):
+    program = ["--", "sh", "-c", 'echo "$SLURM_JOB_ID" >> jobs.txt; echo "rate 5"']
+    Path("space.yaml").write_text("knobs: {size: {values: [1, 2], env: SIZE}}")
+    serving = ["--model", "stories260K", "--gpus", 2, "--gpus-per-node", 1, "--device", "cpu"]
+    serving += ["--input-tokens", 4, "--output-tokens", 4, "--concurrency", 2, "--tp", 2]
+
+    results = [
+        cli("threads", "--trials", 2, "--jobs", 2, *ON_SLURM, *program),
+        cli("tune", "space.yaml", "--trials", 2, "--jobs", 2, *ON_SLURM, *program),
+        cli("inference", *serving, "--trials", 1, *ON_SLURM),
+    ]
+
+    assert [result.exit_code for result in results] == [0] * 3, [r.stderr for r in results]
+    assert {json.loads(result.stdout)["evidence"]["basis"] for result in results} == {"measured"}
+    assert len(set(Path("jobs.txt").read_text().split())) == 4
+    assert list(Path("studies").glob("*/trial-000/output.node1.log"))

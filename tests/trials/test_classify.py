@@ -55,6 +55,10 @@ def test_run_that_exits_well_is_no_failure_whatever_it_prints():
     assert failure(ended("RuntimeError: CUDA out of memory, retrying", exit_code=0)) is None
 
 
+def test_oom_that_a_program_caught_explains_its_missing_metric():
+    assert missing(ended("gave up: CUDA out of memory", 0), "tok/s").status is Status.OOM
+
+
 def test_caller_can_add_an_engines_own_words_for_oom():
     finished = ended("ValueError: No available memory for the cache blocks")
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from autotune.trials.classify import failure
 from autotune.trials.command import Command, Ending
 from autotune.trials.context import Slot
 from autotune.trials.outcome import Status
-from autotune.trials.output import KEPT_BYTES, LineSplitter
+from autotune.trials.output import KEPT_BYTES, Filter, LineSplitter
 from autotune.trials.process import run_command
 from tests.trials.support import alive, eventually, python
 
@@ -154,7 +155,7 @@ def test_gigabytes_without_a_newline_take_bounded_memory_and_disk(context):
     code = "import os\nfor _ in range(2048): os.write(1, b'x' * 2**20)\nprint(' took 1.5 s')"
     tracemalloc.start()
 
-    finished, lines = lines_of(python(code), context, only=["took"])
+    finished, lines = lines_of(python(code), context, only=[r"(\S+) took"])
 
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -184,3 +185,13 @@ def test_lines_do_not_depend_on_where_the_chunks_break(lines, size):
     splitter = LineSplitter()
 
     assert [line for chunk in [*chunks, b""] for line in splitter.lines(chunk)] == lines
+
+
+@pytest.mark.parametrize("pattern", [r"a b|c", r"(?i)A B", r"^(\d+) b?$", r"(a )?b+c", r"\bb"])
+@given(lines=st.lists(st.text("abc1 ", min_size=1, max_size=5), max_size=6))
+def test_filter_lets_through_exactly_the_lines_that_match(pattern, lines):
+    data = "".join(line + "\n" for line in lines).encode()
+
+    kept = LineSplitter().lines(data, only=[Filter(pattern)])
+
+    assert kept == [line for line in lines if re.search(pattern, line)]

@@ -19,6 +19,8 @@ from autotune.trials.slurm.reports import Reports
 HANDLE_PREFIX = "slurm:"
 _SLOWEST_POLL_SECONDS = 10.0  # squeue loads a controller that the whole site shares
 _LEAVING_SECONDS = 15.0  # a job can be COMPLETING for minutes; it runs nothing of ours by then
+# A network file system may show a job's last words long after Slurm has reported its end.
+_FILE_DELAY_SECONDS = {"COMPLETED": 90.0, "FAILED": 5.0}
 # Pending for one of these, a job would wait for ever. Source: `man squeue`, JOB REASON CODES.
 _HOPELESS = re.compile(
     r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)"
@@ -46,14 +48,13 @@ def run_job(
         return Finished(ending=ending, detail=str(error))
     finally:
         state = job.state.name if job and job.state.ended else ""
-        if not state:
-            with suppress(client.SlurmError):
+        with suppress(client.SlurmError):  # the guardian then tries again, when the tuner ends
+            if not state:
                 client.cancel(name)
-            if job:
-                job.wait_until_ended()
-        guardian.release(name)
-    for line in output.new_lines():
-        reports.read(line)
+            guardian.release(name)
+        if job:
+            job.wait_until_ended()
+    _read_the_rest(output, context, reports, _FILE_DELAY_SECONDS.get(state, 0.0))
     return reports.result(state, output.end(), output.path)
 
 
@@ -74,6 +75,19 @@ def _follow(job: "_Job", output: "_Output", context: TrialContext, reports: Repo
         if reports.complete:
             job.wait_until_ended()
             return
+
+
+def _read_the_rest(
+    output: "_Output", context: TrialContext, reports: Reports, seconds: float
+) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        for line in output.new_lines():
+            reports.read(line)
+        if reports.complete or time.monotonic() >= deadline:
+            return
+        if context.interrupted.wait(POLL_SECONDS):
+            raise KeyboardInterrupt
 
 
 class _Job:
