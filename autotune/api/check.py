@@ -19,9 +19,9 @@ from autotune.hardware.topology import detect
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import integer
 from autotune.problems.timing import programs
+from autotune.problems.timing.criteria import tolerance_from
 from autotune.problems.timing.evidence import BUSY_CORES, load_warnings, others_cores
 from autotune.problems.timing.runs import TRIAL_SECONDS
-from autotune.problems.tune_space import tolerance_from
 from autotune.trials.context import TrialContext
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning import studies

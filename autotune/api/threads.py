@@ -10,8 +10,8 @@ from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import reject_unknown
 from autotune.problems.threads import ThreadTuning
+from autotune.problems.timing.criteria import tolerance_from
 from autotune.problems.timing.runs import TRIAL_SECONDS
-from autotune.problems.tune_space import tolerance_from
 from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.racing.race import TOLERANCE
 from autotune.tuning.racing.sampler import RacingSampler

@@ -20,6 +20,7 @@ from autotune.inputs.shell import shell_line
 from autotune.problems.threads_program import Program
 from autotune.problems.threads_trials import ThreadTrials
 from autotune.problems.timing import programs
+from autotune.problems.timing.criteria import direction_from
 from autotune.problems.timing.evidence import (
     Telling,
     finished_race,
@@ -30,7 +31,6 @@ from autotune.problems.timing.evidence import (
 from autotune.problems.timing.lanes import Lanes
 from autotune.problems.timing.readings import Reading
 from autotune.problems.timing.runs import TRIAL_SECONDS, run_program, timed_resources
-from autotune.problems.tune_space import direction_from
 from autotune.trials.command import Command, python_module
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher

@@ -9,7 +9,8 @@ from typing import Any
 from autotune.cpu.controls import variable_name
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
-from autotune.inputs.values import choice, number, reject_unknown
+from autotune.inputs.values import choice, reject_unknown
+from autotune.problems.timing.criteria import amount_from, direction_from, tolerance_from
 from autotune.problems.timing.readings import Reading
 from autotune.problems.timing.runs import WALL
 from autotune.problems.tune_constraints import constraint
@@ -36,7 +37,6 @@ SPACE_KEYS = (
 )
 _READING_KEYS = ("regex", "json", "column", "stream", "file")
 _WALL_NAMES = ("wall", "wall-time", "wall_time", "time", WALL)
-_MAXIMIZE = {"maximize": True, "maximise": True, "minimize": False, "minimise": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,26 +106,6 @@ def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bo
     )
 
 
-def direction_from(given: Any) -> Direction:
-    return "maximize" if _MAXIMIZE[choice("direction", given, _MAXIMIZE)] else "minimize"
-
-
-def tolerance_from(given: Any, default: float) -> float:
-    """A share, as 0.02 or 2%."""
-    if given is None:
-        return default
-    amount, percent = _amount("tolerance", given)
-    if amount >= 1 and not percent:
-        raise InvalidInput(f"tolerance is a share: write {amount / 100:g} or {amount:g}%.")
-    return amount
-
-
-def _amount(name: str, given: Any) -> tuple[float, bool]:
-    percent = isinstance(given, str) and given.strip().endswith("%")
-    amount = number(name, given.strip()[:-1] if percent else given, low=0)
-    return amount / 100 if percent else amount, percent
-
-
 def _allows(
     given: Any, knobs: Mapping[str, Knob], topology: Topology
 ) -> Callable[[Settings], bool]:
@@ -192,7 +172,7 @@ def _guard(given: Any, for_function: bool) -> Guard | None:
     reading = _reading("guard", given, ("tolerance", "direction", "expected"))
     tolerance, relative = None, False
     if given.get("tolerance") is not None:
-        tolerance, relative = _amount("the guard's tolerance", given["tolerance"])
+        tolerance, relative = amount_from("the guard's tolerance", given["tolerance"])
     direction = given.get("direction") and direction_from(given["direction"])
     if direction and tolerance is None:
         tolerance = 0.0

@@ -205,3 +205,16 @@ def test_check_serves_threads_and_refuses_a_function(cli):
 
     assert "t holds" in cli("check", "t").stdout
     assert cli("check", "f").exit_code == 2
+
+
+def test_check_serves_a_measured_search_and_refuses_a_predicted_one(cli):
+    job = {"model": "gpt-4b", "gpus": 8, "gpu": "a100-80gb", "tp": 1, "pp": 1, "micro_batch": 1}
+    Path("steps.sh").write_text("yes took 1.0 | head")
+    autotune.search(**job, study="planned")
+    autotune.search(
+        **job, command=["sh", "steps.sh"], metric_regex=r"took (\S+)", trials=1, study="timed"
+    )
+    Path("steps.sh").write_text("yes took 2.0 | head")
+
+    assert "50.0% worse" in cli("check", "timed").stdout
+    assert "holds predictions" in cli("check", "planned").stderr

@@ -151,6 +151,7 @@ def _on_ties(
         names = "; ".join(telling.name(standing.settings) for standing in ties[:3])
         more = f" and {len(ties) - 3} more" if len(ties) > 3 else ""
         sentences = [f"Tied with it, within {within}: {names}{more}."]
+        sentences += ["More runs would narrow that."] * (spread > WIDEST_NO_DIFFERENCE)
     else:
         sentences = [
             f"{telling.knobs} make no difference here: all are within {within} of the best."
