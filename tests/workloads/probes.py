@@ -93,16 +93,17 @@ def trainer_on_deepspeed(config):
 class _PeakBytes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.live, self.peak = {}, 0
+        self.live, self.peak = weakref.WeakValueDictionary(), 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if type(tensor) is torch.Tensor and not tensor.is_meta:
                 storage = tensor.untyped_storage()
-                self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage), None)
-        self.peak = max(self.peak, sum(self.live.values()))
+                if id(storage) not in self.live:
+                    self.live[id(storage)] = storage
+                    # Asked each time, since FSDP frees a storage by resizing it.
+                    self.peak = max(self.peak, sum(each.nbytes() for each in self.live.values()))
         return result
 
 

@@ -57,7 +57,8 @@ class Mixture(Sharded):
         counts = chosen.new_zeros(grid.shape.experts).scatter_add_(
             0, chosen, torch.ones_like(chosen)
         )
-        results = self._dispatch(tokens[order // per_token], counts)[order.argsort()]
+        results = self._dispatch(tokens.index_select(0, order // per_token), counts)
+        results = results.index_select(0, order.argsort())
         mixed = (results.unflatten(0, shares.shape) * shares[..., None].to(x.dtype)).sum(1)
         return grid.contract.reduce_output.reduce(mixed.view_as(x))
 
@@ -72,8 +73,9 @@ class Mixture(Sharded):
         sent, received = by_rank.sum(2).tolist()
         local = torch.arange(len(counts), device=rows.device) % by_rank.shape[2]
         order = local.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        results = self.experts(exchange(rows, sent, received, axis)[order], by_rank[1].sum(0))
-        return exchange(results[order.argsort()], received, sent, axis)
+        arrived = exchange(rows, sent, received, axis).index_select(0, order)
+        results = self.experts(arrived, by_rank[1].sum(0))
+        return exchange(results.index_select(0, order.argsort()), received, sent, axis)
 
 
 class Experts(nn.Module):
