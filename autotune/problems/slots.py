@@ -1,9 +1,15 @@
 """This machine's idle GPUs and usable cores, divided among trials that run side by side."""
 
+from pathlib import Path
+
 from autotune.hardware import nvml, topology
 from autotune.trials.command import Resources
 from autotune.trials.context import Slot
 from autotune.trials.launcher import Launcher
+
+
+def has_gpus() -> bool:
+    return bool(nvml.visible_devices()) or Path("/dev/kfd").exists()  # NVML does not see AMD's
 
 
 def slots_for(launcher: Launcher, jobs: int, resources: Resources) -> list[Slot]:

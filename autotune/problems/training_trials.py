@@ -15,7 +15,7 @@ from autotune.exporters.run import TrainingRun
 from autotune.hardware.cluster import Cluster
 from autotune.inputs.values import integer
 from autotune.models.shape import Model
-from autotune.problems.slots import slots_for
+from autotune.problems.slots import has_gpus, slots_for
 from autotune.problems.training_trials_command import CommandTrials
 from autotune.problems.training_trials_logs import Step
 from autotune.problems.training_trials_steps import StepTimes
@@ -33,6 +33,10 @@ Measure = Callable[[Mapping[str, Any], Resources, TrialContext], Outcome]
 STEPS = 6
 WARMUP = 2
 _MAX_STEPS = 10_000
+_TOO_WIDE_TO_OVERLAP = (
+    "Its threads needed the whole machine, so no trial ran beside it. "
+    "Lower --threads to use --jobs."
+)
 
 
 def training_runner(
@@ -47,9 +51,7 @@ def training_runner(
     metric_regex: str | None = None,
     steps: Any = None,
     warmup: Any = None,
-    threads: int = 1,
 ) -> Runner:
-    """`threads` is the fewest that any layout gives a rank; it decides how many fit at once."""
     steps = integer("steps", STEPS if steps is None else steps, high=_MAX_STEPS)
     # At least one, since the first step allocates the optimizer's state.
     warmup = integer("warmup", WARMUP if warmup is None else warmup, high=_MAX_STEPS)
@@ -75,22 +77,29 @@ def training_runner(
     # Without a scheduler, CPU ranks all run here, however many nodes they stand for.
     per_node = cluster.gpus_per_node if launcher.remote or cluster.device == "cuda" else None
     resources = Resources(ranks=cluster.gpus, ranks_per_node=per_node, device=cluster.device)
+    # With no GPU on this machine, the user's command can only be reaching for another one.
+    elsewhere = bool(command) and cluster.device == "cuda" and not (launcher.remote or has_gpus())
 
     def run(settings: Settings, context: TrialContext) -> Outcome:
         config = config_of(settings)
         # An offloaded optimizer competes for the host's memory and its bandwidth.
-        offloads = config["offload"] != "none" and cluster.device == "cuda"
+        offloads = config["offload"] != "none" and cluster.device == "cuda" and not elsewhere
         needs = replace(resources, threads=config["threads"], exclusive=offloads)
         outcome = trial(config, needs, context)
-        peak_gib = outcome.figures.get("peak_memory_gib")
-        if peak_gib is None:
-            return outcome
-        share = peak_gib / (cluster.memory_limit or cluster.gpu.memory_gib)
-        return replace(outcome, figures=outcome.figures | {"memory_share": share})
+        figures = dict(outcome.figures)
+        if peak_gib := figures.get("peak_memory_gib"):
+            figures["memory_share"] = peak_gib / (cluster.memory_limit or cluster.gpu.memory_gib)
+        if (
+            context.slot.cpus
+            and not offloads
+            and needs.ranks * needs.threads > len(context.slot.cpus)
+        ):
+            figures["warnings"] = [*figures.get("warnings", ()), _TOO_WIDE_TO_OVERLAP]
+        return replace(outcome, figures=figures)
 
     return Runner(
         measure=run,
-        slots=lambda jobs: slots_for(launcher, jobs, replace(resources, threads=threads)),
+        slots=lambda jobs: [Slot()] * jobs if elsewhere else slots_for(launcher, jobs, resources),
         cancel=launcher.cancel,
         close=launcher.close,
     )

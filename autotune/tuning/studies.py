@@ -194,7 +194,7 @@ def _create(place: Place, direction: str, metric: str, basis: str) -> optuna.Stu
     study = optuna.create_study(
         study_name=place.name,
         storage=place.storage.optuna,
-        direction=direction,
+        direction=optuna.study.StudyDirection[direction.upper()],
         load_if_exists=True,
     )
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):

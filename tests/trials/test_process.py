@@ -195,3 +195,12 @@ def test_filter_lets_through_exactly_the_lines_that_match(pattern, lines):
     kept = LineSplitter().lines(data, only=[Filter(pattern)])
 
     assert kept == [line for line in lines if re.search(pattern, line)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_sigkill_is_an_oom_when_the_kernel_has_killed_for_memory_meanwhile(context, monkeypatch):
+    monkeypatch.setattr("autotune.trials.process._oom_kills", iter([7, 8]).__next__)
+
+    finished = run_command(python("import os; os.kill(os.getpid(), 9)"), context)
+
+    assert failure(finished).status is Status.OOM

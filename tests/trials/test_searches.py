@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 import autotune
+from autotune.hardware import topology
+from autotune.problems.slots import has_gpus
 from tests.trials.support import alive, eventually, listening_addresses
 from tests.trials.tuner import HANG, JOB, TRAINER, Tuner, calls, on_call, statuses, stored_trials
 
@@ -138,3 +140,28 @@ def test_resuming_on_other_hardware_is_refused_with_the_difference(cli):
 
     assert result.exit_code == 2
     assert "gpus was 2 and is now 4" in " ".join(result.stderr.split())
+
+
+def test_jobs_run_side_by_side_on_separate_cores(cli):
+    if len(topology.detect().performance_cores) < 2 or topology.detect().usable < 2:
+        pytest.skip("needs two cores")
+    on_call(
+        "every", "print(*os.sched_getaffinity(0)); Path(f'in-{call}').touch(); wait_for('in-2')"
+    )
+
+    result = cli(*JOB, "--gpus", 1, "--threads", 1, "--jobs", 2, "--trials", 2, *TRAINER)
+
+    first, second = (Path(t["log"]).read_text().splitlines()[0].split() for t in stored_trials())
+    assert result.exit_code == 0
+    assert first and second and not set(first) & set(second)
+
+
+def test_command_that_finds_its_gpus_elsewhere_is_not_held_to_this_machines_cores(cli):
+    if has_gpus():
+        pytest.skip("needs a machine without GPUs")
+    on_call("every", "Path(f'in-{call}').touch(); wait_for('in-4')")
+    job = ["search", "--model", "stories110M", "--gpus", 2, "--gpu", "a100-80gb", "--study", "s"]
+
+    cli(*job, "--jobs", 4, "--trials", 4, "--trial-timeout", 60, *TRAINER)
+
+    assert statuses() == ["ok"] * 4
