@@ -35,7 +35,8 @@ def calibrate_to_runs(
         start = kind.load_constants(profile) if profile else base
         fitted = fit(kind, own, start, weight_of, one_site=not from_priors)
         sections[kind.section] = (_differing(fitted, base), fitted.fitted_on - base.fitted_on)
-        scopes = {s for run in own if run.case for s in (run.case.generation, run.case.software)}
+        cases = [run.case for run in own if run.case]
+        scopes = {s for case in cases for s in (case.generation, case.software, case.kernels)}
         changes += _changes(start, fitted, scopes)
         for name, rows in grouped(own, "table").items():
             before, after = (score(rows, estimate_all(rows, c)).errors for c in (start, fitted))

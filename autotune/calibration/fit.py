@@ -3,11 +3,14 @@
 Each constant gets one factor for all runs, and one for each GPU generation or framework among
 them. Every factor has a log-normal prior around 1, so what the runs say little about stays where
 physics put it, and an unseen GPU inherits only what the seen ones agree on.
+
+A site can be fast or slow as a whole. A fit across sites allows each table such an offset and then
+throws it away, so that one site's level does not pass for a property of its GPU or framework.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import copysign, exp, log, log1p, sqrt, tanh
+from math import copysign, exp, log1p, sqrt, tanh
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +71,7 @@ def fit(
             for observation in _observations(kind, rows, affects, weights.get(table, 1.0))
         ]
         if observations:
-            constants = _Problem(kind, priors, observations, constants).solve(one_site)
+            constants = _Problem(kind, priors, observations, constants, one_site).solve()
     seen = {f"{r.case.generation}/{r.case.software}" for r in runs if r.case and r.measured}
     return constants.updated({}, frozenset(seen))
 
@@ -99,9 +102,16 @@ class _Problem:
         priors: Mapping[str, Prior],
         observations: list[_Observation],
         start: Constants,
+        one_site: bool,
     ) -> None:
+        self.one_site = one_site
         self.kind, self.priors, self.observations, self.start = kind, priors, observations, start
-        self.factors = [_Factor(name, None, p.spread) for name, p in priors.items() if p.spread]
+        loosened = SITE_SPREAD if one_site else 1
+        self.factors = [
+            _Factor(name, None, (one_site and prior.site_spread) or prior.spread * loosened)
+            for name, prior in priors.items()
+            if prior.spread
+        ]
         self.scopes = {
             name: np.array([getattr(each.case, prior.by) for each in observations])
             for name, prior in priors.items()
@@ -109,18 +119,24 @@ class _Problem:
         }
         for name, scopes in self.scopes.items():
             self.factors += [
-                _Factor(name, s, priors[name].scope_spread) for s in sorted(set(scopes))
+                _Factor(name, s, priors[name].scope_spread * loosened) for s in sorted(set(scopes))
             ]
-        self.spreads = np.array([factor.spread for factor in self.factors])
+        site_noise = 0.0 if one_site else kind.quantities[kind.main].site_noise
+        self.tables = np.array(
+            [e.run.table if e.quantity == kind.main else "" for e in observations]
+        )
+        self.sites = sorted(set(self.tables) - {""}) if site_noise else []
+        spreads = [factor.spread for factor in self.factors] + [site_noise] * len(self.sites)
+        self.spreads = np.array(spreads)
         self.reach = OUTLIER_NOISES
 
-    def solve(self, one_site: bool) -> Constants:
+    def solve(self) -> Constants:
         if not self.factors:
             return self.start
-        logs = np.zeros(len(self.factors))
-        if one_site:
+        logs = np.zeros(len(self.spreads))
+        if self.one_site:
             # At first all of a site's runs may be far off, and none of them is an outlier.
-            self.spreads, self.reach = self.spreads * SITE_SPREAD, 10 * OUTLIER_NOISES
+            self.reach = 10 * OUTLIER_NOISES
             logs = self._descend(logs)
             self.reach = OUTLIER_NOISES
         return self._constants(self._descend(logs))
@@ -141,7 +157,7 @@ class _Problem:
         for factor in self.factors:
             if factor.scope:
                 values[factor.name].setdefault(str(factor.scope), values[factor.name][DEFAULT])
-        for factor, size in zip(self.factors, logs, strict=True):
+        for factor, size in zip(self.factors, logs, strict=False):
             for scope in [str(factor.scope)] if factor.scope else list(values[factor.name]):
                 values[factor.name][scope] *= exp(size)
         for name, scopes in values.items():
@@ -151,38 +167,53 @@ class _Problem:
             }
         return self.start.updated(values)
 
-    def _misfits(self, constants: Constants) -> Vector:
+    def _log_ratios(self, constants: Constants) -> Vector:
+        """Of predicted to measured, or for a verdict, of the memory needed to the memory there."""
         cases = {each.run: each.case for each in self.observations}
-        estimates = {
-            run: self.kind.estimate(case.subject, constants) for run, case in cases.items()
-        }
+        estimates = {run: self.kind.estimate(c.subject, constants) for run, c in cases.items()}
+        return np.log(
+            [
+                estimates[each.run].values[each.quantity] / each.run.measured[each.quantity]
+                if each.quantity
+                else estimates[each.run].memory_share
+                for each in self.observations
+            ]
+        )
+
+    def _misfits(self, log_ratios: Vector, logs: Vector) -> Vector:
+        offsets = dict(zip(self.sites, logs[len(self.factors) :], strict=True))
         misfits = []
-        for each in self.observations:
-            estimate = estimates[each.run]
+        for each, table, size in zip(self.observations, self.tables, log_ratios, strict=True):
             if each.quantity is None:
-                excess = log(estimate.memory_share) * (1 if each.run.status == "ok" else -1)
+                excess = size * (1 if each.run.status == "ok" else -1) / VERDICT_NOISE
                 # A verdict that is far off has a cause outside the model, and is given up.
-                misfit = 2 * tanh(max(0.0, excess / VERDICT_NOISE + 0.5) / 2)
+                misfit = 2 * tanh(max(0.0, excess + 0.5) / 2)
             else:
-                ratio = estimate.values[each.quantity] / each.run.measured[each.quantity]
-                size = log(ratio) / self.kind.quantities[each.quantity].noise
+                size = (size + offsets.get(table, 0.0)) / self.kind.quantities[each.quantity].noise
                 misfit = copysign(self.reach * sqrt(log1p((size / self.reach) ** 2)), size)
             misfits.append(sqrt(each.weight) * misfit)
         return np.array(misfits)
 
     def _residuals(self, logs: Vector) -> Vector:
-        return np.concatenate([self._misfits(self._constants(logs)), logs / self.spreads])
+        misfits = self._misfits(self._log_ratios(self._constants(logs)), logs)
+        return np.concatenate([misfits, logs / self.spreads])
 
     def _jacobian(self, logs: Vector) -> Vector:
+        log_ratios = self._log_ratios(self._constants(logs))
+        here = self._misfits(log_ratios, logs)
+
+        def slope(lowered: Vector) -> Vector:
+            return (here - self._misfits(lowered, logs)) / _STEP
+
         # A run feels its scope's factor just as it feels the shared one, so one pass over the
         # runs gives every column of a constant.
-        here = self._misfits(self._constants(logs))
         slopes = {
-            name: (here - self._misfits(self._constants(logs, nudged=name))) / _STEP
+            name: slope(self._log_ratios(self._constants(logs, nudged=name)))
             for name in dict.fromkeys(factor.name for factor in self.factors)
         }
         columns = [
             slopes[f.name] * (self.scopes[f.name] == f.scope if f.scope else 1.0)
             for f in self.factors
         ]
+        columns += [slope(log_ratios - _STEP) * (self.tables == site) for site in self.sites]
         return np.vstack([np.column_stack(columns), np.diag(1 / self.spreads)])

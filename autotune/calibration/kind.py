@@ -14,6 +14,7 @@ class Case:
     subject: Any  # what the kind's `estimate` takes
     generation: str
     software: str  # the framework or engine
+    kernels: str = ""  # whose compute kernels that software runs, where constants depend on it
     label: str  # a few words that tell the row from its neighbours
     # A table that alone has one of these, such as its GPU, is scored by halves and not left out.
     marks: frozenset[str] = frozenset()
@@ -34,6 +35,8 @@ class Quantity:
     noise: float  # the relative error that a good model still makes; a fit heeds larger ones less
     affects: str = "time"  # or memory: the constants that it fits
     weight: float = 1.0
+    # How far all of a site's runs may be off together, for reasons that no column states.
+    site_noise: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

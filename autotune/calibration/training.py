@@ -6,6 +6,7 @@ from autotune.calibration.kind import Case, Estimate, Kind, Quantity
 from autotune.hardware.constants import Constants
 from autotune.inputs.values import choice, number
 from autotune.training.constants import SECTION, load_constants, priors
+from autotune.training.frameworks import kernels_of
 from autotune.training.job import JOB_KEYS, Job, resolve_job
 from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from
 from autotune.training.predict import predict
@@ -24,6 +25,7 @@ def _case(row: Mapping[str, str]) -> Case:
         subject=(job, layout),
         generation=job.cluster.gpu.generation,
         software=layout.framework,
+        kernels=kernels_of(job, layout.framework),
         label=_label(job, layout),
         marks=frozenset(marks),
     )
@@ -62,7 +64,7 @@ KIND = Kind(
     section=SECTION,
     columns=(*JOB_KEYS, *LAYOUT_KEYS, "step_seconds", "peak_memory_gib", "memory_kind"),
     quantities={
-        "time": Quantity(unit="s", noise=0.05),
+        "time": Quantity(unit="s", noise=0.05, site_noise=0.03),
         **{f"{k} memory": Quantity(unit="GiB", noise=0.05, affects="memory") for k in MEMORY_KINDS},
     },
     higher_is_better=False,

@@ -17,9 +17,10 @@ Values = dict[str, dict[str, float]]  # constant -> scope -> value
 class Prior:
     values: Mapping[str, float]  # by scope
     source: str
-    by: str | None = None  # generation or software
+    by: str | None = None  # generation, software or kernels
     spread: float = 0.0  # how far a fit may move it, as a deviation of its log; 0 holds it
     scope_spread: float = 0.0  # the same for one scope against the others
+    site_spread: float = 0.0  # the same for a user's own site, where it is unusually wide
     most: float = float("inf")
     affects: str = "time"  # or memory
 

@@ -90,8 +90,7 @@ def send_seconds(payload_bytes: float, group: Group) -> float:
     """From each rank of the group to its neighbour. The slowest pair counts."""
     if group.ranks == 1:
         return 0.0
-    members = group.ranks / group.nodes if group.nodes > 1 else 1
-    return _pipelined(payload_bytes * members / group.bytes_per_second, 2 * group.hop_seconds)
+    return _pipelined(payload_bytes / group.bytes_per_second, 2 * group.hop_seconds)
 
 
 def _wire_seconds(payload_bytes: float, group: Group) -> float:

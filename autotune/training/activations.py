@@ -54,10 +54,13 @@ def token_bytes(job: Job, layout: Layout) -> TokenBytes:
     ffn = value * shape.experts_per_token * shape.ffn_hidden / layout.tp
     score_gradients = 2 * value * _scores(job, layout) * (1 if code.fused_softmax else 4 / value)
     repeated = whole - kept if layout.recompute != "none" else 0.0
+    working = repeated + boundary + max((1 + shape.gated) * ffn, score_gradients)
+    if shape.gated and code.rms_norm != "fused":  # the last norm's own, in four fp32 steps
+        working = max(working, norm + 16 * shape.hidden / stream_parts(layout))
     share = share_of(job, layout)
     return TokenBytes(
         kept=kept,
-        working=repeated + boundary + max((1 + shape.gated) * ffn, score_gradients),
+        working=working,
         boundary=boundary,
         loss=share.vocab * share.logit_bytes / layout.tp_depth,
         head=norm + (0 if job.lora_rank else _input_bytes(job, layout, code)),

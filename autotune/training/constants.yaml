@@ -7,16 +7,18 @@ matmul_efficiency:
           blackwell: 0.68, cdna3: 0.52, cpu: 0.7}
   by: generation
   spread: 0.02
-  scope_spread: 0.07
+  scope_spread: 0.15
   most: 0.95
   source: >-
     The best matmul over the peak, from stas00/ml-engineering and mag-/gpu_benchmark. Hopper and
     Blackwell hold a tenth less than that, since they run at their power limit.
 matmul_kernel_factor:
-  value: 1.0
-  by: software
-  scope_spread: 0.07
-  source: What a framework gains by fused epilogues, or loses to collectives that run beside them.
+  value: {default: 1.0, transformers: 0.92}
+  by: kernels
+  scope_spread: 0.04
+  source: >-
+    What a framework gains by fused epilogues, or loses to collectives that run beside them. No
+    published run uses transformers, which is set to what native torch's runs give.
 fp8_efficiency:
   value: {default: 0.6, cdna3: 0.4}
   by: generation
@@ -42,7 +44,7 @@ attention_efficiency:
   source: Causal FlashAttention 2 reaches 0.6 of an A100's peak and 0.35 of an H100's (arXiv 2307.08691).
 attention_kernel_factor:
   value: 1.0
-  by: software
+  by: kernels
   scope_spread: 0.35
   source: A framework's own attention kernel against FlashAttention 2.
 attention_ramp_tokens:
@@ -57,7 +59,7 @@ memory_efficiency:
   source: An estimate of the share of the rated bandwidth that element-wise kernels reach.
 traffic_factor:
   value: 1.2
-  by: software
+  by: kernels
   spread: 0.3
   scope_spread: 0.25
   source: Bytes moved over those that we count, for the copies, casts and transposes that we do not.
@@ -67,26 +69,30 @@ score_traffic_factor:
   source: The same for eager attention's scores.
 loss_traffic_factor:
   value: 1.0
-  by: software
+  by: kernels
   spread: 0.4
   scope_spread: 0.3
   source: The same for the logits.
 summing_traffic_factor:
-  value: 1.0
+  value: {default: 1.0, megatron: 0.25}
   by: software
   spread: 0.3
   scope_spread: 0.3
-  source: The same for adding each micro-batch's gradients to the step's.
+  source: >-
+    The same for adding each micro-batch's gradients to the step's. Megatron adds them within the
+    matmul that makes them (gradient_accumulation_fusion), where most of the traffic is hidden.
 update_traffic_factor:
   value: 1.0
   spread: 0.3
   source: The same for the optimizer step.
 launch_us:
-  value: {default: 750, torch: 600}
-  by: software
+  value: {default: 750, torch: 600, transformers: 870}
+  by: kernels
   spread: 0.5
   scope_spread: 0.4
-  source: Host time to launch a GPT layer's forward pass, at some 40 operators of 15 to 20 us.
+  source: >-
+    Host time to launch a GPT layer's forward pass, at some 40 operators of 15 to 20 us.
+    transformers' layers take 1.45 times as long as plain ones (benchmarks/host_time.py).
 collective_call_us:
   value: 20
   by: software
@@ -112,6 +118,7 @@ link_hop_us:
 network_efficiency:
   value: 0.75
   spread: 0.1
+  site_spread: 1.5  # BigScience measured a tenth of its network's nominal speed
   most: 0.95
   source: 0.95 for huge messages on InfiniBand (stas00/ml-engineering), and less under training.
 network_hop_us:

@@ -11,9 +11,10 @@ from autotune.training.memo import reads
 # A step's range is wider the more of it goes to what differs between sites: the network and the
 # host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
 _STEADY_PARTS = ("matmuls", "attention", "element-wise", "recompute", "output layer")
-_STEADY_SPREAD = 0.09
+_STEADY_SPREAD = 0.11
 _SITE_SPREAD = 0.35
-_SLOW_SIDE = 1.5
+_SLOW_SIDE = 1.3
+_HOST_BOUND_SHARE = 0.55  # a host that sets the pace sets it for all the other parts too
 _UNVALIDATED_SPREAD = 0.08
 
 
@@ -21,6 +22,8 @@ def time_spread(time: Mapping[str, float], seconds: float, doubted: bool) -> tup
     """Factors by which a step may be faster, and slower."""
     steady = sum(time.get(name, 0.0) for name in _STEADY_PARTS)
     site_share = 1 - steady / (seconds - time.get("pipeline bubble", 0.0))
+    if "kernel launches" in time:
+        site_share = max(site_share, _HOST_BOUND_SHARE)
     spread = _STEADY_SPREAD + _SITE_SPREAD * site_share + doubted * _UNVALIDATED_SPREAD
     return 1 + spread, 1 + _SLOW_SIDE * spread
 

@@ -4,56 +4,53 @@ training:
   fitted_on: [ampere/colossalai, ampere/megatron, ampere/megatron-deepspeed, ampere/torch, blackwell/megatron,
     hopper/nanotron, hopper/torch, volta/deepspeed, volta/megatron, volta/megatron-deepspeed]
   constants:
-    matmul_efficiency: {default: 0.7765, volta: 0.6615, turing: 0.5824, ampere: 0.846, ada: 0.6989, hopper: 0.6948,
-      blackwell: 0.514, cdna3: 0.5047, cpu: 0.6794}
-    matmul_kernel_factor: {colossalai: 0.9559, deepspeed: 0.9496, megatron: 1.013, megatron-deepspeed: 0.8438,
-      nanotron: 0.9953, torch: 0.909}
-    fp8_efficiency: {default: 0.6323, cdna3: 0.4215}
-    matmul_tail_waves: {default: 0.4821, cpu: 0.04821}
-    matmul_ramp_depth: {default: 164.6, cpu: 8.23}
-    attention_efficiency: {default: 0.5459, volta: 0.2481, turing: 0.2481, ampere: 0.6077, hopper: 0.3588,
-      blackwell: 0.4668, cdna3: 0.2481, cpu: 0.397}
-    attention_kernel_factor: {colossalai: 1.0, deepspeed: 1.0, megatron: 0.7792, megatron-deepspeed: 1.0,
-      nanotron: 0.8991, torch: 0.5173}
-    attention_ramp_tokens: {default: 652.7}
-    memory_efficiency: {blackwell: 0.6681, ampere: 0.9165, hopper: 0.7855, volta: 0.7994}
-    traffic_factor: {default: 0.9747, colossalai: 1.001, deepspeed: 0.9862, megatron: 0.9128, megatron-deepspeed: 0.8635,
-      nanotron: 1.015, torch: 0.9393}
-    score_traffic_factor: {default: 0.6751}
-    loss_traffic_factor: {default: 1.129, colossalai: 1.131, deepspeed: 1.13, megatron: 1.145, megatron-deepspeed: 1.268,
-      nanotron: 0.9628, torch: 1.242}
-    summing_traffic_factor: {default: 1.321, colossalai: 1.322, deepspeed: 1.338, megatron: 1.326, megatron-deepspeed: 1.383,
-      nanotron: 1.446, torch: 1.497}
-    update_traffic_factor: {default: 0.6891}
-    launch_us: {default: 902.3, torch: 721.9, colossalai: 902.3, deepspeed: 902.3, megatron: 1049.0, megatron-deepspeed: 803.0,
-      nanotron: 982.2}
-    collective_call_us: {default: 20.55, colossalai: 20.55, deepspeed: 20.55, megatron: 20.67, megatron-deepspeed: 21.89,
-      nanotron: 20.69, torch: 20.55}
-    launch_jitter: {default: 0.1362}
-    link_efficiency: {default: 0.7517, ampere: 0.7106, cpu: 0.9396, blackwell: 0.7131, hopper: 0.7463,
-      volta: 0.7469}
-    link_hop_us: {default: 2.146, cpu: 85.86}
-    network_efficiency: {default: 0.7022}
-    network_hop_us: {default: 5.141, cpu: 102.8}
-    exposed_reduction: {default: 0.7471, torch: 0.1801, deepspeed: 0.6423, nanotron: 0.3241, patrickstar: 0.5336,
-      colossalai: 0.8084, megatron: 0.8653, megatron-deepspeed: 0.531}
-    exposed_send: {default: 0.738, colossalai: 0.738, deepspeed: 0.738, megatron: 0.6172, megatron-deepspeed: 0.6742,
-      nanotron: 0.7127, torch: 0.738}
-    exposed_exchange: {default: 0.5064}
-    straggling: {default: 0.005444}
-    thrashing: {default: 0.09544, colossalai: 0.09544, deepspeed: 0.1704, megatron: 0.095, megatron-deepspeed: 0.09544,
-      nanotron: 0.09758, torch: 0.04795}
-    step_overhead_ms: {default: 14.57, colossalai: 14.58, deepspeed: 14.58, megatron: 19.91, megatron-deepspeed: 11.79,
-      nanotron: 14.73, torch: 15.75}
-    pcie_efficiency: {default: 0.4796}
-    host_adam_thread_rate: {default: 0.1471}
-    host_adam_node_rate: {default: 2.302, colossalai: 2.179, deepspeed: 2.138, megatron: 2.302, megatron-deepspeed: 2.302,
-      nanotron: 2.302, torch: 2.302}
-    context_gib: {default: 1.125, cpu: 0.05626}
-    group_gib: {default: 0.6278, cpu: 0.001569}
-    fragmentation: {default: 0.06971}
-    rounding: {default: 0.02296}
-    cached_passing: {default: 0.0983, colossalai: 0.0983, deepspeed: 0.0983, megatron: 0.1004, megatron-deepspeed: 0.1124,
-      nanotron: 0.0983, torch: 0.07703}
-    cached_share: {default: 0.07684, colossalai: 0.07684, deepspeed: 0.07684, megatron: 0.08528, megatron-deepspeed: 0.1449,
-      nanotron: 0.07684, torch: 0.0578}
+    matmul_efficiency: {default: 0.7898, volta: 0.606, turing: 0.5923, ampere: 0.8098, ada: 0.7108, hopper: 0.6626,
+      blackwell: 0.459, cdna3: 0.5133, cpu: 0.691}
+    matmul_kernel_factor: {megatron: 1.042, megatron-deepspeed: 0.9495, nanotron: 1.003, torch: 0.9561}
+    fp8_efficiency: {default: 0.5942, cdna3: 0.3962}
+    matmul_tail_waves: {default: 0.6389, cpu: 0.06389}
+    matmul_ramp_depth: {default: 166.5, cpu: 8.323}
+    attention_efficiency: {default: 0.5465, volta: 0.2484, turing: 0.2484, ampere: 0.6179, hopper: 0.3558,
+      blackwell: 0.4702, cdna3: 0.2484, cpu: 0.3975}
+    attention_kernel_factor: {megatron: 0.8404, megatron-deepspeed: 1.0, nanotron: 0.9676, torch: 0.5179}
+    attention_ramp_tokens: {default: 459.7}
+    memory_efficiency: {blackwell: 0.7133, ampere: 0.8531, hopper: 0.7773, volta: 0.7983}
+    traffic_factor: {default: 0.9723, megatron: 0.8338, megatron-deepspeed: 1.003, nanotron: 0.9835, torch: 0.9391}
+    score_traffic_factor: {default: 0.8826}
+    loss_traffic_factor: {default: 1.084, megatron: 1.077, megatron-deepspeed: 1.33, nanotron: 0.9217,
+      torch: 1.095}
+    summing_traffic_factor: {default: 1.147, megatron: 0.2774, colossalai: 1.147, deepspeed: 1.159, megatron-deepspeed: 1.135,
+      nanotron: 1.211, torch: 1.287}
+    update_traffic_factor: {default: 0.7018}
+    launch_us: {default: 926.5, torch: 741.2, transformers: 1075.0, megatron: 1043.0, megatron-deepspeed: 881.9,
+      nanotron: 990.1}
+    collective_call_us: {default: 20.64, colossalai: 20.64, deepspeed: 20.64, megatron: 20.75, megatron-deepspeed: 22.27,
+      nanotron: 20.75, torch: 20.64}
+    launch_jitter: {default: 0.1342}
+    link_efficiency: {default: 0.7598, ampere: 0.7132, cpu: 0.9497, blackwell: 0.7386, hopper: 0.7483,
+      volta: 0.7603}
+    link_hop_us: {default: 2.146, cpu: 85.82}
+    network_efficiency: {default: 0.7101}
+    network_hop_us: {default: 5.199, cpu: 104.0}
+    exposed_reduction: {default: 0.7609, torch: 0.1847, deepspeed: 0.6508, nanotron: 0.3296, patrickstar: 0.5435,
+      colossalai: 0.8037, megatron: 0.8281, megatron-deepspeed: 0.6236}
+    exposed_send: {default: 0.7719, colossalai: 0.7719, deepspeed: 0.7719, megatron: 0.6839, megatron-deepspeed: 0.6851,
+      nanotron: 0.7578, torch: 0.7719}
+    exposed_exchange: {default: 0.5092}
+    straggling: {default: 0.005292}
+    thrashing: {default: 0.0855, colossalai: 0.0855, deepspeed: 0.1199, megatron: 0.0855, megatron-deepspeed: 0.0855,
+      nanotron: 0.08679, torch: 0.04421}
+    step_overhead_ms: {default: 12.89, colossalai: 12.9, deepspeed: 12.9, megatron: 14.61, megatron-deepspeed: 12.95,
+      nanotron: 12.98, torch: 12.78}
+    pcie_efficiency: {default: 0.4874}
+    host_adam_thread_rate: {default: 0.1474}
+    host_adam_node_rate: {default: 2.345, colossalai: 2.279, deepspeed: 2.183, megatron: 2.345, megatron-deepspeed: 2.345,
+      nanotron: 2.345, torch: 2.345}
+    context_gib: {default: 1.11, cpu: 0.05548}
+    group_gib: {default: 0.6107, cpu: 0.001527}
+    fragmentation: {default: 0.06919}
+    rounding: {default: 0.0222}
+    cached_passing: {default: 0.1006, colossalai: 0.1006, deepspeed: 0.1006, megatron: 0.1029, megatron-deepspeed: 0.1165,
+      nanotron: 0.1006, torch: 0.07858}
+    cached_share: {default: 0.07689, colossalai: 0.07689, deepspeed: 0.07689, megatron: 0.08527, megatron-deepspeed: 0.1446,
+      nanotron: 0.07689, torch: 0.05806}

@@ -49,12 +49,14 @@ class Framework:
     code: Mapping[str, str]
     states: Sequence[Mapping[str, Any]]
     runs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    kernels: str | None = None
     searched: bool = True
     unmaintained: str | None = None
     runs_unported: bool = False  # takes a transformers model as it is
     runs_on_cpu: bool = False
     fp8: bool = False
     selective: str = "attention"  # what selective recomputation repeats: attention or operators
+    stops_recomputing_early: bool = False  # uses torch's non-reentrant checkpoint
     fsdp: bool = False  # casts and gathers fp32 parameters, in every pass
     bucket_elements: float = 0  # of a buffer that gradients are copied into to be reduced
     step_elements: float = float("inf")  # the most that one ZeRO-3 update works on at once
@@ -86,10 +88,22 @@ def _codes() -> dict[str, Code]:
     return {name: Code(**entry) for name, entry in _data()["codes"].items()}
 
 
+def runs_unported(job: Job, framework: str) -> bool:
+    """Whether the model's code is transformers' own."""
+    return job.runs_transformers and frameworks()[framework].runs_unported
+
+
+def kernels_of(job: Job, framework: str) -> str:
+    """Two engines that run the same code compute at the same speed."""
+    if runs_unported(job, framework):
+        return "transformers"
+    return frameworks()[framework].kernels or framework
+
+
 @lru_cache(maxsize=64)
 def code_of(job: Job, framework: str) -> Code:
     profile = frameworks()[framework]
-    if job.runs_transformers and profile.runs_unported:
+    if runs_unported(job, framework):
         return _transformers_code(job)
     # Only the built-in workload runs on CPU ranks.
     code = _codes()["plain-on-cpu" if job.on_cpu else profile.code[job.shape.family]]

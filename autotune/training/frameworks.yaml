@@ -4,6 +4,7 @@
 # states:  bytes per trained parameter; the first case whose `when` holds is used. ZeRO shards
 #          `master`, `step` and the optimizer's moments from stage 1, `gradients` from stage 2 and
 #          `weights` at stage 3. `step` exists only during the optimizer step.
+# kernels: whose compute constants it shares, where it has no kernels of its own.
 # code:    the model code that it runs (see `codes` below), for each family.
 
 frameworks:
@@ -12,6 +13,8 @@ frameworks:
     source: deepspeedai/DeepSpeed 0.20.3, runtime/{engine,config}.py, runtime/zero, runtime/pipe
     runs_unported: true
     runs_on_cpu: true
+    stops_recomputing_early: true
+    kernels: torch
     code: {gpt: plain, llama: plain}
     runs:
       tp_mode: [1d]
@@ -26,22 +29,6 @@ frameworks:
       - {weights: 2, gradients: 2, master: 4, step: 4}
     bucket_elements: 5.0e+8  # reduce_bucket_size
     step_elements: 1.0e+9  # sub_group_size, at stage 3
-
-  torch:
-    title: native torch
-    source: torch 2.13.0, distributed/fsdp/_fully_shard; pytorch/torchtitan 0.4.0
-    runs_unported: true
-    runs_on_cpu: true
-    fp8: true
-    code: {gpt: foundry, llama: torchtitan}
-    runs:
-      tp_mode: [1d]
-      zero: [0, 2, 3]
-      offload: [none, full]
-    states:  # each pass works on casts or gathered copies of these
-      - {weights: 4, gradients: 4}
-    fsdp: true
-    selective: operators
 
   megatron:
     title: Megatron
@@ -58,6 +45,23 @@ frameworks:
       - {weights: 2, gradients: 4, master: 4}
     pads_vocabulary: true
     splits_sends: true
+
+  torch:
+    title: native torch
+    source: torch 2.13.0, distributed/fsdp/_fully_shard; pytorch/torchtitan 0.4.0
+    runs_unported: true
+    runs_on_cpu: true
+    stops_recomputing_early: true
+    fp8: true
+    code: {gpt: foundry, llama: torchtitan}
+    runs:
+      tp_mode: [1d]
+      zero: [0, 2, 3]
+      offload: [none, full]
+    states:  # each pass works on casts or gathered copies of these
+      - {weights: 4, gradients: 4}
+    fsdp: true
+    selective: operators
 
   megatron-deepspeed:
     title: Megatron-DeepSpeed
@@ -82,6 +86,7 @@ frameworks:
   colossalai:
     title: Colossal-AI
     source: hpcaitech/ColossalAI 0.5.0, booster/plugin, legacy/{context,nn/layer}
+    kernels: torch
     code: {gpt: colossalai, llama: colossalai}
     runs:
       cp: [1]
@@ -99,6 +104,7 @@ frameworks:
     title: PatrickStar
     source: Tencent/PatrickStar 2384535, INSIDE.md
     unmaintained: PatrickStar has had no code change since March 2022, and trains in fp16 only
+    kernels: torch
     code: {gpt: plain, llama: plain}
     runs:
       tp_mode: [1d]

@@ -164,5 +164,4 @@ def recomputed(job: Job, layout: Layout) -> tuple[float, float, float]:
     if layout.recompute == "selective":  # k, o and up
         return (mlp + shape.hidden * (shape.kv_width + shape.q_width)) / matrices, 0.0, 1.0
     # torch's checkpoint stops once it has what the backward pass needs: before the last matmul.
-    stops_early = profile.fsdp or (profile.runs_unported and job.runs_transformers)
-    return 1 - stops_early * mlp / matrices, 1.0, 1.0
+    return 1 - profile.stops_recomputing_early * mlp / matrices, 1.0, 1.0

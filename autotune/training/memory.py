@@ -28,7 +28,8 @@ class Memory:
 
 def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     all_states = states_of(job, layout)
-    fullest = max((each for s in all_states for each in _moments(job, layout, s)), key=sum)
+    moments = [each for states in all_states for each in _moments(job, layout, states)]
+    fullest = max(moments, key=sum)
     parts = {name: size / GIB for name, size in zip(PARTS, fullest, strict=True)}
     offloaded = max(states.host for states in all_states) / GIB
     capacity = job.cluster.gpu.memory_gib
@@ -44,7 +45,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     tensors = sum(parts.values())
     # Blocks that come and go leave holes. Torch's allocator keeps whatever it once took while the
     # GPU has room, and gives back all but the split blocks before it fails.
-    passing = tensors - parts["weights"] - parts["optimizer"] - parts["gradients"]
+    passing = max([activations + logits + rest for *_, activations, logits, rest in moments]) / GIB
     least = tensors + context + rates.fragmentation * passing + rates.rounding * tensors
     cached = rates.cached_passing * passing + rates.cached_share * tensors
     peak = max(least, min(least + cached, capacity))
@@ -73,13 +74,13 @@ def _moments(job: Job, layout: Layout, states: States) -> list[_Bytes]:
     tokens = layout.micro_batch * job.seq_len / layout.cp
     passes = passes_in_flight(layout, stage.rank)
     kept = tokens * passes * stage.layers * each.kept
-    one_pass = tokens * stage.layers / layout.virtual_stages * each.kept
     weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
     early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
-    working, others = tokens * each.working, kept - one_pass
+    # In a pipeline the next forward pass takes the place of each one that is done.
+    working, others = tokens * each.working, kept if layout.pp > 1 else 0.0
     # Each layer's backward pass frees its activations and leaves a gradient to reduce.
     first_layers = states.in_backward + max(0.0, states.reducing - tokens * each.kept)
-    last_layer = others + tokens * each.kept + working
+    last_layer = max(others, tokens * each.kept) + working
     moments: list[_Bytes] = [
         (weights, early, optimizer, kept + working, 0.0, first_layers),
         (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),

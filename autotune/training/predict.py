@@ -14,6 +14,7 @@ from autotune.training.timing import time_of
 
 # The memory model's error on published runs reaches about this far.
 TIGHT_SHARE = 0.9
+BRIMFUL = 0.97  # with the allocator's cache
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,7 +46,8 @@ def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
     faster, slower = time_spread(time, seconds, bool(doubts))
     return Prediction(
         fits=share <= 1,
-        tight=TIGHT_SHARE < share <= 1,
+        tight=share <= 1
+        and (share > TIGHT_SHARE or memory.peak_gib > BRIMFUL * cluster.gpu.memory_gib),
         reason=_shortage(job, memory) if share > 1 else None,
         memory_share=share,
         step_seconds=seconds,

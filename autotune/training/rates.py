@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from autotune.hardware.constants import Constants
 from autotune.hardware.links import LinkRates
+from autotune.training.frameworks import kernels_of
 from autotune.training.job import Job
 
 # Without tensor cores: 19.5 of an A100's 312 TFLOP/s, 67 of an H100's 989, 15.7 of a V100's 125.
@@ -76,13 +77,16 @@ def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
     def of_framework(name: str) -> float:
         return constants.get(name, framework)
 
+    def of_kernels(name: str) -> float:
+        return constants.get(name, kernels_of(job, framework))
+
     fp8 = job.precision == "fp8"
     peak = gpu.tflops * 1e12 if fp8 else peak_flops(job)
-    kernel = 1.0 if job.on_cpu else of_framework("matmul_kernel_factor")
+    kernel = 1.0 if job.on_cpu else of_kernels("matmul_kernel_factor")
     flops = peak * _reachable(job, kernel * of_gpu("matmul_efficiency"))
     plain = gpu.tflops * 1e12 * _PLAIN_CORE_SHARE.get(gpu.generation, _USUAL_PLAIN_CORE_SHARE)
     attention = of_gpu("attention_efficiency")
-    attention *= 1.0 if job.on_cpu else of_framework("attention_kernel_factor")
+    attention *= 1.0 if job.on_cpu else of_kernels("attention_kernel_factor")
     return Rates(
         flops=flops,
         layer_flops=peak_flops(job) * kernel * of_gpu("fp8_efficiency") if fp8 else flops,
@@ -92,13 +96,13 @@ def rates_for(job: Job, framework: str, constants: Constants) -> Rates:
         attention_flops=peak * _reachable(job, attention),
         attention_ramp_tokens=0.0 if job.on_cpu else of_gpu("attention_ramp_tokens"),
         bytes_per_second=gpu.memory_gb_per_second * 1e9 * of_gpu("memory_efficiency"),
-        traffic_factor=of_framework("traffic_factor"),
+        traffic_factor=of_kernels("traffic_factor"),
         score_traffic_factor=of_gpu("score_traffic_factor"),
-        loss_traffic_factor=of_framework("loss_traffic_factor"),
+        loss_traffic_factor=of_kernels("loss_traffic_factor"),
         update_traffic_factor=of_gpu("update_traffic_factor"),
         launch_jitter=of_gpu("launch_jitter"),
         summing_traffic_factor=of_framework("summing_traffic_factor"),
-        launch_seconds=of_framework("launch_us") * 1e-6,
+        launch_seconds=of_kernels("launch_us") * 1e-6,
         collective_call_seconds=of_framework("collective_call_us") * 1e-6,
         links=LinkRates(
             link_efficiency=of_gpu("link_efficiency"),

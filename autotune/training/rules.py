@@ -7,7 +7,7 @@ branch at once. Sources are in frameworks.yaml.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from autotune.training.frameworks import frameworks
+from autotune.training.frameworks import frameworks, runs_unported
 from autotune.training.job import Job
 from autotune.training.layout import Layout, tensor_grid_fault
 
@@ -80,7 +80,7 @@ def _job_kind(job: Job, layout: Layout) -> str | None:
 
 
 def _unported(job: Job, layout: Layout) -> str | None:
-    if not (job.runs_transformers and frameworks()[layout.framework].runs_unported):
+    if not runs_unported(job, layout.framework):
         return None
     if layout.pp * layout.cp * layout.ep > 1 or layout.sequence_parallel:
         return "a transformers model must be ported for pp, cp, ep or sequence parallelism"
@@ -132,16 +132,23 @@ def _pipeline_split(job: Job, layout: Layout) -> str | None:
         return "tp inside a DeepSpeed pipeline is Megatron-DeepSpeed"
     if split and (layout.framework == "megatron-deepspeed" or layout.tp_mode != "1d"):
         return f"{layers} layers do not split evenly over {pp} stages"
-    if split and layout.framework == "megatron" and len(set(split[1:-1])) > 1:
-        return "Megatron lets only the first and last stages differ in layers"
     if layout.virtual_stages == 1:
         return None
     if pp == 1:
         return "virtual stages need a pipeline"
     if layout.tp_mode != "1d":
         return f"{layout.tp_mode} has no virtual stages"
-    if split or layers % (pp * layout.virtual_stages):
-        return f"{layers} layers do not split evenly into {pp * layout.virtual_stages} chunks"
+    chunks = layout.virtual_stages
+    # Megatron's pipeline layout may leave some chunks a layer short, as Llama 3's ends were.
+    if (
+        split
+        and layout.framework == "megatron"
+        and max(split) % chunks == 0
+        and min(split) >= chunks
+    ):
+        return None
+    if split or layers % (pp * chunks):
+        return f"{layers} layers do not split evenly into {pp * chunks} chunks"
     return None
 
 
@@ -167,6 +174,8 @@ def _sharding(job: Job, layout: Layout) -> str | None:
         return f"{_title(layout)} has no ZeRO-{layout.zero} in a pipeline"
     if layout.framework == "colossalai" and layout.zero == 3 and layout.sequence_parallel:
         return "Colossal-AI's Gemini has no sequence parallelism"
+    if layout.framework == "colossalai" and layout.zero == 3 and job.precision == "fp32":
+        return "Colossal-AI's Gemini trains in 16 bits only"
     if job.optimizer == "adafactor" and layout.zero:
         return "adafactor factors whole matrices, which ZeRO would cut up"
     if job.weight_bits == 8 and layout.zero > (0 if layout.framework == "torch" else 2):
@@ -187,8 +196,7 @@ def _offload(job: Job, layout: Layout) -> str | None:
 
 
 def _recompute(job: Job, layout: Layout) -> str | None:
-    unported = job.runs_transformers and frameworks()[layout.framework].runs_unported
-    if unported and layout.recompute == "selective":
+    if runs_unported(job, layout.framework) and layout.recompute == "selective":
         return "transformers recomputes whole layers or nothing"
     return None
 

@@ -13,6 +13,9 @@ from autotune.training.stages import GRID, Stage, share_of, stages_of
 MOMENT_BYTES = {"adamw": 8.0, "adamw-8bit": 2 + 8 / 256, "adafactor": 0.0}
 # 4 bits come with 0.127 bits of twice-quantised scales (Dettmers et al., arXiv 2305.14314).
 QUANTISED_BYTES = {8: 1.0, 4: 4.127 / 8}
+# ZeRO-3 keeps what it will need again within stage3_max_reuse_distance, 1e9 parameters: at the turn
+# from forward to backward, the last half of that.
+REUSED_PARAMETERS = 5e8
 SETTINGS = (*GRID, "pp", "stage_layers", "dp", "cp", "zero", "offload")
 
 
@@ -87,8 +90,10 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     # Engine and DeepSpeed keep the room for it throughout.
     layer_gradient = value * (share.layer_adapters if job.lora_rank else share.layer)
     table_gradient = 0.0 if job.lora_rank else value * table
-    gathered = value * (table + 2 * share.layer) if zero == 3 else 0.0
-    held = value * bucket + layer_gradient
+    reused = min(stage.layers * share.layer, max(share.layer, REUSED_PARAMETERS))
+    gathered = value * (table + reused) if zero == 3 else 0.0
+    # At stage 2 one bucket fills while another is reduced.
+    held = value * bucket * (2 if zero == 2 else 1) + layer_gradient
     return States(
         stage=stage,
         weights=weights,
@@ -161,7 +166,7 @@ def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     root = value * stage.tables if in_root or stays else 0.0
     head = trains * stage.last * share.head
     # To be reduced, a unit's gradients are copied into one fp32 tensor, which outlives them.
-    reduced = 4 + (4 / layout.shards if layout.accumulation > 1 else 0.0)
+    reduced = 4 + 4 / layout.shards
     head_gradient = value * head if in_root else 4 * head
     tables = trains * (stage.tables if in_root else max(head, stage.first * share.embedding))
     gathered = stage.layers if stays else min(2, stage.layers)

@@ -27,11 +27,13 @@ from autotune.training.rates import Rates
 from autotune.training.stages import Stage, stages_of
 from autotune.training.states import MOMENT_BYTES, bytes_per_parameter, frozen_bytes
 
+CROWDED_SLOWDOWN = 1.3  # when ranks share cores (DeepSpeed pull request 7474)
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
-# Operators that each adds to a GPT layer's, as a share of them.
+# Shares of a GPT layer's host time. benchmarks/host_time.py measures the first two.
 GATED_LAUNCHES = 0.35  # rotary positions and the gate
 ADAPTER_LAUNCHES = 0.15
 EXPERT_LAUNCHES = 0.1
+ATTENTION_LAUNCHES = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +89,13 @@ def _layer_time(job: Job, layout: Layout, rates: Rates) -> LayerTime:
         "ep communication": exchanges.expert,
     }
     busy = sum(parts.values())
+    repeated_launches = max(again[2], ATTENTION_LAUNCHES * again[1])
     operators = 1 + GATED_LAUNCHES * job.shape.gated + ADAPTER_LAUNCHES * len(job.lora_targets)
     if job.shape.is_moe:
         operators += 1 + EXPERT_LAUNCHES * job.shape.experts / layout.ep
-    launching = rates.launch_seconds * operators * (3 + max(again))
+    # torch's non-reentrant checkpoint runs a Python hook for every tensor that it drops.
+    hooks = frameworks()[layout.framework].stops_recomputing_early
+    launching = rates.launch_seconds * operators * (3 + repeated_launches * (1 + hooks))
     launching += exchanges.calls * rates.collective_call_seconds
     launching *= 1 + rates.launch_jitter * min(1, (layout.tp - 1) / 7) ** 2
     # The host runs ahead of the GPU, so the slower of the two sets the pace. A CPU does both.
@@ -124,9 +129,11 @@ def _update(
     on_gpu = updated * per_parameter * rates.update_traffic_factor / rates.bytes_per_second
     if layout.offload == "none":
         return {"optimizer": on_gpu}
-    threads = min(layout.threads, cores_per_rank(job))
+    cores = cores_per_rank(job)
+    threads = min(layout.threads, cores)
     node_share = rates.host_node_parameters_per_second / job.cluster.ranks_per_node
     on_host = updated / (threads * rates.host_thread_parameters_per_second) + updated / node_share
+    on_host *= CROWDED_SLOWDOWN if layout.threads > cores else 1.0
     fsdp = frameworks()[layout.framework].fsdp
     each_pass = (4 if fsdp else value) * updated if layout.zero >= 2 else 0.0
     each_step = 0.0 if layout.zero >= 2 else each.gradients * updated

@@ -1,0 +1,204 @@
+"""`autotune validate` and `autotune calibrate`, on tables of training runs."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from autotune.errors import InvalidInput
+from autotune.training.constants import load_constants
+from autotune.training.predict import predict
+from tests.training.plans import plan
+
+JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
+LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in (1, 2)]
+FORMAT_1 = Path(__file__).with_name("profile_format_1.yaml")
+
+
+def runs(constants=None, slowdown=1.0, **changes):
+    rows = [JOB | layout | changes for layout in LAYOUTS]
+    times = [predict(*plan(**row), constants or load_constants()).step_seconds for row in rows]
+    return [
+        row | {"sweep": "one", "step_seconds": seconds * slowdown}
+        for row, seconds in zip(rows, times, strict=True)
+    ]
+
+
+def save(rows, name="runs.csv"):
+    with open(name, "w", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return name
+
+
+@pytest.fixture
+def validate(cli):
+    def run(*args):
+        result = cli("validate", *args, "--json", "--plot", "none")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return run
+
+
+def test_scores_follow_their_definitions(validate):
+    tensors = predict(*plan(**JOB | LAYOUTS[0]), load_constants()).tensor_memory_gib
+    rows = runs(slowdown=1.25)
+    rows[0] |= {"peak_memory_gib": tensors / 1.1, "memory_kind": "allocated"}
+    rows += [
+        JOB | {"micro_batch": 1, "status": "oom"},  # predicted to fit
+        JOB | {"model": "gpt3-175b", "status": "oom"},
+        JOB | {"tp": 4, "tp_mode": "3d", "status": "oom"},  # no prediction
+    ]
+
+    result = validate(save(rows))
+
+    (table,) = result["tables"]
+    assert table["errors"] == pytest.approx({"time": 0.2, "allocated memory": 0.1})
+    assert table["missed_oom"] == {"hits": 2, "of": 3}
+    assert table["false_oom"] == {"hits": 0, "of": 6}
+    assert table["good_picks"] == {"hits": 1, "of": 1}
+    assert "3d needs a cube" in result["unpredicted"][0]["why"]
+
+
+def test_a_pick_that_ran_slowly_is_a_bad_one_and_the_worst_row(validate):
+    rows = runs()
+    fastest = min(rows, key=lambda row: row["step_seconds"])
+    fastest["step_seconds"] *= 3
+
+    result = validate(save(rows))
+
+    assert result["tables"][0]["good_picks"] == {"hits": 0, "of": 1}
+    assert result["tables"][0]["in_range"] == {"hits": 5, "of": 6}
+    assert result["worst"][0]["where"] == f"runs.csv, line {rows.index(fastest) + 2}"
+
+
+def test_the_report_fits_80_columns_and_the_plot_keeps_labels_as_text(cli):
+    result = cli("validate", save(runs(source="<b>lab</b>")))
+
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "<b>lab</b>" in result.stdout
+    assert "lt;b" in Path("validation.html").read_text()
+
+
+def test_calibration_finds_a_slow_network_and_predicts_other_runs(cli, validate):
+    truth = load_constants().updated({"network_efficiency": {"default": 0.05}})
+    unseen = save(runs(truth, global_batch=64, model="gpt-10b"), "unseen.csv")
+
+    result = cli("calibrate", save(runs(truth) + runs(truth, global_batch=32)), "--out", "p.yaml")
+
+    assert "network_efficiency" in result.stdout
+    assert validate(unseen)["tables"][0]["errors"]["time"] > 0.25
+    assert validate(unseen, "--profile", "p.yaml")["tables"][0]["errors"]["time"] < 0.08
+
+
+def test_calibration_follows_a_site_that_is_twice_as_slow(cli):
+    result = json.loads(cli("calibrate", save(runs(slowdown=2)), "--json").stdout)
+
+    assert result["errors"][0]["before"] == pytest.approx(0.5)
+    assert result["errors"][0]["after"] < 0.05
+
+
+def test_a_table_left_out_has_no_say_in_its_own_score(validate):
+    same = save(runs(source="same") + runs(source="too"), "same.csv")
+    slow, slower = (save(runs(source="odd", slowdown=x), f"{x}.csv") for x in (2, 4))
+
+    results = [validate(same, odd, "--leave-out", "--worst", 99) for odd in (slow, slower)]
+
+    first, second = (
+        {r["predicted"] for r in each["worst"] if r["table"] == "odd"} for each in results
+    )
+    assert len(first) == len(LAYOUTS)
+    assert first == second
+
+
+def test_a_table_with_a_gpu_of_its_own_is_left_out_by_halves(validate):
+    rows = runs(source="a") + runs(source="b") + runs(source="c", gpu="h100")
+
+    tables = validate(save(rows), "--leave-out")["tables"]
+
+    assert [table["halved_for"] for table in tables] == [[], [], ["h100-80gb"]]
+
+
+def test_calibration_keeps_the_other_section_of_a_profile_and_no_other_file_is_replaced(cli):
+    Path("profile.yaml").write_text("format: 1\nserving: {constants: {kernel_us: 5}}\n")
+    Path("notes.yaml").write_text("mine: 1\n")
+
+    cli("calibrate", save(runs(slowdown=1.1)))
+    refused = cli("calibrate", "runs.csv", "--out", "notes.yaml")
+
+    assert set(yaml.safe_load(Path("profile.yaml").read_text())) == {
+        "format",
+        "serving",
+        "training",
+    }
+    assert refused.exit_code == 2
+    assert Path("notes.yaml").read_text() == "mine: 1\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"step_seconds": "fast"}, "line 2: step_seconds must be a number"),
+        ({"step_seconds": ""}, "line 2: this run has no measurement"),
+        ({"status": "crashed"}, "line 2: Unknown status"),
+        ({"gpu": "a1000"}, "line 2: Unknown gpu"),
+    ],
+)
+@pytest.mark.parametrize("command", ["validate", "calibrate"])
+def test_a_broken_table_gets_its_line_and_exit_2(cli, command, change, message):
+    result = cli(command, save([row | change for row in runs()]))
+
+    assert result.exit_code == 2
+    assert message.lower() in result.stderr.lower()
+
+
+def test_a_profile_of_format_1_opens_whole():
+    stored = yaml.safe_load(FORMAT_1.read_text())["training"]["constants"]
+
+    constants = load_constants(FORMAT_1)
+
+    assert {n: {s: constants.get(n, s) for s in scopes} for n, scopes in stored.items()} == stored
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tp: 2", "is not a profile"),
+        ("format: 2", "Upgrade autotune"),
+        ("format: 1\ntraining: [1]", "must hold"),
+        ("format: 1\ntraining: {constants: {matmul_eficiency: 0.5}}", "mean matmul_efficiency"),
+        ("format: 1\ntraining: {constants: {matmul_efficiency: 80}}", "at most 0.95"),
+        ("format: 1\ntraining: {constants: {launch_us: {torch: -1}}}", "above 0"),
+    ],
+)
+def test_a_broken_profile_is_refused(text, message):
+    Path("profile.yaml").write_text(text)
+
+    with pytest.raises(InvalidInput, match=message):
+        load_constants("profile.yaml")
+
+
+def test_the_shipped_constants_meet_the_targets_on_the_published_runs(validate, shared):
+    files = sorted((shared / "measured-runs" / "training").glob("*.csv"))
+
+    tables = {table["table"]: table for table in validate(*files)["tables"]}
+
+    def share(key):
+        return sum(t[key]["hits"] for t in tables.values()) / sum(
+            t[key]["of"] for t in tables.values()
+        )
+
+    trusted = ("vtrain", "mosaicml", "bigscience-a100", "nvidia-seqsel", "simumax", "torchtitan")
+    times = [tables[name]["errors"]["time"] for name in trusted]
+    assert max(times) <= 0.12
+    assert sum(times) / len(times) <= 0.08
+    assert tables["simumax"]["errors"]["allocated memory"] <= 0.05
+    assert tables["torchtitan"]["errors"]["reserved memory"] <= 0.1
+    assert tables["bigscience-a100"]["errors"]["device memory"] <= 0.1
+    assert share("false_oom") <= 0.03
+    assert share("good_picks") >= 0.75
+    assert 0.8 <= share("in_range") <= 0.95

@@ -1,0 +1,25 @@
+"""Short ways to build and predict a layout."""
+
+from pathlib import Path
+
+from autotune.training.constants import load_constants
+from autotune.training.job import resolve_job
+from autotune.training.layout import layout_from
+from autotune.training.predict import predict
+from autotune.training.space import layouts, load_space
+
+LLAMA_CONFIG = str(Path(__file__).with_name("llama_config.json"))  # of Llama 2 7B's shape
+
+
+def plan(**values):
+    job = resolve_job(values, detect=False)
+    return job, layout_from(values, job)
+
+
+def predicted(**values):
+    return predict(*plan(**values), load_constants())
+
+
+def listed(job_values, **pins):
+    """The valid layouts, and the reasons against the rest."""
+    return layouts(resolve_job(job_values, detect=False), load_space(), pins)
