@@ -14,15 +14,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from autotune.trials.command import Ending, Finished, shortened
 from autotune.trials.outcome import Outcome, Status
 
-# Sources: torch 2.13, NCCL 2.30, NumPy, libgomp, libstdc++, Rust's standard library and Slurm.
+# Sources: torch 2.13, NCCL 2.30, NumPy, glibc, libgomp, libstdc++, Rust and Slurm.
 OUT_OF_MEMORY = (
     r"(CUDA|HIP|XPU|MPS backend) out of memory",
     r"(CUDA|HIP) error: out of memory|Cuda failure (2 )?'out of memory'",
     r"^[\w.]*(OutOfMemoryError|MemoryError)(:|$)",
     r"CU(BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|Failed to CUDA (host )?c?alloc",
     r"DefaultCPUAllocator: (can't allocate|not enough) memory",
-    r"Cannot allocate memory|std::bad_alloc|memory allocation of \d+ bytes failed",
-    r"libgomp: (Thread creation failed|Out of memory)",
+    r"[Cc]annot allocate memory|std::bad_alloc|memory allocation of \d+ bytes failed",
+    r"libgomp: (Thread creation failed|Out of memory)|Fatal glibc error: .*out of memory",
     r"[Dd]etected \d+ oom.kill event|Exceeded job memory limit",
 )
 _PORT_TAKEN = re.compile(r"EADDRINUSE|[Aa]ddress already in use")

@@ -3,12 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 
-from autotune.trials.command import Command, Finished, OnEvent, Resources, Workload, python_module
+from autotune.trials.command import (
+    Command,
+    Ending,
+    Finished,
+    OnEvent,
+    Resources,
+    Workload,
+    python_module,
+)
 from autotune.trials.context import TrialContext
 from autotune.trials.plan import RankPlan
 from autotune.trials.worker import Worker
 
 IMPORT_SECONDS = 600.0  # torch and DeepSpeed can take minutes from a cold network file system
+# All that gloo says before it aborts, when there is no memory for one of a group's threads.
+_NO_THREAD = "terminate called without an active exception"
 
 
 class RankParent:
@@ -39,7 +49,12 @@ class RankParent:
         loaded = self._worker.request({"preload": asdict(plan)}, patient)
         if not loaded.ok:
             return loaded
-        return self._worker.request({"run": asdict(plan)}, context, on_event)
+        finished = self._worker.request({"run": asdict(plan)}, context, on_event)
+        limit_gib = workload.memory_limit_gib if resources.device == "cpu" else None
+        if limit_gib and finished.ending is Ending.EXITED and _NO_THREAD in finished.output:
+            detail = f"a thread could not start within the limit of {limit_gib:g} GiB"
+            return replace(finished, ending=Ending.OUT_OF_MEMORY, detail=detail)
+        return finished
 
     def close(self) -> None:
         self._worker.close()

@@ -1,5 +1,6 @@
 """The life of one rank: threads, device, process group, memory limit, and then the workload."""
 
+import ctypes
 import json
 import os
 import resource
@@ -20,6 +21,7 @@ from autotune.trials.events import emit
 from autotune.trials.plan import RankPlan
 
 _GIB = 2**30
+_THREAD_STACK_BYTES = 512 << 10
 # How a refused allocation shows where nobody checks for one.
 _STARVED = ("can't start new thread", "failed to map segment", "Resource temporarily unavailable")
 
@@ -93,6 +95,7 @@ def _memory_limit(plan: RankPlan) -> Iterator[None]:
         yield
         return
     torch.ones(1 << 20).sum()  # starts the thread pool, whose stacks would count
+    _shrink_thread_stacks()
     before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     allowed = psutil.Process().memory_info().data + limit_bytes
     if soft != resource.RLIM_INFINITY:
@@ -107,6 +110,15 @@ def _memory_limit(plan: RankPlan) -> Iterator[None]:
         if any(sign in str(error) for sign in _STARVED):
             raise MemoryError(f"over the limit of {plan.memory_limit_gib:g} GiB") from error
         raise
+
+
+def _shrink_thread_stacks() -> None:
+    """Each gloo group starts threads, and at 8 MiB their untouched stacks would fill the limit."""
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 16)()  # room for a pthread_attr_t
+    if hasattr(libc, "pthread_setattr_default_np"):
+        libc.pthread_attr_init(attributes)
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_THREAD_STACK_BYTES))
+        libc.pthread_setattr_default_np(attributes)
 
 
 if __name__ == "__main__":

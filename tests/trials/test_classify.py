@@ -26,6 +26,12 @@ def ended(output, exit_code=1):
             Status.OOM,
             "torch.OutOfMemoryError: CUDA out of memory.",
         ),
+        ("cannot allocate memory for thread-local data: ABORT\n" + PEER, Status.OOM, "cannot"),
+        (
+            "Fatal glibc error: failed to register TLS destructor: out of memory",
+            Status.OOM,
+            "Fatal",
+        ),
         (TRACEBACK + "MemoryError\n", Status.OOM, "MemoryError"),
         (PEER + TRACEBACK + "AssertionError\n" + TORCHRUN, Status.FAILED, "AssertionError"),
         (TRACEBACK + "KeyError: 1\n" + CHAIN + TRACEBACK + "Bad: x\n", Status.FAILED, "Bad: x"),

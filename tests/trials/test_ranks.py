@@ -49,6 +49,16 @@ def test_real_oom_of_one_rank_outranks_its_peers_errors(launcher, context):
     assert "can't allocate memory" in outcome(300).reason
 
 
+def test_threads_of_process_groups_take_little_of_the_limit_and_lack_of_room_is_an_oom(
+    launcher, context
+):
+    def outcome(groups):
+        return failure(launcher.run_workload(toy("make_groups", 0.03, groups=groups), context, TWO))
+
+    assert outcome(4) is None
+    assert outcome(100).status is Status.OOM
+
+
 def test_failure_is_named_by_its_first_real_error(launcher, context):
     outcome = failure(launcher.run_workload(toy("fail"), context, TWO))
 

@@ -37,6 +37,11 @@ def allocate(spec, emit):
     dist.barrier()
 
 
+def make_groups(spec, emit):
+    groups = [dist.new_group() for _ in range(spec["groups"])]
+    dist.barrier(groups[-1])
+
+
 def fail(spec, emit):
     if dist.get_rank() == 1:
         raise ValueError("heads do not divide")
