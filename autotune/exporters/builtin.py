@@ -7,6 +7,7 @@ from typing import Any
 from autotune.exporters import deepspeed
 from autotune.exporters.base import Refusal, refuse
 from autotune.exporters.run import TrainingRun
+from autotune.exporters.transformers import attention_implementation
 from autotune.training.frameworks import frameworks
 
 
@@ -49,7 +50,12 @@ def stands_in(config: Mapping[str, Any]) -> str | None:
 
 def _check_job(run: TrainingRun) -> None:
     needs_bitsandbytes = run.weight_bits < 16 or run.optimizer == "adamw-8bit"
+    needs_flash_attn = runs_transformers(run) and "flash" in attention_implementation(run)
     refuse(
+        (
+            needs_flash_attn and (run.on_cpu or not find_spec("flash_attn")),
+            f"{run.model_type} needs --attention eager, or a GPU and the package flash-attn",
+        ),
         (run.precision == "fp8", "the built-in workload has no fp8"),
         (run.lora_rank and not runs_transformers(run), "LoRA trials need data parallelism alone"),
         (

@@ -11,6 +11,7 @@ from autotune.exporters.run import LEARNING_RATE, MAX_GRAD_NORM, TrainingRun
 FILE = "deepspeed.json"
 BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's defaults
 PREFETCH_ELEMENTS = 50_000_000
+BEYOND_AUTOTP = ("phi3", "olmo2")  # their tp_plan has a style that it rejects
 OWN_OPTIMIZERS = {
     "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
     "adafactor": "transformers.Adafactor",
@@ -34,6 +35,10 @@ def check(run: TrainingRun) -> None:
     check_engine(run)
     refuse(
         (run.splits_sequence, "DeepSpeed's AutoTP has no sequence parallelism"),
+        (
+            uses_autotp(run) and run.model_type in BEYOND_AUTOTP,
+            f"DeepSpeed's AutoTP cannot split transformers' {run.model_type}",
+        ),
         (run.recompute == "selective", "DeepSpeed recomputes whole layers or nothing"),
     )
 

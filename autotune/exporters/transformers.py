@@ -16,6 +16,7 @@ from autotune.exporters.run import TrainingRun
 
 FILE = "training_args.json"
 NESTED_FILES = {"deepspeed": "deepspeed_trainer.json", "fsdp_config": "fsdp_config.json"}
+_WITHOUT_SDPA = {"bloom": "eager", "gemma2": "flash_attention_2"}
 
 
 def export(config: Mapping[str, Any]) -> Export:
@@ -77,7 +78,7 @@ def weight_dtype(run: TrainingRun) -> str:
 
 
 def attention_implementation(run: TrainingRun) -> str:
-    return "eager" if run.attention == "eager" or run.model_type == "bloom" else "sdpa"
+    return "eager" if run.attention == "eager" else _WITHOUT_SDPA.get(run.model_type or "", "sdpa")
 
 
 def _check(run: TrainingRun) -> None:

@@ -10,6 +10,8 @@ from accelerate.state import AcceleratorState
 from accelerate.utils.launch import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from peft import LoraConfig, get_peft_model
 from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     BitsAndBytesConfig,
@@ -18,7 +20,9 @@ from transformers import (
 )
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from autotune.exporters.targets import export_for
+from autotune.exporters.run import TrainingRun
+from autotune.exporters.targets import export_for, refusal_of
+from autotune.exporters.transformers import attention_implementation
 from autotune.inputs.files import package_data
 from tests.exporters.configs import config_of, hub_model, write_files
 
@@ -151,3 +155,17 @@ def test_lora_targets_name_every_linear_layer_of_the_architecture(model_type):
     adapted = get_peft_model(model, LoraConfig(**json.loads(export.files["lora_config.json"])))
 
     assert {*adapted.targeted_module_names, *adapted.targeted_parameter_names} == in_blocks
+
+
+@pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
+def test_planned_attention_and_tensor_split_are_ones_that_the_architecture_has(model_type):
+    model = hub_model(model_type, num_key_value_heads=8)
+    config = config_of(model=model, gpus=2, framework="deepspeed", tp=2, attention="flash")
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[model_type]]
+    plan = CONFIG_MAPPING[model_type].base_model_tp_plan or {}
+
+    attention = attention_implementation(TrainingRun.of(config))
+
+    assert (attention == "sdpa") == model_class._supports_sdpa
+    assert "flash" not in attention or model_class._supports_flash_attn
+    assert bool(refusal_of(config, "deepspeed")) == ("rowwise_split_input" in plan.values())

@@ -1,6 +1,9 @@
 """Checks that change a process for good, run as one-rank workloads. Each takes a config."""
 
+import os
+import tempfile
 import weakref
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -71,6 +74,26 @@ def deepspeed_engine(config):
         "offload": ("none", "optimizer", "full")[sum(each is not None for each in offloads)],
         "precision": "bf16" if engine.bfloat16_enabled() else "fp32",
     }
+
+
+def after_a_killed_build(config):
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    from autotune.workloads.training import deepspeed_engine
+
+    found = []
+
+    def die_while_building(self, verbose):
+        lock = Path(os.environ["TORCH_EXTENSIONS_DIR"], "cpu_adam", "lock")
+        found.append(lock.exists())  # torch would wait on it for ever
+        lock.parent.mkdir(exist_ok=True)
+        lock.touch()
+
+    CPUAdamBuilder.load = die_while_building
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        for _ in range(2):
+            deepspeed_engine.start(Grid(TrainingRun.of(config), CPU))
+    return {"locks_found": found}
 
 
 def trainer_on_deepspeed(config):

@@ -33,3 +33,9 @@ def test_trainer_learns_on_deepspeed_with_the_exported_arguments(probe):
 
     assert (result["zero"], result["global_batch"]) == (2, 4)
     assert result["losses"][0] > result["losses"][1] > result["losses"][2]
+
+
+def test_lock_of_a_killed_build_does_not_hang_the_next_trial(probe):
+    config = config_of(**LLAMA, gpus=1, framework="deepspeed", zero=2, offload="optimizer")
+
+    assert probe("after_a_killed_build", config) == {"locks_found": [False, False]}
