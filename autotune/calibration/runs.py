@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from unicodedata import normalize
 
 from autotune.calibration.kind import Case, Kind
 from autotune.errors import InvalidInput
@@ -33,8 +34,12 @@ def read_runs(paths: Iterable[AnyPath]) -> list[Run]:
     kinds = {marker: import_module(module).KIND for marker, module in _KINDS.items()}
     columns = {*_LABELS, *(column for kind in kinds.values() for column in kind.columns)}
     runs = []
+    spellings: dict[str, str] = {}
     for path in dict.fromkeys(paths):
         rows = read_table(path, columns)
+        for row in rows:  # labels that differ only as typed are one label
+            for key in row.keys() & {"source", "sweep"}:
+                row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
         present = {"", *(column for row in rows for column in row)}
         kind = next(kind for marker, kind in kinds.items() if marker in present)
         table = [_run(kind, row, Path(path).stem) for row in rows]

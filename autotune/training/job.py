@@ -17,6 +17,8 @@ OPTIMIZERS = ("adamw", "adamw-8bit", "adafactor")
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 WEIGHT_BITS = (16, 8, 4)
 
+WITHOUT_SDPA = ("bloom", "gemma2")  # transformers runs these with eager attention
+
 MAX_SEQ_LEN = 2**24
 MAX_GLOBAL_BATCH = 2**24
 LONGEST_DEFAULT_SEQ_LEN = 4096
@@ -82,7 +84,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
         seq_len=_seq_len(values, model, notes),
         global_batch=_global_batch(values, model, cluster, notes),
         precision=_precision(values, cluster, notes),
-        attention=_attention(values, cluster, notes),
+        attention=_attention(values, model, cluster, notes),
         optimizer=choice("optimizer", values.get("optimizer", "adamw"), OPTIMIZERS),
         lora_rank=rank,
         lora_targets=_lora_targets(values, rank, model.shape, notes),
@@ -138,11 +140,12 @@ def _precision(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) ->
     return precision
 
 
-def _attention(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) -> str:
+def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes: list[str]) -> str:
     if "attention" in values:
         return choice("attention", values["attention"], ATTENTIONS)
     # FlashAttention 2 needs Ampere or newer. Source: Dao-AILab/flash-attention, README.
-    attention = "eager" if cluster.gpu.generation in ("volta", "turing") else "flash"
+    too_old = cluster.gpu.generation in ("volta", "turing")
+    attention = "eager" if too_old or model.model_type in WITHOUT_SDPA else "flash"
     notes.append(f"{attention.capitalize()} attention (--attention).")
     return attention
 

@@ -85,10 +85,11 @@ def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     if chosen.get("tp_mode") == "2.5d":
         chosen.setdefault("tp_depth", least_depth(chosen.get("tp", 1)))
     chosen.setdefault("threads", default_threads(job, chosen.get("offload", "none")))
-    _check_grid(Layout(**dict(chosen, framework="other")), job)
     if "framework" not in chosen:
         chosen["framework"] = default_framework(job, chosen)
-    return Layout(**chosen)
+    layout = Layout(**chosen)
+    _check_grid(layout, job)
+    return layout
 
 
 def cores_per_rank(job: Job) -> int:

@@ -79,7 +79,8 @@ def _moments(job: Job, layout: Layout, states: States) -> list[_Bytes]:
     # In a pipeline the next forward pass takes the place of each one that is done.
     working, others = tokens * each.working, kept if layout.pp > 1 else 0.0
     # Each layer's backward pass frees its activations and leaves a gradient to reduce.
-    first_layers = states.in_backward + max(0.0, states.reducing - tokens * each.kept)
+    freed = tokens * each.kept if layout.pp == 1 else 0.0
+    first_layers = states.in_backward + max(0.0, states.reducing - freed)
     last_layer = max(others, tokens * each.kept) + working
     moments: list[_Bytes] = [
         (weights, early, optimizer, kept + working, 0.0, first_layers),

@@ -13,6 +13,8 @@ from autotune.training.layout import Layout, tensor_grid_fault
 
 Rule = Callable[[Job, Layout], str | None]
 
+BEYOND_AUTOTP = ("phi3", "olmo2")  # DeepSpeed 0.20.3 raises on their tp_plan
+
 
 def violation(job: Job, layout: Layout) -> str | None:
     return first_violation((*GRID_RULES, *STATE_RULES, *BATCH_RULES), job, layout)
@@ -88,6 +90,8 @@ def _unported(job: Job, layout: Layout) -> str | None:
         return "only DeepSpeed's AutoTP splits a transformers model unported"
     if layout.tp > 1 and (not job.shape.gated or job.shape.is_moe):
         return "DeepSpeed's AutoTP is planned for dense Llama-family models only"
+    if layout.tp > 1 and job.model.model_type in BEYOND_AUTOTP:
+        return f"DeepSpeed's AutoTP cannot split {job.model.model_type}"
     return None
 
 

@@ -92,7 +92,7 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     table_gradient = 0.0 if job.lora_rank else value * table
     reused = min(stage.layers * share.layer, max(share.layer, REUSED_PARAMETERS))
     gathered = value * (table + reused) if zero == 3 else 0.0
-    # At stage 2 one bucket fills while another is reduced.
+    # Stage 2 makes its buckets for each backward pass: one fills while another is reduced.
     held = value * bucket * (2 if zero == 2 else 1) + layer_gradient
     return States(
         stage=stage,
@@ -100,7 +100,7 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
         gradients=gradients,
         optimizer=optimizer,
         host=host,
-        at_loss=held + gathered,
+        at_loss=layer_gradient if zero == 2 else held + gathered,
         in_backward=held + gathered + stage.last * table_gradient,
         reducing=0.0,
         at_last_layer=held + gathered,

@@ -76,6 +76,12 @@ def test_a_pick_that_ran_slowly_is_a_bad_one_and_the_worst_row(validate):
     assert result["worst"][0]["where"] == f"runs.csv, line {rows.index(fastest) + 2}"
 
 
+def test_labels_that_differ_in_letter_case_are_one_table(validate):
+    tables = validate(save(runs(source="Lab") + runs(source="LAB")))["tables"]
+
+    assert [(table["table"], table["rows"]) for table in tables] == [("Lab", 12)]
+
+
 def test_the_report_fits_80_columns_and_the_plot_keeps_labels_as_text(cli):
     result = cli("validate", save(runs(source="<b>lab</b>")))
 

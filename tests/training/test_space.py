@@ -98,6 +98,16 @@ def test_a_transformers_model_is_planned_unported_on_deepspeed_and_torch():
     assert values_of(valid, "recompute") == {"none", "full"}
 
 
+def test_what_transformers_or_autotp_lacks_for_an_architecture_is_not_planned(shared):
+    phi, bloom = (str(shared / "hf-configs" / name) for name in ("phi-4.json", "bloom-3b.json"))
+
+    valid, reasons = listed({"model": phi, "gpus": 2}, framework="deepspeed")
+
+    assert values_of(valid, "tp") == {1}
+    assert reasons["DeepSpeed's AutoTP cannot split phi3"]
+    assert plan(model=bloom, gpus=1)[0].attention == "eager"
+
+
 def test_cpu_ranks_get_only_what_runs_there_unless_told():
     job = {"model": "stories15M", "gpus": 2, "device": "cpu"}
 
