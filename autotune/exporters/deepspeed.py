@@ -7,11 +7,11 @@ from autotune.exporters.adapters import adapter_files, adapter_notes
 from autotune.exporters.base import Export, json_text, present, refuse
 from autotune.exporters.launch import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.exporters.run import LEARNING_RATE, MAX_GRAD_NORM, TrainingRun
+from autotune.training.rules import BEYOND_AUTOTP
 
 FILE = "deepspeed.json"
 BUCKET_ELEMENTS = 500_000_000  # DeepSpeed's defaults
 PREFETCH_ELEMENTS = 50_000_000
-BEYOND_AUTOTP = ("phi3", "olmo2")  # their tp_plan has a style that it rejects
 OWN_OPTIMIZERS = {
     "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
     "adafactor": "transformers.Adafactor",
