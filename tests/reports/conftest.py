@@ -55,5 +55,6 @@ def browser(require):
 @pytest.fixture
 def page(browser):
     opened = browser.new_page(viewport={"width": 1400, "height": 1000})
+    opened.set_default_timeout(120_000)  # without a GPU, Chromium compiles shaders slowly
     yield opened
     opened.close()

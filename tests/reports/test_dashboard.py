@@ -44,14 +44,14 @@ def test_history_importance_and_parallel_coordinates_show_the_real_settings(
     page, dashboard, storage, study, parameter
 ):
     open_study(page, dashboard, storage, study)
-    page.locator("#graph-history .point").first.wait_for()
+    page.locator("#plot-history .point").first.wait_for()
     page.locator("#graph-hyperparameter-importances .ytick", has_text=parameter).first.wait_for()
-    page.screenshot(path="history.png", full_page=True)
+    page.screenshot(path="history.png")
 
-    open_study(page, dashboard, storage, study, "/analytics")
-    axes = page.locator("#graph-parallel-coordinate .axis-title")
+    open_study(page, dashboard, storage, study, "/smartSelection")
+    axes = page.locator("#plot-parallel-coordinate .axis-title")
     axes.first.wait_for()
-    page.screenshot(path="analytics.png", full_page=True)
+    page.screenshot(path="parallel.png")
 
     assert parameter in axes.all_text_contents()
 
