@@ -1,8 +1,8 @@
 """How much speed is lost when a cluster's network is slower than it was said to be?
 
-This is a simulation over whole search spaces, which published sweeps never cover: a trial "measures"
-a layout with the model itself, given the true network. It shows what the search learns from its
-trials, and nothing about the model's accuracy.
+This is a simulation over whole search spaces, which published sweeps never cover. A trial
+"measures" a layout with the model itself, given the true network. It shows what the search learns
+from its trials, and nothing about the model's accuracy.
 
     python benchmarks/search_learning.py
 """

@@ -5,7 +5,6 @@ from typing import Any
 
 from autotune.reports import charts, shared_sections
 from autotune.reports.figures import figure
-from autotune.reports.layout_words import part_name
 from autotune.reports.sections import Cell, Section, Summary, Table
 from autotune.serving.layout import describe, describe_with_batch
 from autotune.tuning.studies import Record
@@ -84,15 +83,4 @@ def _breakdowns(config: Config) -> Section:
     shown += [
         (describe(e["settings"]), e["figures"]) for e in evidence["splits"] if e["status"] != "oom"
     ]
-
-    def parts(key: str) -> list[tuple[str, dict[str, float]]]:
-        return [(name, {part_name(k): v for k, v in own[key].items()}) for name, own in shown]
-
-    return Section(
-        title="Where time and memory go",
-        basis="predicted",
-        charts=[
-            charts.breakdowns(parts("time"), "seconds a request"),
-            charts.breakdowns(parts("memory"), "GiB on the fullest GPU"),
-        ],
-    )
+    return shared_sections.breakdowns(shown, "seconds a request")

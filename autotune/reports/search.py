@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.reports import charts, shared_sections
+from autotune.reports import shared_sections
 from autotune.reports.figures import count, figure
 from autotune.reports.layout_words import (
     ABBREVIATIONS,
     describe_layout,
     job_in_words,
     layout_in_words,
-    part_name,
 )
 from autotune.reports.sections import Cell, Section, Summary, Table
 from autotune.tuning.studies import Record
@@ -97,18 +96,7 @@ def _breakdowns(config: Config) -> Section:
         for entry in evidence["alternatives"]
         if entry["basis"] == "predicted"
     ]
-
-    def parts(key: str) -> list[tuple[str, dict[str, float]]]:
-        return [(name, {part_name(k): v for k, v in own[key].items()}) for name, own in shown]
-
-    return Section(
-        title="Where time and memory go",
-        basis="predicted",
-        charts=[
-            charts.breakdowns(parts("time"), "seconds a step"),
-            charts.breakdowns(parts("memory"), "GiB on the fullest GPU"),
-        ],
-    )
+    return shared_sections.breakdowns(shown, "seconds a step")
 
 
 def _ruled_out(counts: Config) -> Section:

@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import plotly.graph_objects as go
+
 from autotune.reports import charts
 from autotune.reports.figures import figure, unit_of
-from autotune.reports.layout_words import status_word
+from autotune.reports.layout_words import part_name, status_word
 from autotune.reports.sections import Cell, Section, Table
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, settings_key
@@ -21,6 +23,21 @@ _STYLES = {"oom": "oom", "failed": "oom", "hung": "oom", "invalid": "invalid"}
 
 def status_cell(status: str, hint: str = "") -> Cell:
     return Cell(status_word(status), _STYLES.get(status, "muted"), hint)
+
+
+def breakdowns(figures_by_name: Sequence[tuple[str, Entry]], time_unit: str) -> Section:
+    def chart(key: str, unit: str) -> go.Figure:
+        rows = [
+            (name, {part_name(part): size for part, size in figures[key].items()})
+            for name, figures in figures_by_name
+        ]
+        return charts.breakdowns(rows, unit)
+
+    return Section(
+        title="Where time and memory go",
+        basis="predicted",
+        charts=[chart("time", time_unit), chart("memory", "GiB on the fullest GPU")],
+    )
 
 
 def losers(entries: Sequence[Entry], metric: str, name: Namer) -> list[Section]:
