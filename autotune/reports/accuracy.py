@@ -13,6 +13,7 @@ from autotune.inputs.files import AnyPath, write_text
 
 BAND = 1.1
 _PANEL_PIXELS = 620
+_TICKS = [digit * 10.0**power for power in range(-4, 8) for digit in (1, 2, 5)]
 _SYMBOLS = ("circle", "diamond", "square", "triangle-up")
 
 Point = Mapping[str, Any]
@@ -34,8 +35,10 @@ def write_plot(points: Sequence[Point], path: AnyPath) -> Path:
             if own := [point for point in panel if point["table"] == table]:
                 figure.add_trace(_markers(own, index, table not in in_legend), row=row, col=1)
                 in_legend.add(table)
-        figure.update_xaxes(type="log", title=f"measured ({unit})", row=row, col=1)
-        figure.update_yaxes(type="log", title=f"predicted ({unit})", row=row, col=1)
+        figure.update_xaxes(type="log", tickvals=_TICKS, title=f"measured ({unit})", row=row, col=1)
+        figure.update_yaxes(
+            type="log", tickvals=_TICKS, title=f"predicted ({unit})", row=row, col=1
+        )
     figure.update_layout(
         title=f"Predicted against measured. The dotted lines are {BAND - 1:.0%} off.",
         template="plotly_white",

@@ -60,8 +60,9 @@ memory_efficiency:
 traffic_factor:
   value: 1.2
   by: kernels
-  spread: 0.3
-  scope_spread: 0.25
+  spread: 0.12
+  scope_spread: 0.08
+  site_spread: 0.9
   source: Bytes moved over those that we count, for the copies, casts and transposes that we do not.
 score_traffic_factor:
   value: 1.0

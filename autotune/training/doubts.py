@@ -11,10 +11,10 @@ from autotune.training.memo import reads
 # A step's range is wider the more of it goes to what differs between sites: the network and the
 # host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
 _STEADY_PARTS = ("matmuls", "attention", "element-wise", "recompute", "output layer")
-_STEADY_SPREAD = 0.11
-_SITE_SPREAD = 0.35
-_SLOW_SIDE = 1.3
-_HOST_BOUND_SHARE = 0.55  # a host that sets the pace sets it for all the other parts too
+_STEADY_SPREAD = 0.18
+_SITE_SPREAD = 0.47
+_SLOW_SIDE = 1.1
+_HOST_BOUND_SHARE = 0.6  # a host that sets the pace sets it for all the other parts too
 _UNVALIDATED_SPREAD = 0.08
 
 

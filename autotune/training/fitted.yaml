@@ -4,48 +4,48 @@ training:
   fitted_on: [ampere/colossalai, ampere/megatron, ampere/megatron-deepspeed, ampere/torch, blackwell/megatron,
     hopper/nanotron, hopper/torch, volta/deepspeed, volta/megatron, volta/megatron-deepspeed]
   constants:
-    matmul_efficiency: {default: 0.7898, volta: 0.606, turing: 0.5923, ampere: 0.8098, ada: 0.7108, hopper: 0.6626,
-      blackwell: 0.459, cdna3: 0.5133, cpu: 0.691}
-    matmul_kernel_factor: {megatron: 1.042, megatron-deepspeed: 0.9495, nanotron: 1.003, torch: 0.9561}
-    fp8_efficiency: {default: 0.5942, cdna3: 0.3962}
-    matmul_tail_waves: {default: 0.6389, cpu: 0.06389}
-    matmul_ramp_depth: {default: 166.5, cpu: 8.323}
-    attention_efficiency: {default: 0.5465, volta: 0.2484, turing: 0.2484, ampere: 0.6179, hopper: 0.3558,
-      blackwell: 0.4702, cdna3: 0.2484, cpu: 0.3975}
-    attention_kernel_factor: {megatron: 0.8404, megatron-deepspeed: 1.0, nanotron: 0.9676, torch: 0.5179}
-    attention_ramp_tokens: {default: 459.7}
-    memory_efficiency: {blackwell: 0.7133, ampere: 0.8531, hopper: 0.7773, volta: 0.7983}
-    traffic_factor: {default: 0.9723, megatron: 0.8338, megatron-deepspeed: 1.003, nanotron: 0.9835, torch: 0.9391}
-    score_traffic_factor: {default: 0.8826}
-    loss_traffic_factor: {default: 1.084, megatron: 1.077, megatron-deepspeed: 1.33, nanotron: 0.9217,
-      torch: 1.095}
-    summing_traffic_factor: {default: 1.147, megatron: 0.2774, colossalai: 1.147, deepspeed: 1.159, megatron-deepspeed: 1.135,
-      nanotron: 1.211, torch: 1.287}
-    update_traffic_factor: {default: 0.7018}
-    launch_us: {default: 926.5, torch: 741.2, transformers: 1075.0, megatron: 1043.0, megatron-deepspeed: 881.9,
-      nanotron: 990.1}
-    collective_call_us: {default: 20.64, colossalai: 20.64, deepspeed: 20.64, megatron: 20.75, megatron-deepspeed: 22.27,
-      nanotron: 20.75, torch: 20.64}
-    launch_jitter: {default: 0.1342}
-    link_efficiency: {default: 0.7598, ampere: 0.7132, cpu: 0.9497, blackwell: 0.7386, hopper: 0.7483,
-      volta: 0.7603}
-    link_hop_us: {default: 2.146, cpu: 85.82}
-    network_efficiency: {default: 0.7101}
-    network_hop_us: {default: 5.199, cpu: 104.0}
-    exposed_reduction: {default: 0.7609, torch: 0.1847, deepspeed: 0.6508, nanotron: 0.3296, patrickstar: 0.5435,
-      colossalai: 0.8037, megatron: 0.8281, megatron-deepspeed: 0.6236}
-    exposed_send: {default: 0.7719, colossalai: 0.7719, deepspeed: 0.7719, megatron: 0.6839, megatron-deepspeed: 0.6851,
-      nanotron: 0.7578, torch: 0.7719}
-    exposed_exchange: {default: 0.5092}
-    straggling: {default: 0.005292}
-    thrashing: {default: 0.0855, colossalai: 0.0855, deepspeed: 0.1199, megatron: 0.0855, megatron-deepspeed: 0.0855,
-      nanotron: 0.08679, torch: 0.04421}
-    step_overhead_ms: {default: 12.89, colossalai: 12.9, deepspeed: 12.9, megatron: 14.61, megatron-deepspeed: 12.95,
-      nanotron: 12.98, torch: 12.78}
+    matmul_efficiency: {default: 0.79, volta: 0.6099, turing: 0.5925, ampere: 0.8119, ada: 0.711, hopper: 0.6674,
+      blackwell: 0.4604, cdna3: 0.5135, cpu: 0.6913}
+    matmul_kernel_factor: {megatron: 1.042, megatron-deepspeed: 0.9486, nanotron: 1.004, torch: 0.959}
+    fp8_efficiency: {default: 0.6062, cdna3: 0.4041}
+    matmul_tail_waves: {default: 0.626, cpu: 0.0626}
+    matmul_ramp_depth: {default: 163.4, cpu: 8.17}
+    attention_efficiency: {default: 0.5466, volta: 0.2484, turing: 0.2484, ampere: 0.618, hopper: 0.3561,
+      blackwell: 0.4704, cdna3: 0.2484, cpu: 0.3975}
+    attention_kernel_factor: {megatron: 0.8424, megatron-deepspeed: 1.0, nanotron: 0.9769, torch: 0.5183}
+    attention_ramp_tokens: {default: 438.6}
+    memory_efficiency: {blackwell: 0.7129, ampere: 0.8684, hopper: 0.7852, volta: 0.7994}
+    traffic_factor: {default: 1.11, megatron: 1.083, megatron-deepspeed: 1.112, nanotron: 1.111, torch: 1.098}
+    score_traffic_factor: {default: 0.8868}
+    loss_traffic_factor: {default: 1.07, megatron: 1.062, megatron-deepspeed: 1.319, nanotron: 0.9119,
+      torch: 1.064}
+    summing_traffic_factor: {default: 1.158, megatron: 0.2813, colossalai: 1.159, deepspeed: 1.171, megatron-deepspeed: 1.163,
+      nanotron: 1.218, torch: 1.294}
+    update_traffic_factor: {default: 0.7017}
+    launch_us: {default: 927.7, torch: 742.1, transformers: 1076.0, megatron: 1044.0, megatron-deepspeed: 883.4,
+      nanotron: 991.6}
+    collective_call_us: {default: 20.59, colossalai: 20.59, deepspeed: 20.59, megatron: 20.71, megatron-deepspeed: 22.08,
+      nanotron: 20.7, torch: 20.59}
+    launch_jitter: {default: 0.1333}
+    link_efficiency: {default: 0.7647, ampere: 0.7278, cpu: 0.9559, blackwell: 0.743, hopper: 0.7508,
+      volta: 0.7654}
+    link_hop_us: {default: 2.083, cpu: 83.34}
+    network_efficiency: {default: 0.7103}
+    network_hop_us: {default: 5.189, cpu: 103.8}
+    exposed_reduction: {default: 0.7601, torch: 0.1849, deepspeed: 0.6496, nanotron: 0.3292, patrickstar: 0.543,
+      colossalai: 0.8027, megatron: 0.8247, megatron-deepspeed: 0.6225}
+    exposed_send: {default: 0.7767, colossalai: 0.7767, deepspeed: 0.7767, megatron: 0.6904, megatron-deepspeed: 0.6909,
+      nanotron: 0.7628, torch: 0.7767}
+    exposed_exchange: {default: 0.5094}
+    straggling: {default: 0.00532}
+    thrashing: {default: 0.0846, colossalai: 0.0846, deepspeed: 0.1174, megatron: 0.0846, megatron-deepspeed: 0.0846,
+      nanotron: 0.08584, torch: 0.04327}
+    step_overhead_ms: {default: 12.82, colossalai: 12.83, deepspeed: 12.83, megatron: 14.52, megatron-deepspeed: 13.09,
+      nanotron: 12.9, torch: 12.48}
     pcie_efficiency: {default: 0.4874}
     host_adam_thread_rate: {default: 0.1474}
-    host_adam_node_rate: {default: 2.345, colossalai: 2.279, deepspeed: 2.183, megatron: 2.345, megatron-deepspeed: 2.345,
-      nanotron: 2.345, torch: 2.345}
+    host_adam_node_rate: {default: 2.344, colossalai: 2.277, deepspeed: 2.183, megatron: 2.344, megatron-deepspeed: 2.344,
+      nanotron: 2.344, torch: 2.344}
     context_gib: {default: 1.11, cpu: 0.05548}
     group_gib: {default: 0.6107, cpu: 0.001527}
     fragmentation: {default: 0.06919}
