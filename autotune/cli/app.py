@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from autotune.errors import InvalidInput, NothingFits
 
@@ -64,6 +65,19 @@ def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses to take a stray word, as in `--tp 2 4`, for a program to run."""
+        has_dashes = "--" in args
+        rest = super().parse_args(ctx, args)
+        if not has_dashes and (words := ctx.params.get("user_command")):
+            raise typer.BadParameter(
+                f"{words[0]!r} belongs to no flag. Write a list without spaces, as in --tp 2,4, "
+                "and your own command after --."
+            )
+        return rest
+
+
 def _help(command: Callable[..., None]) -> str:
     """Its docstring, with each paragraph on one line, so that it wraps at the terminal's width."""
     paragraphs = (inspect.getdoc(command) or "").split("\n\n")
@@ -73,7 +87,9 @@ def _help(command: Callable[..., None]) -> str:
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
         _command = import_module(f"autotune.cli.{_name}").command
-        app.command(_name, help=_help(_command), rich_help_panel=_panel)(_with_exit_codes(_command))
+        app.command(_name, cls=_Command, help=_help(_command), rich_help_panel=_panel)(
+            _with_exit_codes(_command)
+        )
 
 
 def main() -> None:

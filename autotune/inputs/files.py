@@ -1,7 +1,7 @@
 """Read and write users' files, turning every fault into one clear message."""
 
 import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from os import PathLike
@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import yaml
 
 from autotune.errors import InvalidInput
-from autotune.inputs.values import suggestion
+from autotune.inputs.values import choice, suggestion
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 AnyPath = str | PathLike[str]
+_T = TypeVar("_T")
 _Schema = TypeVar("_Schema", bound="BaseModel")
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -77,6 +78,22 @@ def read_yaml(path: AnyPath) -> Any:
         raise InvalidInput(f"{path} is not text ({error.reason}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{path} is not valid YAML: {error}.") from None
+
+
+def read_settings(
+    path: AnyPath, known: Collection[str], check: Callable[[str, Any], _T]
+) -> dict[str, _T]:
+    """A YAML file of `setting: values` lines. A setting may be spelt as its flag is."""
+    data = read_yaml(path)
+    if not isinstance(data, dict):
+        raise InvalidInput(f"{path} must map settings to their values, as in `tp: [1, 2]`.")
+    try:
+        keys = [choice("setting", key, known) for key in data]
+        if len(set(keys)) < len(keys):
+            raise InvalidInput(f"{max(keys, key=keys.count)} is given twice.")
+        return {key: check(key, value) for key, value in zip(keys, data.values(), strict=True)}
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
 
 
 def validated(schema: type[_Schema], data: Any, where: AnyPath) -> _Schema:

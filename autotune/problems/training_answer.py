@@ -126,6 +126,11 @@ def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
         warnings.append(f"The model has to be ported to {profile.title}.")
     if job.precision == "fp32" and not job.on_cpu:
         warnings.append("fp32 leaves the tensor cores idle: bf16 or fp16 is several times faster.")
+    elif figures["mfu"] > 1 and not job.on_cpu:
+        warnings.append(
+            f"An MFU of {figures['mfu']:.0%} is beyond these GPUs. Check that the time is that of "
+            "a whole optimizer step of this model and batch."
+        )
     elif figures["mfu"] < _LOW_MFU and not job.on_cpu:
         warnings.append(
             f"An MFU of {figures['mfu']:.1%} is low: a larger batch or fewer GPUs would waste less."

@@ -10,11 +10,11 @@ from autotune.problems.training_request import Request
 from autotune.training.frameworks import frameworks, unmaintained
 from autotune.training.job import Job, job_config
 from autotune.training.layout import Layout
-from autotune.training.predict import Prediction, figures, predict
+from autotune.training.predict import TIGHT_SHARE, Prediction, figures, predict
 from autotune.training.space import layouts
 
-# A layout close to the memory limit wins only if it is this much faster than the best safe one.
-TIGHT_MUST_GAIN = 1.05
+# How much faster than a safe layout a tight one must be: where tight begins, and at the limit.
+_TIGHT_MUST_GAIN = (0.05, 0.25)
 _REASONS_TOLD = 3
 
 
@@ -70,13 +70,15 @@ def make_plan(request: Request) -> Plan:
         for (job, layout), objected in zip(pairs, objections, strict=True)
     ]
     configs = [job_config(job) for job in {job for job, _ in pairs}]
-    baseline = request.baseline
+    baseline = request.baseline_layout()
     return Plan(
         request=request,
         options=sorted(options, key=_preference),
         invalid=invalid,
         varied_job_keys=tuple(k for k in configs[0] if any(c[k] != configs[0][k] for c in configs)),
-        baseline=baseline and Option(*baseline, predict(*baseline, request.constants), None),
+        baseline=None
+        if baseline is None
+        else Option(request.job, baseline, predict(request.job, baseline, request.constants), None),
     )
 
 
@@ -109,7 +111,11 @@ def _valid_layouts(request: Request, invalid: Counter[str]) -> Iterator[tuple[Jo
 
 def _preference(option: Option) -> tuple[float, float]:
     prediction = option.prediction
-    speed = option.samples_per_second / (TIGHT_MUST_GAIN if prediction.tight else 1)
+    speed = option.samples_per_second
+    if prediction.tight:
+        least, most = _TIGHT_MUST_GAIN
+        closeness = (prediction.memory_share - TIGHT_SHARE) / (1 - TIGHT_SHARE)
+        speed /= 1 + least + (most - least) * closeness**2
     return (-speed if prediction.fits else 0, prediction.memory_share)
 
 

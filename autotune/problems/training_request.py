@@ -15,6 +15,7 @@ from autotune.inputs.values import given, integer, reject_unknown, several
 from autotune.training.constants import load_constants
 from autotune.training.job import JOB_KEYS, Job, job_config, resolve_job
 from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from, setting
+from autotune.training.rules import violation
 from autotune.training.space import Space, load_space
 
 REQUEST_KEYS = (*JOB_KEYS, *LAYOUT_KEYS, "space", "layouts", "profile", "baseline")
@@ -29,13 +30,24 @@ class Request:
     pins: Mapping[str, list[Any]]
     space: Space
     listed: tuple[tuple[Job, Layout], ...] | None  # from `layouts=`
-    baseline: tuple[Job, Layout] | None
+    baseline: Mapping[str, Any] | None  # the settings that were given for it
     constants: Constants
     notes: tuple[str, ...] = ()
 
     @property
     def job(self) -> Job:
         return self.jobs[0]
+
+    def baseline_layout(self) -> Layout | None:
+        """Without a framework it takes the first that runs it: a pinned one, or native torch."""
+        if self.baseline is None:
+            return None
+        try:
+            names = self.pins.get("framework") or ["torch", None]
+            choices = [layout_from({"framework": n, **self.baseline}, self.job) for n in names]
+        except InvalidInput as error:
+            raise InvalidInput(f"baseline: {error}") from None
+        return next((each for each in choices if not violation(self.job, each)), choices[-1])
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a study to resume."""
@@ -45,7 +57,7 @@ class Request:
             "pins": {key: self.pins[key] for key in sorted(self.pins)},
             "space": None if self.space == load_space() else _digest(self.space),
             "layouts": _digest(sorted(map(json.dumps, listed))) if listed else None,
-            "baseline": self.baseline and self.baseline[1].settings(),
+            "baseline": self.baseline,
         }
 
 
@@ -64,7 +76,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         space=load_space(values.get("space")),
         listed=listed,
         notes=tuple(notes),
-        baseline=_baseline(values["baseline"], jobs[0], pins) if "baseline" in values else None,
+        baseline=_baseline(values["baseline"]) if "baseline" in values else None,
         constants=load_constants(values.get("profile")),
     )
 
@@ -142,7 +154,7 @@ def _entries(entries: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         yield {key: entry[key] for key in JOB_KEYS if key in entry}, settings
 
 
-def _baseline(value: Any, job: Job, pins: Mapping[str, list[Any]]) -> tuple[Job, Layout]:
+def _baseline(value: Any) -> dict[str, Any]:
     """From a dict, from text such as "tp=2,pp=2", or from a YAML or JSON file."""
     if isinstance(value, str) and "=" in value and not os.path.exists(value):
         words = value.replace(",", " ").split()
@@ -153,10 +165,10 @@ def _baseline(value: Any, job: Job, pins: Mapping[str, list[Any]]) -> tuple[Job,
         if not isinstance(value, Mapping):
             raise InvalidInput("it must be settings, as in tp=2,micro_batch=1, or a file of them.")
         reject_unknown(value, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
-        settings = {key: value[key] for key in LAYOUT_KEYS if key in value}
-        if "gpus" in value:  # a whole config, perhaps for another size: these follow from ours
-            settings |= {"dp": None, "accumulation": None, "threads": None}
-        return job, layout_from({"framework": _single(pins).get("framework")} | settings, job)
+        # A whole config may be for another number of GPUs, from which these follow.
+        derived = ("dp", "accumulation", "threads") if "gpus" in value else ()
+        kept = (key for key in LAYOUT_KEYS if key in given(value) and key not in derived)
+        return {key: setting(key, value[key]) for key in kept}
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
 

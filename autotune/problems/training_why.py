@@ -38,7 +38,7 @@ def why_it_wins(plan: Plan, winner: Option) -> list[str]:
     behind = (o for o in rivals if o.can_win and strategy_of(o.layout).family != own)
     if rival := next(behind, None):
         name = strategy_of(rival.layout).name
-        sentences.append(f"The best other strategy ({name}) is {why_slower(rival, winner)}.")
+        sentences.append(f"The best different split ({name}) is {why_slower(rival, winner)}.")
     faster = [
         o for o in rivals if not o.objection and o.samples_per_second > winner.samples_per_second
     ]

@@ -7,8 +7,8 @@ from math import prod
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.inputs.files import AnyPath, read_yaml, search_space_path
-from autotune.inputs.values import given, reject_unknown, several
+from autotune.inputs.files import AnyPath, read_settings, search_space_path
+from autotune.inputs.values import given, several
 from autotune.serving.job import Job
 from autotune.serving.layout import LAYOUT_KEYS, setting, violation
 
@@ -54,14 +54,7 @@ def splits(job: Job, space: Space, gpus: int) -> tuple[list[Split], Counter[str]
 
 
 def _read(path: AnyPath) -> Space:
-    data = read_yaml(path)
-    if not isinstance(data, Mapping):
-        raise InvalidInput(f"{path} must map settings to their values, as in `tp: [1, 2]`.")
-    try:
-        reject_unknown(data, LAYOUT_KEYS)
-        return {key: _values(key, value) for key, value in data.items()}
-    except InvalidInput as error:
-        raise InvalidInput(f"{path}: {error}") from None
+    return read_settings(path, LAYOUT_KEYS, _values)
 
 
 def _values(key: str, value: Any) -> list[int]:

@@ -102,6 +102,11 @@ def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:
     limit = model.max_seq_len
     if "seq_len" in values:
         seq_len = integer("seq_len", values["seq_len"], high=MAX_SEQ_LEN)
+        if model.model_type and 0 < model.shape.learned_positions < seq_len:
+            raise InvalidInput(
+                f"{model.name} has learned {limit} positions, so it cannot run {seq_len} tokens. "
+                f"Use seq_len {limit}."
+            )
         if limit and seq_len > limit:
             notes.append(f"The sequence length {seq_len} is past the model's own {limit}.")
         return seq_len

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.inputs.files import read_yaml, search_space_path
-from autotune.inputs.values import reject_unknown, several
+from autotune.inputs.files import read_settings, search_space_path
+from autotune.inputs.values import several
 from autotune.training.frameworks import frameworks
 from autotune.training.job import Job
 from autotune.training.layout import (
@@ -57,14 +57,7 @@ def layouts(
 
 
 def _read(path: Path) -> Space:
-    data = read_yaml(path)
-    if not isinstance(data, Mapping):
-        raise InvalidInput(f"{path} must map settings to their values, as in `tp: [1, 2]`.")
-    try:
-        reject_unknown(data, LAYOUT_KEYS)
-        return {key: _values(key, value) for key, value in data.items()}
-    except InvalidInput as error:
-        raise InvalidInput(f"{path}: {error}") from None
+    return read_settings(path, LAYOUT_KEYS, _values)
 
 
 def _values(key: str, given: Any) -> list[Any]:

@@ -19,10 +19,11 @@ Array = NDArray[np.float64]
 
 # Speed, in logarithms. The prediction may be off as a whole, in the size of one cause, in the
 # rate of a link, and in ways that follow the settings, by a little or by a lot.
-_OFFSET_SPREAD = 0.7
 _CAUSE_SPREAD = 0.8
 _RATE_SPREAD = 1.2
-_SETTINGS_SPREADS = {0.025: 0.25, 0.1: 0.45, 0.35: 0.3}  # each with its probability
+# Spreads of the whole and by settings, with their probability: a prediction that is far off as a
+# whole is seldom right about the order.
+_SPREADS = ((0.2, 0.025, 0.25), (0.4, 0.1, 0.45), (1.2, 0.35, 0.3))
 _OWN_SHARE = 0.15  # of that last variance belongs to one candidate alone
 _RUN_NOISE = 0.01
 _DISTURBANCE = 0.8
@@ -100,19 +101,19 @@ class SpeedBelief:
         # Something else may have slowed a run down: a bad node, or a neighbour on the network.
         slowest_first = np.argsort(self.predicted[indices] - costs)
         evidence, processes = [], []
-        for (spread, odds), disturbed in product(
-            _SETTINGS_SPREADS.items(), range(min(len(indices), _MOST_DISTURBED + 1))
+        for (offset, spread, odds), disturbed in product(
+            _SPREADS, range(min(len(indices), _MOST_DISTURBED + 1))
         ):
             variance = _RUN_NOISE**2 + noise**2
             variance[slowest_first[:disturbed]] += _DISTURBANCE**2
-            across = _OFFSET_SPREAD**2 + spread**2 * shared
+            across = offset**2 + spread**2 * shared
             among = across[:, indices] + np.diag(variance)
             inverse = np.linalg.inv(among)
             misfit = ((residuals @ inverse) * residuals).sum(axis=1)
             prior = np.log(odds * _DISTURBED_ODDS**disturbed)
             evidence.append(prior - (misfit + np.linalg.slogdet(among)[1]) / 2)
             gains = inverse @ across
-            left = _OFFSET_SPREAD**2 + spread**2 - (gains * across).sum(axis=0)
+            left = offset**2 + spread**2 - (gains * across).sum(axis=0)
             processes.append((gains, np.sqrt(left.clip(1e-8))))
         chances = np.zeros(len(bounds))
         for (gains, spreads), kept in zip(processes, _resampled(np.array(evidence)), strict=True):

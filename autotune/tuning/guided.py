@@ -21,7 +21,7 @@ from autotune.tuning.problem import (
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.standings import TIE_TOLERANCE, close_to, run_noise, standings
 
-_WORTH_A_TRIAL = 0.01  # the least chance of winning for which a trial is started
+_WORTH_A_TRIAL = 0.005  # the least chance of winning for which a trial is started
 _CUTOFF_MARGIN = 1.15  # a trial this many times worse than the best may be stopped early
 _STOPPED_TRIAL_NOISE = 0.05  # its few readings tell less than a whole run's
 _FINALIST_WITHIN = 0.03

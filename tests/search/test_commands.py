@@ -113,6 +113,7 @@ def test_table_gets_one_object_a_row_in_order(cli):
         ((*QUICK, "--space", "broken.yaml"), 2, "broken.yaml, line"),
         ((*QUICK, "--storage", "broken.yaml/s.journal"), 2, "Cannot write"),
         (("estimate", "--table", "bad.csv"), 2, "bad.csv, line 3: tp must be a whole number"),
+        ((*QUICK, "--tp", 2, 4), 2, "'4' belongs to no flag"),
         (("show", "nothing"), 2, "There is no study 'nothing'"),
         (("search", "--model", "gpt3-175b", "--gpus", 1, "--gpu", "t4"), 1, "What would fit"),
     ],

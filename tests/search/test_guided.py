@@ -78,6 +78,18 @@ def test_search_stops_when_nothing_left_is_likely_to_win():
     assert config["evidence"]["stopped"] == "nothing left is likely to win"
 
 
+def test_prediction_that_is_far_off_as_a_whole_is_not_trusted_on_the_order():
+    job = {"model": "gpt-4b", "gpus": 8, "gpu": "a100-80gb", "framework": "megatron"}
+    layouts = [{"tp": tp} for tp in (1, 2, 4, 8)]
+
+    config = autotune.search(
+        **job, layouts=layouts, measure=lambda c: 0.5 if c["tp"] == 8 else 0.9, trials=4
+    )
+
+    assert config["tp"] == 8
+    assert "beyond these GPUs" in " ".join(config["evidence"]["warnings"])
+
+
 def test_oom_rules_out_what_needs_more_and_the_search_finds_what_fits():
     cluster = Cluster(lambda config: predicted(config, memory_limit=28))
 

@@ -166,6 +166,18 @@ def test_baseline_is_predicted_beside_the_winner():
     assert baseline["gain"] == pytest.approx(own / config["evidence"]["figures"]["step_seconds"])
 
 
+@pytest.mark.parametrize(("baseline", "framework"), [("tp=2", "torch"), ("zero=1", "deepspeed")])
+def test_baseline_without_a_framework_gets_one_that_runs_it(baseline, framework):
+    config = autotune.search(**JOB, pp=1, offload="none", baseline=baseline)
+
+    assert config["evidence"]["baseline"]["settings"]["framework"] == framework
+
+
+def test_sequence_past_a_real_models_position_table_is_refused(shared):
+    with pytest.raises(autotune.InvalidInput, match="Use seq_len 1024"):
+        autotune.search(model=shared / "hf-configs/gpt2-large.json", gpus=1, seq_len=8192)
+
+
 def test_when_nothing_fits_the_fewest_gpus_that_would_are_named():
     job = {"model": "llama-2-70b", "gpu": "a100-80gb", "framework": "megatron", "offload": "none"}
     with pytest.raises(autotune.NothingFits) as error:
