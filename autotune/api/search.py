@@ -23,7 +23,7 @@ from autotune.problems.training_advice import nothing_fits
 from autotune.problems.training_answer import measured_answer, predicted_answer
 from autotune.problems.training_command import narrowed
 from autotune.problems.training_method import TRIAL_KEYS, Method, read_method
-from autotune.problems.training_plan import Option, Plan, make_plan
+from autotune.problems.training_plan import Option, Plan, best_of_each, make_plan
 from autotune.problems.training_request import REQUEST_KEYS, read_request
 from autotune.training.frameworks import frameworks
 from autotune.training.job import Job, resolve_job
@@ -89,8 +89,11 @@ def run_search(
     measurable = [] if obstacle else _measurable(plan, method)
     if measurable:
         return _measure(plan, measurable, method, options)
-    if (winner := plan.winner()) and not obstacle:
-        obstacle = method.obstacle(winner.config()) or "no trial can run its layouts"
+    if plan.winner() and not obstacle:
+        able = (option for option in plan.options if option.can_win)
+        firsts = best_of_each(able, lambda option: option.layout.framework)
+        reasons = dict.fromkeys(filter(None, (method.obstacle(o.config()) for o in firsts)))
+        obstacle = "; ".join(reasons) or "no trial can run its layouts"
         if asked:
             raise InvalidInput(f"Cannot run trials: {obstacle}. --trials 0 only predicts.")
     return _predict(plan, options, obstacle if request.job.cluster.detected else None)

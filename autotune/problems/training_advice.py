@@ -13,6 +13,7 @@ from autotune.training.predict import predict
 from autotune.training.space import ANY, layouts
 
 _SHORTEST_SEQUENCE = 64
+_MOST_COUNTS_BETWEEN = 16
 _MOST_GPUS_TIMES = 256  # more than this many times the GPUs at hand is no advice
 # These change what is learned, so they are offered and never chosen.
 _CHEAPER_TRAINING = (
@@ -33,10 +34,15 @@ def nothing_fits(plan: Plan) -> str:
     ]
     if request.listed:
         return "\n".join([*lines, "Search without `layouts` to see what would."])
-    same_training = [*_other_layouts(plan), *_other_hardware(request), *_shorter_sequence(request)]
+    enough = _fewest_gpus(request, request.job, above=cluster.gpus)
+    same_training = [
+        *_other_layouts(plan),
+        *_other_hardware(request, enough),
+        *_shorter_sequence(request),
+    ]
     for title, remedies in (
         ("What would fit:", same_training),
-        ("These fit too, but change what is learned:", list(_cheaper_training(request))),
+        ("These fit too, but change what is learned:", list(_cheaper_training(request, enough))),
     ):
         lines += [title, *(f"  {remedy}" for remedy in remedies)] if remedies else []
     if len(lines) == 1:
@@ -69,13 +75,25 @@ def _on_gpus(request: Request, job: Job, gpus: int) -> Job:
 
 
 def _fewest_gpus(request: Request, job: Job, above: int) -> int | None:
-    """Among the powers of two within a node, and then whole nodes."""
+    """Among the powers of two within a node, and then whole nodes: coarsely, then one by one."""
     node = job.cluster.gpus_per_node
     small = [2**power for power in range(node.bit_length()) if 2**power < node]
     nodes = sorted({count * 2**power for count in (1, 3, 5, 7) for power in range(15)})
     most = min(MAX_GPUS, job.cluster.gpus * _MOST_GPUS_TIMES)
     counts = [n for n in small + [node * count for count in nodes] if above < n <= most]
-    return next((n for n in counts if _fits(request, _on_gpus(request, job, n))), None)
+    last_miss = above
+    for count in counts:
+        if _fits(request, _on_gpus(request, job, count)):
+            between = range(last_miss // node * node + node, count, node)[-_MOST_COUNTS_BETWEEN:]
+            return next((n for n in between if _fits(request, _on_gpus(request, job, n))), count)
+        last_miss = count
+    return None
+
+
+def _gpus_in_words(request: Request, job: Job, gpus: int) -> str:
+    in_place = replace(request, pins={"offload": ["none"], **request.pins})
+    offloads = not _fits(in_place, _on_gpus(request, job, gpus))
+    return f"{gpus} GPU{'s' * (gpus > 1)}{', with offload' * offloads}"
 
 
 def _other_layouts(plan: Plan) -> Iterator[str]:
@@ -92,10 +110,10 @@ def _other_layouts(plan: Plan) -> Iterator[str]:
         yield "offload, which the space leaves out: --offload optimizer,full"
 
 
-def _other_hardware(request: Request) -> Iterator[str]:
+def _other_hardware(request: Request, enough: int | None) -> Iterator[str]:
     job, cluster = request.job, request.job.cluster
-    if gpus := _fewest_gpus(request, job, above=cluster.gpus):
-        yield f"more GPUs: --gpus {gpus} is the fewest"
+    if enough:
+        yield f"{_gpus_in_words(request, job, enough)}: --gpus {enough} is the fewest"
     for times in (2, 4) if cluster.device == "cuda" else ():
         memory_gib = cluster.node_memory_gib * times
         if _fits(request, replace(job, cluster=replace(cluster, node_memory_gib=memory_gib))):
@@ -111,7 +129,8 @@ def _shorter_sequence(request: Request) -> Iterator[str]:
             return
 
 
-def _cheaper_training(request: Request) -> Iterator[str]:
+def _cheaper_training(request: Request, enough: int | None) -> Iterator[str]:
+    """Only those that need fewer GPUs than the job as it is."""
     job = request.job
     for name, wanted in _CHEAPER_TRAINING:
         changes = {key: value for key, value in wanted.items() if getattr(job, key) != value}
@@ -124,5 +143,6 @@ def _cheaper_training(request: Request) -> Iterator[str]:
             cheaper = resolve_job(values, job.cluster.detected)
         except InvalidInput:
             continue
-        if gpus := _fewest_gpus(request, cheaper, above=0):
-            yield f"{name} ({_flags(changes)}) on {gpus} GPU{'s' * (gpus > 1)}"
+        gpus = _fewest_gpus(request, cheaper, above=0)
+        if gpus and gpus < (enough or MAX_GPUS):
+            yield f"{name} ({_flags(changes)}) on {_gpus_in_words(request, cheaper, gpus)}"

@@ -71,8 +71,8 @@ def comparison(plan: Plan) -> list[dict[str, Any]]:
         {
             "strategy": strategy.name,
             "cells": {
-                str(job.global_batch): _cell(plan, option)
-                if (option := best.get((strategy, job.global_batch)))
+                str(job.global_batch): _cell(plan, found)
+                if (found := best.get((strategy, job.global_batch)))
                 else {"status": "invalid", "reason": _why_invalid(plan, job, strategy)}
                 for job in plan.request.jobs
             },

@@ -23,7 +23,7 @@ _CAUSE_SPREAD = 0.8
 _RATE_SPREAD = 1.2
 # Spreads of the whole and by settings, with their probability: a prediction that is far off as a
 # whole is seldom right about the order.
-_SPREADS = ((0.2, 0.025, 0.25), (0.4, 0.1, 0.45), (1.2, 0.35, 0.3))
+_SPREADS = ((0.2, 0.025, 0.25), (0.4, 0.1, 0.43), (1.0, 0.33, 0.27), (2.0, 1.0, 0.05))
 _OWN_SHARE = 0.15  # of that last variance belongs to one candidate alone
 _RUN_NOISE = 0.01
 _DISTURBANCE = 0.8

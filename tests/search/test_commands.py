@@ -90,7 +90,7 @@ def test_estimate_breaks_memory_and_time_down(cli):
     assert sum(estimate["memory"].values()) == pytest.approx(estimate["peak_memory_gib"])
     assert sum(estimate["time"].values()) == pytest.approx(estimate["step_seconds"])
     assert (estimate["dp"], estimate["accumulation"]) == (4, 32)
-    assert "activations" in cli(*layout).stdout
+    assert "gradients" in cli(*layout).stdout
 
 
 def test_table_gets_one_object_a_row_in_order(cli):
