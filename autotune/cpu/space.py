@@ -86,17 +86,19 @@ class Space:
         return [*places.values(), settings["threads"] or math.inf, *policies]
 
     def warm_ups(self) -> list[Settings]:
-        """One run of each program, at a count that cannot oversubscribe the machine."""
-        firsts: dict[Any, Settings] = {}
-        for settings in self.entrants:
-            known = firsts.get(settings.get("binary"))
-            grows = known and known | {"threads": settings["threads"]} == settings
-            if known is None or (
-                grows
-                and cost(settings) <= len(self.topology.performance_cores) <= self.topology.usable
-            ):
-                firsts[settings.get("binary")] = settings
-        return list(firsts.values())
+        """One run of each program, on about half the cores.
+
+        Nothing can cut this run off, and on a busy machine all the cores are the slowest choice.
+        """
+        half = min(len(self.topology.performance_cores), self.topology.usable) // 2
+        programs = dict.fromkeys(settings.get("binary") for settings in self.entrants)
+        return [
+            min(
+                (settings for settings in self.entrants if settings.get("binary") == program),
+                key=lambda settings: (cost(settings) > half, abs(cost(settings) - half)),
+            )
+            for program in programs
+        ]
 
     def refine(self, leader: Settings, tried: Sequence[Settings]) -> list[Settings]:
         """The counts beside the leader's and, once there are none left, its other policies."""

@@ -71,7 +71,7 @@ def race_evidence(telling: Telling, result: Result, runs: Sequence[Run]) -> dict
 def group_evidence(telling: Telling, group: Group) -> dict[str, Any]:
     rivals = [
         standing
-        for standing in group.standings
+        for standing in sorted(group.standings, key=telling.order)
         if standing is not group.winner
         and (telling.default_competes or not telling.race.is_default(standing.settings))
     ]

@@ -19,7 +19,7 @@ RUNS_PER_SETTING = 5
 LEAST_BUDGET = 36
 CONFIRMING_PAIRS = 3
 CUTOFF_FACTOR = 2.5  # a run this many times slower than the best setting is ended
-CONFIRMING_CUTOFF_FACTOR = 25  # the gain over the default is to be a figure, not a bound
+CONFIRMING_CUTOFF_FACTOR = 10  # the gain over the default is to be a figure, not a bound
 MOST_REFINED = 18  # entrants added to one group
 MOST_RACED = 128  # settings of several knobs; twice as many of one
 MOST_ALIKE = 20
@@ -165,8 +165,8 @@ class RacingSampler(Sampler):
             default = self.race.default_for(winner)
             if default is None or default == winner or standings.of(default).failed:
                 continue
-            # A default that was always cut off is dear to run, and its loss is not in doubt.
-            count = CONFIRMING_PAIRS if standings.of(default).measured else 1
+            # A default that was cut off is dear to run, and its loss is not in doubt.
+            count = 1 if standings.of(default).stopped else CONFIRMING_PAIRS
             pairs += [(n, [winner, default] if n % 2 else [default, winner]) for n in range(count)]
         schedule = [settings for _, pair in sorted(pairs, key=lambda p: p[0]) for settings in pair]
         for settings in schedule[len(runs) - len(raced) :]:
