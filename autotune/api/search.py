@@ -142,7 +142,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
     )
 
     def answer(runs: Sequence[Run]) -> Config:
-        return measured_answer(plan, by_key, runs, method.stands_in)
+        return measured_answer(plan, by_key, runs, method)
 
     return run_measured(
         training.problem_for(plan, by_key.values(), **method.identity(), launcher=options.launcher),

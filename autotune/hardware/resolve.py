@@ -56,8 +56,10 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
             known |= {*here, "gpus_per_node"}
     node |= {key: stated[key] for key in node if key in stated}
     gpu = entry.gpu
-    if "memory_limit" in stated:
-        gpu = replace(gpu, memory_gib=min(gpu.memory_gib, stated["memory_limit"]))
+    if (limit := stated.get("memory_limit", 0)) > gpu.memory_gib:
+        notes.append(f"A memory limit of {limit:g} GiB is above the GPU's own, and has no effect.")
+    elif limit:
+        gpu = replace(gpu, memory_gib=limit)
     cluster = Cluster(
         gpu=gpu, gpus=gpus, detected=detected, memory_limit=stated.get("memory_limit"), **node
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, Self
 
 
@@ -108,6 +109,16 @@ class Model:
     hf_config: Mapping[str, Any] | None = None  # config.json as read, for hub and file models
     weight_precision: str | None = None  # fp8, int8 or int4, from a `quantization_config`
     notes: tuple[str, ...] = ()  # defaults taken and simplifications made, for the user to see
+
+    @property
+    def short_name(self) -> str:
+        """Without its owner or its folders."""
+        path = PurePath(self.name or "shape")
+        return (
+            (path.parent.name or "model")
+            if path.name == "config.json"
+            else path.name.removesuffix(".json")
+        )
 
     @property
     def is_hugging_face(self) -> bool:

@@ -58,7 +58,7 @@ class Plan:
         }
         return Problem(
             kind="inference",
-            name=job.model.name or "model",
+            name=job.model.short_name,
             job=job_config(job) | asked | how_measured,
             metric=METRIC,
             direction="maximize",

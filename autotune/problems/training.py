@@ -43,7 +43,7 @@ def problem_for(plan: Plan, options: Iterable[Option], **more_job: Any) -> Probl
     }
     return Problem(
         kind="search",
-        name=(plan.request.job.model.name or "shape").removesuffix(".json").removesuffix("/config"),
+        name=plan.request.job.model.short_name,
         job={key: value for key, value in identity.items() if key not in CLUSTER_KEYS} | more_job,
         hardware={key: identity[key] for key in CLUSTER_KEYS},
         metric="samples_per_second",

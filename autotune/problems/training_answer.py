@@ -1,9 +1,10 @@
 """The config that a training search answers with, and the evidence for it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune.problems.training_method import Method
 from autotune.problems.training_plan import Option, Plan, best_of_each
 from autotune.problems.training_strategies import comparison, strategy_of
 from autotune.problems.training_why import why_it_wins, why_slower
@@ -56,7 +57,7 @@ def measured_answer(
     plan: Plan,
     options: Mapping[str, Option],
     runs: Sequence[Run],
-    stands_in: Callable[[Config], str | None],
+    method: Method,
 ) -> Config:
     """`options` are those that could have been measured, by the key of their settings."""
     runs = [run for run in runs if settings_key(run.settings) in options]
@@ -77,8 +78,11 @@ def measured_answer(
         "alternatives": [entries[key] for key in order[1:]],
     }
     evidence["warnings"] += ranked[0].outcomes[-1].figures.get("warnings", [])
-    if caveat := stands_in(winner.config()):
+    if caveat := method.stands_in(winner.config()):
         evidence["warnings"].append(caveat)
+    favourite = plan.winner()
+    if favourite and (obstacle := method.obstacle(favourite.config())):
+        evidence["warnings"].append(f"The best predicted layout could not be tried: {obstacle}.")
     if len(plan.request.jobs) > 1:
         evidence["by_batch"] = _predicted_by_batch(plan) | {
             str(options[key].job.global_batch): _brief(options[key], "measured", measured[key])

@@ -15,6 +15,7 @@ from autotune.training.space import layouts
 
 # How much faster than a safe layout a tight one must be: where tight begins, and at the limit.
 _TIGHT_MUST_GAIN = (0.05, 0.25)
+_OFFLOAD_MUST_GAIN = 0.1  # its speed depends on the host, and few measured runs check it
 _REASONS_TOLD = 3
 
 
@@ -116,6 +117,8 @@ def _preference(option: Option) -> tuple[float, float]:
         least, most = _TIGHT_MUST_GAIN
         closeness = (prediction.memory_share - TIGHT_SHARE) / (1 - TIGHT_SHARE)
         speed /= 1 + least + (most - least) * closeness**2
+    if option.layout.offload != "none":
+        speed /= 1 + _OFFLOAD_MUST_GAIN
     return (-speed if prediction.fits else 0, prediction.memory_share)
 
 

@@ -17,6 +17,8 @@ def why_slower(option: Option, winner: Option) -> str:
         return option.objection
     if loss < 0 and option.prediction.tight:
         return f"{-loss:.1%} faster, but tight: too near the memory limit"
+    if loss < -TIE_TOLERANCE:
+        return f"{-loss:.1%} faster, which is too little to be worth the doubts about offload"
     if loss < TIE_TOLERANCE:
         return "as fast, within what a prediction can tell"
     ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)
@@ -42,6 +44,8 @@ def why_it_wins(plan: Plan, winner: Option) -> list[str]:
     faster = [
         o for o in rivals if not o.objection and o.samples_per_second > winner.samples_per_second
     ]
+    if faster and faster[0] is rival:
+        return sentences
     if faster and faster[0].prediction.fits:
         name = describe_layout(plan.settings(faster[0]))
         sentences.append(f"{name} is {why_slower(faster[0], winner)}.")

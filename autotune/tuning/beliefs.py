@@ -29,6 +29,7 @@ _RUN_NOISE = 0.01
 _DISTURBANCE = 0.8
 _DISTURBED_ODDS = 0.1
 _MOST_DISTURBED = 2
+_DISTRUSTING_SHARE = 0.08
 _GUESSES = 1024
 _GUESSES_KEPT = 384
 
@@ -88,7 +89,10 @@ class SpeedBelief:
             errors = _RATE_SPREAD * (together + random.normal(size=_GUESSES)) / np.sqrt(2)
             costs = [[cost_of(value) for value in each.what_ifs[rate]] for each in candidates]
             times += _interpolation(errors) @ np.expm1(np.array(costs).T - self.predicted)
-        self._guesses = self.predicted + np.log(times.clip(0.1))
+        gaps = self.predicted + np.log(times.clip(0.1)) - self.predicted.min()
+        # In a few guesses the predicted differences are overstated, or not there at all.
+        trust = (random.uniform(size=(_GUESSES, 1)) / _DISTRUSTING_SHARE).clip(max=1)
+        self._guesses = self.predicted.min() + trust * gaps
         self._likeness = likeness
 
     def chance_below(

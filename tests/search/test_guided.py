@@ -90,6 +90,17 @@ def test_prediction_that_is_far_off_as_a_whole_is_not_trusted_on_the_order():
     assert "beyond these GPUs" in " ".join(config["evidence"]["warnings"])
 
 
+def test_trials_that_contradict_the_predicted_order_keep_the_search_going():
+    job = {"model": "gpt-4b", "gpus": 8, "gpu": "a100-80gb", "framework": "megatron"}
+    splits = ((1, 1), (2, 1), (4, 1), (8, 1), (2, 4), (4, 2))
+    layouts = [{"tp": tp, "pp": pp} for tp, pp in splits]
+    seconds = {1: 12, 2: 9, 4: 6, 8: 5}
+
+    config = autotune.search(**job, layouts=layouts, measure=lambda c: seconds[c["tp"]], trials=6)
+
+    assert config["tp"] == 8
+
+
 def test_oom_rules_out_what_needs_more_and_the_search_finds_what_fits():
     cluster = Cluster(lambda config: predicted(config, memory_limit=28))
 
