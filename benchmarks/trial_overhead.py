@@ -17,7 +17,7 @@ from pathlib import Path
 import autotune
 from autotune.hardware.resolve import resolve_cluster
 from autotune.models.resolve import resolve_model
-from autotune.problems.training_trials import training_runner
+from autotune.problems.training.trials import training_runner
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for

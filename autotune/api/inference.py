@@ -17,10 +17,10 @@ from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.nvml import why_unavailable
 from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.values import given, reject_unknown
-from autotune.problems.inference_answer import measured_answer, predicted_answer
-from autotune.problems.inference_method import Method
-from autotune.problems.inference_plan import PLAN_KEYS, Plan, candidate, make_plan
-from autotune.problems.inference_trials import TRIAL_KEYS, choose_method
+from autotune.problems.serving.answer import measured_answer, predicted_answer
+from autotune.problems.serving.method import Method
+from autotune.problems.serving.plan import PLAN_KEYS, Plan, candidate, make_plan
+from autotune.problems.serving.trials import TRIAL_KEYS, choose_method
 from autotune.serving.layout import LAYOUT_KEYS, needs_more_memory
 from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.studies import Record

@@ -18,13 +18,20 @@ from autotune.errors import InvalidInput
 from autotune.hardware.nvml import why_unavailable
 from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.values import given, reject_unknown
-from autotune.problems import training
-from autotune.problems.training_advice import nothing_fits
-from autotune.problems.training_answer import measured_answer, predicted_answer
-from autotune.problems.training_command import narrowed
-from autotune.problems.training_method import TRIAL_KEYS, Method, read_method
-from autotune.problems.training_plan import Option, Plan, best_of_each, make_plan
-from autotune.problems.training_request import REQUEST_KEYS, read_request
+from autotune.problems.training.advice import nothing_fits
+from autotune.problems.training.answer import measured_answer, predicted_answer
+from autotune.problems.training.method import TRIAL_KEYS, Method, read_method
+from autotune.problems.training.narrowing import narrowed
+from autotune.problems.training.plan import Option, Plan, best_of_each, make_plan
+from autotune.problems.training.problem import (
+    guiding_candidates,
+    in_samples_per_second,
+    problem_for,
+    stored_candidates,
+    worth_measuring,
+    worth_storing,
+)
+from autotune.problems.training.request import REQUEST_KEYS, read_request
 from autotune.training.frameworks import frameworks
 from autotune.training.job import Job, resolve_job
 from autotune.training.layout import needs_more_memory
@@ -100,10 +107,10 @@ def run_search(
 
 
 def _predictions(plan: Plan, measurable: Iterable[Option] = ()) -> Predictions:
-    stored, winner = training.worth_storing(plan, measurable), plan.winner()
+    stored, winner = worth_storing(plan, measurable), plan.winner()
     return Predictions(
-        training.problem_for(plan, stored),
-        training.stored_candidates(plan, stored),
+        problem_for(plan, stored),
+        stored_candidates(plan, stored),
         predicted_answer(plan, winner) if winner else None,
     )
 
@@ -119,7 +126,7 @@ def _measurable(plan: Plan, method: Method) -> list[Option]:
         # A stand-in for another framework runs only where the pins leave nothing else.
         real = [o for o in plan.options if frameworks()[o.layout.framework].runs_unported]
         plan = replace(plan, options=real or plan.options)
-    return training.worth_measuring(plan, lambda option: not method.obstacle(option.config()))
+    return worth_measuring(plan, lambda option: not method.obstacle(option.config()))
 
 
 def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunOptions) -> Config:
@@ -128,7 +135,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
     baseline = [plan.baseline] if plan.baseline else []
     by_key = {settings_key(plan.settings(option)): option for option in baseline + measurable}
     sampler = GuidedSampler(
-        training.guiding_candidates(plan, by_key.values()),
+        guiding_candidates(plan, by_key.values()),
         "maximize",
         seed=options.seed,
         baseline=plan.settings(plan.baseline) if plan.baseline else None,
@@ -145,7 +152,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
         return measured_answer(plan, by_key, runs, method)
 
     return run_measured(
-        training.problem_for(plan, by_key.values(), **method.identity(), launcher=options.launcher),
+        problem_for(plan, by_key.values(), **method.identity(), launcher=options.launcher),
         runner,
         sampler,
         answer,
@@ -157,7 +164,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
 def _runner(
     config_of: Callable[[Settings], Config], job: Job, method: Method, options: RunOptions
 ) -> Runner:
-    from autotune.problems.training_trials import training_runner
+    from autotune.problems.training.trials import training_runner
 
     in_seconds = training_runner(
         config_of,
@@ -168,7 +175,7 @@ def _runner(
         measure=method.measure,
         **method.tuning,
     )
-    return training.in_samples_per_second(in_seconds, config_of)
+    return in_samples_per_second(in_seconds, config_of)
 
 
 def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:

@@ -9,7 +9,7 @@ from autotune.cpu.job import JOB_KEYS, resolve_job
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import reject_unknown
-from autotune.problems.threads import ThreadTuning
+from autotune.problems.cpu.problem import ThreadTuning
 from autotune.problems.timing.criteria import tolerance_from
 from autotune.problems.timing.runs import TRIAL_SECONDS
 from autotune.tuning.problem import Runner, Settings

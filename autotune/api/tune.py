@@ -12,13 +12,13 @@ from autotune.errors import InvalidInput
 from autotune.hardware.topology import detect
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import reject_unknown, several
+from autotune.problems.command.file import as_typed, read_space
+from autotune.problems.command.function import FunctionTrials
+from autotune.problems.command.knobs import knobs_from
+from autotune.problems.command.problem import Tuning, widest
+from autotune.problems.command.space import SPACE_KEYS, Space, space_from
+from autotune.problems.command.trials import CommandTrials, Places
 from autotune.problems.timing.runs import TRIAL_SECONDS
-from autotune.problems.tune import Tuning, widest
-from autotune.problems.tune_command import CommandTrials, Places
-from autotune.problems.tune_file import as_typed, read_space
-from autotune.problems.tune_function import FunctionTrials
-from autotune.problems.tune_knobs import knobs_from
-from autotune.problems.tune_space import SPACE_KEYS, Space, space_from
 from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.racing.sampler import RacingSampler
 from autotune.tuning.studies import Record

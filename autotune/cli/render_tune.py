@@ -8,7 +8,7 @@ from rich.text import Text
 
 from autotune.cli.render_curve import print_curves, print_lines, print_notes, score
 from autotune.cli.terminal import print_labelled, study_command
-from autotune.problems.tune import setting_name
+from autotune.problems.command.problem import setting_name
 
 
 def render(config: Mapping[str, Any], console: Console) -> None:

@@ -70,7 +70,7 @@ def command(
     """
     from autotune.api.threads import threads
     from autotune.cli.answering import answer
-    from autotune.problems.threads import setting_name
+    from autotune.problems.cpu.problem import setting_name
 
     answer(
         lambda: threads(command=program or None, binary=binary, env=env, **values),

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.problems.inference_benchmarks import PRINTED, read_printed
+from autotune.problems.serving.benchmarks import PRINTED, read_printed
 
 RATE = "output_tokens_per_second"
 REPORT = {

@@ -17,7 +17,7 @@ from autotune.cpu.engines.llama2c import read_header, write_checkpoint, write_to
 from autotune.cpu.job import resolve_job
 from autotune.hardware.host import Host
 from autotune.models.resolve import resolve_model
-from autotune.problems.threads import ENGINES
+from autotune.problems.cpu.problem import ENGINES
 
 
 def measured(config):

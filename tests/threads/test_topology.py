@@ -14,7 +14,7 @@ from autotune.hardware.topology import (
     linux_topology,
     macos_topology,
 )
-from autotune.problems.threads import ENGINES
+from autotune.problems.cpu.problem import ENGINES
 
 CPU = "sys/devices/system/cpu/cpu"
 

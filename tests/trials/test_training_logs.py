@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.problems.training_trials_command import CommandTrials
+from autotune.problems.training.trials_command import CommandTrials
 from autotune.trials.command import Resources
 from autotune.trials.launcher import launcher_for
 from autotune.trials.outcome import Status

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from autotune.problems.inference_plan import Plan
+from autotune.problems.serving.plan import Plan
 from autotune.problems.slots import slots_for
 from autotune.serving.job import broken_limit
 from autotune.serving.planning import Option

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from autotune.hardware.resolve import CLUSTER_KEYS
-from autotune.problems.training_plan import Option, Plan, best_of_each
-from autotune.problems.training_strategies import strategy_of
+from autotune.problems.training.plan import Option, Plan, best_of_each
+from autotune.problems.training.strategies import strategy_of
 from autotune.training.job import Job
 from autotune.training.predict import predict
 from autotune.trials.context import TrialContext

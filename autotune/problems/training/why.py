@@ -1,7 +1,7 @@
 """Say why one layout beats another. Every sentence comes from the computation."""
 
-from autotune.problems.training_plan import Option, Plan
-from autotune.problems.training_strategies import strategy_of
+from autotune.problems.training.plan import Option, Plan
+from autotune.problems.training.strategies import strategy_of
 from autotune.reports.layout_words import describe_layout, part_name
 from autotune.tuning.standings import TIE_TOLERANCE
 

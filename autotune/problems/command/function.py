@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.cpu.load import LoadWatch
-from autotune.problems.tune_space import Space
+from autotune.problems.command.space import Space
 from autotune.trials.context import TrialContext
 from autotune.trials.function import call_function
 from autotune.trials.outcome import Outcome, Status

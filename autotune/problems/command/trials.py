@@ -10,10 +10,10 @@ from typing import Any
 
 from autotune.cpu.load import LoadWatch
 from autotune.errors import InvalidInput
+from autotune.problems.command.knobs import require_placeholder_names
+from autotune.problems.command.space import Space
 from autotune.problems.timing.readings import as_number
 from autotune.problems.timing.runs import run_program, timed_resources, usage
-from autotune.problems.tune_knobs import require_placeholder_names
-from autotune.problems.tune_space import Space
 from autotune.trials import placeholders
 from autotune.trials.classify import failure
 from autotune.trials.command import Command

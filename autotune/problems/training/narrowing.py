@@ -6,7 +6,7 @@ A trial of `pp=4` through a command with no `{pp}` would measure something else 
 from collections.abc import Collection
 from dataclasses import replace
 
-from autotune.problems.training_request import Request
+from autotune.problems.training.request import Request
 
 # What a command is taken to do about a setting that it is not given.
 _UNSET = {

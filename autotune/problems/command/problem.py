@@ -8,6 +8,10 @@ from typing import Any
 
 from autotune.hardware.topology import Topology
 from autotune.inputs.shell import shell_line
+from autotune.problems.command.function import FunctionTrials
+from autotune.problems.command.guard import Measure, guarded
+from autotune.problems.command.space import Space
+from autotune.problems.command.trials import CommandTrials
 from autotune.problems.timing import programs
 from autotune.problems.timing.evidence import (
     Telling,
@@ -17,10 +21,6 @@ from autotune.problems.timing.evidence import (
     race_evidence,
 )
 from autotune.problems.timing.lanes import WAITING_SHARE, Lanes
-from autotune.problems.tune_command import CommandTrials
-from autotune.problems.tune_function import FunctionTrials
-from autotune.problems.tune_guard import Measure, guarded
-from autotune.problems.tune_space import Space
 from autotune.trials.context import Slot
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Status

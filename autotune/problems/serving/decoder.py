@@ -4,10 +4,10 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.problems.inference_benchmarks import (
+from autotune.problems.serving.benchmarks import (
     Figures,
 )
-from autotune.problems.inference_method import Method
+from autotune.problems.serving.method import Method
 from autotune.serving.job import QUANTISED
 from autotune.serving.memory import STEP_TOKENS
 from autotune.serving.planning import Option

@@ -13,8 +13,8 @@ from autotune.exporters.run import TrainingRun
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.inputs.values import choice
 from autotune.models.shape import SHAPE_KEYS
-from autotune.problems.training_trials_logs import READERS, Pattern, Reader
-from autotune.problems.training_trials_steps import StepTimes
+from autotune.problems.training.logs import READERS, Pattern, Reader
+from autotune.problems.training.steps import StepTimes
 from autotune.trials import placeholders
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Command, Line, Resources, Stream

@@ -6,15 +6,15 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.inputs.values import choice
-from autotune.problems.inference_benchmarks import (
+from autotune.problems.serving.benchmarks import (
     BENCHMARKS,
     THROUGHPUT,
     Benchmark,
 )
-from autotune.problems.inference_decoder import BuiltIn
-from autotune.problems.inference_method import Method
-from autotune.problems.inference_plan import Plan
-from autotune.problems.inference_programs import (
+from autotune.problems.serving.decoder import BuiltIn
+from autotune.problems.serving.method import Method
+from autotune.problems.serving.plan import Plan
+from autotune.problems.serving.programs import (
     EngineBenchmark,
     UserCommand,
     checked_command,

@@ -16,9 +16,9 @@ from autotune.hardware.cluster import Cluster
 from autotune.inputs.values import integer
 from autotune.models.shape import Model
 from autotune.problems.slots import has_gpus, slots_for
-from autotune.problems.training_trials_command import CommandTrials
-from autotune.problems.training_trials_logs import Step
-from autotune.problems.training_trials_steps import StepTimes
+from autotune.problems.training.logs import Step
+from autotune.problems.training.steps import StepTimes
+from autotune.problems.training.trials_command import CommandTrials
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Resources, Workload
 from autotune.trials.context import Slot, TrialContext

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.exporters.base import launch_line
 from autotune.exporters.engines.deployment import each_server
 from autotune.exporters.targets import ENGINE_TARGETS, export_for, refusal_of
-from autotune.problems.inference_plan import METRIC, Plan
+from autotune.problems.serving.plan import METRIC, Plan
 from autotune.serving.estimate import assumptions, trusted_figures
 from autotune.serving.explain import explain_splits, queueing, why_slower
 from autotune.serving.layout import describe

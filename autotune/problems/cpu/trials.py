@@ -14,7 +14,7 @@ from autotune.cpu.engines.base import Engine, ResidentEngine
 from autotune.cpu.load import LoadWatch
 from autotune.hardware.topology import Topology, format_cpus
 from autotune.inputs.files import writing
-from autotune.problems.threads_residents import Resident, Residents
+from autotune.problems.cpu.residents import Resident, Residents
 from autotune.problems.timing.readings import Reading
 from autotune.problems.timing.runs import Ran, run_program, timed_resources, usage
 from autotune.trials.classify import failure

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from autotune.problems.training_plan import Option, Plan
+from autotune.problems.training.plan import Option, Plan
 from autotune.training.job import Job
 from autotune.training.layout import OFFLOADS, TP_MODES, Layout
 from autotune.training.space import layouts

@@ -12,7 +12,7 @@ from autotune.exporters.engines.deployment import Deployment
 from autotune.exporters.targets import ENGINE_TARGETS, export_for, refusal_of
 from autotune.inputs.files import write_text
 from autotune.models.resolve import hub_name
-from autotune.problems.inference_benchmarks import (
+from autotune.problems.serving.benchmarks import (
     ENGINE_OOM,
     GPU_IN_USE,
     PRINTED,
@@ -22,8 +22,8 @@ from autotune.problems.inference_benchmarks import (
     Figures,
     read_printed,
 )
-from autotune.problems.inference_method import Method
-from autotune.problems.inference_plan import Plan
+from autotune.problems.serving.method import Method
+from autotune.problems.serving.plan import Plan
 from autotune.serving.job import job_config
 from autotune.serving.layout import LAYOUT_KEYS
 from autotune.serving.planning import Option

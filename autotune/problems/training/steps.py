@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from autotune.problems.training_trials_logs import Step
+from autotune.problems.training.logs import Step
 from autotune.trials.outcome import Outcome, Status
 
 _DRIFT = 0.05  # between the halves of a run, when no step of one overlaps with the other's

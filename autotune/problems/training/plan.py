@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.problems.training_request import Request
+from autotune.problems.training.request import Request
 from autotune.training.frameworks import frameworks, unmaintained
 from autotune.training.job import Job, job_config
 from autotune.training.layout import Layout

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.problems.training_method import Method
-from autotune.problems.training_plan import Option, Plan, best_of_each
-from autotune.problems.training_strategies import comparison, strategy_of
-from autotune.problems.training_why import why_it_wins, why_slower
+from autotune.problems.training.method import Method
+from autotune.problems.training.plan import Option, Plan, best_of_each
+from autotune.problems.training.strategies import comparison, strategy_of
+from autotune.problems.training.why import why_it_wins, why_slower
 from autotune.reports.layout_words import describe_layout
 from autotune.training.frameworks import frameworks, unmaintained
 from autotune.training.predict import throughput

@@ -17,8 +17,8 @@ from autotune.cpu.space import Space, cost, must_prove
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.topology import Topology, detect, format_cpus
 from autotune.inputs.shell import shell_line
-from autotune.problems.threads_program import Program
-from autotune.problems.threads_trials import ThreadTrials
+from autotune.problems.cpu.program import Program
+from autotune.problems.cpu.trials import ThreadTrials
 from autotune.problems.timing import programs
 from autotune.problems.timing.criteria import direction_from
 from autotune.problems.timing.evidence import (

@@ -10,12 +10,12 @@ from autotune.cpu.controls import variable_name
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
 from autotune.inputs.values import choice, reject_unknown
+from autotune.problems.command.constraints import constraint
+from autotune.problems.command.guard import Guard
+from autotune.problems.command.knobs import Knob, knobs_from
 from autotune.problems.timing.criteria import amount_from, direction_from, tolerance_from
 from autotune.problems.timing.readings import Reading
 from autotune.problems.timing.runs import WALL
-from autotune.problems.tune_constraints import constraint
-from autotune.problems.tune_guard import Guard
-from autotune.problems.tune_knobs import Knob, knobs_from
 from autotune.trials.placeholders import as_text
 from autotune.tuning.problem import Direction, Settings
 from autotune.tuning.racing.grid import Grid

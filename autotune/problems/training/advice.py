@@ -6,8 +6,8 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import MAX_GPUS
-from autotune.problems.training_plan import Plan, objection
-from autotune.problems.training_request import Request
+from autotune.problems.training.plan import Plan, objection
+from autotune.problems.training.request import Request
 from autotune.training.job import Job, resolve_job
 from autotune.training.predict import predict
 from autotune.training.space import ANY, layouts

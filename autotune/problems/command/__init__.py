@@ -1,0 +1,1 @@
+"""The problem of `tune`: race the knobs of any command or function."""

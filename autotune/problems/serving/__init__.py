@@ -1,0 +1,1 @@
+"""The problem of `inference`: plan serving layouts, measure some, and answer."""

@@ -1,0 +1,1 @@
+"""The problem of `search`: plan training layouts, measure some, and answer."""
