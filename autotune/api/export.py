@@ -9,6 +9,8 @@ from autotune.exporters.targets import export_for
 def export(config: Mapping[str, Any], target: str | None = None) -> Any:
     """What a framework or engine takes for a config: a dict of settings, or a list of flags.
 
+    The target `slurm` gives the batch script, as text.
+
     Args:
         config: From `search`, `inference` or `best`.
         target: By default, the one for the config's own `framework` or `engine`.

@@ -138,7 +138,7 @@ def run_measured(
             runs = [run for run in ledger.runs() if run.outcome is not None]
             counts = Counter(run.outcome.status.value for run in runs if run.outcome)
             if not counts[Status.OK]:
-                raise NothingFits(_nothing_ran(f"No trial ran to its end; {stopped}.", runs, place))
+                raise NothingFits(_nothing_ran(_why_nothing_ran(counts, stopped), runs, place))
             config = answer(runs)
             evidence = config["evidence"]
             evidence |= {"trials": dict(counts), "stopped": stopped}
@@ -185,13 +185,18 @@ def _store(place: studies.Place, kind: str, basis: str, config: Config) -> Confi
     return stored
 
 
+def _why_nothing_ran(counts: Mapping[str, int], stopped: str) -> str:
+    ends = ", ".join(f"{count} {status}" for status, count in counts.items())
+    return f"No trial ran to its end{f' ({ends})' if ends else ''}, and {stopped}."
+
+
 def _nothing_ran(headline: str, runs: Sequence[Run], place: studies.Place) -> str:
     """Names the first real error: that of a failure, before any OOM."""
-    ended = [(run.number, run.outcome) for run in runs if run.outcome]
+    ended = [run.outcome for run in runs if run.outcome]
     lines = [headline]
     if ended:
-        number, first = min(ended, key=lambda entry: entry[1].status is Status.OOM)
-        lines.append(f"Trial {number} ({first.status}): {first.reason}")
+        first = min(ended, key=lambda outcome: outcome.status is Status.OOM)
+        lines.append(f"The first error ({first.status}): {first.reason}")
         if first.log:
             lines.append(f"Its log is {first.log}")
     return "\n".join([*lines, f"The study is {place.name}."])

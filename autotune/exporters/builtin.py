@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from autotune.errors import missing_extra
 from autotune.exporters import deepspeed
 from autotune.exporters.base import Refusal, refuse
 from autotune.exporters.run import TrainingRun
@@ -59,13 +60,13 @@ def _check_job(run: TrainingRun) -> None:
         (run.precision == "fp8", "the built-in workload has no fp8"),
         (run.lora_rank and not runs_transformers(run), "LoRA trials need data parallelism alone"),
         (
-            runs_on_deepspeed(run) and not find_spec("deepspeed"),
-            "DeepSpeed trials need the extra parallel-autotune[deepspeed]",
-        ),
-        (
             (runs_transformers(run) or run.optimizer == "adafactor")
             and not (find_spec("transformers") and find_spec("peft")),
-            "these trials need the extra parallel-autotune[transformers]",
+            f"these trials need {missing_extra('transformers')}",
+        ),
+        (
+            runs_on_deepspeed(run) and not find_spec("deepspeed"),
+            f"DeepSpeed trials need {missing_extra('deepspeed')}",
         ),
         (
             needs_bitsandbytes and not find_spec("bitsandbytes"),

@@ -36,6 +36,7 @@ def estimate_row(
     refused = violation(job, layout.tp, layout.pp)
     slow = option.prediction.fits and broken_limit(job, option.prediction.latencies)
     warnings = [
+        job.length_warning,
         refused and f"An engine may refuse this layout: {refused}.",
         slow and f"It breaks a latency limit: {slow}.",
         option.prediction.fits and queueing(option),

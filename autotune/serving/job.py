@@ -71,6 +71,16 @@ class Job:
     def sequence_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    @property
+    def length_warning(self) -> str | None:
+        limit = self.model.max_seq_len
+        if not limit or self.sequence_tokens <= limit:
+            return None
+        return (
+            f"A request's {self.sequence_tokens:,} tokens are past the model's own limit of "
+            f"{limit:,}, which engines refuse unless they are told to extend it."
+        )
+
 
 def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     """The job that `values` describe. Keys that belong to something else are left alone."""
@@ -81,7 +91,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     engine = find_engine(values.get("engine", "builtin" if cluster.device == "cpu" else "vllm"))
     precision = _precision(values, model, cluster, notes)
     kv_precision = _kv_precision(values, precision, engine, cluster)
-    tokens = _tokens(values, model, notes)
+    tokens = _tokens(values, model)
     defaults = {"engine": engine.name, **tokens}
     if not _asked_precision(values):
         origin = " (its quantization_config)" if model.weight_precision else ""
@@ -133,14 +143,17 @@ def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _tokens(values: Mapping[str, Any], model: Model, notes: list[str]) -> dict[str, int]:
+def _tokens(values: Mapping[str, Any], model: Model) -> dict[str, int]:
     limit = model.max_seq_len or 2 * MAX_TOKENS
     tokens = {
         key: integer(key, values.get(key, min(usual, limit // 2)), high=MAX_TOKENS)
         for key, usual in DEFAULT_TOKENS.items()
     }
-    if (total := sum(tokens.values())) > limit:
-        notes.append(f"A request's {total:,} tokens are past the model's own limit of {limit:,}.")
+    if model.model_type and 0 < model.shape.learned_positions < (total := sum(tokens.values())):
+        raise InvalidInput(
+            f"{model.name} has learned {limit} positions, so it cannot run a request of {total} "
+            "tokens. Lower input_tokens or output_tokens."
+        )
     return tokens
 
 

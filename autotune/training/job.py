@@ -1,7 +1,7 @@
 """A training job: everything that is the user's choice and is never searched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -75,8 +75,8 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     """The job that `values` describe. Keys that belong to something else are left alone."""
     values = given(values)
     model = resolve_model(values)
-    cluster = resolve_cluster(values, detect=detect)
     notes: list[str] = []
+    cluster = _evenly_filled(values, detect, notes)
     rank = integer("lora_rank", values.get("lora_rank", 0), low=0, high=model.shape.hidden)
     return Job(
         model=model,
@@ -96,6 +96,16 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
 def job_config(job: Job) -> dict[str, Any]:
     own = {key: getattr(job, key) for key in OWN_KEYS} | {"lora_targets": list(job.lora_targets)}
     return model_config(job.model) | cluster_config(job.cluster) | own
+
+
+def _evenly_filled(values: Mapping[str, Any], detect: bool, notes: list[str]) -> Cluster:
+    """Launchers start as many ranks on every node, so 12 GPUs are 6 and 6, not 8 and 4."""
+    cluster = resolve_cluster(values, detect=detect)
+    per_node, left_over = divmod(cluster.gpus, cluster.nodes)
+    if cluster.nodes == 1 or left_over or per_node == cluster.gpus_per_node:
+        return cluster
+    notes.append(f"{per_node} GPUs of each node are used, since launchers fill nodes evenly.")
+    return replace(cluster, gpus_per_node=per_node)
 
 
 def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:

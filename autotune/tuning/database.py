@@ -21,7 +21,7 @@ from optuna.trial import FrozenTrial
 from sqlalchemy.exc import InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
-from autotune.errors import InvalidInput
+from autotune.errors import InvalidInput, missing_extra
 from autotune.inputs.files import writing
 from autotune.tuning.storage import (
     STUDIES_FOLDER,
@@ -64,8 +64,8 @@ class Database(Storage):
         except InvalidInput:
             raise
         except ImportError as error:
-            remedy = "the `postgresql` extra" if url.startswith("postgresql") else error.name
-            raise InvalidInput(f"{self.address} needs a driver. Install {remedy}.") from None
+            driver = missing_extra("postgresql") if url.startswith("postgresql") else error.name
+            raise InvalidInput(f"{self.address} needs a driver: {driver}.") from None
         except (sqlalchemy.exc.SQLAlchemyError, ValueError, RuntimeError) as error:
             cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
             for secret in filter(None, secrets + [unquote(secret) for secret in secrets]):

@@ -108,7 +108,7 @@ class Loop:
         cap = self._budget.trials
         left = None if cap is None else cap - len(runs)
         if left is not None and left <= 0:
-            choice: Proposal | Stop = Stop(f"the budget of {cap} trials is spent")
+            choice: Proposal | Stop = Stop(f"the {cap}-trial budget is spent")
         else:
             choice = owed[0] if owed else self._sampler.propose(runs, left)
         # A running trial may yet change the picture, or lose its tuner and need taking over.
@@ -135,7 +135,7 @@ class Loop:
         outcome = self._measure(proposal, context)
         out_of_time = time_left < own_limit and time.monotonic() >= self._deadline
         if outcome.status is Status.HUNG and out_of_time:
-            self._cut_short = f" during trial {trial.number}: {outcome.reason}"
+            self._cut_short = f" during a trial: {outcome.reason}"
             self._ledger.interrupt(trial, "the search's time budget ran out")
             return
         self._ledger.finish(trial, outcome)

@@ -6,7 +6,7 @@ import re
 import secrets
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -213,15 +213,25 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
             json.dumps({"direction": problem.direction, **problem.job, **problem.hardware})
         )
         differences = [
-            f"{key} was {json.dumps(value):.120} and is now {json.dumps(now.get(key)):.120}"
+            difference
             for key, value in before.items()
-            if now.get(key) != value
+            for difference in _differences(key, value, now.get(key))
         ]
     if differences:
+        name = study.study_name.removesuffix(PREDICTED_SUFFIX)
         raise InvalidInput(
-            f"The study {study.study_name} is for another job or other hardware: "
+            f"The study {name} is for another job or other hardware: "
             f"{'; '.join(differences[:6])}. Give another --study name."
         )
+
+
+def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before | now:
+            yield from _differences(f"{name}.{key}", before.get(key), now.get(key))
+    elif before != now:
+        was, becomes = ("unset" if v is None else f"{json.dumps(v):.120}" for v in (before, now))
+        yield f"{name} was {was} and is now {becomes}"
 
 
 def outcome_attributes(outcome: Outcome) -> dict[str, Any]:

@@ -230,3 +230,10 @@ def test_prediction_imports_nothing_heavy():
     )
 
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_gpus_that_do_not_fill_their_nodes_are_planned_as_they_are_launched():
+    config = autotune.search(model="gpt2", gpus=12, gpu="a100-80gb", framework="deepspeed")
+
+    assert config["gpus_per_node"] == 6
+    assert "6 GPUs of each node are used" in " ".join(config["evidence"]["assumptions"])

@@ -218,3 +218,21 @@ def test_the_example_answers_the_tensorrt_llm_report(repo):
     printed = subprocess.check_output([script, "--trials", "0"], env=os.environ | {"PATH": path})
 
     assert b"trtllm-serve meta-llama/Llama-2-7b-hf --tp_size 4 --pp_size 1" in printed
+
+
+def test_request_past_the_models_limit_gets_a_warning():
+    job = {"model": "llama-2-7b", "gpus": 1, "input_tokens": 4000, "output_tokens": 200}
+
+    for warnings in (
+        autotune.inference(**job)["evidence"]["warnings"],
+        autotune.estimate(**job)["warnings"],
+    ):
+        assert "4,200 tokens are past the model's own limit of 4,096" in " ".join(warnings)
+
+
+def test_request_past_learned_positions_is_refused(tmp_path):
+    config = '{"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 99}'
+    (tmp_path / "config.json").write_text(config)
+
+    with pytest.raises(autotune.InvalidInput, match="has learned 1024 positions"):
+        autotune.inference(model=tmp_path, gpus=1, input_tokens=1000, output_tokens=25)

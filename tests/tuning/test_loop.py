@@ -80,6 +80,13 @@ def test_resuming_another_job_is_refused_with_the_difference():
         toy.search(Recorder(), study="s", trials=1, job={"seq_len": 128})
 
 
+def test_difference_inside_a_mapping_is_named_by_its_path():
+    toy.search(Recorder(), study="s", trials=1, job={"pins": {"tp": [1], "pp": [1]}})
+
+    with pytest.raises(autotune.InvalidInput, match=r": pins.tp was \[1\] and is now unset\. "):
+        toy.search(Recorder(), study="s", trials=1, job={"pins": {"pp": [1]}})
+
+
 def test_measuring_under_a_predicted_name_moves_the_predictions_aside():
     store_predicted(toy.predictions(), run_options({"study": "s"}))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.cpu.engines.base import Engine, Settings
 from autotune.cpu.job import Job
-from autotune.errors import InvalidInput
+from autotune.errors import InvalidInput, missing_extra
 from autotune.models.shape import Shape
 
 GENERATION, PROMPT = "generation", "prompt"
@@ -74,8 +74,8 @@ def _require_writable(shape: Shape, name: str | None) -> None:
         )
     if find_spec("gguf") is None:
         raise InvalidInput(
-            "Writing random weights needs the gguf package. Give a GGUF file as --checkpoint, "
-            'or in the checkout: pip install ".[gguf]"'
+            f"Writing random weights needs {missing_extra('gguf')}. "
+            "Or give a GGUF file as --checkpoint."
         )
 
 

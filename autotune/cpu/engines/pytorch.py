@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.cpu.engines.base import ResidentEngine, Settings
 from autotune.cpu.job import Job
-from autotune.errors import InvalidInput
+from autotune.errors import InvalidInput, missing_extra
 from autotune.models.resolve import hub_name
 
 
@@ -42,9 +42,7 @@ class Transformers(_Torch):
     def __init__(self, job: Job, cwd: Path) -> None:
         super().__init__(job, cwd)
         if find_spec("transformers") is None:
-            raise InvalidInput(
-                'This engine needs transformers. In the checkout: pip install ".[transformers]"'
-            )
+            raise InvalidInput(f"This engine needs {missing_extra('transformers')}.")
         name = hub_name(job.model)
         if name is None:
             raise InvalidInput(

@@ -123,6 +123,8 @@ def _answer(plan: Plan, entries: Sequence[_Entry], tied: Sequence[Mapping[str, A
     alternatives = [entry.as_json(why=_why_behind(entry, winner)) for entry in others]
     table = planner.one_replica_table(plan.space, concurrency)
     why = explain_splits(planner, table)
+    if winner.basis == "measured":
+        why = [f"Predicted: {sentence}" for sentence in why]
     if others:
         runner_up = others[0]
         why.append(
@@ -191,6 +193,7 @@ def _warnings(plan: Plan, winner: _Entry) -> list[str]:
     unlimited = not (job.max_tpot_ms or job.max_ttft_ms or plan.listed)
     free_batch = not plan.space.keys() & {"concurrency", "max_batch"}
     warnings = [
+        job.length_warning,
         *winner.figures.get("unvalidated", ()),
         queueing(option),
         idle and f"This leaves {idle} of the {job.cluster.gpus} GPUs idle.",

@@ -57,7 +57,9 @@ class RacingSampler(Sampler):
             return Stop("the last round is still running")
         if confirming := self._confirm(runs, raced):
             return confirming
-        return Stop("the race is decided" if len(raced) < budget else "the race used all its runs")
+        return Stop(
+            "nothing is left to decide" if len(raced) < budget else "the race used all its runs"
+        )
 
     def _rng(self, *purpose: object) -> random.Random:
         return random.Random(repr((self.seed, *purpose)))
