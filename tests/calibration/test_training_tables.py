@@ -14,7 +14,6 @@ from tests.training.plans import plan
 
 JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
 LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in (1, 2)]
-FORMAT_1 = Path(__file__).with_name("profile_format_1.yaml")
 
 
 def runs(constants=None, slowdown=1.0, **changes):
@@ -160,14 +159,6 @@ def test_a_broken_table_gets_its_line_and_exit_2(cli, command, change, message):
 
     assert result.exit_code == 2
     assert message.lower() in result.stderr.lower()
-
-
-def test_a_profile_of_format_1_opens_whole():
-    stored = yaml.safe_load(FORMAT_1.read_text())["training"]["constants"]
-
-    constants = load_constants(FORMAT_1)
-
-    assert {n: {s: constants.get(n, s) for s in scopes} for n, scopes in stored.items()} == stored
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,8 @@ def test_the_example_answers_the_tensorrt_llm_report(repo):
 
 
 def test_request_past_the_models_limit_gets_a_warning():
-    job = {"model": "llama-2-7b", "gpus": 1, "input_tokens": 4000, "output_tokens": 200}
+    job = {"model": "llama-2-7b", "gpus": 1, "concurrency": 1}
+    job |= {"input_tokens": 4000, "output_tokens": 200}
 
     for warnings in (
         autotune.inference(**job)["evidence"]["warnings"],
