@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from autotune.errors import InvalidInput, NothingFits
 
@@ -19,12 +19,24 @@ _COMMANDS = {
     "Predict and check predictions": ("estimate", "validate", "calibrate", "hardware"),
 }
 
+_HELP_FLAGS = ["-h", "--help"]
+
+
+class _Group(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Answers `COMMAND --help` at once: Typer loads pydantic as soon as it reads a value."""
+        if len(args) == 2 and args[1] in _HELP_FLAGS and (command := self.commands.get(args[0])):
+            command.make_context(args[0], args[1:], parent=ctx)  # prints the help and exits
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     name="autotune",
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": _HELP_FLAGS},
 )
 
 

@@ -1,0 +1,93 @@
+"""The manual's commands and examples, run as a reader would run them."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from autotune.cli.app import app
+
+REPO = Path(__file__).parents[2]
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("[es]*/README.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    text = "".join(blocks(page, "(?:sh|console)")).replace("\\\n", " ")
+    found = re.findall(r"(?:^|\$ |&& )autotune (.*)", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in found]
+
+
+def run(*argv):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.check_output(argv, text=True, env=os.environ | {"PATH": path})
+
+
+def test_readme_commands_run(cli):
+    shown = commands(REPO / "README.md")
+    assert len(shown) >= 5
+
+    for arguments in shown:
+        result = cli(*arguments)
+        assert result.exit_code == 0, (arguments, result.stderr)
+
+
+def test_readme_shows_what_its_first_command_prints(cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (shown,) = blocks(REPO / "README.md", "text")
+
+    printed = cli(*commands(REPO / "README.md")[0]).stdout
+
+    # The last line names the study, which is new each time.
+    assert shown.splitlines()[:-1] == [line.rstrip() for line in printed.splitlines()[:-1]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
+def test_page_names_only_flags_and_files_that_exist(page):
+    known = typer.main.get_command(app).commands
+    for name, *words in commands(page):
+        ours = words[: words.index("--")] if "--" in words else words
+        flags = {word.partition("=")[0] for word in ours if word.startswith("--")}
+        assert flags <= {flag for parameter in known[name].params for flag in parameter.opts}
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_page_is_in_the_readme():
+    readme = (REPO / "README.md").read_text()
+
+    assert [page.name for page in REPO.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_has_an_example(cli, name):
+    assert f"Example: autotune {name}" in cli(name, "--help").stdout
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys, autotune.cli.app; print(*{'optuna', 'numpy', 'yaml'} & set(sys.modules))"
+
+    assert run(sys.executable, "-c", script).strip() == ""
+
+
+def test_python_example_runs():
+    printed = run(sys.executable, REPO / "examples/python_api.py")
+
+    assert "Fits: False" in printed
+    assert "is the fastest, measured" in printed
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it is a POSIX script")
+def test_colossalai_example_prints_the_table():
+    printed = run(REPO / "examples/colossalai_table/tune.sh")
+
+    assert "3d needs a cube; 4 is not one" in " ".join(printed.split())
+    assert "PatrickStar" in printed
