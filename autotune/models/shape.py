@@ -114,11 +114,13 @@ class Model:
     def short_name(self) -> str:
         """Without its owner or its folders."""
         path = PurePath(self.name or "shape")
-        return (
-            (path.parent.name or "model")
-            if path.name == "config.json"
-            else path.name.removesuffix(".json")
-        )
+        if path.name == "config.json":
+            return path.parent.name or "model"
+        return path.name.removesuffix(".json")
+
+    def lacks_positions_for(self, tokens: int) -> bool:
+        """A checkpoint's position table is fixed. A preset's or a bare shape's can be any size."""
+        return bool(self.model_type) and 0 < self.shape.learned_positions < tokens
 
     @property
     def is_hugging_face(self) -> bool:

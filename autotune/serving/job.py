@@ -149,7 +149,7 @@ def _tokens(values: Mapping[str, Any], model: Model) -> dict[str, int]:
         key: integer(key, values.get(key, min(usual, limit // 2)), high=MAX_TOKENS)
         for key, usual in DEFAULT_TOKENS.items()
     }
-    if model.model_type and 0 < model.shape.learned_positions < (total := sum(tokens.values())):
+    if model.lacks_positions_for(total := sum(tokens.values())):
         raise InvalidInput(
             f"{model.name} has learned {limit} positions, so it cannot run a request of {total} "
             "tokens. Lower input_tokens or output_tokens."

@@ -76,7 +76,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     values = given(values)
     model = resolve_model(values)
     notes: list[str] = []
-    cluster = _evenly_filled(values, detect, notes)
+    cluster = _evenly_filled(resolve_cluster(values, detect=detect), notes)
     rank = integer("lora_rank", values.get("lora_rank", 0), low=0, high=model.shape.hidden)
     return Job(
         model=model,
@@ -98,9 +98,8 @@ def job_config(job: Job) -> dict[str, Any]:
     return model_config(job.model) | cluster_config(job.cluster) | own
 
 
-def _evenly_filled(values: Mapping[str, Any], detect: bool, notes: list[str]) -> Cluster:
+def _evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
     """Launchers start as many ranks on every node, so 12 GPUs are 6 and 6, not 8 and 4."""
-    cluster = resolve_cluster(values, detect=detect)
     per_node, left_over = divmod(cluster.gpus, cluster.nodes)
     if cluster.nodes == 1 or left_over or per_node == cluster.gpus_per_node:
         return cluster
@@ -112,7 +111,7 @@ def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:
     limit = model.max_seq_len
     if "seq_len" in values:
         seq_len = integer("seq_len", values["seq_len"], high=MAX_SEQ_LEN)
-        if model.model_type and 0 < model.shape.learned_positions < seq_len:
+        if model.lacks_positions_for(seq_len):
             raise InvalidInput(
                 f"{model.name} has learned {limit} positions, so it cannot run {seq_len} tokens. "
                 f"Use seq_len {limit}."

@@ -41,16 +41,17 @@ def why_it_wins(plan: Plan, winner: Option) -> list[str]:
     if rival := next(behind, None):
         name = strategy_of(rival.layout).name
         sentences.append(f"The best different split ({name}) is {why_slower(rival, winner)}.")
-    faster = [
+    ahead = (
         o for o in rivals if not o.objection and o.samples_per_second > winner.samples_per_second
-    ]
-    if faster and faster[0] is rival:
+    )
+    faster = next(ahead, None)
+    if faster is None or faster is rival:
         return sentences
-    if faster and faster[0].prediction.fits:
-        name = describe_layout(plan.settings(faster[0]))
-        sentences.append(f"{name} is {why_slower(faster[0], winner)}.")
-    elif faster:
-        sentences.append(f"The smallest faster layout {faster[0].prediction.reason}.")
+    if faster.prediction.fits:
+        name = describe_layout(plan.settings(faster))
+        sentences.append(f"{name} is {why_slower(faster, winner)}.")
+    else:
+        sentences.append(f"The smallest faster layout {faster.prediction.reason}.")
     return sentences
 
 
