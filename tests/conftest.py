@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,12 @@ def require():
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
     return check
+
+
+@pytest.fixture
+def scripts_on_path(monkeypatch):
+    """`autotune` and `torchrun` are found by name, even if this environment is not activated."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 @pytest.fixture

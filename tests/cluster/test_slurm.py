@@ -27,10 +27,7 @@ print(os.environ["SLURMD_NODENAME"], "took", total.item(), "s", flush=True)
 dist.barrier()
 """
 
-
-@pytest.fixture(autouse=True)
-def torchrun_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+pytestmark = pytest.mark.usefixtures("scripts_on_path")
 
 
 def test_search_runs_the_built_in_workload_on_two_nodes(slurm, cli):

@@ -7,7 +7,6 @@ import socket
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -19,8 +18,7 @@ def can_isolate():
 
 def run_on_loopback(line, **variables):
     """Returns what a shell line printed."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"} | variables
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | variables
     finished = subprocess.run(
         [*UNSHARE, sys.executable, __file__, line], env=environment, capture_output=True, text=True
     )

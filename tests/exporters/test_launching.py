@@ -12,6 +12,8 @@ from autotune.exporters.targets import export_for
 from tests.exporters.configs import config_of, write_files
 from tests.exporters.loopback import can_isolate, run_on_loopback
 
+pytestmark = pytest.mark.usefixtures("scripts_on_path")
+
 
 @pytest.fixture(autouse=True)
 def isolated(require):

@@ -27,8 +27,7 @@ def commands(page):
 
 
 def run(*argv):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return subprocess.check_output(argv, text=True, env=os.environ | {"PATH": path})
+    return subprocess.check_output(argv, text=True)
 
 
 def test_readme_commands_run(cli):
@@ -86,7 +85,7 @@ def test_python_example_runs():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="it is a POSIX script")
-def test_colossalai_example_prints_the_table():
+def test_colossalai_example_prints_the_table(scripts_on_path):
     printed = run(REPO / "examples/colossalai_table/tune.sh")
 
     assert "3d needs a cube; 4 is not one" in " ".join(printed.split())

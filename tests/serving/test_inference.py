@@ -1,9 +1,6 @@
 import json
-import os
 import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
@@ -211,11 +208,10 @@ def test_the_estimate_command_breaks_a_serving_layout_down(cli):
     assert all(part in shown.stdout for part in ("reading weights", "all-reduces", "KV cache"))
 
 
-def test_the_example_answers_the_tensorrt_llm_report(repo):
+def test_the_example_answers_the_tensorrt_llm_report(repo, scripts_on_path):
     script = repo / "examples/trtllm_pipeline/tune.sh"
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-    printed = subprocess.check_output([script, "--trials", "0"], env=os.environ | {"PATH": path})
+    printed = subprocess.check_output([script, "--trials", "0"])
 
     assert b"trtllm-serve meta-llama/Llama-2-7b-hf --tp_size 4 --pp_size 1" in printed
 

@@ -71,7 +71,9 @@ def test_llama_bench_is_driven_for_prompt_and_generation(require):
     assert not list(Path("studies").rglob("*.gguf"))
 
 
-def test_llama2c_example_races_the_builds_and_the_serial_one_on_one_thread(repo, compiler):
+def test_llama2c_example_races_the_builds_and_the_serial_one_on_one_thread(
+    repo, compiler, scripts_on_path
+):
     flags = [
         "--model",
         "stories260K",
@@ -83,11 +85,9 @@ def test_llama2c_example_races_the_builds_and_the_serial_one_on_one_thread(repo,
         "9",
         "--json",
     ]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
     done = subprocess.run(
         [repo / "examples/llama2c/tune.sh", *flags],
-        env=os.environ | {"PATH": path},
         stdout=subprocess.PIPE,
         check=True,
     )

@@ -2,9 +2,10 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 # The crate cannot be fetched offline, so the example is built against one with its signature.
 STAND_IN = """
@@ -16,10 +17,11 @@ pub unsafe fn sgemm(m: usize, k: usize, n: usize, _alpha: f32,
 """
 MANIFEST = '[package]\nname = "matrixmultiply"\nversion = "0.3.9"\n[features]\nthreading = []\n'
 
+pytestmark = pytest.mark.usefixtures("scripts_on_path")
+
 
 def run(script, *flags):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | {"PATH": path, "CARGO_NET_OFFLINE": "true"}
+    env = os.environ | {"CARGO_NET_OFFLINE": "true"}
     done = subprocess.run(
         ["sh", script, "--json", *flags], env=env, stdout=subprocess.PIPE, check=True
     )
