@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -111,7 +112,10 @@ def test_job_that_slurm_will_not_run_fails_with_its_reason(slurm, context, optio
 
 def node_fails(slurm):
     slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
-    slurm("scontrol", "update", "nodename=n2", "state=resume")
+    # A node that registers meanwhile is back by itself, and Slurm then refuses to resume it.
+    with contextlib.suppress(subprocess.CalledProcessError):
+        slurm("scontrol", "update", "nodename=n2", "state=resume")
+    assert not slurm("sinfo", "--noheader", "--states=down", "--format=%N")
 
 
 def urgent_job_arrives(slurm):
