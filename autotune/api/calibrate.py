@@ -10,7 +10,7 @@ from autotune.calibration.scores import estimate_all, score
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import DEFAULT, Constants, Values, unfitted
 from autotune.hardware.profile import Section, check_writable, write_sections
-from autotune.inputs.files import AnyPath
+from autotune.inputs.files import AnyPath, check_output
 
 
 def calibrate_to_runs(
@@ -27,6 +27,7 @@ def calibrate_to_runs(
     weight_of = table_weights(weights, runs)
     if unpredicted := next((run for run in runs if run.fault and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.fault}")
+    check_output(out, paths)
     check_writable(out)
     sections: dict[str, Section] = {}
     tables, changes = [], []

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_weights
 from autotune.calibration.scores import Estimates, error, estimate_all, score
 from autotune.errors import InvalidInput
-from autotune.inputs.files import AnyPath
+from autotune.inputs.files import WEB_PAGE, AnyPath, check_output
 from autotune.inputs.values import integer
 
 
@@ -26,6 +26,8 @@ def validate(
         raise InvalidInput("--leave-out fits its own constants, so it takes no --profile.")
     if weights and not leave_out:
         raise InvalidInput("--weight applies to the fits of --leave-out. Add that, or drop it.")
+    if plot:
+        check_output(plot, [*paths, profile], begins=WEB_PAGE)
     runs = read_runs(paths)
     weight_of = table_weights(weights, runs)
     estimates: dict[Run, Any] = {}

@@ -1,7 +1,8 @@
 """Read and write users' files, turning every fault into one clear message."""
 
 import json
-from collections.abc import Callable, Collection, Hashable, Iterator
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from os import PathLike
@@ -22,6 +23,7 @@ _Schema = TypeVar("_Schema", bound="BaseModel")
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**18  # PyYAML reads about a megabyte in three seconds
+WEB_PAGE = (b"<!doctype html", b"<html")  # how one begins
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -113,6 +115,28 @@ def validated(schema: type[_Schema], data: Any, where: AnyPath) -> _Schema:
             raise InvalidInput(f"{where}: unknown key {key!r}. {hint}".strip()) from None
         message = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise InvalidInput(f"{where}: {key + ': ' if key else ''}{message}.") from None
+
+
+def check_output(
+    path: AnyPath, inputs: Iterable[AnyPath | None] = (), *, begins: tuple[bytes, ...] = ()
+) -> None:
+    """Refuses to replace one of `inputs`, under any name, or a file of another kind.
+
+    A file of the output's own kind starts with one of `begins`, which are in lower case.
+    """
+    target = os.path.expanduser(path)
+    if not os.path.isfile(target):
+        return
+    sources = (os.path.expanduser(source) for source in inputs if source)
+    if any(os.path.exists(source) and os.path.samefile(source, target) for source in sources):
+        raise InvalidInput(f"{path} is an input, and would be replaced. Name another output.")
+    if begins:
+        with writing(path) as there, there.open("rb") as file:
+            start = file.read(1024).lstrip().lower()
+        if start and not start.startswith(begins):
+            raise InvalidInput(
+                f"{path} is a file of another kind, and would be replaced. Name another output."
+            )
 
 
 @contextmanager
