@@ -22,6 +22,7 @@ class Engine:
     tp_with_pp: bool = True
     micro_batches: bool = True
     most_batch: int = 1024
+    nvidia_only: bool = False
     quantises: Sequence[str] = ()
 
 

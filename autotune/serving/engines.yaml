@@ -6,9 +6,10 @@
 #   tp_with_pp    one replica may use both
 #   micro_batches the stages of a pipeline decode different parts of the batch at once
 #   most_batch    the largest max_batch that a search proposes
+#   nvidia_only   it does not run on AMD's GPUs
 #   quantises     the precisions that it makes from a 16-bit checkpoint as it loads
 vllm: {title: vLLM, fp8_kv: true, quantises: [fp8, int8]}
-trtllm: {title: TensorRT-LLM, fp8_kv: true, aliases: [tensorrt-llm, tensorrt, trt-llm]}
+trtllm: {title: TensorRT-LLM, fp8_kv: true, nvidia_only: true, aliases: [tensorrt-llm, tensorrt, trt-llm]}
 sglang: {title: SGLang, quantises: [fp8]}
 llamacpp:
   title: llama.cpp

@@ -89,6 +89,11 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     cluster = resolve_cluster(values, detect=detect)
     notes: list[str] = []
     engine = find_engine(values.get("engine", "builtin" if cluster.device == "cpu" else "vllm"))
+    if engine.nvidia_only and cluster.gpu.generation.startswith("cdna"):
+        raise InvalidInput(
+            f"{engine.title} runs on NVIDIA GPUs only, and {cluster.gpu.name} is AMD's. "
+            "Use --engine vllm or sglang."
+        )
     precision = _precision(values, model, cluster, notes)
     kv_precision = _kv_precision(values, precision, engine, cluster)
     tokens = _tokens(values, model)

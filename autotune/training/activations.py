@@ -62,7 +62,7 @@ def token_bytes(job: Job, layout: Layout) -> TokenBytes:
         kept=kept,
         working=working,
         boundary=boundary,
-        loss=share.vocab * share.logit_bytes / layout.tp_depth,
+        loss=share.vocab * share.logit_bytes / (layout.tp_depth * code.loss_chunks),
         head=norm + (0 if job.lora_rank else _input_bytes(job, layout, code)),
     )
 

@@ -40,6 +40,7 @@ class Code:
     tables_in_root: bool = False
     logit_bytes: float = 12
     split_logit_bytes: float | None = None
+    loss_chunks: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,7 @@ class Framework:
     step_elements: float = float("inf")  # the most that one ZeRO-3 update works on at once
     pads_vocabulary: bool = False  # to a multiple of 128 on each tensor rank
     splits_sends: bool = False  # each tensor rank sends only its share between stages
+    repeats_kv_heads: bool = False  # so tp may be a multiple of the KV heads
     fills_gpu: bool = False  # keeps offloaded state on the GPU while there is room
 
     def state_bytes(self, **facts: Any) -> StateBytes:

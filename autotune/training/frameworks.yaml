@@ -45,6 +45,7 @@ frameworks:
       - {weights: 2, gradients: 4, master: 4}
     pads_vocabulary: true
     splits_sends: true
+    repeats_kv_heads: true
 
   torch:
     title: native torch
@@ -66,6 +67,7 @@ frameworks:
   megatron-deepspeed:
     title: Megatron-DeepSpeed
     source: deepspeedai/Megatron-DeepSpeed; DeepSpeed 0.20.3, runtime/bf16_optimizer.py
+    unmaintained: Megatron-DeepSpeed imports deepspeed.compression, which DeepSpeed 0.20 has dropped
     code: {gpt: megatron, llama: megatron}
     runs:
       tp_mode: [1d]
@@ -94,8 +96,9 @@ frameworks:
       recompute: [none, full]
     states:
       - {when: {precision: [fp32]}, weights: 4, gradients: 4}
-      # Gemini writes each gradient over its 16-bit weight.
-      - {when: {zero: [3]}, weights: 2, master: 4}
+      # Gemini writes each gradient over its 16-bit weight, unless it has to accumulate them.
+      - {when: {zero: [3], accumulates: [false]}, weights: 2, master: 4}
+      - {when: {zero: [3]}, weights: 2, gradients: 2, master: 4}
       # The legacy engine runs torch's AMP: fp32 weights and gradients, and 16-bit casts.
       - {when: {tp_mode: [2d, 2.5d, 3d]}, weights: 2, gradients: 4, master: 4}
       - {weights: 2, gradients: 2, master: 4, step: 4}
@@ -162,14 +165,15 @@ frameworks:
 # tables_in_root:     FSDP gathers the embedding and the output layer together, for the whole pass.
 # logit_bytes:        held per logit at the peak of the loss. 12 is fp32 log-softmax and two gradients.
 # split_logit_bytes:  the same where tensor parallelism splits the vocabulary, if it does.
+# loss_chunks:        the output layer and the loss take the tokens in this many turns.
 codes:
   megatron: &megatron_code  # 16-bit logits, and an fp32 copy that is softmaxed in place
     {fused_softmax: true, dropout: true, attention_dropout: true, regathers: true, logit_bytes: 6,
      split_logit_bytes: 6}
-  transformer-engine:  # its fused cross-entropy needs no fp32 copy
-    {<<: *megatron_code, fused_gate: true, logit_bytes: 4, split_logit_bytes: 4}
+  transformer-engine:
+    {<<: *megatron_code, fused_gate: true}
   torchtitan:
-    {autocast: true, split_logit_bytes: 12}
+    {autocast: true, split_logit_bytes: 12, loss_chunks: 8}
   foundry:  # mosaicml/llm-foundry: logits and their gradient, through a fused cross-entropy
     {autocast: true, fused_softmax: true, logit_bytes: 4, split_logit_bytes: 4}
   nanotron:

@@ -101,7 +101,7 @@ def layer_attention(job: Job, layout: Layout, rates: Rates) -> Passes:
     return Passes(matmuls + traffic, 2 * matmuls + 1.5 * traffic)
 
 
-@reads(*SETTINGS, "zero", "offload")
+@reads(*SETTINGS, "zero", "offload", "accumulates")
 def layer_traffic(job: Job, layout: Layout, rates: Rates) -> Passes:
     """Norms, residual sums, activation functions, rotations and the summing of gradients."""
     shape, code, value = job.shape, code_of(job, layout.framework), job.value_bytes
@@ -140,7 +140,7 @@ def output_layer_seconds(job: Job, layout: Layout, rates: Rates) -> float:
     return matmuls + loss_bytes * rates.loss_traffic_factor / rates.bytes_per_second
 
 
-@reads(*GRID, "zero", "offload")
+@reads(*GRID, "zero", "offload", "accumulates")
 def embedding_seconds(job: Job, layout: Layout, rates: Rates) -> float:
     """Each micro-batch clears, fills and adds a dense gradient as large as the table."""
     table = 0.0 if job.lora_rank else share_of(job, layout).embedding

@@ -42,6 +42,10 @@ class Layout:
         return self.dp * self.cp
 
     @property
+    def accumulates(self) -> bool:
+        return self.accumulation > 1
+
+    @property
     def grid_side(self) -> int:
         """q of a 2d (q x q), 2.5d (depth x q x q) or 3d (q x q x q) tensor grid."""
         if self.tp_mode == "3d":

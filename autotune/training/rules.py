@@ -68,6 +68,13 @@ def _job_kind(job: Job, layout: Layout) -> str | None:
         return f"{profile.title} does not train in fp8"
     if layout.framework == "patrickstar" and job.precision == "fp32":
         return "PatrickStar trains in fp16 only"
+    if layout.framework == "megatron-deepspeed" and job.shape.is_moe:
+        return "Megatron-DeepSpeed's experts do not start on today's DeepSpeed"
+    if layout.framework == "megatron-deepspeed" and (job.attention, job.value_bytes) == (
+        "flash",
+        4,
+    ):
+        return "Megatron-DeepSpeed's flash attention needs 16 bits"
     legacy = layout.framework == "patrickstar" or layout.tp_mode != "1d"
     if legacy and (job.shape.gated or job.shape.is_moe):
         name = profile.title if layout.tp_mode == "1d" else layout.tp_mode
@@ -99,7 +106,8 @@ def _tensor_split(job: Job, layout: Layout) -> str | None:
     shape, tp = job.shape, layout.tp
     if layout.tp_mode == "1d":
         widths = {"heads": (shape.heads, tp), "FFN columns": (shape.ffn_hidden, tp)}
-        widths["KV heads"] = (shape.kv_heads, tp)
+        if not (frameworks()[layout.framework].repeats_kv_heads and tp % shape.kv_heads == 0):
+            widths["KV heads"] = (shape.kv_heads, tp)
     else:
         side = layout.grid_side
         widths = {"heads": (shape.heads, side), "FFN columns": (shape.ffn_hidden, side**2)}
@@ -178,8 +186,8 @@ def _sharding(job: Job, layout: Layout) -> str | None:
         return f"{_title(layout)} has no ZeRO-{layout.zero} in a pipeline"
     if layout.framework == "colossalai" and layout.zero == 3 and layout.sequence_parallel:
         return "Colossal-AI's Gemini has no sequence parallelism"
-    if layout.framework == "colossalai" and layout.zero == 3 and job.precision == "fp32":
-        return "Colossal-AI's Gemini trains in 16 bits only"
+    if layout.framework == "colossalai" and layout.zero and job.precision == "fp32":
+        return "Colossal-AI's ZeRO trains in 16 bits only"
     if job.optimizer == "adafactor" and layout.zero:
         return "adafactor factors whole matrices, which ZeRO would cut up"
     if job.weight_bits == 8 and layout.zero > (0 if layout.framework == "torch" else 2):

@@ -16,7 +16,7 @@ QUANTISED_BYTES = {8: 1.0, 4: 4.127 / 8}
 # ZeRO-3 keeps what it will need again within stage3_max_reuse_distance, 1e9 parameters: at the turn
 # from forward to backward, the last half of that.
 REUSED_PARAMETERS = 5e8
-SETTINGS = (*GRID, "pp", "stage_layers", "dp", "cp", "zero", "offload")
+SETTINGS = (*GRID, "pp", "stage_layers", "dp", "cp", "zero", "offload", "accumulates")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -36,11 +36,15 @@ class States:
     in_update: float
 
 
-@reads("framework", "zero", "offload", "tp_mode")
+@reads("framework", "zero", "offload", "tp_mode", "accumulates")
 def bytes_per_parameter(job: Job, layout: Layout) -> StateBytes:
     precision = "bf16" if job.precision == "fp8" else job.precision
     return frameworks()[layout.framework].state_bytes(
-        precision=precision, zero=layout.zero, offload=layout.offload, tp_mode=layout.tp_mode
+        precision=precision,
+        zero=layout.zero,
+        offload=layout.offload,
+        tp_mode=layout.tp_mode,
+        accumulates=layout.accumulates,
     )
 
 
@@ -52,13 +56,8 @@ def frozen_bytes(job: Job, layer_parameters: float, table_parameters: float) -> 
     return layer_parameters * each + table_parameters * job.value_bytes
 
 
-def states_of(job: Job, layout: Layout) -> list[States]:
-    return _states_of(job, layout, layout.accumulation > 1)
-
-
 @reads(*SETTINGS)
-def _states_of(job: Job, layout: Layout, accumulates: bool) -> list[States]:
-    """`accumulates` is all that the formulas read of the accumulation."""
+def states_of(job: Job, layout: Layout) -> list[States]:
     formula = _torch_states if frameworks()[layout.framework].fsdp else _zero_states
     return [formula(job, layout, stage) for stage in stages_of(job, layout)]
 
@@ -140,7 +139,7 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     head = 0.0 if job.lora_rank else stage.last * share.head
     layers = stage.trained - (0.0 if job.lora_rank else stage.tables)
     # A gradient is whole until it is added to the one already there.
-    adds = layout.accumulation > 1 or (layout.shards > 1 and not job.runs_transformers)
+    adds = layout.accumulates or (layout.shards > 1 and not job.runs_transformers)
     tied = 4 * head if job.shape.tied_embeddings and stage.first else 0.0
     return {
         "at_loss": buckets + cast * (layers + head),

@@ -70,7 +70,7 @@ def time_of(job: Job, layout: Layout, rates: Rates, memory: Memory) -> dict[str,
     return {name: seconds for name, seconds in time.items() if seconds > 0}
 
 
-@reads(*SETTINGS, "zero", "offload", "recompute")
+@reads(*SETTINGS, "zero", "offload", "accumulates", "recompute")
 def _layer_time(job: Job, layout: Layout, rates: Rates) -> LayerTime:
     matmuls = layer_matmuls(job, layout, rates)
     attention = layer_attention(job, layout, rates)

@@ -48,7 +48,7 @@ def test_best_of_each_framework_is_shown_and_the_unmaintained_are_marked(config)
         ("deepspeed", False),
         ("torch", False),
         ("megatron", False),
-        ("megatron-deepspeed", False),
+        ("megatron-deepspeed", True),
         ("colossalai", False),
         ("colossalai", True),
         ("patrickstar", True),

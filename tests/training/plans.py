@@ -1,7 +1,9 @@
 """Short ways to build and predict a layout."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from autotune.training import frameworks
 from autotune.training.constants import load_constants
 from autotune.training.job import resolve_job
 from autotune.training.layout import layout_from
@@ -23,3 +25,9 @@ def predicted(**values):
 def listed(job_values, **pins):
     """The valid layouts, and the reasons against the rest."""
     return layouts(resolve_job(job_values, detect=False), load_space(), pins)
+
+
+def unchunk_torchtitan(monkeypatch):
+    """The published runs of torchtitan are older than its chunked loss."""
+    codes = frameworks._codes()
+    monkeypatch.setitem(codes, "torchtitan", replace(codes["torchtitan"], loss_chunks=1))
