@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,12 @@ REPO = Path(__file__).resolve().parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would every program that a test starts."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,20 +37,21 @@ def repo():
 
 
 @pytest.fixture(scope="session")
-def shared():
+def shared(require):
     folder = REPO.parent / "shared"
-    if not (folder / "measured-runs").is_dir():
-        pytest.skip("the published runs and configs are not in ../shared")
+    present = (folder / "measured-runs").is_dir()
+    require(present, "the published runs and configs are not in ../shared")
     return folder
 
 
 @pytest.fixture(scope="session")
 def require():
-    """Skips a test whose program or service is absent. CI installs them all, so there it fails."""
+    """Skips a test whose data, program or service is absent. CI has them all, so there it fails."""
 
     def check(condition, reason):
         if not condition:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+            in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+            (pytest.fail if in_ci else pytest.skip)(reason)
 
     return check
 
