@@ -14,10 +14,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from autotune.trials.command import Ending, Finished, shortened
 from autotune.trials.outcome import Outcome, Status
 
-# Sources: torch 2.13, NCCL 2.30, NumPy, glibc, libgomp, libstdc++, Rust and Slurm.
+# Sources: torch 2.13, NCCL 2.30, Triton, NumPy, glibc, libgomp, libstdc++, Rust and Slurm.
 OUT_OF_MEMORY = (
     r"(CUDA|HIP|XPU|MPS backend) out of memory",
-    r"(CUDA|HIP) error: out of memory|Cuda failure (2 )?'out of memory'",
+    r"(CUDA|HIP) (driver |runtime )?error: out of memory|Cuda failure (2 )?'out of memory'",
+    r"Triton Error \[(CUDA|HIP)\]:.* out of memory",
+    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
     r"^[\w.]*(OutOfMemoryError|MemoryError)(:|$)",
     r"CU(BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|Failed to CUDA (host )?c?alloc",
     r"DefaultCPUAllocator: (can't allocate|not enough) memory",
@@ -25,6 +27,8 @@ OUT_OF_MEMORY = (
     r"libgomp: (Thread creation failed|Out of memory)|Fatal glibc error: .*out of memory",
     r"[Dd]etected \d+ oom.kill event|Exceeded job memory limit",
 )
+# InfiniBand pins its buffers and queues, and reports the limit on that as a lack of memory.
+_LOCKED_MEMORY = re.compile(r"\bibv_(reg|create)_\w+.*Cannot allocate memory")
 _PORT_TAKEN = re.compile(r"EADDRINUSE|[Aa]ddress already in use")
 _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exited or there was a network"
@@ -36,8 +40,15 @@ _LAUNCHER_ERROR = re.compile(
     r"ChildFailedError|SignalException|ProcessRaisedException|ProcessExitedException"
     r"|CalledProcessError: .*(returned non-zero|died with)|^srun: |^slurmstepd: |error_file:"
     r"|errors\.html|elastic/multiprocessing/api\.py|exits with return code"
+    r"|See (the )?(root cause above|stack trace.* for the root cause|stack trace for root cause)"
 )
-_RANK_PREFIX = re.compile(r"^(\[(rank|default)\d+\]: ?)+", re.MULTILINE)
+_PREFIXES = (
+    r"\[(rank|default)\d+\]: ?",  # torch and torchrun
+    r"\(\w[\w.:-]* pid=\d+(, ip=[\d.]+)?\) ?",  # a process of vLLM or Ray
+    r"(ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[?[\w./]+:\d+\] ?",  # vLLM's logger
+    r"\[\d+,\d+\]<std(out|err)>:",  # mpirun --tag-output
+)
+_RANK_PREFIX = re.compile(f"^({'|'.join(_PREFIXES)})+", re.MULTILINE)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: .*|:)?$")
 _NAMED_ERROR = re.compile(r"[\w.]*(Error|Exception): ")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
@@ -72,7 +83,8 @@ def missing(finished: Finished, what: str) -> Outcome:
 def memory_error(lines: Iterable[str], oom_patterns: Sequence[str] = ()) -> str | None:
     """The first of `lines` that reports a lack of memory."""
     patterns = [re.compile(pattern) for pattern in (*OUT_OF_MEMORY, *oom_patterns)]
-    return next((line for line in lines if any(each.search(line) for each in patterns)), None)
+    found = (line for line in lines if any(each.search(line) for each in patterns))
+    return next((line for line in found if not _LOCKED_MEMORY.search(line)), None)
 
 
 def _cause(finished: Finished, oom_patterns: Sequence[str]) -> tuple[Status, str]:
@@ -92,6 +104,9 @@ def _cause(finished: Finished, oom_patterns: Sequence[str]) -> tuple[Status, str
     # A rank that fails may leave the others waiting, so this holds for a run that hung too.
     if line := memory_error(messages, oom_patterns):
         return Status.OOM, line
+    locked = next(filter(_LOCKED_MEMORY.search, messages), None)
+    if locked and (not real or "NCCL" in real or _LOCKED_MEMORY.search(real)):
+        return Status.FAILED, f"the limit on locked memory is too low; raise `ulimit -l`\n{locked}"
     if finished.ending is Ending.TIMED_OUT:
         return Status.HUNG, _with_last_lines(finished.detail, finished)
     if line := next(filter(_PORT_TAKEN.search, [real] if real else messages), None):
@@ -157,5 +172,8 @@ def _killed_by(name: str) -> str:
 def _with_last_lines(headline: str, finished: Finished) -> str:
     lines = finished.last_lines()
     if not lines:
-        return f"{headline}; it printed nothing"
+        # A workload's events are left out of its output, so at a limit it only seems silent.
+        return (
+            headline if finished.ending is Ending.TIMED_OUT else f"{headline}; it printed nothing"
+        )
     return "\n  ".join([f"{headline}\nLast lines:", *lines])

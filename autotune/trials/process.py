@@ -255,7 +255,10 @@ class Process:
 
 
 def slot_environment(slot: Slot) -> dict[str, str]:
-    return {} if slot.gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)}
+    if slot.gpus is None:
+        return {}
+    # The indices are NVML's, which follow the bus. CUDA's own order puts the fastest GPU first.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 @contextmanager

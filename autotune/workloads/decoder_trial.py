@@ -25,6 +25,8 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
     config = spec["config"]
     shape, device = Shape.of(config), torch.device(config["device"])
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[spec["dtype"]]
+    # Each token has a new attention shape, and cuDNN, preferred on Hopper, builds a plan for each.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     memory = PeakMemory(device)
     model = SplitDecoder(shape, tp=config["tp"], pp=config["pp"], dtype=dtype, device=device)
     batch = spec["batches"][model.replica]

@@ -24,6 +24,7 @@ ENGINE_OOM = (
     r"CUDA runtime error in .*: out of memory",
     r"No available memory for the cache blocks",
     r"KV cache is needed, which is larger than the available KV cache memory",
+    r"is larger than the maximum number of tokens that can be stored in KV cache",  # older vLLM
     r"Cannot auto-fit max_model_len: not enough GPU memory",
     r"Not enough memory\. Please try to increase --mem-fraction-static",
     r"Loaded weights leave no GPU memory for the KV cache",
@@ -52,7 +53,7 @@ PRINTED = {
 }
 
 RESULT_FILE = "result.json"
-_ROUNDS = 3  # requests for each place in flight, so that the start and the end count little
+ROUNDS = 3  # requests for each place in flight, so that the start and the end count little
 _LOOPBACK = ["--host", "127.0.0.1", "--port", "{port}"]
 
 
@@ -79,7 +80,7 @@ class Benchmark:
 
 
 def _requests(plan: Deployment) -> int:
-    return _ROUNDS * plan.layout.concurrency
+    return ROUNDS * plan.layout.concurrency
 
 
 def _traffic(plan: Deployment) -> list[str]:
