@@ -106,7 +106,7 @@ STUDY = Group(
         Flag("storage", "FILE|URL", _STORAGE_HELP),
         Flag("trials", "N", "Most runs in the study, repeats included."),
         Flag("timeout", "SECONDS", "Time for the whole search."),
-        Flag("trial_timeout", "SECONDS", "A trial still running then has hung."),
+        Flag("trial_timeout", "SECONDS", "Time for each trial."),
         Flag("seed", "N", "Seeds the order of trials."),
         Flag("jobs", "N", "Trials side by side, on separate GPUs or cores."),
     ),

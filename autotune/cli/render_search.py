@@ -54,6 +54,8 @@ def _print_winner(config: Config, console: Console) -> None:
         speed = f"{speed} (likely {low} to {high}), predicted and not measured"
     else:
         speed += ", measured" + (f" {figures['runs']} times" if figures["runs"] > 1 else "")
+        if timed := figures.get("timed_micro_batches"):
+            speed += f" on {timed} of its {config['accumulation']} micro-batches and scaled"
     print_labelled(console, "Best", [layout_in_words(config)], "green")
     print_labelled(console, "", [speed])
 

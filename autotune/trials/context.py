@@ -17,7 +17,7 @@ class Slot:
 @dataclass(frozen=True, kw_only=True)
 class TrialContext:
     folder: Path  # this trial's own, for logs and exported files; whoever writes there creates it
-    timeout_seconds: float | None = None  # a trial still running then is HUNG
+    timeout_seconds: float | None = None  # a trial still running then is ended
     slot: Slot = Slot()
     # A metric worse than this cannot win, so the trial may be ended as SLOW once it must be.
     cutoff: float | None = None

@@ -120,7 +120,8 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
     result = trainer.step()
     if grid.device.type == "cuda":
         torch.cuda.synchronize()
-    slowest = torch.tensor(time.perf_counter() - start, device=grid.device)
+    seconds, pace = time.perf_counter() - start, grid.pace.take_seconds()
+    slowest = torch.tensor([seconds, pace if grid.pp.index == 0 else 0.0], device=grid.device)
     losses = torch.tensor(0.0 if result.loss is None else result.loss.item(), device=grid.device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     dist.all_reduce(losses)
@@ -128,7 +129,8 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
     if not isfinite(loss) and not result.skipped:
         raise FloatingPointError(f"The loss is {loss}.")
     return {
-        "seconds": slowest.item(),
+        "seconds": slowest[0].item(),
+        "micro_batch_seconds": slowest[1].item(),
         "loss": loss if isfinite(loss) else None,
         "grad_norm": result.grad_norm,
         "skipped": result.skipped,

@@ -4,20 +4,17 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.problems.serving.benchmarks import (
-    Figures,
-)
+from autotune.problems.serving.benchmarks import ROUNDS
 from autotune.problems.serving.method import Method
 from autotune.serving.job import QUANTISED
 from autotune.serving.memory import STEP_TOKENS
 from autotune.serving.planning import Option
-from autotune.trials.classify import failure, missing
-from autotune.trials.command import Workload
+from autotune.trials.classify import missing
+from autotune.trials.command import Ending, Workload
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
+from autotune.trials.limit import Headway
 from autotune.trials.outcome import Outcome, Status
-
-_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -65,10 +62,11 @@ class BuiltIn(Method):
             "dtype": self._dtype,
             "batches": batches,
             "step_tokens": STEP_TOKENS,
-            "rounds": _ROUNDS,
+            "rounds": ROUNDS,
         }
         rounds: list[dict[str, float]] = []
-        figures: Figures = {}
+        figures: dict[str, Any] = {}
+        headway = Headway("round")
 
         def rate(seconds: float) -> float:
             return sum(batches) * job.output_tokens / seconds
@@ -78,6 +76,7 @@ class BuiltIn(Method):
                 figures.update(event)
                 return False
             rounds.append(event)
+            headway.advance()
             return context.report(rate(event["seconds"]))
 
         workload = Workload(
@@ -87,7 +86,7 @@ class BuiltIn(Method):
         )
         resources = self.resources(self.ranks(option), launcher)
         finished = launcher.run_workload(workload, context, resources, on_event)
-        if failed := failure(finished):
+        if failed := headway.failure(finished, has_timing=bool(rounds)):
             return failed
         if not rounds:
             return missing(finished, "a timed round")
@@ -99,11 +98,14 @@ class BuiltIn(Method):
         figures["ttft_ms"] = 1e3 * (first + seconds * (layout.concurrency / sum(batches) - 1))
         if job.output_tokens > 1:
             figures["tpot_ms"] = 1e3 * (seconds - first) / (job.output_tokens - 1)
+        if warnings := headway.warnings(finished):
+            figures["warnings"] = warnings
+        stopped = finished.ending is Ending.STOPPED
         return Outcome(
-            status=Status.OK if finished.ok else Status.SLOW,
+            status=Status.SLOW if stopped else Status.OK,
             value=rate(seconds),
             samples=tuple(rate(each["seconds"]) for each in rounds),
             figures=figures,
-            reason="" if finished.ok else "its first rounds showed that it could not win",
+            reason="its first rounds showed that it could not win" if stopped else "",
             log=finished.log,
         )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from autotune.problems.serving.benchmarks import ROUNDS
 from autotune.problems.serving.plan import Plan
 from autotune.problems.slots import slots_for
 from autotune.serving.job import broken_limit
@@ -11,8 +12,11 @@ from autotune.serving.planning import Option
 from autotune.trials.command import Resources
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
+from autotune.trials.limit import with_limit
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.problem import Runner
+from autotune.tuning.problem import Runner, Settings
+
+_START_SECONDS = 1800  # an engine loads weights and compiles before it serves
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,20 @@ class Method(ABC):
             return replace(outcome, status=Status.REJECTED, reason=reason)
         return outcome
 
-    def runner(self, launcher: Launcher) -> Runner:
+    def runner(self, launcher: Launcher, trial_timeout: float | None = None) -> Runner:
+        """Without the user's `trial_timeout`, each trial's limit follows from its prediction."""
+
+        def measure(settings: Settings, context: TrialContext) -> Outcome:
+            option = self.plan.option(settings)
+            if trial_timeout is None:
+                tokens = (1 + ROUNDS) * option.layout.concurrency * option.job.output_tokens
+                rate = option.prediction.output_tokens_per_second
+                context = with_limit(context, _START_SECONDS, tokens / rate if rate else 0.0)
+            return self.measure(option, launcher, context)
+
         most = self.resources(max(map(self.ranks, self.plan.options)), launcher)
         return Runner(
-            measure=lambda settings, context: self.measure(
-                self.plan.option(settings), launcher, context
-            ),
+            measure=measure,
             slots=lambda jobs: slots_for(launcher, jobs, most),
             cancel=launcher.cancel,
             close=launcher.close,

@@ -40,7 +40,7 @@ class Function(Method):
     def title(self) -> str:
         return "your function"
 
-    def runner(self, launcher: Launcher) -> Runner:
+    def runner(self, launcher: Launcher, trial_timeout: float | None = None) -> Runner:
         if launcher.remote:
             raise InvalidInput("measure runs in this process, so it takes no launcher.")
         return replace(super().runner(launcher), slots=lambda jobs: [Slot()] * jobs)

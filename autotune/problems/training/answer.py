@@ -196,6 +196,8 @@ def _measured_figures(options: Mapping[str, Option], standing: Standing) -> dict
     for key in ("peak_memory_gib", "tensor_memory_gib"):
         readings = [o.figures[key] for o in standing.outcomes if o.figures.get(key) is not None]
         figures[key] = max(readings, default=None)
+    if timed := standing.outcomes[-1].figures.get("timed_micro_batches"):
+        figures["timed_micro_batches"] = timed
     return figures
 
 
@@ -222,6 +224,12 @@ def _why_measured(plan: Plan, winner: Option, figures: Mapping[str, Any], tried:
     sentences = [
         f"It was {lead} tried: {measured:.3g} s a step, against {predicted:.3g} s predicted."
     ]
+    if timed := figures.get("timed_micro_batches"):
+        whole = winner.layout.accumulation
+        sentences.append(
+            f"That time is scaled from steps of {timed} of its {whole} micro-batches. "
+            f"--timed-micro-batches {whole} times whole steps."
+        )
     favourite = plan.winner()
     if favourite and favourite is not winner:
         name = describe_layout(plan.settings(favourite))

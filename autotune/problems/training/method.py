@@ -10,7 +10,7 @@ from autotune.exporters import builtin
 from autotune.exporters.placeholders import unexportable
 from autotune.trials.placeholders import names_in
 
-TRIAL_KEYS = ("steps", "warmup", "log_format", "metric_regex")
+TRIAL_KEYS = ("steps", "warmup", "timed_micro_batches", "log_format", "metric_regex")
 
 
 @dataclass(frozen=True, kw_only=True)

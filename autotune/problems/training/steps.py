@@ -1,10 +1,13 @@
 """From a trial's steps to its outcome: warm-up, skipped steps, early stopping and drift."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from autotune.problems.training.logs import Step
+from autotune.trials.command import Finished
+from autotune.trials.limit import Headway
 from autotune.trials.outcome import Outcome, Status
 
 _DRIFT = 0.05  # between the halves of a run, when no step of one overlaps with the other's
@@ -18,6 +21,8 @@ class StepTimes:
         self._report = report
         self._timed: dict[int, Step] = {}
         self._last_warmup: Step | None = None
+        self._updates: list[float | None] = []  # the seconds of each, the warm-up included
+        self.headway = Headway("step")
         self.skipped = 0
         self.too_slow = False
 
@@ -34,14 +39,24 @@ class StepTimes:
         covered = sum(step.count for step in self._timed.values())
         return covered >= self._steps and len(self._timed) >= min(2, self._steps)
 
-    def add(self, step: Step) -> None:
+    def failure(self, finished: Finished) -> Outcome | None:
+        """At the time limit, any step but the first, which allocates and compiles, is a timing."""
+        has_timing = bool(self._timed) or any(self._updates[1:])
+        failed = self.headway.failure(finished, has_timing=has_timing)
+        return failed and replace(failed, samples=tuple(filter(None, self._updates)))
+
+    def add(self, step: Step, *, warmup: bool = False) -> None:
+        """`warmup` is for a program that marks its own."""
+        if step.count:
+            self.headway.advance(step.count)
+            self._updates += [] if step.skipped else [step.seconds]
         if not step.count:  # another rank's report of the same step: the slowest rank counts
             known = self._timed.get(step.number)
             if known and (step.seconds or 0) > (known.seconds or 0):
                 self._timed[step.number] = Step(**{**vars(known), "seconds": step.seconds})
         elif step.skipped:
             self.skipped += 1
-        elif self._warmup_left > 0 or not step.seconds:
+        elif warmup or self._warmup_left > 0 or not step.seconds:
             # Counted in updates that were really made, since the first allocates the optimizer.
             self._warmup_left -= step.count if step.seconds or self.seen_any else 1
             self._last_warmup = step if step.seconds else self._last_warmup
@@ -50,9 +65,9 @@ class StepTimes:
             self._timed[step.number] = step
             self.too_slow = self.too_slow or (not reported and self._report(step.seconds))
 
-    def outcome(self, figures: dict[str, Any], log: str | None, scale: float = 1.0) -> Outcome:
+    def outcome(self, figures: dict[str, Any], finished: Finished, scale: float = 1.0) -> Outcome:
         """Call when `seen_any`. `scale` converts the program's step to the job's global batch."""
-        warnings = list(figures.get("warnings", ()))
+        warnings = [*figures.get("warnings", ()), *self.headway.warnings(finished)]
         steps = list(self._timed.values())
         if not steps:
             assert self._last_warmup is not None
@@ -76,7 +91,7 @@ class StepTimes:
             samples=tuple(samples),
             figures=figures | ({"warnings": warnings} if warnings else {}),
             reason=f"stopped after {len(samples)} steps: it cannot win" if self.too_slow else "",
-            log=log,
+            log=finished.log,
         )
 
 

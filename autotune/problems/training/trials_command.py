@@ -17,7 +17,7 @@ from autotune.problems.training.logs import READERS, Pattern, Reader
 from autotune.problems.training.steps import StepTimes
 from autotune.trials import placeholders
 from autotune.trials.classify import failure, missing
-from autotune.trials.command import Command, Line, Resources, Stream
+from autotune.trials.command import Command, Finished, Line, Resources, Stream
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
@@ -70,7 +70,7 @@ class CommandTrials:
         command = self._command(config, resources, context.folder)
         finished = self._launcher.run_command(command, context, resources, log.read, hints)
 
-        if failed := failure(finished):
+        if failed := log.failure(finished):
             return failed
         world_size = log.world_size or finished.world_size
         if world_size not in (None, resources.ranks):
@@ -79,7 +79,7 @@ class CommandTrials:
                 "give its launcher {gpus}, or {nodes} and {gpus_per_node}"
             )
             return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
-        outcome = log.outcome({"world_size": world_size} if world_size else {}, finished.log)
+        outcome = log.outcome({"world_size": world_size} if world_size else {}, finished)
         return outcome or missing(finished, self._what_was_looked_for(log))
 
     def _readers(self, *job: int) -> list[Reader]:
@@ -176,7 +176,12 @@ class _LogFollower:
     def _scale(self, reader: Reader) -> float:
         return self._global_batch / reader.global_batch
 
-    def outcome(self, figures: dict[str, Any], log: str | None) -> Outcome | None:
+    def failure(self, finished: Finished) -> Outcome | None:
+        in_warmup = (r for r, times in self._times.items() if r.recognised and times.seen_any)
+        reader = self._leader or next(in_warmup, None)
+        return self._times[reader].failure(finished) if reader else failure(finished)
+
+    def outcome(self, figures: dict[str, Any], finished: Finished) -> Outcome | None:
         readers = [reader for reader in self._times if reader.recognised]
         for name in ("peak_memory_gib", "tensor_memory_gib"):
             if known := [gib for reader in readers if (gib := getattr(reader, name))]:
@@ -194,10 +199,10 @@ class _LogFollower:
             )
         if self._leader or not reader.whole_run_seconds:
             figures |= {"warnings": warnings} if warnings else {}
-            return self._times[reader].outcome(figures, log, self._scale(reader))
+            return self._times[reader].outcome(figures, finished, self._scale(reader))
         warnings.append("Only the Trainer's summary gave a time, and that includes the warm-up.")
         seconds = reader.whole_run_seconds * self._scale(reader)
         figures["warnings"] = warnings
         return Outcome(
-            status=Status.OK, value=seconds, samples=(seconds,), figures=figures, log=log
+            status=Status.OK, value=seconds, samples=(seconds,), figures=figures, log=finished.log
         )

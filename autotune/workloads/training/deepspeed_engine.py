@@ -86,12 +86,12 @@ class DeepSpeedTrainer:
         return StepResult(loss, None if norm is None or skipped else float(norm), skipped)
 
     def _pipelined(self) -> Tensor | None:
-        loss = self.engine.train_batch(iter(self.batches))
+        loss = self.engine.train_batch(self.grid.pace.marking(self.batches))
         return loss if self.engine.is_last_stage() else None
 
     def _accumulated(self) -> Tensor:
         total = torch.zeros((), device=self.grid.device)
-        for batch in self.batches:
+        for batch in self.grid.pace.marking(self.batches):
             loss = self.loss(self.engine, *batch)
             total += loss.detach()
             self.engine.backward(loss)

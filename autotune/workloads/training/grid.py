@@ -25,6 +25,7 @@ from torch import Tensor
 
 from autotune.exporters.run import TrainingRun
 from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
+from autotune.workloads.training.pace import Pace
 
 BATCH, SEQUENCE, FEATURES = 0, 1, 2
 OUTPUTS, INPUTS = 0, 1  # the dimensions of a weight
@@ -65,6 +66,7 @@ class Grid:
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
             run.precision, torch.float32
         )
+        self.pace = Pace(device, run.pp)
         self._groups: dict[tuple[int, int], Any] = {}
         replicas = run.dp * run.cp
         self.cp = self._axis(run.cp, run.tp)

@@ -65,7 +65,7 @@ class Accumulation:
         """Leaves the gradients averaged over the replicas, and returns the mean loss."""
         model, count = self.model, len(self.batches)
         total = torch.zeros((), device=self.grid.device)
-        for number, batch in enumerate(self.batches, 1):
+        for number, batch in enumerate(self.grid.pace.marking(self.batches), 1):
             is_last = number == count
             if self.grid.run.zero == 1:
                 # Standing in for a sharded optimizer: one gather and one reduction a step.
