@@ -10,9 +10,9 @@ from autotune.hardware.nvml import visible_devices
 
 def hardware() -> dict[str, Any]:
     gpus = []
-    for device in visible_devices():
-        entry = recognise(device.name, device.memory_gib / device.share)
-        gpus.append(asdict(device) | {"idle": device.idle, "gpu": entry and entry.gpu.name})
+    for device in visible_devices(with_display_cards=True):
+        entry = recognise(device.name, device.whole_memory_gib)
+        gpus.append(asdict(device) | {"idle": not device.busy, "gpu": entry and entry.gpu.name})
     return {
         "detected": {"gpus": gpus, **asdict(this_host())},
         "catalogue": [asdict(entry.gpu) for entry in catalogue().values()],

@@ -11,7 +11,7 @@ from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.cluster import Cluster
 from autotune.hardware.constants import Constants, Values
 from autotune.hardware.links import all_reduce_seconds, group_of
-from autotune.hardware.nvml import visible_devices
+from autotune.hardware.nvml import visible_devices, why_unavailable
 from autotune.hardware.resolve import resolve_cluster
 from autotune.inputs.values import given, integer
 from autotune.models.resolve import resolve_model
@@ -22,7 +22,7 @@ from autotune.training.layout import cores_per_rank
 from autotune.training.rates import Rates, rates_for
 from autotune.trials.classify import failure
 from autotune.trials.command import Resources, Workload
-from autotune.trials.context import TrialContext
+from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import launcher_for
 
 Reading = dict[str, Any]
@@ -48,6 +48,8 @@ def this_cluster(values: Mapping[str, Any]) -> Cluster:
             f"This machine does not have {cluster.gpus} x {cluster.gpu.name} to measure. Run this "
             "where the GPUs are, or name a CSV file of runs."
         )
+    if obstacle := why_unavailable(cluster):
+        raise InvalidInput(f"Cannot measure this machine: {obstacle}.")
     return cluster
 
 
@@ -57,9 +59,11 @@ def measure(cluster: Cluster) -> list[Reading]:
     resources = Resources(
         ranks=cluster.gpus, device=cluster.device, threads=cores_per_rank(_job_on(cluster))
     )
+    devices = visible_devices() if cluster.device == "cuda" else []
+    slot = Slot(gpus=tuple(each.uuid for each in devices if each.idle)[: cluster.gpus] or None)
     launcher = launcher_for("local")
     with tempfile.TemporaryDirectory() as folder:
-        context = TrialContext(folder=Path(folder), timeout_seconds=TIMEOUT_SECONDS)
+        context = TrialContext(folder=Path(folder), timeout_seconds=TIMEOUT_SECONDS, slot=slot)
         try:
             workload = Workload(module="autotune.workloads.probe", spec=spec)
             finished = launcher.run_workload(workload, context, resources, readings.append)

@@ -22,9 +22,10 @@ def command(as_json: Json = False) -> None:
         devices = [
             (
                 gpu["name"],
-                gpu["gpu"] or "not in the catalogue",
+                gpu["gpu"]
+                or ("display card, unused" if gpu["display"] else "not in the catalogue"),
                 f"{gpu['memory_gib']:.1f}",
-                f"{gpu['used_gib']:.1f}",
+                f"{gpu['used_gib']:.1f}" + " (busy)" * gpu["busy"],
                 str(gpu["nvlink_peers"]),
             )
             for gpu in here["gpus"]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,10 @@ from autotune.hardware.cluster import Gpu
 from autotune.inputs.files import package_data
 from autotune.inputs.values import fold, suggestion
 
+MIG_SLICES = 7  # of compute, in a whole GPU
+_MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
 _NOT_GPU_FIGURES = ("node", "reported_as", "aliases")
+_BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def _entries() -> dict[str, dict[str, Any]]:
 
 
 def find_gpu(name: str | os.PathLike[str]) -> Entry:
-    """A name from the catalogue, however it is spelt, or the path of a YAML or JSON file."""
+    """A name from the catalogue, as we or the driver spell it, or a YAML or JSON file."""
     text = os.fspath(name) if isinstance(name, os.PathLike) else str(name).strip()
     wanted = _squeezed(text)
     for known, entry in _entries().items():
@@ -47,6 +50,8 @@ def find_gpu(name: str | os.PathLike[str]) -> Entry:
         from autotune.hardware.gpu_file import read_gpu_file  # pydantic is slow to import
 
         return read_gpu_file(text)
+    if reported := _as_reported(text):
+        return reported
     raise InvalidInput(
         f"Unknown gpu {text!r:.80}. {suggestion(text, catalogue())} "
         "`autotune hardware` lists the catalogue, and --gpu also takes a file of your own."
@@ -55,13 +60,37 @@ def find_gpu(name: str | os.PathLike[str]) -> Entry:
 
 def _squeezed(name: str) -> str:
     """A100-SXM4-80GB, "nvidia a100 80gb" and a100-80gb are one name."""
-    words = [word for word in fold(name).split("-") if not re.fullmatch(r"nvidia|sxm\d?", word)]
+    words = [
+        word
+        for word in fold(name).split("-")
+        if word not in _BRANDS and not re.fullmatch(r"sxm\d?|hbm\de?", word)
+    ]
     return "".join(sorted(words, key=lambda word: word == "pcie"))
+
+
+def _as_reported(name: str) -> Entry | None:
+    """For a name as nvidia-smi prints it, where that settles the memory too."""
+    if mig := re.fullmatch(r"(.+?)(?:-mig)?-([1-7])g\.([1-9]\d{0,2})gb", fold(name)):
+        whole = find_gpu(mig[1])
+        gpu = sliced(whole.gpu, int(mig[2]) / MIG_SLICES, int(mig[3]) * _MIG_USABLE)
+        fits = gpu.memory_gib <= whole.gpu.memory_gib
+        return Entry(replace(gpu, name=name), whole.node) if fits else None
+    size = _size_in(name)
+    least, most = (recognise(name, memory_gib) for memory_gib in (0, 1e6))
+    if least is None or least is not most or fold(name).split("-")[0] not in _BRANDS:
+        return None
+    return least if not size or abs(least.gpu.memory_gib / size - 1) < 0.1 else None
+
+
+def _size_in(name: str) -> int | None:
+    size = re.search(r"-(\d{1,4})gb(-|$)", fold(name))
+    return int(size[1]) if size else None
 
 
 def recognise(reported_name: str, memory_gib: float) -> Entry | None:
     """The entry for a device that NVML reports, or None for one that is not in the catalogue."""
     words = set(fold(reported_name).split("-"))
+    memory_gib = _size_in(reported_name) or memory_gib
     matches = [
         (-len(entry["reported_as"]), abs(entry["memory_gib"] - memory_gib), name)
         for name, entry in _entries().items()
@@ -71,3 +100,16 @@ def recognise(reported_name: str, memory_gib: float) -> Entry | None:
     if not matches or words & {"laptop", "nvl", "ti"}:
         return None
     return catalogue()[min(matches)[2]]
+
+
+def sliced(gpu: Gpu, share: float, memory_gib: float) -> Gpu:
+    """A MIG instance. Its bandwidth goes with its memory, which is shared out in eighths."""
+    eighths = min(8, max(1, round(8 * memory_gib / gpu.memory_gib)))
+    return replace(
+        gpu,
+        memory_gib=round(memory_gib, 2),
+        tflops=gpu.tflops * share,
+        fp8_tflops=gpu.fp8_tflops and gpu.fp8_tflops * share,
+        multiprocessors=round(gpu.multiprocessors * share),
+        memory_gb_per_second=gpu.memory_gb_per_second * eighths / 8,
+    )

@@ -33,6 +33,8 @@ class Cluster:
     device: str = "cuda"  # cpu: each "GPU" is a gloo rank, and `gpu.memory_gib` its limit
     memory_limit: float | None = None  # GiB per rank, where the user set one
     detected: bool = False  # these GPUs are this machine's own
+    # A GPU that is no catalogue entry as it stands, before any memory is taken off it.
+    own_gpu: Gpu | None = None
     notes: tuple[str, ...] = ()  # what was assumed of the GPUs, for the user to see
     node_note: str = ""  # and of the machines around them
 

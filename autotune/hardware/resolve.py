@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.hardware.catalogue import Entry, find_gpu, recognise
+from autotune.hardware.catalogue import Entry, catalogue, find_gpu, recognise, sliced
 from autotune.hardware.cluster import Cluster, Gpu
 from autotune.hardware.host import this_host
 from autotune.hardware.nvml import Device, visible_devices
-from autotune.inputs.values import choice, given, integer, number
+from autotune.inputs.values import choice, fold, given, integer, number
 
 CLUSTER_KEYS = (
     "gpu",
@@ -25,6 +25,7 @@ CLUSTER_KEYS = (
 MAX_GPUS = 2**17
 _DEFAULT_GPU = "a100-80gb"
 _DEFAULT_GPUS_PER_NODE = 8
+_LEAST_HELD_GIB = 0.05  # an empty GPU reports a few MiB
 _GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
 
 # One core of a recent server, to an order of magnitude. Trials on CPU ranks test the machinery, so
@@ -39,7 +40,8 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
     stated = _checked(given({key: values.get(key) for key in CLUSTER_KEYS}))
     if stated.get("device") == "cpu":
         return _cpu_cluster(stated)
-    devices = visible_devices() if detect else []
+    # Trials take the idle ones first.
+    devices = sorted(visible_devices() if detect else [], key=lambda device: not device.idle)
     entry, detected, notes = _choose_gpu(stated, devices)
     gpus = stated.get("gpus") or (len(devices) if detected else None)
     if gpus is None:
@@ -56,12 +58,21 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
             known |= {*here, "gpus_per_node"}
     node |= {key: stated[key] for key in node if key in stated}
     gpu = entry.gpu
+    listed = catalogue().get(gpu.name)
+    is_own = listed is None or listed.gpu.multiprocessors != gpu.multiprocessors
+    if detected and gpus <= len(devices):
+        gpu = _less_what_is_held(gpu, devices[:gpus], notes)
     if (limit := stated.get("memory_limit", 0)) > gpu.memory_gib:
         notes.append(f"A memory limit of {limit:g} GiB is above the GPU's own, and has no effect.")
     elif limit:
         gpu = replace(gpu, memory_gib=limit)
     cluster = Cluster(
-        gpu=gpu, gpus=gpus, detected=detected, memory_limit=stated.get("memory_limit"), **node
+        gpu=gpu,
+        gpus=gpus,
+        detected=detected,
+        own_gpu=entry.gpu if is_own else None,
+        memory_limit=stated.get("memory_limit"),
+        **node,
     )
     return replace(cluster, notes=tuple(notes), node_note=_node_note(cluster, known))
 
@@ -104,12 +115,14 @@ def _choose_gpu(
 ) -> tuple[Entry, bool, list[str]]:
     """The GPU, whether it is the one in this machine, and what to tell the user."""
     asked = find_gpu(stated["gpu"]) if "gpu" in stated else None
+    if asked and any(fold(asked.gpu.name) == fold(device.name) for device in devices):
+        asked = None  # a MIG instance of this machine, by the driver's name for it
     if not devices:
         note = f"No GPU found, so {_DEFAULT_GPU} is assumed (--gpu)."
         return (asked, False, []) if asked else (find_gpu(_DEFAULT_GPU), False, [note])
     used = devices[: stated.get("gpus")]
     smallest = min(used, key=lambda device: device.memory_gib)
-    found = recognise(smallest.name, smallest.memory_gib / smallest.share)
+    found = recognise(smallest.name, smallest.whole_memory_gib)
     if found is None and asked is None:
         raise InvalidInput(
             f"This machine's {smallest.name} is not in the catalogue. Describe it in a file for "
@@ -124,6 +137,8 @@ def _choose_gpu(
     if len({device.name for device in used}) > 1:
         notes.append(f"The GPUs differ, so all are taken as the smallest, {smallest.name}.")
     gpu = _as_installed(found.gpu, smallest)
+    if smallest.share < 1:
+        notes.append(f"A MIG instance, with {smallest.share:.0%} of the GPU's multiprocessors.")
     if len(used) > 1 and min(device.nvlink_peers for device in used) < len(used) - 1:
         # A DGX-1 links each GPU to four of seven peers, and its rings still run on NVLink.
         if gpu.link == "nvlink" and min(device.nvlink_peers for device in used) < 2:
@@ -137,15 +152,25 @@ def _choose_gpu(
 def _as_installed(gpu: Gpu, device: Device) -> Gpu:
     pcie = min(gpu.pcie_gb_per_second, device.pcie_gb_per_second or gpu.pcie_gb_per_second)
     return replace(
-        gpu,
+        sliced(gpu, device.share, device.memory_gib) if device.share < 1 else gpu,
         memory_gib=round(device.memory_gib, 2),
-        tflops=gpu.tflops * device.share,
-        fp8_tflops=gpu.fp8_tflops and gpu.fp8_tflops * device.share,
-        multiprocessors=round(gpu.multiprocessors * device.share),
-        memory_gb_per_second=gpu.memory_gb_per_second * device.share,
         pcie_gb_per_second=pcie,
         link_gb_per_second=pcie if gpu.link == "pcie" else gpu.link_gb_per_second,
     )
+
+
+def _less_what_is_held(gpu: Gpu, used: Sequence[Device], notes: list[str]) -> Gpu:
+    """A job that trials would have to wait for is taken to end first. A desktop stays."""
+    if not all(device.idle for device in used):
+        notes.append("Other programs are computing on these GPUs. The plan is for when they end.")
+    free = [device.memory_gib - device.used_gib for device in used if device.idle]
+    smallest = min(device.memory_gib for device in used)
+    held = smallest - min(free, default=smallest)
+    if held < _LEAST_HELD_GIB:
+        return gpu
+    left = max(round(gpu.memory_gib - held, 2), _LEAST_HELD_GIB)
+    notes.append(f"Other programs hold {held:.1f} GiB of a GPU, so the plan is for {left:.1f} GiB.")
+    return replace(gpu, memory_gib=left)
 
 
 def _node_note(cluster: Cluster, known: set[str]) -> str:
