@@ -26,7 +26,6 @@ from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 6
-DEFAULT_TRIAL_TIMEOUT_SECONDS = 1800  # an engine loads weights and compiles before it serves
 _MOST_STORED = 300
 
 
@@ -94,13 +93,13 @@ def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
         raise InvalidInput(f"{record.name} measured a Python function, which only you can call.")
     settings = {key: config[key] for key in LAYOUT_KEYS}
     local = options.launcher == "local"
-    plan = make_plan(config | {"layouts": [settings]}, detect=local)
+    plan = make_plan(config | {"layouts": [settings], "profile": None}, detect=local)
     command = job.get("command")
     if local and not command and not plan.job.on_cpu and (why := why_unavailable(plan.job.cluster)):
         raise InvalidInput(f"Cannot run trials: {why}.")
     how = {"metric_regex": job["metric_regex"]} if command else {"benchmark": job["measured_by"]}
     method = choose_method(plan, how, command, None, remote=not local)
-    return method.runner(options.open_launcher()), settings
+    return method.runner(options.open_launcher(), options.trial_timeout), settings
 
 
 def _predictions(plan: Plan) -> Predictions:
@@ -127,9 +126,9 @@ def _measure(plan: Plan, method: Method, options: RunOptions) -> Config:
     )
     return run_measured(
         plan.problem(launcher=options.launcher, **method.identity()),
-        method.runner(options.open_launcher()),
+        method.runner(options.open_launcher(), options.trial_timeout),
         sampler,
         lambda runs: measured_answer(plan, runs, method.title, method.notes),
-        with_budget(options, trials=DEFAULT_TRIALS, trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS),
+        with_budget(options, trials=DEFAULT_TRIALS),
         _predictions(plan),
     )

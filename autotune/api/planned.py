@@ -30,8 +30,8 @@ def answer_by_prediction(
     return store_predicted(predictions, options)
 
 
-def with_budget(options: RunOptions, *, trials: int, trial_timeout: float) -> RunOptions:
+def with_budget(options: RunOptions, *, trials: int) -> RunOptions:
     # A queue's delays are not ours to bound, nor a number of trials that was asked for.
     bounded = not options.trials and options.launcher == "local"
     timeout = _DEFAULT_TIMEOUT_SECONDS if bounded else None
-    return options.with_defaults(trials=trials, timeout=timeout, trial_timeout=trial_timeout)
+    return options.with_defaults(trials=trials, timeout=timeout)

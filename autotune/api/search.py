@@ -39,7 +39,6 @@ from autotune.tuning.problem import Run, Runner, Settings, settings_key
 from autotune.tuning.studies import Record
 
 DEFAULT_TRIALS = 8
-DEFAULT_TRIAL_TIMEOUT_SECONDS = 900
 
 
 def search(
@@ -156,7 +155,7 @@ def _measure(plan: Plan, measurable: list[Option], method: Method, options: RunO
         runner,
         sampler,
         answer,
-        with_budget(options, trials=DEFAULT_TRIALS, trial_timeout=DEFAULT_TRIAL_TIMEOUT_SECONDS),
+        with_budget(options, trials=DEFAULT_TRIALS),
         _predictions(plan, by_key.values()),
     )
 
@@ -173,6 +172,7 @@ def _runner(
         options.open_launcher(),
         command=method.command,
         measure=method.measure,
+        trial_timeout=options.trial_timeout,
         **method.tuning,
     )
     return in_samples_per_second(in_seconds, config_of)

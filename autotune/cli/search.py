@@ -23,6 +23,7 @@ _TRIALS = Group(
         Flag("baseline", "SETTINGS", "Your present ones, as in tp=2,pp=2, or a file of them."),
         Flag("steps", "N", "Steps timed in each trial."),
         Flag("warmup", "N", "Steps before the timing."),
+        Flag("timed_micro_batches", "N", "Micro-batches timed; the step is scaled from them."),
         Flag("log_format", "NAME", "megatron, deepspeed, torchtitan or transformers."),
         Flag("metric_regex", "REGEX", "Finds a step's seconds in your command's output."),
     ),

@@ -76,6 +76,7 @@ def measured_answer(
     evidence["predicted"] = trusted_figures(entries[0].option, plan.constants)
     evidence["measured_with"] = method
     evidence["warnings"] += notes(entries[0].option)
+    evidence["warnings"] += ranked[0].outcomes[-1].figures.get("warnings", [])
     job, seen = plan.job, entries[0].figures
     for key, limit in (("ttft_ms", job.max_ttft_ms), ("tpot_ms", job.max_tpot_ms)):
         if limit and key not in seen:
