@@ -1,6 +1,6 @@
 """Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import isclose, isfinite
 from typing import Any
 
@@ -16,6 +16,7 @@ from autotune.inputs.files import AnyPath, check_output
 def calibrate_to_runs(
     paths: Sequence[AnyPath],
     out: AnyPath,
+    warn: Callable[[str], None],
     *,
     profile: AnyPath | None = None,
     from_priors: bool = False,
@@ -23,7 +24,7 @@ def calibrate_to_runs(
 ) -> dict[str, Any]:
     if from_priors and profile:
         raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
-    runs = read_runs(paths)
+    runs = read_runs(paths, warn)
     weight_of = table_weights(weights, runs)
     if unpredicted := next((run for run in runs if run.fault and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.fault}")

@@ -1,11 +1,13 @@
 """`autotune.estimate`, and the same for every row of a table."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
-from autotune.inputs.columns import IGNORED_KEYS, LABELS
+from autotune.hardware.profile import profile_config
+from autotune.inputs.columns import IGNORED_KEYS, LABELS, check_columns
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import read_table
 from autotune.inputs.values import given, reject_unknown
@@ -41,9 +43,9 @@ def estimate(model: Any = None, *, profile: AnyPath | None = None, **row: Any) -
     values = given({"model": model, **row})
     if _is_serving(values):
         reject_unknown(values, (*serving.ROW_KEYS, *IGNORED_KEYS))
-        return serving.estimate_row(values, profile, detect=True)
+        return serving.estimate_row(values, profile, detect=True) | profile_config(profile)
     reject_unknown(values, (*_TRAINING_KEYS, *IGNORED_KEYS))
-    return _training(resolve_job(values), values, load_constants(profile))
+    return _training(resolve_job(values), values, load_constants(profile)) | profile_config(profile)
 
 
 def estimate_table(
@@ -54,21 +56,22 @@ def estimate_table(
     A training layout that cannot exist has no figures, only `fits` false and the `reason`.
     """
     defaults = given(defaults)
-    profile = defaults.pop("profile", None)
-    constants = load_constants(profile)
-    known = dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *IGNORED_KEYS))
-    rows = read_table(path, known)
-    if unread := sorted({column for row in rows for column in row if column not in known}):
-        warn(f"These columns of {path} are not read: {', '.join(unread)}.")
+    constants = cache(load_constants)
+    rows = read_table(path, dict.fromkeys((*_TRAINING_KEYS, *serving.ROW_KEYS, *IGNORED_KEYS)))
+    kinds = {_is_serving(defaults | row) for row in rows}
+    read = [key for kind in sorted(kinds) for key in (serving.ROW_KEYS if kind else _TRAINING_KEYS)]
+    check_columns(path, rows, (*read, *_SERVING_ONLY_KEYS, "profile"), warn, IGNORED_KEYS)
     estimates = []
     for row in rows:
         values = defaults | row
+        profile = values.pop("profile", None)
         with row.blamed():
             if _is_serving(values):
                 found = serving.estimate_row(values, profile)
             else:
-                found = _training_row(values, constants)
-        estimates.append({label: row[label] for label in LABELS if label in row} | found)
+                found = _training_row(values, constants(profile))
+        labels = {label: row[label] for label in LABELS if label in row}
+        estimates.append(labels | found | profile_config(profile))
     return estimates
 
 

@@ -1,6 +1,6 @@
 """Score the models against measured runs. Private: `autotune validate` is the interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from math import isfinite, log
 from typing import Any
@@ -14,6 +14,7 @@ from autotune.inputs.values import integer
 
 def validate(
     paths: Sequence[AnyPath],
+    warn: Callable[[str], None],
     *,
     profile: AnyPath | None = None,
     leave_out: bool = False,
@@ -28,7 +29,7 @@ def validate(
         raise InvalidInput("--weight applies to the fits of --leave-out. Add that, or drop it.")
     if plot:
         check_output(plot, [*paths, profile], begins=WEB_PAGE)
-    runs = read_runs(paths)
+    runs = read_runs(paths, warn)
     weight_of = table_weights(weights, runs)
     estimates: dict[Run, Any] = {}
     tables = []

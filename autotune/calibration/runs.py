@@ -1,6 +1,6 @@
 """Read tables of measured runs, of any kind."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 from autotune.calibration.kind import Case, Kind
 from autotune.errors import InvalidInput
+from autotune.inputs.columns import check_columns
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import Row, read_table
 from autotune.inputs.values import choice, number
@@ -30,7 +31,7 @@ class Run:
     fault: str | None  # why there is no case to predict
 
 
-def read_runs(paths: Iterable[AnyPath]) -> list[Run]:
+def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
     kinds = {marker: import_module(module).KIND for marker, module in _KINDS.items()}
     columns = {*_LABELS, *(column for kind in kinds.values() for column in kind.columns)}
     runs = []
@@ -42,6 +43,7 @@ def read_runs(paths: Iterable[AnyPath]) -> list[Run]:
                 row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
         present = {"", *(column for row in rows for column in row)}
         kind = next(kind for marker, kind in kinds.items() if marker in present)
+        check_columns(path, rows, (*_LABELS, *kind.columns, *filter(None, _KINDS)), warn)
         table = [_run(kind, row, Path(path).stem) for row in rows]
         if not any(run.case for run in table):
             raise InvalidInput(f"{table[0].where}: {table[0].fault}")

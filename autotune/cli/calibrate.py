@@ -3,8 +3,9 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli.options import HARDWARE, Group, Json, with_flags
-from autotune.cli.validate import Weights
+from autotune.cli.validate import Weights, warn
 
+_OUT = "profile.yaml"
 _PROBED = tuple(flag for flag in HARDWARE.flags if flag.name in ("gpus", "gpu", "device"))
 
 
@@ -15,8 +16,8 @@ def command(
         typer.Argument(metavar="[RUNS.csv...]", help="Measured runs. Without, this machine."),
     ] = None,
     out: Annotated[
-        str, typer.Option(metavar="FILE", help="The profile to write.")
-    ] = "profile.yaml",
+        str | None, typer.Option(metavar="FILE", help=f"The profile to write. Default: {_OUT}.")
+    ] = None,
     profile: Annotated[
         str | None, typer.Option(metavar="FILE", help="Start from this profile.")
     ] = None,
@@ -35,15 +36,18 @@ def command(
     from autotune.cli.render_accuracy import render_calibration
     from autotune.cli.terminal import open_console, print_json
     from autotune.errors import InvalidInput
+    from autotune.inputs.files import check_output
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
     if not files and (from_priors or weights):
         raise InvalidInput("--from-priors and --weight are for a fit to runs. Name a CSV file.")
+    if out is None:  # a profile is updated in place only where --out names it
+        check_output(out := _OUT, [profile])
     with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
         if files:
             result = calibrate_to_runs(
-                files, out, profile=profile, from_priors=from_priors, weights=weights or ()
+                files, out, warn, profile=profile, from_priors=from_priors, weights=weights or ()
             )
         else:
             result = calibrate_to_machine(out, hardware, profile=profile)

@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -9,6 +10,10 @@ Weights = Annotated[
     typer.Option("--weight", metavar="TABLE=X", help="A table's say in a fit. 1 unless given."),
 ]
 Profile = Annotated[str | None, typer.Option(metavar=PROFILE.metavar, help=PROFILE.help)]
+
+
+def warn(warning: str) -> None:
+    typer.echo(warning, file=sys.stderr)  # which a live status line stands in for
 
 
 def command(
@@ -38,6 +43,7 @@ def command(
     with open_console(stderr=True).status("Fitting" if leave_out else "Scoring"):
         result = validate(
             files,
+            warn,
             profile=profile,
             leave_out=leave_out,
             weights=weights or (),

@@ -10,6 +10,8 @@ from typing import Any
 
 DEFAULT = "default"  # the scope of whatever has no value of its own
 
+GENERATIONS = ("volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna3", "cpu")
+
 Values = dict[str, dict[str, float]]  # constant -> scope -> value
 
 

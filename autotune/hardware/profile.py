@@ -1,15 +1,16 @@
 """Profile files: fitted constants, in one section for training and one for serving."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from autotune.errors import InvalidInput
-from autotune.hardware.constants import Prior, Values
+from autotune.hardware.constants import DEFAULT, GENERATIONS, Prior, Values
 from autotune.inputs.files import AnyPath, read_yaml, write_text
-from autotune.inputs.values import number, reject_unknown
+from autotune.inputs.values import choice, number, reject_unknown
 
 FORMAT = 1
 SECTIONS = ("training", "serving")
@@ -22,8 +23,15 @@ def section_from(data: Mapping[str, Any]) -> Section:
     return data.get("constants") or {}, frozenset(data.get("fitted_on") or ())
 
 
-def read_section(path: AnyPath, name: str, priors: Mapping[str, Prior]) -> Section:
-    """Empty where the profile has no such section."""
+def profile_config(path: AnyPath | None) -> dict[str, str]:
+    """What a config says of the profile that it was predicted with."""
+    return {"profile": os.path.abspath(os.path.expanduser(path))} if path else {}
+
+
+def read_section(
+    path: AnyPath, name: str, priors: Mapping[str, Prior], scopes: Mapping[str, Collection[str]]
+) -> Section:
+    """Empty where the profile has no such section. `scopes` are by `Prior.by`, beside GPUs'."""
     section = _read(path).get(name) or {}
     try:
         if not isinstance(section, dict):
@@ -33,7 +41,10 @@ def read_section(path: AnyPath, name: str, priors: Mapping[str, Prior]) -> Secti
         if not isinstance(constants, dict) or not isinstance(fitted_on, list):
             raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
         reject_unknown(constants, priors, "constant")
-        values = {key: _scopes(key, given, priors[key]) for key, given in constants.items()}
+        values = {
+            key: _scopes(key, given, priors[key], scopes.get(priors[key].by or "", GENERATIONS))
+            for key, given in constants.items()
+        }
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     return values, frozenset(map(str, fitted_on))
@@ -72,10 +83,9 @@ def _read(path: AnyPath) -> dict[str, Any]:
     return content
 
 
-def _scopes(name: str, given: Any, prior: Prior) -> dict[str, float]:
+def _scopes(name: str, given: Any, prior: Prior, scopes: Collection[str]) -> dict[str, float]:
     """A bare number holds for every scope."""
-    scopes = given if isinstance(given, dict) else dict.fromkeys(prior.values, given)
-    return {
-        str(scope): number(name, value, high=prior.most_for(scope))
-        for scope, value in scopes.items()
-    }
+    known = dict.fromkeys((DEFAULT, *scopes, *prior.values), given)
+    if isinstance(given, dict):
+        known = {choice(f"scope of {name},", key, known): value for key, value in given.items()}
+    return {scope: number(name, v, high=prior.most_for(scope)) for scope, v in known.items()}

@@ -22,4 +22,7 @@ def shipped() -> Constants:
 
 
 def load_constants(profile: AnyPath | None = None) -> Constants:
-    return shipped().updated(*read_section(profile, SECTION, priors())) if profile else shipped()
+    if not profile:
+        return shipped()
+    scopes = {"software": package_data("serving", "engines.yaml").keys()}
+    return shipped().updated(*read_section(profile, SECTION, priors(), scopes))

@@ -6,6 +6,7 @@ from os import PathLike
 from autotune.hardware.constants import Constants, Prior, priors_from, unfitted
 from autotune.hardware.profile import read_section, section_from
 from autotune.inputs.files import package_data
+from autotune.training.frameworks import frameworks
 
 SECTION = "training"
 
@@ -22,4 +23,8 @@ def shipped() -> Constants:
 
 
 def load_constants(profile: str | PathLike[str] | None = None) -> Constants:
-    return shipped().updated(*read_section(profile, SECTION, priors())) if profile else shipped()
+    if not profile:
+        return shipped()
+    kernels = dict.fromkeys(each.kernels or name for name, each in frameworks().items())
+    scopes = {"software": [*frameworks()], "kernels": [*kernels, "transformers"]}
+    return shipped().updated(*read_section(profile, SECTION, priors(), scopes))

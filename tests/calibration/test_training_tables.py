@@ -10,7 +10,7 @@ import yaml
 from autotune.errors import InvalidInput
 from autotune.training.constants import load_constants
 from autotune.training.predict import predict
-from tests.training.plans import plan
+from tests.training.plans import plan, unchunk_torchtitan
 
 JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
 LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in (1, 2)]
@@ -179,7 +179,10 @@ def test_a_broken_profile_is_refused(text, message):
         load_constants("profile.yaml")
 
 
-def test_the_shipped_constants_meet_the_targets_on_the_published_runs(validate, shared):
+def test_the_shipped_constants_meet_the_targets_on_the_published_runs(
+    validate, shared, monkeypatch
+):
+    unchunk_torchtitan(monkeypatch)
     files = sorted((shared / "measured-runs" / "training").glob("*.csv"))
 
     tables = {table["table"]: table for table in validate(*files)["tables"]}

@@ -7,9 +7,12 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
+from autotune.hardware.profile import profile_config
 from autotune.inputs.columns import IGNORED_KEYS
+from autotune.inputs.files import AnyPath
 from autotune.inputs.values import given, reject_unknown
-from autotune.serving.constants import load_constants
+from autotune.problems.identity import file_contents
+from autotune.serving.constants import SECTION, load_constants
 from autotune.serving.estimate import ROW_KEYS
 from autotune.serving.job import Job, job_config, resolve_job
 from autotune.serving.layout import Layout, describe, layout_from, replicas_on
@@ -31,6 +34,7 @@ _NEARLY_FITS = 1.3
 class Plan:
     planner: Planner
     constants: Constants
+    profile: AnyPath | None
     space: Space
     listed: bool  # the options came from `layouts=`
     options: Sequence[Option]  # best first
@@ -44,7 +48,7 @@ class Plan:
         return self.planner.option(Layout(**settings))
 
     def config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return job_config(self.job) | dict(settings)
+        return job_config(self.job) | dict(settings) | profile_config(self.profile)
 
     def group(self, settings: Mapping[str, Any]) -> int | None:
         """The concurrency, where the user has set it. Each of several gets its own answer."""
@@ -55,6 +59,7 @@ class Plan:
         asked = {
             "space": self.space,
             "layouts": sorted(list(each.values()) for each in layouts) if self.listed else None,
+            **file_contents(job.model, job.cluster, self.profile, SECTION),
         }
         return Problem(
             kind="inference",
@@ -113,6 +118,7 @@ def make_plan(values: Mapping[str, Any], detect: bool = True) -> Plan:
     return Plan(
         planner=planner,
         constants=constants,
+        profile=values.get("profile"),
         space=space,
         listed="layouts" in values,
         options=ranked(options),
@@ -145,7 +151,7 @@ def _listed(entries: Any, job: Job, space: Space) -> list[Layout]:
         try:
             if not isinstance(entry, Mapping):
                 raise InvalidInput(f"it must be a dict of settings, not {entry!r:.60}.")
-            reject_unknown(entry, (*ROW_KEYS, *IGNORED_KEYS))
+            reject_unknown(entry, (*ROW_KEYS, *IGNORED_KEYS, "profile"))
             layout = layout_from(single | given(entry), job)
         except InvalidInput as error:
             raise InvalidInput(f"layouts[{index}]: {error}") from None

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.hardware.profile import profile_config
+from autotune.inputs.files import AnyPath
 from autotune.problems.training.request import Request
 from autotune.training.frameworks import frameworks, unmaintained
 from autotune.training.job import Job, job_config
@@ -25,6 +27,7 @@ class Option:
     layout: Layout
     prediction: Prediction
     objection: str | None  # why it is shown but not recommended
+    profile: AnyPath | None = None  # that it was predicted with
 
     @property
     def samples_per_second(self) -> float:
@@ -35,7 +38,7 @@ class Option:
         return self.prediction.fits and not self.objection
 
     def config(self) -> dict[str, Any]:
-        return job_config(self.job) | self.layout.settings()
+        return job_config(self.job) | self.layout.settings() | profile_config(self.profile)
 
     def figures(self) -> dict[str, Any]:
         return figures(self.job, self.layout, self.prediction)
@@ -66,10 +69,12 @@ def make_plan(request: Request) -> Plan:
     objections = [None if request.listed else objection(request, *pair) for pair in pairs]
     if all(objections):  # the pins or the space leave nothing else, so these were asked for
         objections = [None] * len(pairs)
-    options = [
-        Option(job, layout, predict(job, layout, request.constants), objected)
-        for (job, layout), objected in zip(pairs, objections, strict=True)
-    ]
+
+    def option(job: Job, layout: Layout, objected: str | None = None) -> Option:
+        prediction = predict(job, layout, request.constants)
+        return Option(job, layout, prediction, objected, request.profile)
+
+    options = [option(*pair, objected) for pair, objected in zip(pairs, objections, strict=True)]
     configs = [job_config(job) for job in {job for job, _ in pairs}]
     baseline = request.baseline_layout()
     return Plan(
@@ -77,9 +82,7 @@ def make_plan(request: Request) -> Plan:
         options=sorted(options, key=_preference),
         invalid=invalid,
         varied_job_keys=tuple(k for k in configs[0] if any(c[k] != configs[0][k] for c in configs)),
-        baseline=None
-        if baseline is None
-        else Option(request.job, baseline, predict(request.job, baseline, request.constants), None),
+        baseline=None if baseline is None else option(request.job, baseline),
     )
 
 

@@ -1,6 +1,5 @@
 """What a training search was asked: the job, and which layouts may answer it."""
 
-import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -10,15 +9,17 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.hardware.constants import Constants
 from autotune.inputs.columns import IGNORED_KEYS
-from autotune.inputs.files import read_yaml
+from autotune.inputs.files import AnyPath, read_yaml
 from autotune.inputs.values import given, integer, reject_unknown, several
-from autotune.training.constants import load_constants
+from autotune.problems.identity import digest, file_contents
+from autotune.training.constants import SECTION, load_constants
 from autotune.training.job import JOB_KEYS, Job, job_config, resolve_job
 from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from, setting
 from autotune.training.rules import violation
 from autotune.training.space import Space, load_space
 
 REQUEST_KEYS = (*JOB_KEYS, *LAYOUT_KEYS, "space", "layouts", "profile", "baseline")
+_CONFIG_KEYS = (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS, "profile")
 MAX_BATCHES = 8
 MAX_LISTED_LAYOUTS = 20_000
 
@@ -32,6 +33,7 @@ class Request:
     listed: tuple[tuple[Job, Layout], ...] | None  # from `layouts=`
     baseline: Mapping[str, Any] | None  # the settings that were given for it
     constants: Constants
+    profile: AnyPath | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -55,9 +57,10 @@ class Request:
         return job_config(self.job) | {
             "global_batch": [job.global_batch for job in self.jobs],
             "pins": {key: self.pins[key] for key in sorted(self.pins)},
-            "space": None if self.space == load_space() else _digest(self.space),
-            "layouts": _digest(sorted(map(json.dumps, listed))) if listed else None,
+            "space": None if self.space == load_space() else digest(self.space),
+            "layouts": digest(sorted(map(json.dumps, listed))) if listed else None,
             "baseline": self.baseline,
+            **file_contents(self.job.model, self.job.cluster, self.profile, SECTION),
         }
 
 
@@ -78,6 +81,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         notes=tuple(notes),
         baseline=_baseline(values["baseline"]) if "baseline" in values else None,
         constants=load_constants(values.get("profile")),
+        profile=values.get("profile"),
     )
 
 
@@ -146,7 +150,7 @@ def _entries(entries: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         try:
             if not isinstance(entry, Mapping):
                 raise InvalidInput(f"it must be a dict of settings, not {entry!r:.60}.")
-            reject_unknown(entry, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
+            reject_unknown(entry, _CONFIG_KEYS)
             entry = given(entry)
             settings = {key: setting(key, entry[key]) for key in LAYOUT_KEYS if key in entry}
         except InvalidInput as error:
@@ -164,14 +168,10 @@ def _baseline(value: Any) -> dict[str, Any]:
     try:
         if not isinstance(value, Mapping):
             raise InvalidInput("it must be settings, as in tp=2,micro_batch=1, or a file of them.")
-        reject_unknown(value, (*LAYOUT_KEYS, *JOB_KEYS, *IGNORED_KEYS))
+        reject_unknown(value, _CONFIG_KEYS)
         # A whole config may be for another number of GPUs, from which these follow.
         derived = ("dp", "accumulation", "threads") if "gpus" in value else ()
         kept = (key for key in LAYOUT_KEYS if key in given(value) and key not in derived)
         return {key: setting(key, value[key]) for key in kept}
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
