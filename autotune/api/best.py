@@ -1,8 +1,11 @@
 """`autotune.best`."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from autotune.errors import NothingFits
+from autotune.errors import InvalidInput, NothingFits
 from autotune.inputs.files import AnyPath
 from autotune.tuning import studies
 from autotune.tuning.storage import journals, open_storage
@@ -23,15 +26,26 @@ def read_study(study: AnyPath, storage: AnyPath | None = None) -> studies.Record
 
 
 def list_studies(storage: AnyPath | None) -> list[dict[str, Any]]:
-    """Those in a storage, or else in `studies/`, the latest last."""
-    opened = (
-        open_storage(address, create=False) for address in ([storage] if storage else journals())
-    )
-    places = (studies.Place(name, each) for each in opened for name in studies.study_names(each))
-    records = (studies.read(place) for place in places if place.load())
+    """Those in a storage, or else in `studies/`, the latest last. Unreadable ones get a warning."""
+    records = []
+    for address in [storage] if storage else journals():
+        with nullcontext() if storage else _skipped_if_unreadable():
+            opened = open_storage(address, create=False)
+            for name in studies.study_names(opened):
+                with _skipped_if_unreadable():
+                    if (place := studies.Place(name, opened)).load():
+                        records.append(studies.read(place))
     return [
         {"study": r.name, "job": r.kind, "basis": r.basis, "trials": len(r.runs)} for r in records
     ]
+
+
+@contextmanager
+def _skipped_if_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        logging.getLogger("autotune").warning("Not listed: %s", error)
 
 
 def answer_of(record: studies.Record) -> dict[str, Any]:

@@ -6,6 +6,7 @@ the runner from the stored job and returns it with the winner's settings.
 
 import secrets
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -49,7 +50,9 @@ def check(
             f"Measure first, with `autotune {record.kind} --trials N`."
         )
     values["launcher"] = values.get("launcher") or record.job.get("launcher")
-    options = run_options(values).with_defaults(trial_timeout=TRIAL_SECONDS)
+    options = run_options(values)
+    if record.kind in _RACED_KINDS:  # the other jobs derive a trial's limit from its prediction
+        options = options.with_defaults(trial_timeout=TRIAL_SECONDS)
     fewest, most = RACED_RUNS if record.kind in _RACED_KINDS else OTHER_RUNS
     if options.trials is not None:
         most = integer("trials", options.trials)
@@ -57,7 +60,7 @@ def check(
     runner, settings = import_module(f"autotune.api.{record.kind}").runner_for(record, options)
     stored = _scores([run for run in record.runs if run.settings == settings])
     sign = 1 if record.direction == "maximize" else -1
-    folder = place.folder / f"check-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
+    folder = _log_folder(place)
     runs: list[Run] = []
     failure = None
     try:
@@ -95,6 +98,16 @@ def check(
         "changes": _changes(record, config["evidence"], runs, options),
         "warnings": load_warnings(runs, len(detect().cpus)),
     }
+
+
+def _log_folder(place: studies.Place) -> Path:
+    """Beside the study, or a temporary one if the study's folder is read-only."""
+    folder = place.folder / f"check-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
+    try:
+        folder.mkdir(parents=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="autotune-check-"))
+    return folder
 
 
 def _measure(runner: Runner, settings: Settings, folder: Path, options: RunOptions) -> Outcome:

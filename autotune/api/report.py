@@ -6,7 +6,7 @@ from autotune.api.best import answer_of, read_study
 from autotune.errors import InvalidInput
 from autotune.exporters.base import launch_line
 from autotune.exporters.targets import export_for
-from autotune.inputs.files import AnyPath, write_text
+from autotune.inputs.files import WEB_PAGE, AnyPath, check_output, write_text
 from autotune.reports.page import html_page
 
 
@@ -23,4 +23,5 @@ def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None
     path = Path(output or f"{record.name}.html")
     if path.suffix.lower() not in (".html", ".htm"):
         raise InvalidInput(f"The report is a web page, so {path} should end in .html.")
+    check_output(path, [record.storage], begins=WEB_PAGE)
     return write_text(path, html_page(record, config, launch=launch, notes=notes, files=files))

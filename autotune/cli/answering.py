@@ -12,9 +12,9 @@ from autotune.api import running
 from autotune.cli.terminal import describe, open_console, print_json, print_to_paste
 from autotune.inputs.shell import shell_line
 from autotune.trials.outcome import Status
+from autotune.tuning.address import without_password
 from autotune.tuning.loop import Budget, Progress
 from autotune.tuning.problem import Run
-from autotune.tuning.storage import without_password
 
 Describer = Callable[[Mapping[str, Any]], str]
 _SECONDS_BETWEEN_PIPED_LINES = 10.0

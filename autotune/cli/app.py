@@ -1,8 +1,8 @@
 """The `autotune` command: its subcommands, and how errors become exit codes."""
 
-import functools
 import gc
 import inspect
+import itertools
 import signal
 from collections.abc import Callable
 from importlib import import_module
@@ -11,7 +11,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
+from autotune.tuning.address import checked_address
 
 _COMMANDS = {
     "Find the best": ("search", "inference", "threads", "tune"),
@@ -28,6 +30,23 @@ class _Group(TyperGroup):
         if len(args) == 2 and args[1] in _HELP_FLAGS and (command := self.commands.get(args[0])):
             command.make_context(args[0], args[1:], parent=ctx)  # prints the help and exits
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        """Turns errors into exit codes."""
+        try:
+            return super().invoke(ctx)
+        except InvalidInput as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(2) from None
+        except OSError as error:  # such as a full disk
+            where = f"Cannot use {error.filename}: " if error.filename else ""
+            typer.echo(f"Error: {where}{error.strerror or error}.", err=True)
+            raise typer.Exit(2) from None
+        except NothingFits as error:
+            typer.echo(error, err=True)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(130) from None
 
 
 app = typer.Typer(
@@ -60,27 +79,11 @@ def _root(
     """
 
 
-def _with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def guarded(*args: Any, **kwargs: Any) -> None:
-        try:
-            command(*args, **kwargs)
-        except InvalidInput as error:
-            typer.echo(f"Error: {error}", err=True)
-            raise typer.Exit(2) from None
-        except NothingFits as error:
-            typer.echo(error, err=True)
-            raise typer.Exit(1) from None
-        except KeyboardInterrupt:
-            raise typer.Exit(130) from None
-
-    return guarded
-
-
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuses to take a stray word, as in `--tp 2 4`, for a program to run."""
         has_dashes = "--" in args
+        _check_storage(args[: args.index("--")] if has_dashes else args)
         rest = super().parse_args(ctx, args)
         if not has_dashes and (words := ctx.params.get("user_command")):
             raise typer.BadParameter(
@@ -88,6 +91,13 @@ class _Command(TyperCommand):
                 "and your own command after --."
             )
         return rest
+
+
+def _check_storage(args: list[str]) -> None:
+    """Comes before parsing, whose errors would repeat the later words of an unquoted address."""
+    for previous, word in itertools.pairwise(["", *args]):
+        if previous == "--storage" or word.startswith("--storage="):
+            checked_address(word.removeprefix("--storage="))
 
 
 def _help(command: Callable[..., None]) -> str:
@@ -99,12 +109,11 @@ def _help(command: Callable[..., None]) -> str:
 for _panel, _names in _COMMANDS.items():
     for _name in _names:
         _command = import_module(f"autotune.cli.{_name}").command
-        app.command(_name, cls=_Command, help=_help(_command), rich_help_panel=_panel)(
-            _with_exit_codes(_command)
-        )
+        app.command(_name, cls=_Command, help=_help(_command), rich_help_panel=_panel)(_command)
 
 
 def main() -> None:
+    prepare_streams()
     # A scheduler's or a container's request to stop gets the same clean end as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A search makes many small objects and few cycles, so frequent collection only costs time.

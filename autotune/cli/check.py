@@ -11,7 +11,7 @@ _CHECK = Group(
     (
         Flag("tolerance", "SHARE", "A smaller loss is no regression. Default: 10%."),
         Flag("trials", "N", "Most runs, after the warm-up."),
-        Flag("trial_timeout", "SECONDS", "A run still going then has hung."),
+        Flag("trial_timeout", "SECONDS", "Time for each run."),
     ),
 )
 

@@ -1,35 +1,22 @@
 """Studies in SQLite, PostgreSQL or another database that Optuna supports."""
 
-import json
 import os
 import re
 import threading
 import time
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from urllib.parse import unquote
 
 import sqlalchemy
-from optuna import Study
-from optuna.distributions import distribution_to_json
 from optuna.storages import RDBStorage
-from optuna.storages._rdb import models
-from optuna.trial import FrozenTrial
-from sqlalchemy.exc import InterfaceError, OperationalError
-from sqlalchemy.orm import Session
+from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
 from autotune.errors import InvalidInput, missing_extra
 from autotune.inputs.files import writing
-from autotune.tuning.storage import (
-    STUDIES_FOLDER,
-    Storage,
-    file_lock,
-    passwords_in,
-    without_password,
-)
+from autotune.tuning.address import passwords_in, without_password
+from autotune.tuning.storage import STUDIES_FOLDER, Storage, file_lock
 
 # libpq's settings. Without them a cut cable, unlike a stopped server, goes unnoticed for hours.
 _GIVE_UP_ON_SILENCE = {
@@ -48,7 +35,7 @@ class Database(Storage):
         self.address = without_password(url)
         self.folder = STUDIES_FOLDER.absolute()
         self._thread_lock = threading.Lock()
-        secrets = passwords_in(url)
+        self._passwords = passwords_in(url)
         url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         options: dict[str, Any] = {"pool_pre_ping": True}
         if url.startswith("postgresql"):
@@ -59,18 +46,21 @@ class Database(Storage):
             self.can_be_unreachable = self._dialect != "sqlite"
             if self._dialect == "sqlite":
                 self._prepare_file(create)
-            with self.lock():  # two tuners that create the tables at once would collide
-                self.optuna = RDBStorage(url, engine_kwargs=options)
+            # Two tuners that create the tables at once would collide. A file that is only read
+            # needs neither tables nor a lock, and its folder may be read-only.
+            only_read = self._dialect == "sqlite" and not create
+            with nullcontext() if only_read else self.lock():
+                self.optuna = RDBStorage(url, engine_kwargs=options, skip_table_creation=only_read)
         except InvalidInput:
             raise
+        # A URL that does not open may have its password in the wrong place, so it is not shown.
         except ImportError as error:
             driver = missing_extra("postgresql") if url.startswith("postgresql") else error.name
-            raise InvalidInput(f"{self.address} needs a driver: {driver}.") from None
-        except (sqlalchemy.exc.SQLAlchemyError, ValueError, RuntimeError) as error:
-            cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
-            for secret in filter(None, secrets + [unquote(secret) for secret in secrets]):
-                cause = cause.replace(secret, "***")
-            raise InvalidInput(f"Cannot open {self.address}: {cause}") from None
+            raise InvalidInput(f"The database needs a driver: {driver}.") from None
+        except Exception as error:  # each driver has its own errors for options that it rejects
+            where = self.address if url.startswith("sqlite") else "the database"
+            cause = self.refusal_in(error) or self._first_line(error)
+            raise InvalidInput(f"Cannot open {where}: {cause}") from None
 
     def _prepare_file(self, create: bool) -> None:
         name = self._engine.url.database
@@ -102,29 +92,17 @@ class Database(Storage):
                     if not self.is_outage(error):
                         raise
 
-    def add_trials(self, study: Study, trials: Sequence[FrozenTrial]) -> None:
-        """In a few statements. Optuna makes forty for each trial, which comes to minutes."""
-        study_id = self.optuna.get_study_id_from_name(study.study_name)
-        with Session(self._engine) as session, session.begin():
-            first = session.query(models.TrialModel).filter_by(study_id=study_id).count()
-            heads = [
-                models.TrialModel(
-                    study_id=study_id,
-                    number=number,
-                    state=trial.state,
-                    datetime_start=trial.datetime_start,
-                    datetime_complete=trial.datetime_complete,
-                )
-                for number, trial in enumerate(trials, first)
-            ]
-            session.add_all(heads)
-            session.flush()
-            rows = defaultdict(list)
-            for head, trial in zip(heads, trials, strict=True):
-                for model, row in _rows(trial):
-                    rows[model].append({"trial_id": head.trial_id, **row})
-            for model, of_model in rows.items():
-                session.execute(sqlalchemy.insert(model), of_model)
+    def refusal_in(self, error: Exception) -> str | None:
+        for found in (error, error.__cause__):
+            if isinstance(found, DBAPIError):
+                return self._first_line(found.orig)
+        return super().refusal_in(error)
+
+    def _first_line(self, error: BaseException | None) -> str:
+        text = str(error)
+        for password in self._passwords:
+            text = text.replace(password, "***")
+        return text.strip().partition("\n")[0]
 
     def is_outage(self, error: Exception) -> bool:
         # Optuna wraps a failed commit in an error of its own.
@@ -135,23 +113,3 @@ class Database(Storage):
         if outage:
             self.last_outage_at = time.monotonic()
         return outage
-
-
-def _rows(trial: FrozenTrial) -> Iterator[tuple[type, dict[str, Any]]]:
-    """What Optuna's tables hold of a finished trial that reported no steps."""
-    for objective, value in enumerate(trial.values or ()):
-        stored, kind = models.TrialValueModel.value_to_stored_repr(value)
-        yield models.TrialValueModel, {"objective": objective, "value": stored, "value_type": kind}
-    for name, distribution in trial.distributions.items():
-        row: dict[str, Any] = {
-            "param_name": name,
-            "distribution_json": distribution_to_json(distribution),
-        }
-        row["param_value"] = distribution.to_internal_repr(trial.params[name])
-        yield models.TrialParamModel, row
-    for model, attributes in (
-        (models.TrialUserAttributeModel, trial.user_attrs),
-        (models.TrialSystemAttributeModel, trial.system_attrs),
-    ):
-        for key, value in attributes.items():
-            yield model, {"key": key, "value_json": json.dumps(value)}

@@ -3,11 +3,10 @@
 import json
 import logging
 import os
-import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,32 +18,17 @@ from optuna.trial import FrozenTrial
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, writing
+from autotune.tuning.address import checked_address
 
 _T = TypeVar("_T")
 
 STUDIES_FOLDER = Path("studies")
 JOURNAL_SUFFIX = ".journal"
 OUTAGE_PATIENCE_SECONDS = 600.0
-_URL_PASSWORD = re.compile(r"(?<=://)([^:/@]*):(.*)(?=@)")
-_QUERY_PASSWORD = re.compile(r"(?<=[?&])(?:ssl)?(?:password|passwd|pwd)=([^&]*)&?", re.IGNORECASE)
 
 
 class OutOfReach(InvalidInput):
     """A database stayed down for longer than we wait."""
-
-
-def without_password(address: str) -> str:
-    """The URL as it may be shown and stored. libpq then takes the password from PGPASSWORD."""
-    if "://" not in address:
-        return address
-    return _URL_PASSWORD.sub(r"\1", _QUERY_PASSWORD.sub("", address).rstrip("?&"))
-
-
-def passwords_in(url: str) -> list[str]:
-    passwords = [match[2] for match in _URL_PASSWORD.finditer(_QUERY_PASSWORD.sub("", url))]
-    if any("@" in password for password in passwords):
-        raise InvalidInput(f"The password for {without_password(url)} holds an @. Write it as %40.")
-    return passwords + _QUERY_PASSWORD.findall(url)
 
 
 class Storage(ABC):
@@ -59,9 +43,9 @@ class Storage(ABC):
     def lock(self) -> AbstractContextManager[Any]:
         """Excludes every other thread and tuner. The lock of one that dies is released."""
 
-    @abstractmethod
     def add_trials(self, study: Study, trials: Sequence[FrozenTrial]) -> None:
-        """`study.add_trials`, but fast. Call it under the lock, while no other thread writes."""
+        """Call it under the lock, while no other thread writes."""
+        study.add_trials(trials)
 
     def flush(self) -> None:  # noqa: B027 - a database has already committed
         """Makes what has been written survive a power cut."""
@@ -69,12 +53,30 @@ class Storage(ABC):
     def is_outage(self, error: Exception) -> bool:
         return False
 
+    def refusal_in(self, error: Exception) -> str | None:
+        """Why a disk or a database refused to read or write, if that is what `error` says."""
+        return error.strerror if isinstance(error, OSError) else None
+
+    @contextmanager
+    def explaining_refusals(self) -> Iterator[None]:
+        """Reports a full disk or a read-only folder, for the study or its logs, as bad input."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_outage(error) or not (cause := self.refusal_in(error)):
+                raise
+            raise InvalidInput(
+                f"Cannot use {getattr(error, 'filename', None) or self.address}: {cause}. The "
+                "trials stored so far are kept; the same command, with its --study, resumes."
+            ) from None
+
     def patiently(self, action: Callable[[], _T]) -> _T:
         """Repeats `action` until the storage can be reached again."""
         began_at = None
         while True:
             try:
-                return action()
+                with self.explaining_refusals():
+                    return action()
             except Exception as error:
                 if not self.is_outage(error):
                     raise
@@ -90,9 +92,7 @@ class Storage(ABC):
 
 
 def open_storage(address: AnyPath, *, create: bool) -> Storage:
-    if not isinstance(address, str | os.PathLike):
-        raise InvalidInput(f"storage must be a file or a database URL, not {address!r:.60}.")
-    text = os.fspath(address)
+    text = checked_address(address)
     if "://" not in text:
         return _Journal(text, create)
     from autotune.tuning.database import Database  # SQLAlchemy takes a quarter of a second
@@ -102,7 +102,7 @@ def open_storage(address: AnyPath, *, create: bool) -> Storage:
 
 def journals() -> list[Path]:
     """The default storages that exist, the last written last."""
-    return sorted(STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX), key=lambda path: path.stat().st_mtime)
+    return sorted(STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX), key=lambda path: path.lstat().st_mtime)
 
 
 def file_lock(path: Path, purpose: str) -> FileLock:
@@ -144,6 +144,10 @@ class _Journal(Storage):
         try:
             with self._path.open("rb") as file:
                 start = file.read(16)
+                if create and start.startswith(b'{"op_code"'):
+                    # Optuna overlooks a damaged last line only until another is written after it.
+                    for line in (start + file.read()).rsplit(b"\n", 2)[-2:-1]:
+                        json.loads(line)
             if start and not start.startswith(b'{"op_code"'):
                 hint = f" Write sqlite:///{address}." if start.startswith(b"SQLite") else ""
                 raise InvalidInput(f"{address} is not an Optuna journal file.{hint}")
@@ -151,8 +155,12 @@ class _Journal(Storage):
             self.optuna = JournalStorage(self._backend)
         except OSError as error:
             raise InvalidInput(f"Cannot read {address}: {error.strerror}.") from None
-        except json.JSONDecodeError:
-            raise InvalidInput(f"{address} is damaged: one of its lines is not JSON.") from None
+        except InvalidInput:
+            raise
+        except Exception:  # Optuna replays the records unchecked, so a bad one raises anything
+            raise InvalidInput(
+                f"{address} is damaged: one of its lines is not a record of Optuna's."
+            ) from None
 
     def lock(self) -> AbstractContextManager[Any]:
         return self._lock.acquire(poll_interval=0.005)

@@ -18,6 +18,7 @@ from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import nearest
 from autotune.trials.outcome import Outcome, Status
+from autotune.tuning.address import checked_address, path_text, resembles_database
 from autotune.tuning.environment import fingerprint
 from autotune.tuning.parameters import as_before, distributions, parameters
 from autotune.tuning.problem import Candidate, Problem, Run, settings_key
@@ -26,6 +27,7 @@ from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage, ope
 FORMAT_VERSION = 1
 PREDICTED_SUFFIX = ".predicted"
 INTERRUPTED = "interrupted"  # the status of a trial whose end says nothing about its settings
+_RESERVED_ENDINGS = (PREDICTED_SUFFIX, JOURNAL_SUFFIX, ".", " ")
 _NAME = re.compile(r"\w[\w.+@= -]{0,119}")
 
 if optuna.logging.get_verbosity() == optuna.logging.INFO:  # its default: a line for each trial
@@ -56,9 +58,9 @@ class Place:
         version = study.user_attrs.get("format_version")
         if version is None and study.get_trials(deepcopy=False):
             raise InvalidInput(f"The study {self.name} was not made by autotune.")
-        if version is not None and version > FORMAT_VERSION:
+        if version not in (None, *range(1, FORMAT_VERSION + 1)):
             raise InvalidInput(
-                f"The study {self.name} has format {version}, and this autotune reads up to "
+                f"The study {self.name} has format {version!r}, and this autotune reads up to "
                 f"{FORMAT_VERSION}. Upgrade autotune."
             )
         return None if version is None else study  # its maker died before describing it
@@ -72,17 +74,29 @@ def place_for(problem: Problem, name: str | None, storage: AnyPath | None) -> Pl
     if name is None:
         stem = re.sub(r"[^\w.]+", "-", problem.name).strip("-.")[-40:].lstrip("-.") or problem.kind
         name = f"{stem}-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
-    elif not _NAME.fullmatch(name) or name.endswith((PREDICTED_SUFFIX, JOURNAL_SUFFIX, ".", " ")):
+    elif not _NAME.fullmatch(_study_text(name)) or name.endswith(_RESERVED_ENDINGS):
         raise InvalidInput(
             f"{name!r:.80} cannot name a study. Use up to 120 letters, digits, dots and dashes, "
             f"not ending in {PREDICTED_SUFFIX} or {JOURNAL_SUFFIX}; --storage chooses the file."
         )
-    return Place(name, open_storage(storage or default_address(name), create=True))
+    return Place(name, open_storage(_address(name, storage), create=True))
+
+
+def _study_text(study: object) -> str:
+    text = path_text(study, "study must be a name or a journal file")
+    if not _NAME.fullmatch(text) and resembles_database(text):
+        raise InvalidInput("The study looks like a database address, which belongs in --storage.")
+    return text
+
+
+def _address(name: str, storage: AnyPath | None) -> AnyPath:
+    given = "" if storage is None else checked_address(storage)
+    return given or os.path.join(os.curdir, default_address(name))
 
 
 def find(study: AnyPath, storage: AnyPath | None) -> Place:
     """An existing study, by its name or by the path of a journal file that holds only it."""
-    name = os.fspath(study)
+    name = _study_text(study)
     if storage is None and not os.path.isfile(default_address(name)):
         if not os.path.isfile(name):
             known = [path.stem for path in STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX)]
@@ -95,7 +109,7 @@ def find(study: AnyPath, storage: AnyPath | None) -> Place:
                 f"Name one, with --storage {name}."
             )
         return Place(names[0], opened)
-    place = Place(name, open_storage(storage or default_address(name), create=False))
+    place = Place(name, open_storage(_address(name, storage), create=False))
     if place.load() is None:
         raise InvalidInput(_no_such_study(name, place.storage.address, study_names(place.storage)))
     return place
@@ -120,26 +134,29 @@ def open_measured(place: Place, problem: Problem) -> optuna.Study:
         study = place.load()
         if study is not None and study.user_attrs["basis"] == "predicted":
             _require_same(study, problem)
-            if place.predictions.load() is None:
-                _copy(study, place.predictions)
+            _copy(study, place.predictions)
             optuna.delete_study(study_name=place.name, storage=place.storage.optuna)
         return _open(place, problem, "measured")
 
 
 def _copy(study: optuna.Study, place: Place) -> None:
+    """Completes a copy that was interrupted, too."""
     copy = _create(place, study.direction.name.lower(), study.user_attrs["metric"], "predicted")
     for key, value in sorted(
         study.user_attrs.items(), key=lambda item: item[0] == "format_version"
     ):
         copy.set_user_attr(key, value)
-    place.storage.add_trials(copy, study.get_trials(deepcopy=False))
+    copied = len(copy.get_trials(deepcopy=False))
+    place.storage.add_trials(copy, study.get_trials(deepcopy=False)[copied:])
 
 
 def store_predictions(place: Place, problem: Problem, candidates: Sequence[Candidate]) -> Place:
     """Stores them under the name, or in its sibling if a measured study has it. Returns which."""
-    with place.storage.lock():
+    with place.storage.explaining_refusals(), place.storage.lock():
         study = place.load()
         if study is not None and study.user_attrs["basis"] == "measured":
+            if study.user_attrs["kind"] != problem.kind:  # the sibling compares the rest
+                _require_same(study, problem)
             place = place.predictions
         study = _open(place, problem, "predicted")
         stored = study.get_trials(deepcopy=False)
@@ -291,6 +308,18 @@ class Record:
 
 
 def read(place: Place) -> Record:
+    try:
+        with place.storage.explaining_refusals():
+            return _read(place)
+    except InvalidInput:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InvalidInput(
+            f"The study {place.name} in {place.storage.address} is damaged: {error!r:.80}."
+        ) from None
+
+
+def _read(place: Place) -> Record:
     study = place.load()
     if study is None:
         raise InvalidInput(f"The study {place.name} is empty. Run its command again.")
@@ -318,7 +347,8 @@ def _runs(study: optuna.Study | None) -> list[Run]:
 
 
 def store_answer(place: Place, config: Mapping[str, Any]) -> None:
-    study = place.load()
-    assert study is not None
-    study.set_user_attr("config", config)
-    place.storage.flush()
+    with place.storage.explaining_refusals():
+        study = place.load()
+        assert study is not None
+        study.set_user_attr("config", config)
+        place.storage.flush()

@@ -7,7 +7,8 @@ import pytest
 import autotune
 from autotune.api.running import run_options, store_predicted
 from autotune.tuning import studies
-from autotune.tuning.storage import open_storage, without_password
+from autotune.tuning.address import without_password
+from autotune.tuning.storage import open_storage
 from tests.tuning import toy
 
 
