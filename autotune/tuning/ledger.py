@@ -49,7 +49,8 @@ class Ledger:
         self._distributions = distributions(problem.dimensions)
         self._signature = {**(_signature(os.getpid()) or {}), "tuner": secrets.token_hex(4)}
         self._mine: dict[int, optuna.Trial] = {}
-        self._finished: dict[int, Run | None] = {}
+        self._settled = 0  # the trials before this one have all finished, and are not read again
+        self._finished: list[Run] = []  # their runs
         # When each other tuner's heartbeat last changed, by our clock: theirs may differ.
         self._heard: dict[int, tuple[Any, float]] = {}
 
@@ -75,8 +76,7 @@ class Ledger:
             if isinstance(proposal, Stop):
                 return proposal
             known = as_before(self._distributions, trials)
-            self._sampler.chosen = parameters(proposal.settings, known)
-            trial = self._study.ask({name: known[name] for name in self._sampler.chosen})
+            params = parameters(proposal.settings, known)
             attributes = {
                 "basis": "measured",
                 "purpose": proposal.purpose or None,
@@ -84,9 +84,16 @@ class Ledger:
                 "settings": proposal.settings,
                 "worker": self._signature,
             }
-            for key, value in attributes.items():
-                if value is not None:
-                    trial.set_user_attr(key, value)
+            # One record for the whole trial: `ask` would write one for each parameter.
+            template = optuna.trial.create_trial(
+                state=TrialState.RUNNING,
+                params=params,
+                distributions={name: known[name] for name in params},
+                user_attrs={key: value for key, value in attributes.items() if value is not None},
+            )
+            storage = self._storage.optuna
+            study_id = storage.get_study_id_from_name(self._place.name)
+            trial = optuna.Trial(self._study, storage.create_new_trial(study_id, template))
             self._mine[trial.number] = trial
             return trial, proposal
 
@@ -129,17 +136,18 @@ class Ledger:
         def beat() -> None:
             while not done.wait(HEARTBEAT_SECONDS):
                 for trial in list(self._mine.values()):
-                    with self._if_reachable():
+                    with suppress(Exception):  # the trial's next write reports a lasting fault
                         trial.set_user_attr("heartbeat", round(time.time()))
 
         threading.Thread(target=beat, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-            for trial in list(self._mine.values()):
-                if not (self.folder(trial.number) / _UNSENT_OUTCOME).exists():
-                    self.interrupt(trial, "the tuner was interrupted")
+        with self._storage.explaining_refusals():
+            try:
+                yield
+            finally:
+                done.set()
+                for trial in list(self._mine.values()):
+                    if not (self.folder(trial.number) / _UNSENT_OUTCOME).exists():
+                        self.interrupt(trial, "the tuner was interrupted")
 
     @contextmanager
     def _if_reachable(self) -> Iterator[None]:
@@ -153,12 +161,14 @@ class Ledger:
         return self._study.get_trials(deepcopy=False)
 
     def _runs(self, trials: list[FrozenTrial]) -> list[Run]:
-        for trial in trials:
-            if trial.number not in self._finished and trial.state.is_finished():
-                self._finished[trial.number] = run_from(trial)
-        aside = self._study.user_attrs.get("set_aside", ())
-        runs = (self._finished.get(t.number) or run_from(t) for t in trials)
-        return [run for run in runs if run is not None and run.number not in aside]
+        for trial in trials[self._settled :]:
+            if not trial.state.is_finished():
+                break
+            self._settled += 1
+            self._finished += filter(None, [run_from(trial)])
+        runs = [*self._finished, *filter(None, map(run_from, trials[self._settled :]))]
+        aside = self._study.user_attrs.get("set_aside")
+        return [run for run in runs if run.number not in aside] if aside else runs
 
     def _close(self, number: int, attributes: dict[str, Any]) -> None:
         status = attributes["status"]
@@ -176,7 +186,7 @@ class Ledger:
         self._storage.flush()
 
     def _close_abandoned(self) -> None:
-        for trial in self._trials():
+        for trial in self._trials()[self._settled :]:
             if trial.state != TrialState.RUNNING or not self._is_abandoned(trial):
                 continue
             attributes = trial.user_attrs
@@ -234,8 +244,10 @@ def _still_owed(trials: list[FrozenTrial]) -> list[Proposal]:
     """The interrupted trials that have not been started again."""
     owed: dict[str, Proposal] = {}
     for trial in trials:
+        if not (owed or trial.state is TrialState.FAIL):
+            continue
         attributes = trial.user_attrs
-        if "settings" not in attributes or not (owed or trial.state == TrialState.FAIL):
+        if "settings" not in attributes:
             continue
         key = settings_key(attributes["settings"])
         owed.pop(key, None)
