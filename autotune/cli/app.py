@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import re
 import signal
 from collections.abc import Callable
 from importlib import import_module
@@ -13,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
-from autotune.tuning.address import checked_address
+from autotune.tuning.address import checked_address, without_password
 
 _COMMANDS = {
     "Find the best": ("search", "inference", "threads", "tune"),
@@ -98,6 +99,8 @@ def _check_storage(args: list[str]) -> None:
     for previous, word in itertools.pairwise(["", *args]):
         if previous == "--storage" or word.startswith("--storage="):
             checked_address(word.removeprefix("--storage="))
+        elif re.match(r"[\w+]+://", word) and without_password(word) != word:
+            raise InvalidInput("A database URL belongs right after --storage.")
 
 
 def _help(command: Callable[..., None]) -> str:

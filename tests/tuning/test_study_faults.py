@@ -71,7 +71,7 @@ def test_mistyped_address_is_refused_without_its_password(address, cli, monkeypa
     results = [
         cli(*TUNE, "--storage", address),
         cli("show", f"--storage={address}"),
-        cli("tune", "space.yaml", "--storage", *address.split()),
+        cli("tune", "space.yaml", "--storage", *address.split(" ")),
     ]
     with pytest.raises(autotune.InvalidInput) as refusal:
         tune(storage=address)
@@ -81,8 +81,10 @@ def test_mistyped_address_is_refused_without_its_password(address, cli, monkeypa
     assert os.listdir() == ["space.yaml"]
 
 
-@pytest.mark.parametrize("command", [["show"], ["tune", "space.yaml", "--study"]])
-def test_address_in_place_of_a_study_is_not_repeated(command, cli):
+@pytest.mark.parametrize("command", [["show"], TUNE, [*TUNE, "--study"]])
+def test_address_in_the_wrong_place_is_not_repeated(command, cli):
+    with pytest.raises(autotune.InvalidInput, match=r"^(?!.*s3cret).*belongs in --storage"):
+        autotune.best("postgresql://me:s3cret@127.0.0.1:1/db")
     result = cli(*command, "postgresql://me:s3cret@127.0.0.1:1/db")
 
     assert result.exit_code == 2
