@@ -31,16 +31,17 @@ class Export:
 class Refusal(InvalidInput):
     """A target cannot express a config."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
+        self.remedy = remedy  # where another layout would not help
 
 
-def refuse(*checks: tuple[object, str]) -> None:
+def refuse(*checks: tuple[object, str], remedy: str | None = None) -> None:
     """Raises the reason of the first (condition, reason) whose condition holds."""
     for condition, reason in checks:
         if condition:
-            raise Refusal(reason)
+            raise Refusal(reason, remedy)
 
 
 def launch_line(export: Export, *, windows: bool = os.name == "nt") -> str:

@@ -1,6 +1,7 @@
 """What the built-in training workload can run, stated where the tuner can read it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,7 +10,19 @@ from autotune.exporters import deepspeed
 from autotune.exporters.base import Refusal, refuse
 from autotune.exporters.run import TrainingRun
 from autotune.exporters.transformers import attention_implementation
+from autotune.models.resolve import presets
 from autotune.training.frameworks import frameworks
+
+# The features of a model that the workload builds where it has no config.json for transformers.
+_FEATURES = ("qk_norm", "qkv_bias", "qkv_output_MLP_bias")
+
+
+def workload_run(config: Mapping[str, Any], hf_config: Mapping[str, Any] | None) -> TrainingRun:
+    """The run as a rank sees it: one that reads no file and asks no Hub about its model."""
+    run = TrainingRun.of(config)
+    hf_config = hf_config or run.hf_config
+    known = hf_config or run.model in presets()
+    return replace(run, hf_config=hf_config, model=run.model if known else None)
 
 
 def runs_on_deepspeed(run: TrainingRun) -> bool:
@@ -36,6 +49,13 @@ def unsupported(config: Mapping[str, Any]) -> str | None:
     except Refusal as refusal:
         return refusal.reason
     return None
+
+
+def left_out(run: TrainingRun) -> str:
+    """In words, what the model has that the workload's own lacks. Empty if it lacks nothing."""
+    if not runs_transformers(run):
+        return run.hyperparameters.beyond((*_FEATURES, "window"))
+    return "" if run.model_type else run.hyperparameters.beyond(_FEATURES)
 
 
 def stands_in(config: Mapping[str, Any]) -> str | None:

@@ -8,11 +8,16 @@ from pprint import pformat
 from typing import Any
 
 from autotune.exporters.base import Export, json_text, present, refuse
+from autotune.exporters.hyperparameters import UNPORTED
 from autotune.exporters.launch import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.exporters.run import MAX_GRAD_NORM, TrainingRun
 
 BOOSTER_FILE = "colossalai.json"
 LEGACY_FILE = "colossalai_config.py"
+# From shardformer/policies and shardformer/modeling, by model_type.
+_WITH_POLICY = ("bloom", "falcon", "gpt2", "gptj", "llama", "mistral", "mixtral", "opt", "qwen2")
+_IGNORE_SEQUENCE_PARALLELISM = ("falcon", "gptj", "mistral", "opt")
+_FLASH_IS_PLAIN_CAUSAL = ("llama", "mistral", "qwen2")
 
 
 def export(config: Mapping[str, Any]) -> Export:
@@ -28,6 +33,8 @@ def export(config: Mapping[str, Any]) -> Export:
         content = _legacy(run)
         name, text, notes = LEGACY_FILE, _legacy_text(content), _legacy_notes(run)
     else:
+        if _uses_shardformer(run):
+            _check_shardformer(run)
         content = _gemini(run) if run.zero == 3 else _hybrid(run)
         name, text, notes = BOOSTER_FILE, json_text(content), _booster_notes(run)
     return Export(
@@ -39,14 +46,45 @@ def export(config: Mapping[str, Any]) -> Export:
     )
 
 
+def _uses_shardformer(run: TrainingRun) -> bool:
+    """Shardformer replaces parts of the user's model, by a policy for each architecture."""
+    return run.zero < 3 or run.tp > 1
+
+
+def _check_shardformer(run: TrainingRun) -> None:
+    model, kv_heads = run.hyperparameters, run.shape.kv_heads
+    kind = model.model_type
+    refuse(
+        (kv_heads % run.tp, f"{kv_heads} KV heads do not split across tp {run.tp}"),
+        (
+            run.splits_sequence and kind in _IGNORE_SEQUENCE_PARALLELISM,
+            f"Colossal-AI ignores sequence parallelism for {kind}",
+        ),
+        (
+            run.splits_sequence and run.pp > 1 and kind == "mixtral",
+            "Colossal-AI has no sequence parallelism in a pipeline for mixtral",
+        ),
+    )
+    if run.attention == "flash" and kind in _FLASH_IS_PLAIN_CAUSAL:
+        dropping = "Colossal-AI's flash attention would drop the model's"
+        refuse(
+            (model.window, f"{dropping} sliding window"),
+            (model.dropout and model.dropout.attention, f"{dropping} attention dropout"),
+            remedy=UNPORTED,
+        )
+
+
 def _hybrid(run: TrainingRun) -> dict[str, Any]:
     refuse(
         (run.pp > 1 and run.zero > 1, "Colossal-AI has no ZeRO-2 in a pipeline"),
         (run.offload == "full", "Colossal-AI offloads weights only in Gemini (zero 3)"),
         (run.offload != "none" and not run.zero, "Colossal-AI's offload needs a ZeRO stage"),
+        (run.zero and run.precision == "fp32", "Colossal-AI's ZeRO trains in 16 bits only"),
     )
     arguments = _shared_arguments(run) | {
         "pp_size": run.pp,
+        # The ranks are planned as in Megatron: pipeline stages outermost, then replicas, then tp.
+        "dp_outside": False,
         "zero_stage": run.zero,
         "cpu_offload": run.offload != "none",
     }
@@ -107,11 +145,17 @@ def _loader_batch(run: TrainingRun) -> tuple[int, int]:
 
 
 def _booster_notes(run: TrainingRun) -> tuple[str, ...]:
+    kind = run.hyperparameters.model_type if _uses_shardformer(run) else None
     return present(
         [
             'In it, build Booster(plugin=getattr(colossalai.booster.plugin, config["plugin"])'
             '(**config["arguments"])), and apply the other three keys yourself.',
-            run.offload != "none" and "Offload needs colossalai.nn.optimizer.HybridAdam.",
+            (run.zero == 3 or run.offload != "none")
+            and "Use colossalai.nn.optimizer.HybridAdam. Neither Gemini nor offload works with "
+            "torch's optimizers.",
+            kind
+            and kind not in _WITH_POLICY
+            and f"Colossal-AI has no Shardformer policy for {kind}, so you must write one.",
         ]
     )
 
@@ -134,6 +178,8 @@ def _legacy(run: TrainingRun) -> dict[str, Any]:
         "model": {"checkpoint": run.recompute == "full"},
         "clip_grad_norm": MAX_GRAD_NORM,
     }
+    if settings := run.hyperparameters.config:
+        content["MODEL_CONFIG"] = dict(settings)
     if run.pp > 1:
         content["NUM_MICRO_BATCHES"] = run.accumulation
     if accumulation > 1:
@@ -156,6 +202,8 @@ def _legacy_notes(run: TrainingRun) -> tuple[str, ...]:
         [
             "In it, call colossalai.legacy.launch_from_torch(config=args.config), and build the "
             f"model from colossalai.legacy.nn. Colossal-AI no longer maintains {run.tp_mode}.",
+            bool(run.hyperparameters.config)
+            and "Give it the settings in MODEL_CONFIG, which has the keys of config.json.",
             run.precision == "bf16" and "The legacy engine has no bf16, so this trains in fp16.",
         ]
     )

@@ -1,10 +1,11 @@
-"""Flags for Megatron-LM's pretrain_gpt.py. Checked against the parser of megatron-core 0.19.2."""
+"""Flags for Megatron-LM's pretrain_gpt.py. Checked against the parser of megatron-core 0.21.0."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from autotune.exporters.base import Export, flags, present, refuse
 from autotune.exporters.launch import launch_notes, thread_variables, torchrun
+from autotune.exporters.megatron_model import model_options
 from autotune.exporters.run import LEARNING_RATE, TrainingRun
 
 SCRIPT = "pretrain_gpt.py"
@@ -15,7 +16,7 @@ def export(config: Mapping[str, Any]) -> Export:
     run = TrainingRun.of(config)
     _check(run)
     content = flags(
-        shared_options(run) | _model(run) | _experts(run) | _parallelism(run) | _memory(run)
+        shared_options(run) | model_options(run) | _kernels(run) | _parallelism(run) | _memory(run)
     )
     sample = {"mock-data": True, "tokenizer-type": "NullTokenizer", "vocab-size": run.shape.vocab}
     sample |= {"train-iters": SAMPLE_STEPS, "eval-iters": 0, "eval-interval": SAMPLE_STEPS}
@@ -30,6 +31,10 @@ def export(config: Mapping[str, Any]) -> Export:
                 f"Run it in a checkout of Megatron-LM. It trains {SAMPLE_STEPS} steps on mock "
                 "data: replace the flags from --mock-data on with your own.",
                 run.model_type and "The transformers weights must first be converted for Megatron.",
+                run.tp > run.shape.kv_heads
+                and f"tp {run.tp} over {run.shape.kv_heads} KV heads needs Megatron Core 0.16 or "
+                "later.",
+                "yarn" in content and "The flags for YaRN are those of Megatron Core 0.21.",
             ]
         ),
     )
@@ -47,12 +52,15 @@ def check_job(run: TrainingRun, name: str) -> None:
         (run.lora_rank, f"{name} has no LoRA"),
         (run.optimizer != "adamw", f"{name} has no {run.optimizer}"),
         (run.shape.heads % run.tp, f"{run.shape.heads} heads do not split across tp {run.tp}"),
+        (
+            run.shape.ffn_hidden % run.tp,
+            f"an MLP {run.shape.ffn_hidden} wide does not split across tp {run.tp}",
+        ),
     )
 
 
 def shared_options(run: TrainingRun) -> dict[str, Any]:
     """Those that Megatron-DeepSpeed, its fork, spells in the same way."""
-    shape = run.shape
     return {
         "tensor-model-parallel-size": run.tp,
         "pipeline-model-parallel-size": run.pp,
@@ -61,19 +69,6 @@ def shared_options(run: TrainingRun) -> dict[str, Any]:
         "global-batch-size": run.global_batch,
         "bf16": run.precision in ("bf16", "fp8"),
         "fp16": run.precision == "fp16",
-        "num-layers": shape.layers,
-        "hidden-size": shape.hidden,
-        "ffn-hidden-size": shape.ffn_hidden,
-        "num-attention-heads": shape.heads,
-        "kv-channels": shape.head_dim,
-        "seq-length": run.seq_len,
-        "max-position-embeddings": max(run.seq_len, shape.learned_positions),
-        "swiglu": shape.gated,
-        "disable-bias-linear": shape.bias != "all",
-        "untie-embeddings-and-output-weights": not shape.tied_embeddings,
-        # Megatron's default of 0.1 is GPT's. The Llama family trains without.
-        "attention-dropout": 0 if shape.gated else None,
-        "hidden-dropout": 0 if shape.gated else None,
     }
 
 
@@ -89,6 +84,11 @@ def _check(run: TrainingRun) -> None:
             f"{shape.kv_heads} KV heads are neither a multiple nor a divisor of tp {run.tp}",
         ),
         (
+            # Above the KV heads, each rank computes a share of all q, k and v, and gathers them.
+            (shape.q_width + 2 * shape.kv_width) % run.tp,
+            f"the columns of q, k and v do not split across tp {run.tp}",
+        ),
+        (
             shape.is_moe and run.tp > 1 and not run.splits_sequence,
             "Megatron needs sequence parallelism for experts with tp",
         ),
@@ -99,40 +99,23 @@ def _check(run: TrainingRun) -> None:
     )
 
 
-def _model(run: TrainingRun) -> dict[str, Any]:
-    shape = run.shape
-    grouped = shape.kv_heads != shape.heads
-    windowed = 0 < shape.sliding_window < run.seq_len
-    return {
-        "group-query-attention": grouped,
-        "num-query-groups": shape.kv_heads if grouped else None,
-        "normalization": "RMSNorm" if shape.gated else None,
-        "position-embedding-type": None if shape.learned_positions else "rope",
-        "add-qkv-bias": shape.bias == "qkv",
-        "qk-layernorm": shape.qk_norm,
-        "window-size": f"{shape.sliding_window - 1},0" if windowed else None,
+def _kernels(run: TrainingRun) -> dict[str, Any]:
+    options = {
         # Left to choose, Transformer Engine takes the faster of FlashAttention and cuDNN.
         "attention-backend": "unfused" if run.attention == "eager" else None,
         "fp8-format": "hybrid" if run.precision == "fp8" else None,
+        # Its attention is causal without one, and a mask takes seq_len squared bytes a sequence.
+        "no-create-attention-mask-in-dataloader": True,
     }
-
-
-def _experts(run: TrainingRun) -> dict[str, Any]:
-    if not run.shape.is_moe:
-        return {}
-    return {
-        "num-experts": run.shape.experts,
-        "moe-router-topk": run.shape.experts_per_token,
-        "moe-router-pre-softmax": run.shape.experts_per_token == 1,
-        "moe-ffn-hidden-size": run.shape.ffn_hidden,
-        "moe-grouped-gemm": run.precision in ("bf16", "fp8"),
-        "moe-token-dispatcher-type": "alltoall",
-        "expert-model-parallel-size": run.ep,
-    }
+    if run.shape.is_moe:
+        options["moe-grouped-gemm"] = run.precision in ("bf16", "fp8")
+        options["moe-token-dispatcher-type"] = "alltoall"
+    return options
 
 
 def _parallelism(run: TrainingRun) -> dict[str, Any]:
     options: dict[str, Any] = {"context-parallel-size": run.cp if run.cp > 1 else None}
+    options["expert-model-parallel-size"] = run.ep if run.shape.is_moe else None
     counts = [len(chunk) for chunk in run.chunk_layers]
     if run.is_even:
         interleaved = run.chunks_per_rank > 1

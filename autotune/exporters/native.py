@@ -5,12 +5,13 @@ from typing import Any
 
 from autotune.exporters.adapters import DTYPES, adapter_files, adapter_notes
 from autotune.exporters.base import Export, json_text, present
-from autotune.exporters.builtin import unsupported
+from autotune.exporters.builtin import left_out, unsupported
 from autotune.exporters.launch import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.exporters.run import TrainingRun
 
 FILE = "torch.json"
 LAYOUT_FILE = "layout.json"
+_WORKLOAD = ["-m", "autotune.workloads.train", LAYOUT_FILE]
 
 
 def export(config: Mapping[str, Any]) -> Export:
@@ -48,6 +49,8 @@ def export(config: Mapping[str, Any]) -> Export:
             "n_microbatches": run.accumulation,
             "layers": [list(chunk) for chunk in run.chunk_layers],
         }
+    if settings := run.hyperparameters.config:
+        content["model_config"] = dict(settings)
     notes = [
         f"{FILE} holds the arguments of the torch.distributed calls for your own training loop.",
         not run.zero and run.dp * run.cp > 1 and "Wrap your model in DistributedDataParallel.",
@@ -56,16 +59,23 @@ def export(config: Mapping[str, Any]) -> Export:
     files = {FILE: json_text(content)} | adapter_files(run)
     layout = {key: value for key, value in config.items() if key != "evidence"}
     layout["framework"] = "torch"
-    if unsupported(layout):
-        program, about = [SCRIPT, "--config", FILE], launch_notes(run)
-    else:
+    if settings:
+        layout["hf_config"] = dict(settings)
+    program, about = [SCRIPT, "--config", FILE], launch_notes(run)
+    if not unsupported(layout):
         files[LAYOUT_FILE] = json_text(layout)
-        program = ["-m", "autotune.workloads.train", LAYOUT_FILE]
-        about = (
-            "The line trains a model of this shape in this layout on synthetic tokens, and prints "
-            "each step's time.",
-            *launch_notes(run, None),
-        )
+        if missing := left_out(TrainingRun.of(layout)):
+            about += (
+                f"The model has {missing}, which the built-in workload would not build. To time "
+                f"the layout without that, run `{' '.join(_WORKLOAD)}` in place of your script.",
+            )
+        else:
+            program = _WORKLOAD
+            about = (
+                "The line trains this model from random weights on synthetic tokens, and prints "
+                "each step's time.",
+                *launch_notes(run, None),
+            )
     return Export(
         content=content,
         files=files,

@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.exporters.base import Export, json_text, present, refuse
 from autotune.exporters.launch import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.exporters.run import LEARNING_RATE, TrainingRun
+from autotune.exporters.run import LEARNING_RATE, MAX_GRAD_NORM, TrainingRun
 from autotune.models.shape import Shape
 
 FILE = "patrickstar.json"
@@ -30,6 +30,7 @@ def export(config: Mapping[str, Any]) -> Export:
     content = {
         "optimizer": {"type": "AdamW", "params": adam | {"use_hybrid_adam": True}},
         "fp16": {"enabled": True, **scaling, "hysteresis": 2, "min_loss_scale": 1},
+        "gradient_clipping": MAX_GRAD_NORM,
         "default_chunk_size": _chunk_elements(run.shape),
         "release_after_init": False,
         "use_cpu_embedding": False,

@@ -1,10 +1,12 @@
 """A training config with types, for the targets and for the built-in workload."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
 from typing import Any, Self
 
 from autotune.errors import InvalidInput
+from autotune.exporters.hyperparameters import Hyperparameters, read_hyperparameters
 from autotune.inputs.values import choice, integer
 from autotune.models.shape import SHAPE_KEYS, Shape
 from autotune.training.job import ATTENTIONS, OPTIMIZERS, PRECISIONS
@@ -27,6 +29,7 @@ class TrainingRun:
     shape: Shape
     model: str | None = None
     model_type: str | None = None  # set where the user runs the transformers model itself
+    hf_config: Mapping[str, Any] | None = field(default=None, compare=False)  # as searched
 
     gpus: int
     gpus_per_node: int = 8
@@ -63,6 +66,8 @@ class TrainingRun:
         """Refuses a config that lacks a setting, or was edited until it no longer adds up."""
         known = {f.name: f for f in (*fields(cls), *fields(Shape)) if f.name != "shape"}
         values = {key: config[key] for key in known if config.get(key) is not None}
+        if stored := (config.get("evidence") or {}).get("hf_config"):
+            values["hf_config"] = stored
         needed = [key for key, f in known.items() if f.default is MISSING and key not in values]
         if needed:
             raise InvalidInput(
@@ -95,6 +100,17 @@ class TrainingRun:
                 f"is not the config's global batch, {global_batch}. Search again with the settings "
                 "that you want pinned."
             )
+
+    @cached_property
+    def hyperparameters(self) -> Hyperparameters:
+        """Raises a Refusal where the model's config.json is needed and cannot be read."""
+        return read_hyperparameters(
+            self.shape,
+            self.seq_len,
+            model=self.model,
+            model_type=self.model_type,
+            hf_config=self.hf_config,
+        )
 
     @property
     def global_batch(self) -> int:

@@ -52,8 +52,8 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     except Refusal as refusal:
         others = [name for name in defaults if name != target and not refusal_of(config, name)]
         change = f"--framework {_FRAMEWORKS.get(target, (target,))[0]}" if ported else "without it"
-        again = f"search again {'with ' * ported}{change}"
-        advice = f"Export it to {others[0]}, or {again}" if others else again.capitalize()
+        again = refusal.remedy or f"search again {'with ' * ported}{change}"
+        advice = f"Export it to {others[0]}, or {again}" if others else again[0].upper() + again[1:]
         raise InvalidInput(
             f"Cannot export this layout to {target}: {refusal.reason}. {advice}."
         ) from None

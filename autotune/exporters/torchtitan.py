@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from autotune.exporters.adapters import DTYPES
 from autotune.exporters.base import HERE, Export, present, refuse
+from autotune.exporters.hyperparameters import UNPORTED
 from autotune.exporters.launch import launch_notes, thread_variables, torchrun
 from autotune.exporters.native import pipeline_schedule
 from autotune.exporters.run import TrainingRun
 from autotune.exporters.transformers import check_fsdp
 from autotune.inputs.files import package_data
+from autotune.models.resolve import resolve_model
 from autotune.models.shape import Shape
 
 MODULE = "torchtitan_recipe"
@@ -20,6 +24,12 @@ REMAT = {
     "selective": "DefaultActivationRematConfig",
     "full": "FullActivationRematConfig",
 }
+# The features of a model that the recipe sets, in the layers of each of torchtitan's packages.
+_FEATURES = {
+    "llama3": ("epsilon", "rotary_base", "llama3_scaling", "unrotated_layers", "window"),
+    "qwen3": ("epsilon", "rotary_base", "qk_norm", "raw_scores", "aux_loss", "window"),
+}
+_LONGEST = {"llama3": 131_072, "qwen3": 40_960}  # tokens that build_model_config accepts
 
 
 def export(config: Mapping[str, Any]) -> Export:
@@ -57,6 +67,21 @@ def _check(run: TrainingRun) -> None:
             "torchtitan's models cannot tie their embeddings across a pipeline",
         ),
     )
+    if can_build(shape):
+        _check_model(run)
+
+
+def _check_model(run: TrainingRun) -> None:
+    package, model = _package(run.shape), run.hyperparameters
+    model.check_buildable("torchtitan", _FEATURES[package])
+    refuse(
+        (
+            run.seq_len > _LONGEST[package],
+            f"torchtitan's {package} takes at most {_LONGEST[package]} tokens",
+        ),
+        remedy=UNPORTED,
+    )
+    refuse((model.window and run.cp > 1, "the recipe has no sliding window under cp"))
 
 
 def _parallelism(run: TrainingRun) -> dict[str, Any]:
@@ -94,16 +119,30 @@ def _training(run: TrainingRun) -> dict[str, Any]:
     }
 
 
-def _shipped(shape: Shape) -> dict[str, Any] | None:
-    sizes = [shape.layers, shape.hidden, shape.heads, shape.ffn_hidden, shape.vocab, shape.experts]
+@cache
+def _shipped_models() -> dict[Shape, dict[str, Any]]:
     models = package_data("exporters", "torchtitan_models.yaml")
-    return next((m for m in models if m["sizes"] == sizes and shape.gated), None)
+    return {resolve_model({"model": model["preset"]}).shape: model for model in models}
+
+
+def _shipped(shape: Shape) -> dict[str, Any] | None:
+    return _shipped_models().get(replace(shape, sliding_window=0))
+
+
+def _package(shape: Shape) -> str:
+    shipped = _shipped(shape)
+    return shipped["package"] if shipped else "llama3"
 
 
 def can_build(shape: Shape) -> bool:
     """Whether torchtitan ships the model, or its Llama layers can be given the model's sizes."""
     extras = shape.is_moe or shape.qk_norm or shape.bias != "none" or shape.learned_positions
     return bool(_shipped(shape)) or (shape.gated and not extras and shape.q_width == shape.hidden)
+
+
+def _uses_varlen(run: TrainingRun) -> bool:
+    """Otherwise FlexAttention. varlen is FlashAttention, which would round fp32 down to bf16."""
+    return run.cp == 1 and run.attention == "flash" and run.precision != "fp32"
 
 
 def _recipe(run: TrainingRun, content: dict[str, Any]) -> str:
@@ -119,7 +158,9 @@ def _recipe(run: TrainingRun, content: dict[str, Any]) -> str:
         shape=run.shape,
         shipped=shipped,
         resized=not shipped and can_build(run.shape),
+        model=run.hyperparameters if can_build(run.shape) else None,
         cp=run.cp,
+        varlen=_uses_varlen(run),
         literal=lambda value: json.dumps(value) if isinstance(value, str | list) else repr(value),
     )
 
@@ -134,6 +175,11 @@ def _notes(run: TrainingRun) -> tuple[str, ...]:
             run.pp > 1
             and run.shape.tied_embeddings
             and "torchtitan does not tie embeddings across a pipeline: your model must untie them.",
-            run.attention == "eager" and "torchtitan has no eager attention, and uses its own.",
+            run.attention == "eager"
+            and "torchtitan has no eager attention: this is FlexAttention.",
+            _uses_varlen(run)
+            and "Its varlen attention needs FlashAttention 3 on Hopper (flash_attn_interface) and "
+            "FlashAttention 4 on Blackwell (flash_attn.cute), which torchtitan does not install. "
+            "Without it the recipe warns, and uses FlexAttention.",
         ]
     )

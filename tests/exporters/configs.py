@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 from autotune.training.job import job_config, resolve_job
@@ -22,3 +23,13 @@ def hub_model(model_type="llama", **sizes):
 def write_files(export):
     for name, text in export.files.items():
         Path(name).write_text(text)
+
+
+def options_of(words):
+    """Flags by their argparse names, with numbers as numbers."""
+    options = {}
+    for word, following in zip(words, [*words[1:], "--"], strict=True):
+        if word.startswith("--"):
+            value = json.loads(following) if re.fullmatch(r"\d[\d.e-]*", following) else following
+            options[word[2:].replace("-", "_")] = following.startswith("--") or value
+    return options

@@ -5,10 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import autotune
 from autotune.exporters.targets import export_for
 from autotune.training.job import job_config, resolve_job
 from autotune.training.space import layouts, load_space
-from tests.exporters.configs import config_of
+from tests.exporters.configs import config_of, options_of
 
 megatron = pytest.importorskip("megatron.core.transformer.transformer_config")
 
@@ -18,6 +19,7 @@ RENAMED = {
     "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
     "decoder_last_pipeline_num_layers": "num_layers_in_last_pipeline_stage",
     "fp8_format": "fp8",
+    "norm_epsilon": "layernorm_epsilon",
     "swiglu": "gated_linear_unit",
 }
 # Flags of the training script, which the model's config does not hold.
@@ -26,16 +28,8 @@ OF_THE_SCRIPT = {
     *["untie_embeddings_and_output_weights", "group_query_attention", "position_embedding_type"],
     *["use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"],
     *["optimizer_cpu_offload", "use_precision_aware_optimizer"],
+    *["rotary_base", "no_create_attention_mask_in_dataloader"],
 }
-
-
-def options_of(words):
-    options = {}
-    for word, following in zip(words, [*words[1:], "--"], strict=True):
-        if word.startswith("--"):
-            value = int(following) if following.isdigit() else following
-            options[word[2:].replace("-", "_")] = following.startswith("--") or value
-    return options
 
 
 def core_config(words):
@@ -114,3 +108,33 @@ def test_megatron_deepspeed_flags_agree_with_their_json():
     assert settings["gradient_accumulation_steps"] == 16
     assert options["deepspeed_config"] in export.files
     assert "tensor_parallel" not in settings
+
+
+def test_tp_above_the_kv_heads_keeps_the_models_own_kv_heads():
+    config = config_of(model="qwen3-32b", gpus=16, framework="megatron", tp=16)
+
+    core = core_config(autotune.export(config))
+
+    assert (core.num_query_groups, core.tensor_model_parallel_size) == (8, 16)
+    with pytest.raises(autotune.InvalidInput, match="8 KV heads do not split across tp 16"):
+        autotune.export(config, "megatron-deepspeed")
+
+
+def test_megatron_builds_no_attention_mask_in_its_data_loader():
+    config = config_of(model="llama-3.1-8b", gpus=8, framework="megatron", seq_len=131072)
+
+    assert "--no-create-attention-mask-in-dataloader" in autotune.export(config)
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"model": "mixtral-8x7b"}, "experts do not start"),
+        ({"model": "gpt-4b", "precision": "fp32"}, "flash attention needs fp16 or bf16"),
+    ],
+)
+def test_megatron_deepspeed_refuses_what_it_cannot_start(values, reason):
+    config = config_of(**values, gpus=8, framework="megatron")
+
+    with pytest.raises(autotune.InvalidInput, match=reason):
+        autotune.export(config, "megatron-deepspeed")

@@ -3,6 +3,9 @@
 import sys
 from types import SimpleNamespace
 
+import pytest
+
+import autotune
 from autotune.exporters.targets import export_for
 from autotune.models.shape import Shape
 from tests.exporters.configs import config_of
@@ -78,3 +81,39 @@ def test_patrickstar_chunk_holds_the_largest_module():
     chunk = export_for(config).content["default_chunk_size"]
 
     assert 1 <= chunk / Shape.of(config).embedding_parameters < 2
+
+
+def test_patrickstar_clips_gradients_as_the_other_targets_do():
+    config = gpt("patrickstar", zero=3, offload="full", micro_batch=16)
+
+    assert autotune.export(config)["gradient_clipping"] == 1
+
+
+def test_colossalai_orders_its_ranks_as_they_were_planned():
+    assert autotune.export(gpt("colossalai", pp=2))["arguments"]["dp_outside"] is False
+
+
+def test_gemini_names_its_own_adam_even_without_offload():
+    assert any("HybridAdam" in note for note in export_for(gpt("colossalai", zero=3)).notes)
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"model": "gpt-4b", "zero": 1, "precision": "fp32"}, "ZeRO trains in 16 bits only"),
+        ({"model": "qwen3-30b-a3b", "tp": 8}, "4 KV heads do not split across tp 8"),
+        ({"model": "mistral-7b", "seq_len": 8192}, "would drop the model's sliding window"),
+        ({"model": "mistral-7b", "tp": 2, "sequence_parallel": True}, "ignores sequence parallel"),
+    ],
+)
+def test_colossalai_refuses_what_it_would_reject_or_ignore(values, reason):
+    config = config_of(**values, gpus=8, framework="megatron")
+
+    with pytest.raises(autotune.InvalidInput, match=reason):
+        autotune.export(config, "colossalai")
+
+
+def test_torchtitan_names_the_flash_attention_that_it_needs():
+    export = export_for(config_of(model="llama-3-8b", gpus=8, framework="torch", zero=3))
+
+    assert any("FlashAttention 3 on Hopper" in note for note in export.notes)

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -30,6 +31,8 @@ JOBS = {
     "qlora": {"model": "config.json", "gpus": 2, "lora_rank": 8, "weight_bits": 4},
     "adafactor": {"model": "llama-2-7b", "gpus": 2, "optimizer": "adafactor"},
 }
+# What these two refuse in a model's config.json, which a search does not read.
+OF_THE_MODEL = "llama3 rotary scaling, which Megatron-DeepSpeed|in a pipeline for mixtral"
 
 
 def proposed(values, **pins):
@@ -48,6 +51,10 @@ def proposed(values, **pins):
 @pytest.mark.parametrize("name", JOBS)
 def test_every_layout_that_a_search_can_propose_has_a_default_export(name):
     for config in proposed(JOBS[name], framework=list(frameworks())):
+        own = config["framework"]
+        if own in ("megatron-deepspeed", "colossalai") and (refusal := refusal_of(config, own)):
+            assert re.search(OF_THE_MODEL, refusal)
+            continue
         export = export_for(config)
 
         assert json.loads(json.dumps(export.content)) == export.content
