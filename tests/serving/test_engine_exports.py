@@ -9,6 +9,7 @@ import yaml
 import autotune
 from autotune.exporters.base import launch_line
 from autotune.exporters.targets import export_for
+from tests.exporters.configs import hub_model
 
 JOB = {"model": "llama-2-7b", "gpu": "a100-80gb", "input_tokens": 26, "output_tokens": 1000}
 
@@ -109,3 +110,41 @@ def test_llama_server_knows_every_flag_and_variable(require):
     assert shown.returncode == 0, shown.stderr
     for line in export.files["llamacpp.env"].splitlines():
         assert f"(env: {line.partition('=')[0]})" in shown.stdout
+
+
+@pytest.mark.parametrize("batch", [8, 48, 200])
+def test_trtllm_runs_every_batch_as_a_padded_cuda_graph(batch):
+    export = export_for(config_of(max_batch=batch), "trtllm")
+
+    assert export.content["cuda_graph_config"] == {"max_batch_size": batch, "enable_padding": True}
+    assert export.argv[-2:] == ["--extra_llm_api_options", "trtllm.yaml"]
+
+
+def test_trtllm_keeps_the_precision_that_was_planned():
+    assert autotune.export(config_of(max_batch=8, precision="fp16"), "trtllm")["dtype"] == "float16"
+
+
+def test_trtllm_refuses_an_amd_gpu():
+    with pytest.raises(autotune.InvalidInput, match="NVIDIA GPUs only"):
+        autotune.export(config_of(gpu="mi300x", max_batch=8), "trtllm")
+
+
+@pytest.mark.parametrize(
+    ("values", "served"),
+    [
+        ({"model": "cfg"}, "cfg"),
+        ({"model": "cfg/config.json"}, "cfg"),
+        ({"model": "cfg/x.json"}, "MODEL"),
+        ({"model": "cfg", "layers": 2}, "MODEL"),
+        ({"model": "llama-2-7b", "layers": 2}, "MODEL"),
+    ],
+)
+def test_launch_line_serves_only_a_checkpoint_of_the_planned_model(values, served):
+    text = Path(hub_model()).read_text()
+    Path("cfg").mkdir()
+    for name in ("config.json", "x.json"):
+        Path("cfg", name).write_text(text)
+
+    config = autotune.inference(**JOB | values | {"gpus": 1, "output_tokens": 32, "max_batch": 4})
+
+    assert config["evidence"]["launch"][0].split()[:3] == ["vllm", "serve", served]

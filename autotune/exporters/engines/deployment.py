@@ -1,12 +1,15 @@
 """What every engine's exporter needs to know of a serving config."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from autotune.exporters.base import Export, present, refuse
 from autotune.hardware.catalogue import find_gpu
-from autotune.models.resolve import hub_name
+from autotune.models.resolve import hub_name, presets, resolve_model
+from autotune.models.shape import Shape
 from autotune.serving.constants import load_constants
 from autotune.serving.engines import find_engine
 from autotune.serving.job import QUANTISED, Job, needs_other_checkpoint, resolve_job
@@ -27,6 +30,7 @@ class Deployment:
     layout: Layout
     model: str
     checkpoint_precision: str | None
+    profile: str | None  # of `calibrate`, if the search had one and it is still there
     planned_for: str  # the title of the engine that the config was searched for
 
     @classmethod
@@ -37,11 +41,13 @@ class Deployment:
         layout = layout_from(config, job)
         fault = violation(job, layout.tp, layout.pp)
         refuse((fault, str(fault)))
+        profile = config.get("profile")
         return cls(
             job=job,
             layout=layout,
-            model=GGUF if engine == "llamacpp" else hub_name(config.get("model")) or NO_MODEL,
+            model=GGUF if engine == "llamacpp" else _checkpoint(config, job.shape) or NO_MODEL,
             checkpoint_precision=config.get("checkpoint_precision"),
+            profile=profile if profile and os.path.isfile(profile) else None,
             planned_for=find_engine(config.get("engine", engine)).title,
         )
 
@@ -67,7 +73,7 @@ class Deployment:
     @property
     def memory(self) -> Memory:
         """Within `memory_limit`, where there is one."""
-        runtime_gib = rates_for(self.job, load_constants()).runtime_gib
+        runtime_gib = rates_for(self.job, load_constants(self.profile)).runtime_gib
         layout = self.layout
         return replica_memory(self.job, layout.tp, layout.pp, layout.max_batch, runtime_gib)
 
@@ -117,6 +123,20 @@ def each_server(export: Export, config: Mapping[str, Any]) -> list[Export]:
         )
         for replica in range(deployment.replicas_on_a_node)
     ]
+
+
+def _checkpoint(config: Mapping[str, Any], shape: Shape) -> str | None:
+    """The name or folder from which an engine would load the model that was planned."""
+    name = config.get("model")
+    if name is None:
+        return None
+    if name in presets():
+        return hub_name(name) if resolve_model({"model": name}).shape == shape else None
+    # A model that shape keys have changed has no model_type, and no checkpoint.
+    changed = "layers" in config and not config.get("model_type")
+    # Given a folder, an engine reads its config.json and no other file.
+    other_file = name.lower().endswith(".json") and Path(name).name != "config.json"
+    return None if changed or other_file else os.path.expanduser(hub_name(name) or name)
 
 
 def _own_gpus(replica: int, layout: Layout) -> dict[str, str]:

@@ -5,17 +5,17 @@ from typing import Any
 
 import yaml
 
-from autotune.exporters.base import Export, flags, present
-from autotune.exporters.engines.deployment import Deployment
+from autotune.exporters.base import Export, flags, present, refuse
+from autotune.exporters.engines.deployment import DTYPES, Deployment
 from autotune.serving.memory import KV_SHARE_OF_FREE, STEP_TOKENS
 
 FILE = "trtllm.yaml"
-_LARGEST_DEFAULT_GRAPH = 128  # a larger batch runs without a CUDA graph unless one is asked for
 
 
 def export(config: Mapping[str, Any]) -> Export:
     plan = Deployment.of(config, "trtllm")
     job, layout = plan.job, plan.layout
+    refuse((job.on_cpu, "it needs NVIDIA GPUs"), remedy="search again with --engine llamacpp")
     # The engine admits pp times this many sequences.
     micro_batch = -(-layout.max_batch // layout.pp)
     # The KV cache's share of what is free once the weights are loaded.
@@ -37,21 +37,16 @@ def export(config: Mapping[str, Any]) -> Export:
         **{key: content[key] for key in ("max_batch_size", "max_num_tokens", "max_seq_len")},
         "kv_cache_free_gpu_memory_fraction": fraction,
     }
-    only_in_the_file: dict[str, Any] = {}
+    # The rest has no flags. Unpadded, only batches of 1 to 32, 64 and 128 run as CUDA graphs.
+    content["cuda_graph_config"] = {"max_batch_size": micro_batch, "enable_padding": True}
+    if job.precision in DTYPES:  # or the checkpoint's own type is used
+        content["dtype"] = DTYPES[job.precision]
     if job.kv_precision == "fp8":
-        only_in_the_file["kv_cache_config"] = content["kv_cache_config"] | {"dtype": "fp8"}
+        content["kv_cache_config"]["dtype"] = "fp8"
     if job.input_tokens + micro_batch > STEP_TOKENS:
-        only_in_the_file["enable_chunked_prefill"] = True
-    if micro_batch > _LARGEST_DEFAULT_GRAPH:
-        only_in_the_file["cuda_graph_config"] = {
-            "max_batch_size": micro_batch,
-            "enable_padding": True,
-        }
-    content |= only_in_the_file
+        content["enable_chunked_prefill"] = True
 
-    argv = ["trtllm-serve", plan.model, *flags(on_the_line)]
-    if only_in_the_file:
-        argv += ["--extra_llm_api_options", FILE]
+    argv = ["trtllm-serve", plan.model, *flags(on_the_line), "--extra_llm_api_options", FILE]
     across_nodes = (
         f"Start it as {layout.replica_gpus} MPI ranks on {plan.replica_nodes} nodes, with srun or "
         "mpirun in front."
