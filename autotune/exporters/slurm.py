@@ -1,5 +1,6 @@
 """The batch script for the real run, around the launch line of the config's own target."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -15,6 +16,10 @@ from autotune.inputs.shell import Variable
 
 FILE = "job.sbatch"
 _LOADER_CPUS = 4  # for each GPU, on a node that is shared: data loading needs some too
+# RAM for each rank's Python, libraries, CUDA context and data loaders, by device.
+_PROCESS_GIB = {"cuda": 16.0, "cpu": 1.5}
+_MEMORY_MARGIN = 1.25
+_USABLE_MEMORY = 0.9  # of a node's RAM: Slurm keeps some back for the system
 _GPU_FLAGS = ("--gres", "--gpus", "-G")
 # Slurm runs a copy of the script, so $0 does not lead back to its folder.
 _FIND_FILES = """\
@@ -32,6 +37,7 @@ _DONE_FOR_THE_USER = re.compile(r"Run (the line|it) on|Start it as|That starts o
 class _Job:
     nodes: int
     ranks_per_node: int
+    model_gib: float  # the RAM that the model takes on a node, at its peak
     lines: list[str]
     tasks_per_node: int = 1
     copies: int = 1
@@ -63,9 +69,16 @@ def export(config: Mapping[str, Any]) -> Export:
 def _training(config: Mapping[str, Any], inner: Export) -> _Job:
     run = TrainingRun.of(config)
     lines = [f"export {setting}" for setting in _settings(inner)]
+    evidence = config.get("evidence") or {}
+    predicted = evidence.get("predicted") or evidence.get("figures") or config
+    ranks = ranks_per_node(run)
+    # Each rank reads its weights into RAM, in fp32 at worst. ZeRO-3 reads them once on a node.
+    copies = (1 if run.zero == 3 else ranks) / (run.tp * run.pp)
+    loading_gib = 4 * run.shape.parameters * copies / 2**30
     return _Job(
         nodes=run.nodes,
-        ranks_per_node=ranks_per_node(run),
+        ranks_per_node=ranks,
+        model_gib=max(loading_gib, predicted.get("host_memory_gib") or 0),
         lines=[*lines, f"{_SRUN} {_words(inner)}"],
     )
 
@@ -75,6 +88,10 @@ def _serving(config: Mapping[str, Any], inner: Export) -> _Job:
     gpus, nodes = plan.layout.replica_gpus, plan.replica_nodes
     per_node = -(-gpus // nodes) * plan.replicas_on_a_node
     line = " ".join([*_settings(inner), _words(inner)])
+    memory = plan.memory
+    # Weights on their way to a GPU pass through RAM. CPU ranks also keep their KV cache there.
+    cached = plan.layout.max_batch * memory.sequence_gib
+    rank_gib = memory.fixed_gib + cached if plan.job.on_cpu else memory.weights_gib
     tasks_per_node = 1
     if nodes == 1:
         servers = [
@@ -92,6 +109,7 @@ def _serving(config: Mapping[str, Any], inner: Export) -> _Job:
     return _Job(
         nodes=nodes,
         ranks_per_node=per_node,
+        model_gib=per_node * rank_gib,
         lines=lines,
         tasks_per_node=tasks_per_node,
         copies=-(-plan.layout.replicas // plan.replicas_on_a_node),
@@ -106,11 +124,24 @@ def _requests(config: Mapping[str, Any], job: _Job, site_flags: list[str]) -> li
     if on_gpus and not any(flag.startswith(_GPU_FLAGS) for flag in site_flags):
         flags.append(f"--gpus-per-node={job.ranks_per_node}")
     if on_gpus and job.ranks_per_node >= config.get("gpus_per_node", 8):
-        flags += ["--exclusive", "--mem=0"]  # all of the node's cores and memory
+        flags.append("--exclusive")
+        memory = "0"  # all of the node's
     else:
         per_rank = max(config.get("threads") or 1, _LOADER_CPUS if on_gpus else 1)
         flags.append(f"--cpus-per-task={per_rank * job.ranks_per_node // job.tasks_per_node}")
+        memory = f"{_memory_mib(config, job)}M"
+    # Slurm takes only one of --mem, --mem-per-cpu and --mem-per-gpu.
+    if not any(re.match(r"'?--mem(-per-[cg]pu)?\b(?!-)", flag) for flag in site_flags):
+        flags.append(f"--mem={memory}")
     return flags + ([f"--array=1-{job.copies}"] if job.copies > 1 else [])
+
+
+def _memory_mib(config: Mapping[str, Any], job: _Job) -> int:
+    """Unasked, a job on a shared node gets the site's default, often a gigabyte or two a core."""
+    processes_gib = job.ranks_per_node * _PROCESS_GIB[config.get("device", "cuda")]
+    wanted_gib = _MEMORY_MARGIN * job.model_gib + processes_gib
+    node_gib = config.get("node_memory_gib") or math.inf
+    return math.ceil(1024 * min(wanted_gib, _USABLE_MEMORY * node_gib))
 
 
 def _site_flags(config: Mapping[str, Any]) -> list[str]:
