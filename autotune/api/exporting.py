@@ -9,7 +9,7 @@ from autotune.api.best import answer_of
 from autotune.errors import InvalidInput
 from autotune.exporters.base import launch_line
 from autotune.exporters.targets import export_for
-from autotune.inputs.files import AnyPath, read_bytes, write_text
+from autotune.inputs.files import AnyPath, check_output, read_bytes, write_text
 from autotune.tuning import studies
 
 
@@ -33,8 +33,11 @@ def export_study(
     export = export_for(config, target)
     folder = Path(output).expanduser() if output else _shortest(place.folder)
     files = {folder / name: text for name, text in export.files.items()} if write else {}
-    for path, text in files.items() if output else ():
-        if os.path.exists(path) and read_bytes(path) != text.encode():
+    model = config.get("model")
+    inputs = [place.storage.address, model, config.get("gpu"), config.get("profile")]
+    for path, text in files.items():
+        check_output(path, [*inputs, model and Path(model, "config.json")])
+        if output and os.path.exists(path) and read_bytes(path) != text.encode():
             raise InvalidInput(
                 f"{path} is already there, and differs. Move it, or change --output."
             )
