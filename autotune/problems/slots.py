@@ -16,7 +16,8 @@ def slots_for(launcher: Launcher, jobs: int, resources: Resources) -> list[Slot]
     if launcher.remote or resources.nodes > 1:
         return launcher.slots(jobs, resources)
     devices = nvml.visible_devices() if resources.device == "cuda" else []
-    gpus = [device.uuid for device in devices if device.idle]
+    # SGLang puts these into a file name, which UUIDs make too long. A MIG instance has no index.
+    gpus = [d.uuid if d.uuid.startswith("MIG-") else str(d.index) for d in devices if d.idle]
     machine = topology.detect()
     cores = [core.cpus for core in machine.performance_cores][: machine.usable]
     return launcher.slots(jobs, resources, gpus if len(gpus) >= resources.ranks else (), cores)

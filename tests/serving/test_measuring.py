@@ -8,6 +8,7 @@ import pytest
 
 import autotune
 from autotune.problems.serving.benchmarks import PRINTED, read_printed
+from tests.hardware import fake_nvml
 
 RATE = "output_tokens_per_second"
 REPORT = {
@@ -187,6 +188,57 @@ def test_an_engines_own_oom_message_is_recognised(engines, monkeypatch, engine, 
 
     with pytest.raises(autotune.NothingFits, match=r"\(oom\)"):
         autotune.inference(**FAKED | {"tp": 2}, engine=engine, trials=1)
+
+
+WORKER = "(Worker_TP4 pid=446) ERROR 04-22 00:27:44 [multiproc_executor.py:857] "
+VLLM_LOG = f"""{WORKER}Traceback (most recent call last):
+{WORKER}  File "worker.py", line 1, in load
+{WORKER}    retry_on("CUDA out of memory")
+{WORKER}CAUSE
+(APIServer pid=1) Traceback (most recent call last):
+(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.
+"""
+NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error: unhandled system error\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [
+        ("RuntimeError: CUDA driver error: out of memory", r"\(oom\): RuntimeError"),
+        ("RuntimeError: Triton Error [CUDA]: out of memory", r"\(oom\)"),
+        ("RuntimeError: Triton Error [HIP]:  Code: 2, Messsage: out of memory", r"\(oom\)"),
+        (
+            "ValueError: The model's max seq len (29000) is larger than the maximum number of "
+            "tokens that can be stored in KV cache (16384).",
+            r"\(oom\)",
+        ),
+        ("KeyError: 'qkv_proj'", r"\(failed\): KeyError: 'qkv_proj'"),
+        *(
+            (
+                f"{NCCL_ERROR}Call to {call} failed with error Cannot allocate memory",
+                r"\(failed\): the limit on locked memory",
+            )
+            for call in ("ibv_reg_mr", "ibv_reg_mr_iova2", "ibv_create_cq")
+        ),
+    ],
+)
+def test_the_root_cause_is_found_behind_vllms_prefixes(engines, monkeypatch, cause, expected):
+    monkeypatch.setenv("FAKE_FAULT", VLLM_LOG.replace("CAUSE", cause))
+
+    with pytest.raises(autotune.NothingFits, match=expected):
+        autotune.inference(**FAKED | {"tp": 2}, engine="vllm", trials=1)
+
+
+def test_a_command_gets_its_gpus_as_indices_in_the_order_of_the_bus(monkeypatch):
+    fake_nvml.install(monkeypatch, "NVIDIA A100-SXM4-40GB", 4, 40)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-33aa,GPU-11aa")
+    program = 'echo "$CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES" >seen; echo "$0: 1"'
+
+    autotune.inference(
+        **REPORT | {"gpus": 2}, tp=2, pp=1, command=["sh", "-c", program, RATE], trials=1
+    )
+
+    assert Path("seen").read_text() == "PCI_BUS_ID 3,1\n"
 
 
 def test_a_gpu_in_use_is_retried_and_not_taken_for_an_oom(engines, monkeypatch):

@@ -148,6 +148,8 @@ def _trtllm(plan: Deployment, export: Export, folder: Path) -> tuple[None, list[
         "report_json": folder / RESULT_FILE,
     }
     bench = ["trtllm-bench", "--model", plan.model]
+    if Path(plan.model).is_dir():
+        bench += ["--model_path", plan.model]
     prepare = [*bench, "prepare-dataset", "--output", dataset, "token-norm-dist", *flags(lengths)]
     return None, [prepare, [*bench, "throughput", *flags(options)]]
 
