@@ -1,5 +1,6 @@
 """The config that a training search answers with, and the evidence for it."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -99,7 +100,7 @@ def measured_answer(
 
 
 def _common_evidence(plan: Plan, winner: Option, figures: Mapping[str, Any]) -> dict[str, Any]:
-    job = winner.job
+    job, hf = winner.job, winner.job.model.hf_config
     return {
         "assumptions": [
             *job.model.notes,
@@ -115,6 +116,8 @@ def _common_evidence(plan: Plan, winner: Option, figures: Mapping[str, Any]) -> 
             "invalid_reasons": dict(plan.invalid.most_common(_REASONS_KEPT)),
         },
         "comparison": comparison(plan),
+        # For the exports, should the file move. A study holds strict JSON, which has no Infinity.
+        **({"hf_config": json.loads(json.dumps(dict(hf)), parse_constant=str)} if hf else {}),
     }
 
 
