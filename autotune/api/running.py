@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import NothingFits
+from autotune.errors import InvalidInput, NothingFits
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import choice, given, integer, number
 from autotune.trials.outcome import Status
@@ -84,7 +85,10 @@ def run_options(values: Mapping[str, Any]) -> RunOptions:
             options[key] = number(f"{key} (seconds)", options[key], high=1e7)
     for key in ("study", "partition", "account", "time_limit"):
         if key in options:
-            options[key] = str(options[key])
+            value = options[key]
+            if isinstance(value, bool) or not isinstance(value, str | int | PathLike):
+                raise InvalidInput(f"{key} must be text, not a {type(value).__name__}.")
+            options[key] = str(value)
     if "launcher" in options:
         options["launcher"] = choice("launcher", options["launcher"], ("local", "slurm"))
     return RunOptions(**options)

@@ -133,6 +133,12 @@ def test_search_whose_first_trials_fail_alike_stops_and_shows_the_error(cli):
     assert "No module named 'no_such_module'" in result.stderr
 
 
+@pytest.mark.parametrize("name", [False, 1.5, ["s"]])
+def test_a_study_name_that_is_not_text_is_refused(name):
+    with pytest.raises(autotune.InvalidInput, match="study must be text"):
+        autotune.search(model="stories260K", gpus=1, device="cpu", study=name)
+
+
 def test_resuming_on_other_hardware_is_refused_with_the_difference(cli):
     cli(*JOB, "--trials", 1, *TRAINER)
 
