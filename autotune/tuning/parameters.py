@@ -28,7 +28,8 @@ def _distribution(values: Sequence[Any]) -> BaseDistribution:
         wide = 0 < _LINEAR_UP_TO * min(values) < max(values)
         return IntDistribution(min(values), max(values), log=wide)
     if kinds <= {int, float}:
-        return FloatDistribution(min(values), max(values))
+        low, middle, high = min(values), sorted(values)[len(values) // 2], max(values)
+        return FloatDistribution(low, high, log=low > 0 and middle < high / 4)
     return CategoricalDistribution(list(dict.fromkeys(map(_scalar, values))))
 
 
@@ -64,4 +65,6 @@ def _holds(distribution: BaseDistribution, value: Any) -> bool:
     if isinstance(distribution, CategoricalDistribution):
         return value in distribution.choices
     assert isinstance(distribution, IntDistribution | FloatDistribution)
+    if type(value) is int and abs(value) > 2**53:  # Optuna holds every number as a float
+        return False
     return type(value) in (int, float) and distribution.low <= value <= distribution.high

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from autotune.trials.context import Slot, TrialContext
@@ -66,6 +67,10 @@ class Run:
     settings: Settings
     purpose: str = ""  # as its proposal gave it
     outcome: Outcome | None = None  # None while another worker is running it
+
+    @cached_property
+    def key(self) -> str:
+        return settings_key(self.settings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,11 +15,9 @@ from autotune.tuning.problem import Proposal, Run, Stop
 class Sampler(BaseSampler):
     """Chooses all the settings of a trial together, since most combinations are not valid.
 
-    The loop calls `propose` under the study's lock and then asks Optuna for a trial, whose
-    parameters Optuna draws from `chosen`.
+    The loop calls `propose` under the study's lock, and starts a trial with those parameters.
     """
 
-    chosen: dict[str, Any]
     # The search stops once this many different settings have failed alike and none has run.
     alike_failures_to_stop = 3
 
@@ -48,4 +46,4 @@ class Sampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        return self.chosen[param_name]
+        raise NotImplementedError("A trial starts with all of its parameters.")

@@ -6,6 +6,8 @@ squares then takes a slow spell out of every run that fell in it. For interleave
 nearly twice as many of them, and the errors stay honest where a t-test's do not.
 """
 
+import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -34,6 +36,16 @@ class Estimates:
         variances = np.diag(self.covariance)
         squares = variances + variances[index] - 2 * self.covariance[index]
         return np.sqrt(np.maximum(squares, LEAST_NOISE**2))
+
+
+def finite(value: float) -> float:
+    return min(max(value, -sys.float_info.max), sys.float_info.max)
+
+
+def median(values: Sequence[float]) -> float:
+    """Unlike that of `statistics`, it does not overflow."""
+    low, high = statistics.median_low(values), statistics.median_high(values)
+    return low if low == high else low / 2 + high / 2
 
 
 def estimate(which: Integers, times: Integers, scores: Floats) -> Estimates:

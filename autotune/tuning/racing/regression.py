@@ -1,11 +1,12 @@
 """Whether fresh runs of one setting are really worse than its stored ones."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
+
+from autotune.tuning.racing.estimates import finite, median
 
 # Runs made one after another share their noise, so each counts for less: (1 + r) / (1 - r) at the
 # lag-1 correlation of 0.55 that an idle machine shows. No interleaving can help across two days.
@@ -35,20 +36,21 @@ class Change:
 
 def change(stored: Sequence[float], fresh: Sequence[float], sign: int) -> Change:
     """`sign` is 1 where more is better, and else -1."""
-    before, now = statistics.median(stored), statistics.median(fresh)
+    before, now = median(stored), median(fresh)
     unit = abs(before) or abs(now) or 1.0
     freedom = len(stored) + len(fresh) - 2
     margin = None
     if freedom:
-        squares = sum(_squares(values) for values in (stored, fresh))
+        squares = sum(_squares([finite(v / unit) for v in values]) for values in (stored, fresh))
         runs = 1 / len(stored) + min(CONSECUTIVE_RUNS_AS_ONE / len(fresh), 1)
-        margin = float(stdtrit(freedom, CONFIDENCE)) * math.sqrt(squares / freedom * runs) / unit
-    return Change(stored=before, fresh=now, loss=sign * (before - now) / unit, margin=margin)
+        margin = finite(float(stdtrit(freedom, CONFIDENCE)) * math.sqrt(squares / freedom * runs))
+    loss = finite(sign * (before / unit - now / unit))
+    return Change(stored=before, fresh=now, loss=loss, margin=margin)
 
 
 def _squares(values: Sequence[float]) -> float:
     """The sum of squared deviations, with a stall counted as no more than a wide one."""
-    middle = statistics.median(values)
+    middle = median(values)
     distances = [abs(value - middle) for value in values]
-    limit = 4.5 * statistics.median(distances) if len(values) > 3 else math.inf
-    return sum(min(distance, limit) ** 2 for distance in distances)
+    limit = 4.5 * median(distances) if len(values) > 3 else math.inf
+    return sum(min(distance, limit, 1e100) ** 2 for distance in distances)

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from autotune.tuning.problem import Run, Settings
 from autotune.tuning.racing.contest import Contest, final_contest, group_contests
+from autotune.tuning.racing.estimates import finite, median
 from autotune.tuning.racing.race import Race
 from autotune.tuning.racing.sampler import before_confirming
 from autotune.tuning.racing.standings import Entrant, Standings, entrants_of
@@ -109,7 +110,7 @@ def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
         settings=entrant.settings,
         verdict=Verdict.BEST if entrant is winner else slower,
         runs=len(entrant.values),
-        median=statistics.median(entrant.values),
+        median=median(entrant.values),
         low=low,
         high=high,
         equal=entrant in contest.equal,
@@ -137,7 +138,7 @@ def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
             settings=settings,
             verdict=Verdict.BASELINE if entrant.raced else Verdict.SAMPLED,
             runs=runs,
-            median=statistics.median(entrant.values),
+            median=median(entrant.values),
             low=low,
             high=high,
         )
@@ -154,13 +155,13 @@ def _deviation(standings: Standings, scores: Sequence[float]) -> float:
 def _interval(standings: Standings, entrant: Entrant) -> tuple[float | None, float | None]:
     if not standings.estimates.freedom:
         return None, None
-    scores, median = standings.scores(entrant), statistics.median(entrant.values)
+    scores, middle = standings.scores(entrant), median(entrant.values)
     error = MEDIAN_SPREAD * _deviation(standings, scores) / math.sqrt(len(scores))
     half = standings.margin(INTERVAL_CONFIDENCE) * error
     if standings.logarithmic:
         factor = math.exp(min(half, 50))
-        return median / factor, median * factor
-    return median - half * standings.unit, median + half * standings.unit
+        return middle / factor, finite(middle * factor)
+    return finite(middle - half * standings.unit), finite(middle + half * standings.unit)
 
 
 def _gain(standings: Standings, winner: Entrant, fresh: Sequence[Entrant]) -> Gain | None:
@@ -174,7 +175,7 @@ def _gain(standings: Standings, winner: Entrant, fresh: Sequence[Entrant]) -> Ga
     if not default.values or default.failed or min(default.values) <= 0:
         return None
     own, theirs = standings.scores(ours), standings.scores(default)
-    lead = statistics.median(own) - statistics.median(theirs)
+    lead = min(median(own) - median(theirs), 600)  # its exponential must be a float
     low = high = None
     if standings.estimates.freedom:
         errors = (_deviation(standings, s) / math.sqrt(len(s)) for s in (own, theirs))

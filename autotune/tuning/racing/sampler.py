@@ -8,7 +8,8 @@ from statistics import median_low
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
 from autotune.tuning.racing.contest import group_contests
-from autotune.tuning.racing.explore import explore
+from autotune.tuning.racing.estimates import finite
+from autotune.tuning.racing.explore import Explorer
 from autotune.tuning.racing.grid import Grid
 from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Race
 from autotune.tuning.racing.rounds import LEAST_RUNS, worth_repeating
@@ -23,7 +24,8 @@ CONFIRMING_CUTOFF_FACTOR = 10  # the gain over the default is to be a figure, no
 MOST_REFINED = 18  # entrants added to one group
 MOST_RACED = 128  # settings of several knobs; twice as many of one
 MOST_ALIKE = 20
-SAMPLED_BUDGET, SAMPLED_SHARE = 200, 0.65
+SAMPLED_BUDGET, SAMPLED_SHARE = 200, 0.75
+RECENT_RUNS = 64  # of a sampled grid. They are near its best, and set the cutoff
 
 
 def before_confirming(runs: Sequence[Run]) -> Sequence[Run]:
@@ -39,7 +41,8 @@ class RacingSampler(Sampler):
         self.race, self.seed = race, seed
         # A space may well hold many settings that all fail alike, beside others that run.
         self.alike_failures_to_stop = min(len(self._listed(None) or ()) or MOST_ALIKE, MOST_ALIKE)
-        self._planned: tuple[object, list[Settings]] = (None, [])
+        self._planned: tuple[object, dict[str, Settings]] = (None, {})
+        self._explorer = Explorer(race, seed)
 
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
         cap = None if runs_left is None else len(runs) + runs_left
@@ -51,7 +54,7 @@ class RacingSampler(Sampler):
         raced = before_confirming(runs)
         reserve = self._confirming_runs(runs, cap)
         budget = self._budget(runs, listed) if cap is None else cap - reserve
-        if len(runs) < budget and (repeat := self._repeat(runs, raced, listed or [])):
+        if len(runs) < budget and (repeat := self._repeat(runs, raced, listed)):
             return repeat
         if any(run.outcome is None for run in raced):
             return Stop("the last round is still running")
@@ -79,7 +82,7 @@ class RacingSampler(Sampler):
     def _budget(self, runs: Sequence[Run], listed: Sequence[Settings] | None) -> int:
         if listed is None:
             return SAMPLED_BUDGET
-        keys = {settings_key(settings) for settings in (*listed, *(run.settings for run in runs))}
+        keys = {*map(settings_key, listed), *(run.key for run in runs)}
         return max(RUNS_PER_SETTING * len(keys), LEAST_BUDGET)
 
     def _confirming_runs(self, runs: Sequence[Run], cap: int | None) -> int:
@@ -98,47 +101,47 @@ class RacingSampler(Sampler):
         return None
 
     def _sample(self, runs: Sequence[Run], budget: int) -> Proposal | None:
-        assert isinstance(self.race.entrants, Grid)
         found = any(run.outcome and run.outcome.status is Status.OK for run in runs)
         if len(runs) >= (SAMPLED_SHARE * budget if found else budget):
             return None
-        settings = explore(self.race, self.race.entrants, runs, self._rng(SAMPLE, len(runs)))
-        return None if settings is None else self._proposal(settings, SAMPLE, runs)
+        settings = self._explorer.next_sample(runs)
+        return None if settings is None else self._proposal(settings, SAMPLE, runs[-RECENT_RUNS:])
 
     def _repeat(
-        self, runs: Sequence[Run], raced: Sequence[Run], listed: Sequence[Settings]
+        self, runs: Sequence[Run], raced: Sequence[Run], listed: Sequence[Settings] | None
     ) -> Proposal | None:
         """The rest of the round under way, or else the first run of the next."""
         rounds = [run.purpose for run in runs if run.purpose.startswith(ROUND)]
         number = len(set(rounds))
+        recent = runs[-RECENT_RUNS:] if listed is None else runs
         if rounds:
-            start = next(i for i, run in enumerate(runs) if run.purpose == rounds[-1])
-            started = {settings_key(run.settings) for run in runs[start:]}
-            for settings in self._round(number, runs[:start], listed):
-                if settings_key(settings) not in started and len(raced) == len(runs):
-                    return self._proposal(settings, rounds[-1], runs)
-        for settings in self._round(number + 1, raced, listed):
-            return self._proposal(settings, f"{ROUND} {number + 1}", runs)
+            start = [run.purpose for run in runs].index(rounds[-1])
+            started = {run.key for run in runs[start:]}
+            for key, settings in self._round(number, runs[:start], listed).items():
+                if key not in started and len(raced) == len(runs):
+                    return self._proposal(settings, rounds[-1], recent)
+        for settings in self._round(number + 1, raced, listed).values():
+            return self._proposal(settings, f"{ROUND} {number + 1}", recent)
         return None
 
     def _round(
-        self, number: int, before: Sequence[Run], listed: Sequence[Settings]
-    ) -> list[Settings]:
-        state = (number, len(listed), [run.outcome and run.number for run in before])
+        self, number: int, before: Sequence[Run], listed: Sequence[Settings] | None
+    ) -> dict[str, Settings]:
+        state = (number, len(listed or ()), [run.outcome and run.number for run in before])
         if self._planned[0] != state:
-            members = self._members(Standings(self.race, before), listed)
+            entered = self._explorer.finalists(before) if listed is None else listed
+            members = self._members(Standings(self.race, before), entered)
             self._rng(ROUND, number).shuffle(members)
             if before and members and members[0] == before[-1].settings:
                 members.reverse()  # a setting that ran twice running would meet the same noise
-            self._planned = (state, members)
+            self._planned = (state, {settings_key(settings): settings for settings in members})
         return self._planned[1]
 
     def _members(self, standings: Standings, listed: Sequence[Settings]) -> list[Settings]:
         def unproven(settings: Settings) -> bool:
             entrant = standings.of(settings)
-            return entrant.started < LEAST_RUNS and not entrant.failed
+            return entrant.started - entrant.sampled < LEAST_RUNS and not entrant.failed
 
-        listed = listed or [entrant.settings for entrant in standings.finalists]
         defaults = filter(None, map(self.race.default_for, listed))
         members = list(filter(unproven, [*listed, *defaults]))
         if not members and standings.measured:
@@ -150,7 +153,8 @@ class RacingSampler(Sampler):
 
     def _refinements(self, standings: Standings, listed: Sequence[Settings]) -> list[Settings]:
         tried = [entrant.settings for entrant in standings.entrants.values()]
-        added = Counter(self.race.group(s) for s in tried if s not in listed)
+        raced = [entrant.settings for entrant in standings.entrants.values() if not entrant.sampled]
+        added = Counter(self.race.group(s) for s in raced if s not in listed)
         found: list[Settings] = []
         for group, contest in group_contests(standings).items():
             plain = [e for e in contest.entrants if not self.race.must_prove(e.settings)]
@@ -182,11 +186,11 @@ class RacingSampler(Sampler):
         for run in runs:
             outcome = run.outcome
             if outcome and outcome.status is Status.OK and race.group(run.settings) == group:
-                values.setdefault(settings_key(run.settings), []).append(outcome.value or 0.0)
+                values.setdefault(run.key, []).append(outcome.value or 0.0)
         cutoff = None
         if values and all(min(own) > 0 for own in values.values()):
             # Each setting's worse middle run, so that one freak run cuts nobody off.
             best = max(median_low(race.sign * value for value in own) for own in values.values())
             factor = CONFIRMING_CUTOFF_FACTOR if purpose == CONFIRM else CUTOFF_FACTOR
-            cutoff = race.sign * best / factor**race.sign
+            cutoff = finite(race.sign * best / factor**race.sign)
         return Proposal(settings=settings, purpose=purpose, cutoff=cutoff)

@@ -12,10 +12,11 @@ from scipy.special import stdtrit
 
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Run, Settings, settings_key
-from autotune.tuning.racing.estimates import Estimates, estimate, steady
+from autotune.tuning.racing.estimates import Estimates, estimate, median, steady
 from autotune.tuning.racing.race import SAMPLE, WARM_UP, Race
 
-FEWEST_FINALISTS, MOST_FINALISTS = 3, 8  # of a sampled grid, in each group
+STAND_INS = 3  # samples that compete in a group whose race has not begun
+FARTHEST = 1e4  # a score beyond this, such as a penalty of 1e308, would drown the others' digits
 FAR = math.log(1.8)  # settings this far behind, oversubscribed ones above all, have another noise
 
 
@@ -26,6 +27,7 @@ class Entrant:
     settings: Settings
     started: int = 0  # warm-ups aside
     running: int = 0
+    sampled: bool = False
     raced: bool = False  # as against only sampled
     times: list[int] = field(default_factory=list)  # places in the order of all runs
     values: list[float] = field(default_factory=list)  # for a run cut off, the best it could be
@@ -47,8 +49,9 @@ class Entrant:
 def entrants_of(runs: Sequence[Run]) -> dict[str, Entrant]:
     entrants: dict[str, Entrant] = {}
     for time, run in enumerate(runs):
-        entrant = entrants.setdefault(settings_key(run.settings), Entrant(run.settings))
+        entrant = entrants.get(run.key) or entrants.setdefault(run.key, Entrant(run.settings))
         outcome, counts = run.outcome, run.purpose != WARM_UP
+        entrant.sampled |= run.purpose == SAMPLE
         entrant.raced |= counts and run.purpose != SAMPLE
         if outcome is None:
             entrant.started += counts
@@ -63,6 +66,10 @@ def entrants_of(runs: Sequence[Run]) -> dict[str, Entrant]:
                 entrant.times.append(time)
                 entrant.values.append(outcome.value)
                 entrant.cut_off += outcome.status is Status.SLOW
+    for entrant in entrants.values():
+        # A sample earned its place partly by luck, so it counts only until there are fresh runs.
+        if entrant.sampled and len(entrant.values) > 2 and not entrant.cut_off:
+            del entrant.times[0], entrant.values[0]
     return entrants
 
 
@@ -72,26 +79,27 @@ class Standings:
     def __init__(self, race: Race, runs: Sequence[Run]) -> None:
         self.race = race
         self.entrants = entrants_of(runs)
-        self.finalists = self._finalists(runs)
+        stand_ins = self._stand_ins()
         self.measured = [
             entrant
             for entrant in self.entrants.values()
-            if entrant.measured and (entrant.raced or entrant in self.finalists)
+            if entrant.measured and (entrant.raced or entrant in stand_ins)
         ]
         self._index = {entrant: index for index, entrant in enumerate(self.measured)}
         self.logarithmic = all(min(entrant.values) > 0 for entrant in self.measured)
 
-    def _finalists(self, runs: Sequence[Run]) -> list[Entrant]:
-        """The sampled settings whose sample was good enough for a place in the race."""
+    def _stand_ins(self) -> list[Entrant]:
+        """The best samples of each group in which fewer than two have been run again."""
         sampled: dict[str, list[Entrant]] = {}
-        for run in runs:
-            if run.purpose == SAMPLE and (entrant := self.of(run.settings)).measured:
-                sampled.setdefault(self.race.group(run.settings), []).append(entrant)
-        finalists = []
-        for group in sampled.values():
-            group.sort(key=lambda entrant: -self.race.sign * entrant.values[0])
-            finalists += group[: min(max(len(group) // 5, FEWEST_FINALISTS), MOST_FINALISTS)]
-        return finalists
+        for entrant in self.entrants.values():
+            if entrant.sampled and entrant.measured:
+                sampled.setdefault(self.race.group(entrant.settings), []).append(entrant)
+        return [
+            entrant
+            for group in sampled.values()
+            if sum(len(entrant.values) > 1 for entrant in group) < 2
+            for entrant in sorted(group, key=lambda e: -self.race.sign * e.values[0])[:STAND_INS]
+        ]
 
     def of(self, settings: Settings) -> Entrant:
         return self.entrants.get(settings_key(settings)) or Entrant(settings)
@@ -99,14 +107,15 @@ class Standings:
     @cached_property
     def unit(self) -> float:
         """Where a metric reaches zero it has no logarithm: scores are shares of the best one."""
-        medians = [statistics.median(entrant.values) for entrant in self.measured]
-        best = max(medians, key=lambda median: self.race.sign * median)
-        return abs(best) or min((abs(median) for median in medians if median), default=1.0)
+        medians = [median(entrant.values) for entrant in self.measured]
+        best = max(medians, key=lambda each: self.race.sign * each)
+        return abs(best) or min((abs(each) for each in medians if each), default=1.0)
 
     def scores(self, entrant: Entrant) -> list[float]:
         if self.logarithmic:
             return [self.race.sign * math.log(value) for value in entrant.values]
-        return [self.race.sign * value / self.unit for value in entrant.values]
+        shares = (self.race.sign * value / self.unit for value in entrant.values)
+        return [min(max(share, -FARTHEST), FARTHEST) for share in shares]
 
     @cached_property
     def groups(self) -> dict[str, list[Entrant]]:
