@@ -33,14 +33,15 @@ def threads(
         command: The words of your own program, in place of a model and an engine.
         options: Settings to pin or narrow (`threads`, `instances`, `batch`, `wait_policy`, `bind`);
             the engine's own (`binary`, `checkpoint`, `tokenizer`, `tokens`); a command's (`env`,
-            `metric`, `direction`); `tolerance`; and those of every job (`trials`, `timeout`,
-            `trial_timeout`, `seed`, `jobs`, `study`, `storage`, `launcher`, `partition`,
-            `account`, `time_limit`, `slurm_options`).
+            `metric`, `direction`, `decimal`); `tolerance`; and those of every job (`trials`,
+            `timeout`, `trial_timeout`, `seed`, `jobs`, `study`, `storage`, `launcher`,
+            `partition`, `account`, `time_limit`, `slurm_options`).
 
     Returns:
         `engine`, `threads`, `instances`, `batch`, `wait_policy`, `bind`, `binary` and `evidence`.
     """
     reject_unknown(options, (*JOB_KEYS, "tolerance", *RUN_KEYS), "argument")
+    options = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in options.items()}  # arrays
     running = run_options(options).with_defaults(trial_timeout=TRIAL_SECONDS)
     if running.trials == 0:
         raise InvalidInput("threads always measures, so trials must be at least 1.")

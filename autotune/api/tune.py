@@ -51,6 +51,7 @@ def tune(
         The best value of each knob, and `evidence`.
     """
     reject_unknown(options, (*_OWN_KEYS, *RUN_KEYS), "argument")
+    options = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in options.items()}  # arrays
     running = run_options(options).with_defaults(trial_timeout=TRIAL_SECONDS)
     if running.trials == 0:
         raise InvalidInput("tune has nothing to predict from, so trials must be at least 1.")
@@ -58,7 +59,9 @@ def tune(
     if isinstance(measure, str | os.PathLike) and space is None:
         space = measure
     elif measure is not None and function is None:
-        command = command or measure  # type: ignore[assignment]
+        command = measure if command is None else command  # type: ignore[assignment]
+    if not isinstance(narrow, Mapping | None):
+        raise InvalidInput("narrow must give values to knobs, as in {'threads': [1, 2]}.")
     path = None
     described: dict[str, Any] = {"knobs": space}
     if isinstance(space, str | os.PathLike):

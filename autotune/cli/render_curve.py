@@ -66,7 +66,7 @@ def _print_curve(
         columns[-1] = columns[-1] if room >= len(columns[-1]) else ""
         full = "#" if console.options.ascii_only else "\N{FULL BLOCK}"
         for row, point in zip(rows, points, strict=True):
-            row.append(full * round(room * (point["median"] or 0) / max(medians)))
+            row.append(full * round((point["median"] or 0) / max(medians) * room))
     else:
         columns.pop()
     best = next(index for index, point in enumerate(points) if point["verdict"] == "best")

@@ -32,6 +32,7 @@ _PROGRAM = Group(
     (
         Flag("metric", "REGEX", "Finds a number in its output. Default: wall time."),
         Flag("direction", "NAME", "maximize or minimize that number."),
+        Flag("decimal", "MARK", "point or comma: how to read a number such as 1,234."),
     ),
 )
 _Binaries = Annotated[

@@ -13,7 +13,7 @@ _Space = Annotated[
 ]
 _Narrowed = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KNOB=LIST", help="Other values for a knob, as in batch=32,64."),
+    typer.Option("--set", metavar="KNOB=LIST", help="Other values for a knob, as in n=1-8,16."),
 ]
 
 

@@ -1,13 +1,14 @@
 """What `threads` is asked to tune, checked."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from numbers import Real
 from typing import Any, TypeVar
 
 from autotune.cpu.controls import BINDINGS, WAIT_POLICIES, variable_name
 from autotune.errors import InvalidInput
+from autotune.inputs.spans import span
 from autotune.inputs.values import choice, given, integer, several
 from autotune.models.shape import SHAPE_KEYS
 
@@ -26,7 +27,7 @@ _TAKEN_BY = {
     "checkpoint": ("llama2c", "llama.cpp"),
     "tokenizer": ("llama2c",),
     "batch": ("torch", "transformers", "command"),
-    **dict.fromkeys(("command", "env", "metric", "direction"), ("command",)),
+    **dict.fromkeys(("command", "env", "metric", "direction", "decimal"), ("command",)),
     **dict.fromkeys(SHAPE_KEYS, ("torch", "llama2c", "llama.cpp")),
 }
 
@@ -46,6 +47,7 @@ class Job:
     env: list[str]
     metric: str | None  # a regular expression; None for wall time
     direction: str | None
+    decimal: str | None
     threads: list[int]
     instances: list[int]
     batch: list[int]
@@ -77,23 +79,27 @@ def resolve_job(values: Mapping[str, Any]) -> Job:
         raise InvalidInput(
             "Give a checkpoint or a model, not both: a checkpoint has its own shape."
         )
-    if isinstance(values.get("command"), str):
-        raise InvalidInput('Give command as a list of words, as in ["./program", "--fast"].')
     binary = values.get("binary", [])
+    decimal = values.get("decimal")
     return Job(
         engine=engine,
         shape=shape,
         **{
-            k: str(values[k]) if k in values else None
+            k: _text(k, values[k]) if k in values else None
             for k in ("model", "checkpoint", "tokenizer", "metric", "direction")
         },
+        decimal=None if decimal is None else choice("decimal", decimal, ("point", "comma")),
         binary=_distinct(
-            "binary", map(str, [binary] if isinstance(binary, str | os.PathLike) else binary)
+            "binary",
+            (
+                _text("binary", b)
+                for b in ([binary] if isinstance(binary, str) else several(binary))
+            ),
         ),
         tokens=integer("tokens", values["tokens"], low=2, high=MAX_TOKENS)
         if "tokens" in values
         else None,
-        command=[str(word) for word in values.get("command", ())],
+        command=_words(values.get("command", ())),
         env=_distinct(
             "env",
             (variable_name(n) for each in several(values.get("env", [])) for n in several(each)),
@@ -104,6 +110,18 @@ def resolve_job(values: Mapping[str, Any]) -> Job:
         wait_policy=_choices(values, "wait_policy", WAIT_POLICIES),
         bind=_choices(values, "bind", BINDINGS),
     )
+
+
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidInput(f"{key} must be text, not {value!r:.60}.")
+    return str(value)
+
+
+def _words(command: Any) -> list[str]:
+    if not isinstance(command, list | tuple):
+        raise InvalidInput('Give command as a list of words, as in ["./program", "--fast"].')
+    return [str(w) if isinstance(w, Real) else _text("A word of command", w) for w in command]
 
 
 def _engine(values: Mapping[str, Any]) -> str:
@@ -117,11 +135,8 @@ def _counts(values: Mapping[str, Any], key: str, most: int) -> list[int]:
     """A list, in which 1-4 stands for 1,2,3,4."""
     counts: list[int] = []
     for each in several(values.get(key, [])):
-        span = re.fullmatch(r"(\d+)\s*(?:-|\.\.)\s*(\d+)", each) if isinstance(each, str) else None
-        first, last = (
-            integer(key, end, high=most) for end in (span.groups() if span else [each] * 2)
-        )
-        counts += range(min(first, last), max(first, last) + 1)[: MAX_LISTED + 1]
+        first, last = (integer(key, end, high=most) for end in span(each) or [each] * 2)
+        counts += range(first, last + 1)[: MAX_LISTED + 1]
     return sorted(_distinct(key, counts))
 
 

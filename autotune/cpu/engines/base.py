@@ -22,7 +22,7 @@ class Engine:
 
     metric = "tokens_per_second"
     direction = "maximize"
-    reading: Mapping[str, str] | None = None  # where the metric is printed; None for wall time
+    reading: Mapping[str, Any] | None = None  # where the metric is printed; None for wall time
     variables: tuple[str, ...] = USUAL_VARIABLES  # those that are set to the thread count
     uses_openmp = True  # and so is tried with each wait policy and binding
     has_default = True  # runs without being told a thread count

@@ -6,16 +6,19 @@ nothing but knobs, literals, arithmetic, comparisons and logic.
 
 import ast
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.inputs.values import suggestion
+from autotune.problems.command.bounds import Bound, combined, truth
 from autotune.problems.timing.readings import as_number
 
 MAX_LENGTH = 500
 _Values = Mapping[str, Any]
 _Computed = Callable[[_Values], Any]
+_Box = Mapping[str, Sequence[Any]]
 
 _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -36,27 +39,84 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max, "abs": ab
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def constraint(text: str, names: Collection[str]) -> Callable[[_Values], bool]:
+@dataclass(frozen=True)
+class Constraint:
+    text: str
+    knobs: list[str]  # those that it names
+    _computed: _Computed
+    _bounded: Callable[[_Box], Bound | None]
+
+    def __call__(self, values: _Values) -> bool:
+        try:
+            return bool(self._computed(values))
+        except (ZeroDivisionError, OverflowError):
+            return False
+        except TypeError as error:
+            raise InvalidInput(
+                f"The constraint `{self.text}` cannot be computed: {error}."
+            ) from None
+
+    def over(self, box: _Box) -> Bound:
+        """Whether it holds for all, some or none of these values."""
+        return truth(self._bounded(box))
+
+
+def constraint(text: str, names: Collection[str]) -> Constraint:
     if len(text) > MAX_LENGTH:
         raise InvalidInput(f"A constraint may have {MAX_LENGTH} characters: {text[:40]}...")
     try:
-        computed = _compiled(ast.parse(text.strip(), mode="eval").body, names)
+        tree = ast.parse(text.strip(), mode="eval").body
+        computed, bounded = _compiled(tree, names), _bounded(tree, names)
     except InvalidInput as error:
         raise InvalidInput(f"The constraint `{text}`: {error}") from None
     except (SyntaxError, ValueError, RecursionError):
         raise InvalidInput(
             f"The constraint `{text}` is not an expression like `threads * workers <= cpus`."
         ) from None
+    return Constraint(text, _named(tree, names), computed, bounded)
 
-    def holds(values: _Values) -> bool:
+
+def _named(node: ast.expr, names: Collection[str]) -> list[str]:
+    words = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+    return [name for name in names if name in words]
+
+
+def _bounded(node: ast.expr, names: Collection[str]) -> Callable[[_Box], Bound | None]:
+    """A part whose knobs have one value each is computed, and any other is bounded."""
+    operands: list[ast.expr] = []
+    match node:
+        case ast.Name(id=name) if name in names:
+            return lambda box: _extent(box[name])
+        case ast.Constant(value=constant):
+            extent = _extent([constant])
+            return lambda box: extent
+        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[right]):
+            operands = [node.left, *getattr(right, "elts", [right])]
+        case ast.Call():
+            operands = node.args
+        case ast.UnaryOp() | ast.BoolOp() | ast.BinOp() | ast.Compare():
+            operands = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+    parts = [_bounded(operand, names) for operand in operands]
+    own, computed = _named(node, names), _compiled(node, names)
+
+    def bounded(box: _Box) -> Bound | None:
+        if any(len(box[name]) > 1 for name in own):
+            return combined(node, [part(box) for part in parts], _ARITHMETIC)
         try:
-            return bool(computed(values))
-        except (ZeroDivisionError, OverflowError):
-            return False
-        except TypeError as error:
-            raise InvalidInput(f"The constraint `{text}` cannot be computed: {error}.") from None
+            return _extent([computed({name: box[name][0] for name in own})])
+        except (ArithmeticError, TypeError):
+            return None
 
-    return holds
+    return bounded
+
+
+def _extent(values: Sequence[Any]) -> Bound | None:
+    if not set(map(type, values)) <= {int, float, bool}:
+        return None
+    try:
+        return _number(min(values)), _number(max(values))
+    except TypeError:
+        return None
 
 
 def _compiled(node: ast.expr, names: Collection[str]) -> _Computed:

@@ -6,17 +6,19 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.cpu.controls import variable_name
 from autotune.errors import InvalidInput
-from autotune.inputs.values import number, reject_unknown
+from autotune.inputs.spans import span
+from autotune.inputs.values import reject_unknown
+from autotune.problems.command.ranges import RANGE_KEYS, range_values
 from autotune.trials.placeholders import as_text
 
 MAX_KNOBS, MAX_VALUES = 64, 4096
 _NAME = re.compile(r"[A-Za-z_]\w*(-\w+)*", re.ASCII)
-_RANGE_KEYS = ("from", "to", "step", "times")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,15 @@ class Knob:
         return {"values": values} | {key: way for key, way in ways.items() if way}
 
     def narrowed(self, name: str, given: Iterable[Any]) -> "Knob":
-        return replace(self, values=_distinct(name, [self.value_like(name, v) for v in given]))
+        """1-8 is a range, unless the knob's own values are names or such text, as CPUs 0-3 are."""
+        textual = self.meanings or any(map(span, self.values))
+        values: list[Any] = []
+        for each in given:
+            if not textual and (ends := span(each)):
+                values += range_values(name, {"from": ends[0], "to": ends[1]}, MAX_VALUES)
+            else:
+                values.append(self.value_like(name, each))
+        return replace(self, values=_distinct(name, values))
 
 
 def knobs_from(given: Any) -> dict[str, Knob]:
@@ -81,14 +91,14 @@ def _knob(name: str, description: Any) -> Knob:
         raise InvalidInput(f"The knob {name} has no values.")
     if not isinstance(description, Mapping):
         description = {"values": description}
-    reject_unknown(description, ("values", "env", "flag", *_RANGE_KEYS), f"key of the knob {name}")
+    reject_unknown(description, ("values", "env", "flag", *RANGE_KEYS), f"key of the knob {name}")
     values, env, flag = (description.get(key) for key in ("values", "env", "flag"))
-    ranged = any(key in description for key in _RANGE_KEYS)
+    ranged = any(key in description for key in RANGE_KEYS)
     if ranged == ("values" in description):
         raise InvalidInput(f"The knob {name} needs either `values`, or `from` and `to`.")
     meanings = {as_text(k): v for k, v in values.items()} if isinstance(values, Mapping) else {}
     if ranged:
-        values = _range(name, description)
+        values = range_values(name, description, MAX_VALUES)
     elif isinstance(values, Mapping):
         values = list(meanings)
     elif isinstance(values, str | bytes) or not isinstance(values, Iterable):
@@ -97,26 +107,12 @@ def _knob(name: str, description: Any) -> Knob:
     return Knob(
         values=_distinct(name, listed),
         meanings=meanings,
-        env=[variable_name(each) for each in ([env] if isinstance(env, str) else env or [])],
+        env=[
+            variable_name(each)
+            for each in (env if isinstance(env, list | tuple) else [] if env is None else [env])
+        ],
         flag=None if flag is None else str(flag),
     )
-
-
-def _range(name: str, description: Mapping[str, Any]) -> Iterable[float]:
-    first, last = (number(f"{name}.{k}", description.get(k), low=-math.inf) for k in ("from", "to"))
-    step = number(f"{name}.step", description.get("step", 1))
-    times = number(f"{name}.times", description.get("times", 1), low=1)
-    if "times" in description and ("step" in description or times == 1 or first <= 0):
-        raise InvalidInput(f"{name}: `times` must be above 1, with `from` above 0 and no `step`.")
-    for index in range(MAX_VALUES + 1):
-        value = float(f"{first * times**index if times > 1 else first + index * step:.12g}")
-        if value > last:
-            return
-        yield (
-            int(value)
-            if value.is_integer() and all(n.is_integer() for n in (first, step, times))
-            else value
-        )
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -126,12 +122,11 @@ def _plain(name: str, value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, str | bool):
         return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real) and math.isfinite(value):
-        return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and math.isfinite(value):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise InvalidInput(
-        f"A value of {name} must be a number, text or a boolean, not {value!r:.60}. "
+        f"A value of {name} must be a finite number, text or a boolean, not {value!r:.60}. "
         "Name each of such values: {values: {small: ..., large: ...}}."
     )
 

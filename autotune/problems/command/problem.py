@@ -186,8 +186,8 @@ class Tuning:
             listed = self.space.grid.listed
             of = f"{len(listed):,}" if listed else "its many"
             notes.append(
-                f"The space is too large to race: Optuna sampled {len(standings)} of {of} "
-                "settings, and the best of those were raced."
+                f"The space is too large to race: {len(standings)} of {of} settings were tried, "
+                "and the best of those were raced."
             )
         return notes
 

@@ -1,15 +1,19 @@
 """A space for `tune`: what to run, its knobs, and how a run is judged. See docs/tune.md."""
 
+import os
 import random
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from numbers import Real
 from typing import Any
 
 from autotune.cpu.controls import variable_name
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
 from autotune.inputs.values import choice, reject_unknown
+from autotune.problems.command.bounds import EITHER, FALSE
 from autotune.problems.command.constraints import constraint
 from autotune.problems.command.guard import Guard
 from autotune.problems.command.knobs import Knob, knobs_from
@@ -18,7 +22,7 @@ from autotune.problems.timing.readings import Reading
 from autotune.problems.timing.runs import WALL
 from autotune.trials.placeholders import as_text
 from autotune.tuning.problem import Direction, Settings
-from autotune.tuning.racing.grid import Grid
+from autotune.tuning.racing.grid import MOST_DRAWS, Box, Grid
 from autotune.tuning.racing.race import TOLERANCE
 
 SPACE_KEYS = (
@@ -35,7 +39,7 @@ SPACE_KEYS = (
     "by",
     "tolerance",
 )
-_READING_KEYS = ("regex", "json", "column", "stream", "file")
+_READING_KEYS = ("regex", "json", "column", "stream", "file", "decimal")
 _WALL_NAMES = ("wall", "wall-time", "wall_time", "time", WALL)
 
 
@@ -73,12 +77,17 @@ class Space:
 def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bool) -> Space:
     reject_unknown(given, SPACE_KEYS, "key")
     knobs = knobs_from(given.get("knobs"))
-    grid = Grid({name: knob.values for name, knob in knobs.items()})
-    grid = replace(grid, allows=_allows(given.get("constraints"), knobs, topology))
+    grid = _grid(given.get("constraints"), knobs, topology)
     default = _default(given.get("default"), knobs)
     first = {name: knob.values[0] for name, knob in knobs.items()}
     if not grid.allows(first):
         first = next(iter(grid.listed or grid.shuffled(random.Random(0))), {})
+    if not first and grid.listed is None:
+        raise InvalidInput(
+            "The space is too large to go through, and the constraints allow none of "
+            f"{MOST_DRAWS:,} random settings. List fewer values, or write the constraints as text "
+            "with + - * / and comparisons, which can be solved."
+        )
     if not first:
         raise InvalidInput("The constraints allow no setting. Loosen one, or add values.")
     metric, reading = _metric(given.get("metric"), for_function)
@@ -106,20 +115,40 @@ def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bo
     )
 
 
-def _allows(
-    given: Any, knobs: Mapping[str, Knob], topology: Topology
-) -> Callable[[Settings], bool]:
+def _grid(given: Any, knobs: Mapping[str, Knob], topology: Topology) -> Grid:
     machine = {"cpus": topology.usable, "cores": min(len(topology.cores), topology.usable)}
     spelt = {name.replace("-", "_"): name for name in knobs}  # a dash would be a minus
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
     functions = [rule for rule in listed if callable(rule)]
-    written = [constraint(str(rule), [*spelt, *machine]) for rule in listed if not callable(rule)]
+    if wrong := [rule for rule in listed if not (callable(rule) or isinstance(rule, str))]:
+        raise InvalidInput(f"A constraint must be an expression or a function: {wrong[0]!r:.60}")
+    written = [constraint(rule, [*spelt, *machine]) for rule in listed if not callable(rule)]
 
     def allows(settings: Settings) -> bool:
-        values = machine | {word: settings[name] for word, name in spelt.items()}
-        return all(rule(values) for rule in written) and all(f(dict(settings)) for f in functions)
+        if written:
+            values = machine | {word: settings[name] for word, name in spelt.items()}
+            if not all(rule(values) for rule in written):
+                return False
+        try:
+            return all(function(dict(settings)) for function in functions)
+        except Exception as error:
+            raise InvalidInput(f"A constraint raised {error!r} for {settings}.") from error
 
-    return allows
+    def undecided(box: Box) -> list[str] | None:
+        """Those of the open constraint that is nearest to being decided."""
+        values: dict[str, Sequence[Any]] = {name: [count] for name, count in machine.items()}
+        values |= {word: box[name] for word, name in spelt.items()}
+        verdicts = [(rule.over(values), rule.knobs) for rule in written]
+        if any(verdict == FALSE for verdict, _ in verdicts):
+            return None
+        choices = (
+            [spelt[word] for word in words if len(values[word]) > 1]
+            for verdict, words in verdicts
+            if verdict == EITHER
+        )
+        return min(filter(None, choices), key=lambda ns: prod(len(box[n]) for n in ns), default=[])
+
+    return Grid({name: knob.values for name, knob in knobs.items()}, allows, undecided)
 
 
 def _default(given: Any, knobs: Mapping[str, Knob]) -> Settings | None:
@@ -136,10 +165,14 @@ def _default(given: Any, knobs: Mapping[str, Knob]) -> Settings | None:
 
 def _reading(what: str, given: Mapping[str, Any], others: Sequence[str]) -> Reading:
     reject_unknown(given, ("name", *_READING_KEYS, *others), f"key of the {what}")
-    ways = {key: as_text(given[key]) for key in _READING_KEYS if given.get(key) is not None}
-    if "stream" in ways:
-        ways["stream"] = choice("stream", ways["stream"], ("stdout", "stderr"))
-    return Reading(**ways)
+    for key, value in given.items():
+        if not isinstance(value, str | Real | os.PathLike | None):
+            raise InvalidInput(f"The {what}'s {key} must be text or a number, not {value!r:.60}.")
+    ways: dict[str, Any] = {k: as_text(given[k]) for k in _READING_KEYS if given.get(k) is not None}
+    for key, choices in (("stream", ("stdout", "stderr")), ("decimal", ("point", "comma"))):
+        if key in ways:
+            ways[key] = choice(key, ways[key], choices)
+    return Reading(**ways, numeric=what == "metric" or bool({"tolerance", "direction"} & {*given}))
 
 
 def _name(given: Mapping[str, Any], otherwise: str) -> str:
@@ -167,7 +200,8 @@ def _guard(given: Any, for_function: bool) -> Guard | None:
     if given is None:
         return None
     if not isinstance(given, Mapping):
-        name = str(given) if for_function else choice("guard", given, ("output",))
+        named = for_function and isinstance(given, str)
+        name = given if named else choice("guard", given, ("output",))
         return Guard(name=name, reading=Reading())
     reading = _reading("guard", given, ("tolerance", "direction", "expected"))
     tolerance, relative = None, False
@@ -197,7 +231,7 @@ def _env(given: Any) -> dict[str, str | None]:
 def _word(given: Any) -> str:
     if isinstance(given, Mapping) and list(given.values()) == [None]:
         return f"{{{next(iter(given))}}}"  # YAML reads an unquoted {threads} as a mapping
-    if isinstance(given, Mapping | list):
+    if not isinstance(given, str | Real | os.PathLike | None):
         raise InvalidInput(f"{given!r:.60} is not one word of a command. Put it in quotes.")
     return as_text(given)
 

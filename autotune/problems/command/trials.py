@@ -12,7 +12,6 @@ from autotune.cpu.load import LoadWatch
 from autotune.errors import InvalidInput
 from autotune.problems.command.knobs import require_placeholder_names
 from autotune.problems.command.space import Space
-from autotune.problems.timing.readings import as_number
 from autotune.problems.timing.runs import run_program, timed_resources, usage
 from autotune.trials import placeholders
 from autotune.trials.classify import failure
@@ -50,6 +49,7 @@ class CommandTrials:
         self.one_at_a_time = self._overwrites or shared_file
         self._set_up: dict[str, tuple[Path, Outcome | None]] = {}
         self._setup_lock = threading.Lock()
+        self._one_pipe = threading.Event()
         self._check()
 
     def _check(self) -> None:
@@ -125,18 +125,22 @@ class CommandTrials:
             context,
             readings,
             resources=self._resources,
+            one_pipe=self._one_pipe,
             cutoff_seconds=cutoff,
         )
         figures: dict[str, Any] = dict(usage([ran.finished], watch))
         if ran.fault:
             slow = ran.fault.status is Status.SLOW
             return replace(ran.fault, value=cutoff if slow else None, figures=figures)
-        value = ran.finished.wall_seconds if space.reading is None else ran.number(space.metric)
+        value = (
+            ran.number(space.metric, space.reading) if space.reading else ran.finished.wall_seconds
+        )
+        figures |= ran.remarks.get(space.metric, {})
         if isinstance(value, Outcome):
             return value
         if space.guard:
             found = ran.found[space.guard.name]
-            number = None if space.guard.tolerance is None else as_number(found)
+            number = None if space.guard.tolerance is None else space.guard.reading.number(found)
             figures[space.guard.name] = found if number is None else number
         if space.setup:
             figures["folder"] = str(folder)

@@ -29,7 +29,7 @@ class Program(Engine):
                 raise InvalidInput(
                     "Is more of --metric better? Add --direction maximize or minimize."
                 )
-            self.metric, self.reading = "metric", {"regex": job.metric}
+            self.metric, self.reading = "metric", {"regex": job.metric, "decimal": job.decimal}
         elif len(job.batch) > 1:
             self.assumptions.append(
                 "Batches are compared by wall time, as if each did the same work in all. "

@@ -23,6 +23,7 @@ from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Settings, settings_key
+from autotune.tuning.racing.estimates import finite
 
 _Item = TypeVar("_Item")
 _WALL_MARGIN, _WALL_MARGIN_SECONDS = 1.5, 0.3  # where a cut-off is inferred from a printed metric
@@ -34,7 +35,7 @@ class ThreadTrials:
         self._readings = {engine.metric: Reading(**engine.reading)} if engine.reading else {}
         self._residents = Residents()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._one_pipe = threading.Lock(), threading.Event()
         self._quickest: dict[str, tuple[float, float]] = {}  # the wall time and metric, by job
 
     def variables(self, settings: Settings) -> dict[str, str]:
@@ -72,6 +73,7 @@ class ThreadTrials:
                 own,
                 self._readings,
                 resources=resources,
+                one_pipe=self._one_pipe,
                 cutoff_seconds=cutoff,
             ),
             context,
@@ -119,7 +121,7 @@ class ThreadTrials:
             return cutoff * settings.get("instances", 1)
         # The work is the same at every thread count, so wall time follows the printed metric.
         wall, value = self._quickest.get(_work(settings), (0.0, 0.0))
-        if value <= 0:
+        if min(value, cutoff) <= 0:
             return None
         return wall * max(value / cutoff, cutoff / value) * _WALL_MARGIN + _WALL_MARGIN_SECONDS
 
@@ -163,18 +165,23 @@ class ThreadTrials:
         faults = [ran.fault for ran in runs if ran.fault]
         if faults:
             return replace(min(faults, key=lambda f: f.status is Status.SLOW), figures=figures)
-        values = []
+        values, metric = [], self._engine.metric
+        reading = self._readings.get(metric)
         for ran in runs:
-            value = ran.number(self._engine.metric) if self._readings else ran.finished.wall_seconds
+            value = ran.number(metric, reading) if reading else ran.finished.wall_seconds
             if isinstance(value, Outcome):
                 return value
             values.append(value)
-        total = sum(values) if self._engine.direction == "maximize" else max(values) / len(values)
+        total = (
+            finite(sum(values))
+            if self._engine.direction == "maximize"
+            else max(values) / len(values)
+        )
         return Outcome(
             status=Status.OK,
             value=total,
             samples=(total,),
-            figures=figures,
+            figures=figures | runs[0].remarks.get(metric, {}),
             log=runs[0].finished.log,
         )
 

@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from autotune.errors import NothingFits
+from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
+from autotune.tuning.racing.estimates import finite
 from autotune.tuning.racing.race import Race
 from autotune.tuning.racing.result import Group, Result, Standing, Verdict, result_of
 
@@ -64,7 +66,11 @@ def race_evidence(telling: Telling, result: Result, runs: Sequence[Run]) -> dict
             }
             for standing in losers[:MOST_ALTERNATIVES]
         ],
-        "warnings": [*load_warnings(runs, telling.cpus), *_warnings(telling, result)],
+        "warnings": [
+            *load_warnings(runs, telling.cpus),
+            *_reading_warnings(runs),
+            *_warnings(telling, result),
+        ],
     }
 
 
@@ -131,8 +137,10 @@ def _why_not(race: Race, standing: Standing, winner: Standing) -> str:
             return f"equal to the best within {_percent(race.tolerance)}"
         return "could not be told apart from the best"
     assert standing.median is not None and winner.median is not None
-    gap = abs(standing.median - winner.median)
-    by = _percent(gap / abs(winner.median)) if winner.median else f"{gap:.3g}"
+    gap = finite(abs(standing.median - winner.median))
+    by = _percent(gap / abs(winner.median)) if gap < 100 * abs(winner.median) else f"{gap:.3g}"
+    if standing.verdict == Verdict.SAMPLED and race.sign * (standing.median - winner.median) >= 0:
+        return "did as well in its one run, but was not raced"
     return f"worse by {by}" + (" in its one run" if standing.verdict == Verdict.SAMPLED else "")
 
 
@@ -204,6 +212,22 @@ def load_warnings(runs: Sequence[Run], cpus: int) -> list[str]:
         f"Other processes used {cores:.1f} of {cpus} CPUs during the runs. The figures are not "
         "corrected for that, and an idle machine may favour another setting."
     ]
+
+
+def _reading_warnings(runs: Sequence[Run]) -> list[str]:
+    read = [run.outcome.figures for run in runs if run.outcome and run.outcome.status is Status.OK]
+    warnings = []
+    if len(units := {str(figures.get("metric_unit", "nothing")) for figures in read}) > 1:
+        warnings.append(
+            f"The metric is followed by {' or '.join(sorted(units)[:4])} in different runs. Units "
+            "are not converted, so if these are units, the winner may be wrong."
+        )
+    if any("metric_on_both_streams" in figures for figures in read):
+        warnings.append(
+            "The metric is on both stdout and stderr, and the last to arrive was taken. A program "
+            "that buffers stdout delivers it late: if so, name the `stream` or narrow the pattern."
+        )
+    return warnings
 
 
 def _warnings(telling: Telling, result: Result) -> list[str]:

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import re
+import sys
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.cpu.load import LoadWatch
-from autotune.problems.timing.readings import Reading, as_number
+from autotune.problems.timing.readings import Found, Reading
 from autotune.trials.classify import failure, missing
-from autotune.trials.command import Command, Ending, Finished, Resources, Stream, shortened
+from autotune.trials.command import Command, Ending, Finished, Line, Resources, Stream, shortened
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
@@ -29,9 +31,11 @@ class Ran:
     finished: Finished
     fault: Outcome | None = None  # unless it ran to its end and gave every reading
     found: dict[str, Any] = field(default_factory=dict)  # by the readings' names
+    # Likewise: figures from which the evidence can tell that a metric may have been misread.
+    remarks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def number(self, name: str) -> float | Outcome:
-        value = as_number(self.found[name])
+    def number(self, name: str, reading: Reading) -> float | Outcome:
+        value = reading.number(self.found[name])
         if value is not None:
             return value
         reason = f"{name} is not a number: {shortened(repr(self.found[name]), 80)}"
@@ -50,15 +54,24 @@ def run_program(
     readings: Mapping[str, Reading],
     *,
     resources: Resources,
+    one_pipe: threading.Event | None = None,
     cutoff_seconds: float | None = None,
 ) -> Ran:
-    """A run that is still going after `cutoff_seconds` is ended as SLOW."""
+    """A run that is still going after `cutoff_seconds` is ended as SLOW.
+
+    Two pipes do not keep the order of lines written in quick succession. So once a pattern has
+    matched on both streams, `one_pipe` is set, and that run and all later ones get one for both.
+    """
     hung_after = context.timeout_seconds or float("inf")
     grace = _REMOTE_GRACE_SECONDS if launcher.remote else _LOCAL_GRACE_SECONDS
     cutting = cutoff_seconds is not None and cutoff_seconds + grace < hung_after
     if cutoff_seconds is not None and cutting:
         context = replace(context, timeout_seconds=cutoff_seconds + grace)
-    output = _Output(readings)
+    output, joined = _Output(readings), one_pipe is not None and one_pipe.is_set()
+    if output.either_stream:  # a buffer would deliver early lines at the exit, after later ones
+        command = replace(command, env={"PYTHONUNBUFFERED": "1", **command.env})
+    if joined:
+        command = replace(command, argv=["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *command.argv])
     files = {n: Path(command.cwd or ".", r.file) for n, r in readings.items() if r.file}
     before = {name: _stamp(path) for name, path in files.items()}
     finished = launcher.run_command(
@@ -71,22 +84,32 @@ def run_program(
         return Ran(finished, Outcome(status=Status.SLOW, reason=reason, log=finished.log))
     if fault := failure(finished):
         return Ran(finished, fault)
-    found = {}
+    values, remarks = {}, {}
     for name, reading in readings.items():
-        if name not in files:
-            found[name] = output.find(reading, finished)
-        elif _stamp(files[name]) in (None, before[name]):
+        if name in files and _stamp(files[name]) in (None, before[name]):
             reason = f"the program did not write {reading.file}"
             return Ran(finished, Outcome(status=Status.FAILED, reason=reason, log=finished.log))
-        elif reading.whole:
-            found[name] = file_digest(files[name])
+        if reading.whole:
+            values[name] = file_digest(files[name]) if name in files else output.digest(finished)
+            continue
+        if name in files:
+            lines = files[name].read_text("utf-8-sig", errors="replace").splitlines()
+            found = list(filter(None, [reading.last(lines)]))
         else:
-            found[name] = reading.find(files[name].read_text("utf-8-sig", errors="replace"))
-        if found[name] is None:
+            found = output.find(reading)
+        if not found:
             where = reading.file or reading.stream
             what = reading.describe() + (f" (in {where})" if where else "")
             return Ran(finished, missing(finished, what))
-    return Ran(finished, None, found)
+        both = found[0].value != found[-1].value
+        if both and one_pipe and output.may_join and sys.platform != "win32":
+            one_pipe.set()
+            reason = f"{reading.describe()} matched on both stdout and stderr"
+            return Ran(finished, Outcome(status=Status.TRANSIENT, reason=reason, log=finished.log))
+        values[name] = found[-1].value
+        noted = {"metric_unit": found[-1].unit, "metric_on_both_streams": both or joined}
+        remarks[name] = {key: value for key, value in noted.items() if value}
+    return Ran(finished, None, values, remarks)
 
 
 def usage(runs: Sequence[Finished], watch: LoadWatch | None) -> dict[str, float]:
@@ -122,12 +145,14 @@ class _Output:
         self.wanted = bool(self._parts)
         regexes = [reading.regex for reading in streamed if reading.regex is not None]
         self.patterns = regexes if len(regexes) == len(streamed) else []
+        self.either_stream = any(part.stream is None for part in self._parts)
+        self.may_join = all(each.regex is not None and not each.stream for each in streamed)
         self._metric_lines = [re.compile(regex) for regex in regexes]
-        self._lines: deque[tuple[str, Stream]] = deque(maxlen=_KEPT_LINES)
-        self._matched: deque[tuple[str, Stream]] = deque(maxlen=_KEPT_LINES)
+        self._lines: deque[tuple[Line, Stream]] = deque(maxlen=_KEPT_LINES)
+        self._matched: deque[tuple[Line, Stream]] = deque(maxlen=_KEPT_LINES)
         self._digest = hashlib.sha256()
 
-    def take(self, line: str, stream: Stream) -> None:
+    def take(self, line: Line, stream: Stream) -> None:
         if any(pattern.search(line) for pattern in self._metric_lines):
             self._matched.append((line, stream))
         elif stream == "stdout" and not self._is_json_metric(line):
@@ -137,13 +162,16 @@ class _Output:
     def _is_json_metric(self, line: str) -> bool:
         return any(part.json and part.find(line) is not None for part in self._parts)
 
-    def find(self, reading: Reading, finished: Finished) -> Any:
-        if reading.whole:
-            return self._digest.hexdigest()[:16] if self.wanted else finished.stdout_digest
-        lines = self._lines if reading.regex is None else self._matched
-        # Stream by stream: the two arrive in no fixed order, and one would break the other's JSON.
+    def digest(self, finished: Finished) -> str:
+        return self._digest.hexdigest()[:16] if self.wanted else finished.stdout_digest
+
+    def find(self, reading: Reading) -> list[Found]:
+        """The last value on each stream that has one, in the order in which they arrived."""
+        kept = self._lines if reading.regex is None else self._matched
+        timed = []
+        # Stream by stream, since the lines of one would break up the other's JSON.
         for stream in [reading.stream] if reading.stream else ["stdout", "stderr"]:
-            found = reading.find("\n".join(line for line, source in lines if source == stream))
-            if found is not None:
-                return found
-        return None
+            lines = [line for line, source in kept if source == stream]
+            if found := reading.last(lines):
+                timed.append((lines[found.line].at, found))
+        return [found for _, found in sorted(timed, key=lambda pair: pair[0])]
