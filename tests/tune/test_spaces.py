@@ -157,3 +157,12 @@ def test_large_space_resumes_as_it_would_have_gone_on():
         return made
 
     assert calls("whole") == calls("broken", 5, 43, 57)
+
+
+def test_samples_of_only_two_levels_send_the_better_level_to_the_race():
+    space = {"n": [1, 2], "rate": {"from": 0.1, "to": 0.9}}
+
+    config = autotune.tune(lambda s: s["n"], space, direction="maximize", trials=14)
+
+    raced = [p["settings"]["n"] for p in config["evidence"]["curve"] if p["verdict"] != "sampled"]
+    assert set(raced) == {2}

@@ -150,7 +150,8 @@ def _on_ties(
     race, winner = telling.race, group.winner
     if not ties:
         beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
-        return ["No other setting ties with it."] if beaten else []
+        raced = " raced" * any(s.verdict == Verdict.SAMPLED for s in group.standings)
+        return [f"No other{raced} setting ties with it."] if beaten else []
     spread = _spread([winner, *ties]) if all_within is None else all_within
     if spread is None:
         return ["No setting was repeated, so none can be told apart. Allow more runs."]

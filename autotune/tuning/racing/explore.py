@@ -202,7 +202,7 @@ class _Search:
         own -= np.median(own)
         own /= own.max() or np.abs(own).max() or 1
         own = np.where(own < 0, -np.log1p(np.minimum(np.abs(own), 100)), own)
-        scores = np.full(len(runs), min(own.min(), -1))  # a failure counts as the worst
+        scores = np.full(len(runs), min(own.min(), -1.0))  # a failure counts as the worst
         scores[ran] = own
         # Samples gather where scores are good, so an unknown setting is expected to be below most.
         return (scores - np.quantile(scores, EXPECTED_QUANTILE)) / (scores.std() or 1)
