@@ -113,7 +113,7 @@ presets:
   qwen2.5-1.5b: *qwen-25
   qwen2.5-3b: *qwen-25
   qwen2.5-7b: *qwen-25
-  # The base models. Their Instruct versions have an epsilon of 1e-6.
+  # As in NeMo 2.4.0 (collections/llm/gpt/model/qwen2.py). Megatron Bridge 0.3.1 has 1e-6.
   qwen2.5-14b: &qwen-25-large {<<: *qwen-25, rms_norm_eps: 1.0e-5}
   qwen2.5-32b: *qwen-25-large
   qwen2.5-72b: *qwen-25-large

@@ -21,6 +21,7 @@ def export(config: Mapping[str, Any]) -> Export:
     sample = {"mock-data": True, "tokenizer-type": "NullTokenizer", "vocab-size": run.shape.vocab}
     sample |= {"train-iters": SAMPLE_STEPS, "eval-iters": 0, "eval-interval": SAMPLE_STEPS}
     sample |= {"lr": LEARNING_RATE, "log-interval": 1, "log-throughput": True}
+    rotary = run.hyperparameters.rotary
     return Export(
         content=content,
         argv=[*torchrun(run), SCRIPT, *content, *flags(sample)],
@@ -34,7 +35,9 @@ def export(config: Mapping[str, Any]) -> Export:
                 run.tp > run.shape.kv_heads
                 and f"tp {run.tp} over {run.shape.kv_heads} KV heads needs Megatron Core 0.16 or "
                 "later.",
-                "yarn" in content and "The flags for YaRN are those of Megatron Core 0.21.",
+                rotary is not None
+                and rotary.scaling
+                and "The flags for rotary scaling are those of Megatron Core 0.21.",
             ]
         ),
     )

@@ -153,12 +153,14 @@ def _recipe(run: TrainingRun, content: dict[str, Any]) -> str:
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     shipped = _shipped(run.shape)
+    model = run.hyperparameters if can_build(run.shape) else None
     return template.render(
         **content,
         shape=run.shape,
         shipped=shipped,
         resized=not shipped and can_build(run.shape),
-        model=run.hyperparameters if can_build(run.shape) else None,
+        model=model,
+        unrotated=model and [layer for layer, rotated in enumerate(model.rotated) if not rotated],
         cp=run.cp,
         varlen=_uses_varlen(run),
         literal=lambda value: json.dumps(value) if isinstance(value, str | list) else repr(value),

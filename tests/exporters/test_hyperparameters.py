@@ -1,6 +1,5 @@
 """A target that builds the model gives it the mathematics of its config.json, or refuses."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -212,17 +211,17 @@ def test_changed_model_keeps_the_settings_that_the_shape_keys_leave_alone():
     assert flags_of(config_for("llama-3.2-1b", layers=2))["rope_scaling_factor"] == 32
 
 
-def test_config_json_is_taken_from_the_evidence_or_else_must_be_the_one_searched():
-    config = tiny(rope_theta=123456)
-    stored = config | {"evidence": {"hf_config": json.loads(Path("config.json").read_text())}}
+def test_search_keeps_its_config_json_and_an_estimate_needs_the_same_file():
+    estimated = tiny(rope_theta=123456)
+    searched = autotune.search(model="config.json", gpu="h100-80gb", gpus=2, framework="megatron")
 
     hub_model(num_hidden_layers=2)
     with pytest.raises(autotune.InvalidInput, match="no longer has the shape"):
-        autotune.export(config)
+        autotune.export(estimated)
     Path("config.json").unlink()
     with pytest.raises(autotune.InvalidInput, match="cannot be read"):
-        autotune.export(config)
-    assert flags_of(stored)["rotary_base"] == 123456
+        autotune.export(estimated)
+    assert flags_of(searched)["rotary_base"] == 123456
 
 
 def test_every_preset_has_its_settings_and_exports_to_megatron():
