@@ -90,7 +90,8 @@ def check(
         "metric": record.metric,
         "direction": record.direction,
         "tolerance": allowed,
-        "stored": {"median": statistics.median(stored), "runs": len(stored)},
+        # Halved, since the sum of two scores may overflow.
+        "stored": {"median": 2 * statistics.median(s / 2 for s in stored), "runs": len(stored)},
         "measured": found and {"median": found.fresh, "runs": len(fresh), "samples": fresh},
         "loss": found and found.loss,
         "margin": found and found.margin,

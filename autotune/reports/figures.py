@@ -5,10 +5,10 @@ import math
 
 def figure(value: float) -> str:
     """Three significant digits, or all the whole ones, and never an exponent for a usual size."""
+    if value and not 1e-4 <= abs(value) < 1e18:
+        return f"{value:.2e}"
     if value == 0 or abs(value) >= 99.95:
         return f"{value:,.0f}"
-    if abs(value) < 1e-4:
-        return f"{value:.2e}"
     return f"{value:.{2 - math.floor(math.log10(abs(float(f'{value:.3g}'))))}f}"
 
 

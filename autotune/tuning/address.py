@@ -26,7 +26,7 @@ _LIKE_A_DATABASE = re.compile(
     r"""^\W*(jdbc|postgres(ql)?|mysql|mariadb|sqlite3?)(\+\w+)?(:|;|//)
     | :.*@ | @.*:                               # user:password@host, or user/password@host:port
     | :\d+:.*:                                  # a line of ~/.pgpass
-    | (^|[\s;])(host|hostaddr|dbname|user|server|database)\s*=[^/]*$""",
+    | (^|[\s;])(host|hostaddr|dbname|user|server|database)\s*=([^/]*$|.*[\s;])""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 

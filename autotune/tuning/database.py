@@ -1,16 +1,19 @@
 """Studies in SQLite, PostgreSQL or another database that Optuna supports."""
 
+import logging
 import os
 import re
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import sqlalchemy
+from optuna import Study
 from optuna.storages import RDBStorage
+from optuna.trial import FrozenTrial
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
 from autotune.errors import InvalidInput, missing_extra
@@ -91,6 +94,13 @@ class Database(Storage):
                 except Exception as error:  # a lost connection has released it already
                     if not self.is_outage(error):
                         raise
+
+    def add_trials(self, study: Study, trials: Sequence[FrozenTrial]) -> None:
+        if len(trials) > 100:  # Optuna has no bulk insert, and makes dozens of statements for each
+            logging.getLogger("autotune").warning(
+                "Storing %d predictions in the database, which takes a while.", len(trials)
+            )
+        super().add_trials(study, trials)
 
     def refusal_in(self, error: Exception) -> str | None:
         for found in (error, error.__cause__):

@@ -62,7 +62,7 @@ def run(*argv, **options):
         "/me:s3cret@127.0.0.1:1/db",
         "127.0.0.1:1:db:me:s3cret",
         "user=me password=s3cret",
-        "user=me pasword=s3cret",
+        "user=me pasword=s3cret/1",
         "Server=127.0.0.1,1;Uid=me;Pwd=s3cret",
     ],
 )
