@@ -3,19 +3,11 @@
 The names in `__all__` are the whole public interface. Every subpackage is private.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+from autotune.api.best import best
+from autotune.api.estimate import estimate
+from autotune.api.export import export
+from autotune.api.searches import inference, search, threads, tune
 from autotune.errors import InvalidInput, NothingFits
-
-if TYPE_CHECKING:
-    from autotune.api.best import best
-    from autotune.api.estimate import estimate
-    from autotune.api.export import export
-    from autotune.api.inference import inference
-    from autotune.api.search import search
-    from autotune.api.threads import threads
-    from autotune.api.tune import tune
 
 __all__ = [
     "InvalidInput",
@@ -28,13 +20,6 @@ __all__ = [
     "threads",
     "tune",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `autotune --help` and each rank of a trial skip Optuna.
-    if name in __all__:
-        return getattr(import_module(f"autotune.api.{name}"), name)
-    raise AttributeError(f"module 'autotune' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

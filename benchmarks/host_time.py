@@ -5,13 +5,13 @@ Run: python benchmarks/host_time.py
 """
 
 import time
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from autotune.exporters.run import TrainingRun
-from autotune.training.job import job_config, resolve_job
+from autotune.training.job import resolve_job
 from autotune.training.layout import layout_from
 from autotune.workloads.train import build_trainer
 from autotune.workloads.training.grid import Grid
@@ -31,9 +31,9 @@ CASES = {
 
 def passes(values, model_type, layers):
     job = resolve_job(TINY | values | {"layers": layers})
-    config = job_config(job) | layout_from(TINY | values, job).settings()
-    run = TrainingRun.of(config | {"model_type": model_type})
-    return build_trainer(Grid(run, torch.device("cpu"), 0), {}).passes
+    job = replace(job, model=replace(job.model, model_type=model_type))
+    grid = Grid(job, layout_from(TINY | values, job), torch.device("cpu"))
+    return build_trainer(grid, {}).passes
 
 
 def seconds(work):

@@ -19,8 +19,8 @@ from autotune.calibration.holdout import hold_out
 from autotune.calibration.runs import grouped, read_runs
 from autotune.calibration.scores import estimate_all, score
 from autotune.calibration.serving import KIND
-from autotune.hardware.constants import unfitted
-from autotune.serving.job import KV_BYTES, WEIGHT_BYTES
+from autotune.costs.constants import unfitted
+from autotune.costs.operations import PRECISION_BYTES
 
 WEIGHTS = {"aiconfigurator": 5}  # as in the shipped fit
 COMMAND = (
@@ -33,10 +33,10 @@ def roofline(job, layout):
     """Output tokens a second at the data sheet's rates, with free communication."""
     shape, gpu, batch = job.shape, job.cluster.gpu, layout.max_batch
     flops = 1e12 * (gpu.fp8_tflops if job.precision == "fp8" else gpu.tflops) * layout.gpus
-    token_kv_bytes = 2 * shape.layers * shape.kv_width * KV_BYTES[job.kv_precision]
-    read = shape.parameters * WEIGHT_BYTES[job.precision]
+    token_kv_bytes = 2 * shape.layers * shape.kv_width * PRECISION_BYTES[job.kv_precision]
+    read = job.architecture.parameters * PRECISION_BYTES[job.precision]
     read += batch / layout.pp * (job.input_tokens + job.output_tokens / 2) * token_kv_bytes
-    arithmetic = 2 * shape.active_parameters * batch / flops
+    arithmetic = 2 * job.architecture.active_parameters * batch / flops
     step = max(read / (gpu.memory_gb_per_second * 1e9 * layout.tp), arithmetic)
     seconds = arithmetic * job.input_tokens + (job.output_tokens - 1) * step
     return batch * job.output_tokens / seconds
@@ -47,7 +47,7 @@ def accuracy(folder):
     held = hold_out(KIND, runs, WEIGHTS).estimates
     print(f"{'table':20}{'held out':>10}{'wholly out':>12}{'roofline':>10}")
     for name, rows in grouped(runs, "table").items():
-        without = fit(KIND, runs, unfitted(KIND.priors()), WEIGHTS | {name: 0})
+        without = fit(KIND, runs, unfitted(KIND.constants.priors), WEIGHTS | {name: 0})
         errors = [score(rows, e).errors[KIND.main] for e in (held, estimate_all(rows, without))]
         plain = statistics.median(
             abs(roofline(*run.case.subject) / run.measured[KIND.main] - 1)

@@ -11,11 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import autotune
-from autotune.hardware.resolve import resolve_cluster
-from autotune.models.resolve import resolve_model
-from autotune.problems.training.trials import training_runner
+from autotune.training.config import read_config
+from autotune.training.method import read_method
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
 
@@ -34,13 +34,15 @@ LAYOUTS = {
 
 
 def main(repeats, folder):
-    model, cluster, launcher = resolve_model(JOB), resolve_cluster(JOB), launcher_for()
+    launcher = launcher_for()
 
     def seconds(pins, accumulation, timed):
         batch = {"micro_batch": 1, "global_batch": accumulation * pins.get("dp", 1)}
         config = autotune.search(**JOB, **pins, **batch, storage=folder / "studies.journal")
         options = {"steps": WHOLE // timed, "warmup": 1, "timed_micro_batches": timed}
-        runner = training_runner(dict, model, cluster, launcher, **options)
+        job, layout = read_config(config)
+        option = SimpleNamespace(job=job, layout=layout)
+        runner = read_method(options, None, None).runner(lambda settings: option, job, launcher)
         outcome = runner.measure(config, TrialContext(folder=folder))
         assert outcome.value, outcome.reason
         return outcome.value

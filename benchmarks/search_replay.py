@@ -23,8 +23,9 @@ import yaml
 
 import autotune
 from autotune.hardware.catalogue import find_gpu
+from autotune.inputs.settings import declared
+from autotune.settings.training import Layout
 from autotune.training.job import JOB_KEYS
-from autotune.training.layout import LAYOUT_KEYS
 
 WITHIN = 1.02
 LINK_ERRORS = (1, 4, 0.25)
@@ -54,7 +55,7 @@ def read_sweeps(paths):
                 grouped[path.stem, row["sweep"]].append(row)
     for (table, _), rows in grouped.items():
         same = [key for key in JOB_KEYS if len({row.get(key) for row in rows}) == 1]
-        own = [key for key in rows[0] if key in (*JOB_KEYS, *LAYOUT_KEYS) and key not in same]
+        own = [key for key in rows[0] if key in (*JOB_KEYS, *declared(Layout)) and key not in same]
         slowest_first = sorted(rows, key=lambda row: -float(row["step_seconds"] or "inf"))
         fastest = {tuple(row[key] for key in own): row for row in slowest_first}
         kept = [row for row in rows if fastest[tuple(row[key] for key in own)] is row]

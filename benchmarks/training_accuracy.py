@@ -6,14 +6,13 @@ Beside it stand the unfitted priors and a plain rule, 40% MFU. A fit takes half 
 """
 
 import sys
-from dataclasses import replace
 from statistics import median
 
 from autotune.calibration.fit import fit
 from autotune.calibration.runs import Run, grouped, read_runs
 from autotune.calibration.scores import estimate_all, score
-from autotune.hardware.constants import unfitted
-from autotune.training import frameworks
+from autotune.costs.constants import unfitted
+from autotune.inputs.files import package_data
 from autotune.training.predict import throughput
 
 # Those of the shipped fit.
@@ -40,11 +39,11 @@ def plain_error(rows: list[Run]) -> float:
 
 
 def main(paths: list[str]) -> None:
-    codes = frameworks._codes()  # torchtitan's published runs are older than its chunked loss
-    codes["torchtitan"] = replace(codes["torchtitan"], loss_chunks=1)
+    # torchtitan's published runs are older than its chunked loss.
+    package_data("frameworks", "model_code.yaml")["torchtitan"]["loss_chunks"] = 1
     runs = read_runs(paths)
     kind, tables = runs[0].kind, grouped(runs, "table")
-    priors = unfitted(kind.priors())
+    priors = unfitted(kind.constants.priors)
     for site in dict.fromkeys(map(site_of, tables)):
         fitted = fit(kind, [run for run in runs if site_of(run.table) != site], priors, WEIGHTS)
         for name, rows in tables.items():

@@ -13,11 +13,12 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import autotune
-from autotune.hardware.resolve import resolve_cluster
-from autotune.models.resolve import resolve_model
-from autotune.problems.training.trials import training_runner
+from autotune.training.config import read_config
+from autotune.training.job import resolve_job
+from autotune.training.method import read_method
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
@@ -42,8 +43,13 @@ def timed(action):
     return time.perf_counter() - started
 
 
+def option_of(config):
+    job, layout = read_config(config)
+    return SimpleNamespace(job=job, layout=layout)
+
+
 def training_trials():
-    runner = training_runner(dict, resolve_model(JOB), resolve_cluster(JOB), launcher_for())
+    runner = read_method({}, None, None).runner(option_of, resolve_job(JOB), launcher_for())
 
     def trial(config):
         outcome = runner.measure(config, CONTEXT)

@@ -3,16 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput, NothingFits
-from autotune.inputs.files import AnyPath
-from autotune.tuning import studies
-from autotune.tuning.storage import journals, open_storage
+from autotune.inputs.values import AnyPath
+
+if TYPE_CHECKING:
+    from autotune.tuning.studies import Record
 
 
 def best(study: AnyPath, storage: AnyPath | None = None) -> dict[str, Any]:
-    """The config that a stored study answered with.
+    """Returns the config that a stored study answered with.
 
     Args:
         study: Its name, or the path of a journal file that holds only it.
@@ -21,12 +22,17 @@ def best(study: AnyPath, storage: AnyPath | None = None) -> dict[str, Any]:
     return answer_of(read_study(study, storage))
 
 
-def read_study(study: AnyPath, storage: AnyPath | None = None) -> studies.Record:
+def read_study(study: AnyPath, storage: AnyPath | None = None) -> "Record":
+    from autotune.tuning import studies
+
     return studies.read(studies.find(study, storage))
 
 
 def list_studies(storage: AnyPath | None) -> list[dict[str, Any]]:
     """Those in a storage, or else in `studies/`, the latest last. Unreadable ones get a warning."""
+    from autotune.tuning import studies
+    from autotune.tuning.journal import journals, open_storage
+
     records = []
     for address in [storage] if storage else journals():
         with nullcontext() if storage else _skipped_if_unreadable():
@@ -48,7 +54,7 @@ def _skipped_if_unreadable() -> Iterator[None]:
         logging.getLogger("autotune").warning("Not listed: %s", error)
 
 
-def answer_of(record: studies.Record) -> dict[str, Any]:
+def answer_of(record: "Record") -> dict[str, Any]:
     if record.config is None:
         raise NothingFits(
             f"The study {record.name} has no answer yet, after {len(record.runs)} trials. "

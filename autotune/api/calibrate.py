@@ -7,9 +7,9 @@ from typing import Any
 from autotune.calibration.fit import fit
 from autotune.calibration.runs import by_kind, grouped, read_runs, table_weights
 from autotune.calibration.scores import estimate_all, score
+from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
+from autotune.costs.profile import Section, check_writable, write_sections
 from autotune.errors import InvalidInput
-from autotune.hardware.constants import DEFAULT, Constants, Values, unfitted
-from autotune.hardware.profile import Section, check_writable, write_sections
 from autotune.inputs.files import AnyPath, check_output
 
 
@@ -26,17 +26,20 @@ def calibrate_to_runs(
         raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
     runs = read_runs(paths, warn)
     weight_of = table_weights(weights, runs)
-    if unpredicted := next((run for run in runs if run.fault and run.status == "ok"), None):
-        raise InvalidInput(f"{unpredicted.where}: {unpredicted.fault}")
+    if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
+        raise InvalidInput(f"{unpredicted.where}: {unpredicted.refusal}")
     check_output(out, paths)
     check_writable(out)
     sections: dict[str, Section] = {}
     tables, changes = [], []
     for kind, own in by_kind(runs):
-        base = unfitted(kind.priors()) if from_priors else kind.load_constants(None)
-        start = kind.load_constants(profile) if profile else base
+        base = unfitted(kind.constants.priors) if from_priors else kind.constants.shipped
+        start = kind.constants.load(profile) if profile else base
         fitted = fit(kind, own, start, weight_of, one_site=not from_priors)
-        sections[kind.section] = (_differing(fitted, base), fitted.fitted_on - base.fitted_on)
+        sections[kind.constants.section] = (
+            _differing(fitted, base),
+            fitted.fitted_on - base.fitted_on,
+        )
         cases = [run.case for run in own if run.case]
         scopes = {s for case in cases for s in (case.generation, case.software, case.kernels)}
         changes += _changes(start, fitted, scopes)
@@ -54,9 +57,9 @@ def calibrate_to_machine(
     out: AnyPath, hardware: Mapping[str, Any], *, profile: AnyPath | None = None
 ) -> dict[str, Any]:
     from autotune.calibration import machine
-    from autotune.training.constants import SECTION, load_constants
+    from autotune.training.constants import CONSTANTS
 
-    base, start = load_constants(), load_constants(profile)
+    base, start = CONSTANTS.shipped, CONSTANTS.load(profile)
     cluster = machine.this_cluster(hardware)
     check_writable(out)
     readings = machine.measure(cluster)
@@ -64,7 +67,7 @@ def calibrate_to_machine(
     fitted = start.updated(machine.constants_from(readings, cluster, start))
     seen = (fitted.fitted_on | {f"{generation}/probe"}) - base.fitted_on
     return {
-        "profile": str(write_sections(out, {SECTION: (_differing(fitted, base), seen)})),
+        "profile": str(write_sections(out, {CONSTANTS.section: (_differing(fitted, base), seen)})),
         "gpu": cluster.gpu.name,
         "ranks": cluster.gpus,
         "readings": readings,

@@ -1,35 +1,31 @@
-"""Measure a study's winner again, and compare it with its stored score. For `autotune check`.
-
-Each kind of study is served by `runner_for(record, options)` in its own module here, which rebuilds
-the runner from the stored job and returns it with the winner's settings.
-"""
+"""Measure a study's winner again, and compare it with its stored score. For `autotune check`."""
 
 import secrets
 import statistics
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from autotune.api.best import answer_of
-from autotune.api.running import RunOptions, run_options
+from autotune.api.jobs import runner_for
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import detect
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import integer
-from autotune.problems.timing import programs
-from autotune.problems.timing.criteria import tolerance_from
-from autotune.problems.timing.evidence import BUSY_CORES, load_warnings, others_cores
-from autotune.problems.timing.runs import TRIAL_SECONDS
+from autotune.settings.criteria import tolerance_from
+from autotune.timing import programs
+from autotune.timing.evidence import BUSY_CORES, load_warnings, others_cores
+from autotune.timing.runs import TRIAL_SECONDS
 from autotune.trials.context import TrialContext
+from autotune.trials.environment import fingerprint
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning import studies
-from autotune.tuning.environment import fingerprint
 from autotune.tuning.problem import Run, Runner, Settings
 from autotune.tuning.racing.race import WARM_UP
 from autotune.tuning.racing.regression import change
+from autotune.tuning.running import RunOptions, run_options
 
 TOLERANCE = 0.10
 # The fewest and the most runs. A trial of training or serving is itself a median of many steps.
@@ -57,7 +53,7 @@ def check(
     if options.trials is not None:
         most = integer("trials", options.trials)
 
-    runner, settings = import_module(f"autotune.api.{record.kind}").runner_for(record, options)
+    runner, settings = runner_for(config["evidence"]["kind"], record, options)
     stored = _scores([run for run in record.runs if run.settings == settings])
     sign = 1 if record.direction == "maximize" else -1
     folder = _log_folder(place)

@@ -10,7 +10,8 @@ from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import integer
 from autotune.tuning import studies
-from autotune.tuning.storage import STUDIES_FOLDER, journals, open_storage
+from autotune.tuning.journal import journals, open_storage
+from autotune.tuning.storage import STUDIES_FOLDER
 
 _HOST = "127.0.0.1"  # the dashboard has no login, and can delete studies
 

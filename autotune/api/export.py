@@ -1,13 +1,16 @@
 """`autotune.export`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autotune.exporters.targets import export_for
+from autotune.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from autotune.launch.export import Export
 
 
 def export(config: Mapping[str, Any], target: str | None = None) -> Any:
-    """What a framework or engine takes for a config: a dict of settings, or a list of flags.
+    """Returns what a framework or engine takes for a config: a dict of settings, or flags.
 
     The target `slurm` gives the batch script, as text.
 
@@ -19,3 +22,21 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
         InvalidInput: The target cannot express the config. The message says why.
     """
     return export_for(config, target).content
+
+
+def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":
+    from autotune.inputs.values import choice
+    from autotune.serving import export as serving
+    from autotune.training import export as training
+
+    if not isinstance(config, Mapping) or not (config.get("engine") or config.get("framework")):
+        raise InvalidInput("Only a config from `search` or `inference` can be exported.")
+    if "engine" not in config:
+        return training.export_for(config, target)
+    if target is not None:
+        target = choice("target", target, dict.fromkeys((*serving.targets(), *training.targets())))
+        if target not in serving.targets():
+            raise InvalidInput(
+                f"This is a serving config, which {target} does not take. Use {config['engine']}."
+            )
+    return serving.export_for(config, target)

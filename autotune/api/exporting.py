@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.api.best import answer_of
+from autotune.api.export import export_for
 from autotune.errors import InvalidInput
-from autotune.exporters.base import launch_line
-from autotune.exporters.targets import export_for
 from autotune.inputs.files import AnyPath, check_output, read_bytes, write_text
+from autotune.launch.export import launch_line
 from autotune.tuning import studies
 
 

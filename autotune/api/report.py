@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from autotune.api.best import answer_of, read_study
+from autotune.api.export import export_for
+from autotune.api.jobs import describe
 from autotune.errors import InvalidInput
-from autotune.exporters.base import launch_line
-from autotune.exporters.targets import export_for
 from autotune.inputs.files import WEB_PAGE, AnyPath, check_output, write_text
+from autotune.launch.export import launch_line
 from autotune.reports.page import html_page
 
 
@@ -24,4 +25,5 @@ def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None
     if path.suffix.lower() not in (".html", ".htm"):
         raise InvalidInput(f"The report is a web page, so {path} should end in .html.")
     check_output(path, [record.storage], begins=WEB_PAGE)
-    return write_text(path, html_page(record, config, launch=launch, notes=notes, files=files))
+    page = html_page(describe(config, record), record, launch=launch, notes=notes, files=files)
+    return write_text(path, page)

@@ -41,11 +41,11 @@ def validate(
             held = hold_out(kind, own, weight_of)
             estimates, halved = estimates | held.estimates, held.halved
         else:
-            estimates |= estimate_all(own, kind.load_constants(profile))
+            estimates |= estimate_all(own, kind.constants.load(profile))
         for name, rows in grouped(own, "table").items():
             scores = asdict(score(rows, estimates))
             scores["errors"] = {q: e if isfinite(e) else None for q, e in scores["errors"].items()}
-            about = {"table": name, "kind": kind.section, "main": kind.main}
+            about = {"table": name, "kind": kind.constants.section, "main": kind.main}
             tables.append(about | scores | {"halved_for": halved.get(name, [])})
     points = _points(runs, estimates)
     if plot:
@@ -58,7 +58,7 @@ def validate(
         "constants": "held out" if leave_out else str(profile or "shipped"),
         "tables": tables,
         "worst": main[:worst],
-        "unpredicted": [{"where": run.where, "why": run.fault} for run in runs if run.fault],
+        "unpredicted": [{"where": run.where, "why": run.refusal} for run in runs if run.refusal],
         "plot": plot,
     }
 

@@ -18,7 +18,7 @@ from scipy.optimize import least_squares
 
 from autotune.calibration.kind import Case, Kind
 from autotune.calibration.runs import Run, grouped
-from autotune.hardware.constants import DEFAULT, Constants, Prior
+from autotune.costs.constants import DEFAULT, Constants, Prior
 
 Vector = NDArray[np.float64]
 
@@ -64,7 +64,7 @@ def fit(
     runs = [run for run in runs if run.case and weights.get(run.table, 1.0) > 0]
     constants = start
     for affects in ("memory", "time"):
-        priors = {name: p for name, p in kind.priors().items() if p.affects == affects}
+        priors = {name: p for name, p in kind.constants.priors.items() if p.affects == affects}
         observations = [
             observation
             for table, rows in grouped(runs, "table").items()

@@ -7,7 +7,7 @@ from autotune.calibration.fit import fit
 from autotune.calibration.kind import Estimate, Kind
 from autotune.calibration.runs import Run, grouped
 from autotune.calibration.scores import estimate_all
-from autotune.hardware.constants import unfitted
+from autotune.costs.constants import unfitted
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ def hold_out(
     weights: Mapping[str, float],
 ) -> HeldOut:
     tables = grouped(runs, "table")
-    start = unfitted(kind.priors())
+    start = unfitted(kind.constants.priors)
     held = HeldOut({}, {})
     fitted_to_all = None
     for name, rows in tables.items():

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.hardware.constants import Constants, Prior
+from autotune.costs.constants import Constants
+from autotune.costs.profile import ConstantSet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +42,10 @@ class Quantity:
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
-    section: str  # of a profile
+    constants: ConstantSet
     columns: Collection[str]  # that a table may have, beside source, sweep and status
     quantities: Mapping[str, Quantity]  # the first is the main one, which ranks a sweep
     higher_is_better: bool
-    priors: Callable[[], Mapping[str, Prior]]
-    load_constants: Callable[[Any], Constants]  # from a profile's path, or None
     case: Callable[[Mapping[str, str]], Case]  # raises InvalidInput where there is no prediction
     measured: Callable[[Mapping[str, str]], dict[str, float]]  # of an `ok` row, by quantity
     estimate: Callable[[Any, Constants], Estimate]

@@ -2,24 +2,24 @@
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from autotune.costs.collectives import all_reduce_seconds, group_of
+from autotune.costs.constants import Constants, Values
+from autotune.costs.operations import Attention, Costs, Elementwise, Matmul, total
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.cluster import Cluster
-from autotune.hardware.constants import Constants, Values
-from autotune.hardware.links import all_reduce_seconds, group_of
 from autotune.hardware.nvml import visible_devices, why_unavailable
 from autotune.hardware.resolve import resolve_cluster
 from autotune.inputs.values import given, integer
 from autotune.models.resolve import resolve_model
-from autotune.training.constants import priors
-from autotune.training.job import Job
-from autotune.training.kernels import matmul_seconds
+from autotune.settings.training import Job
+from autotune.training.constants import CONSTANTS, costs_for
 from autotune.training.layout import cores_per_rank
-from autotune.training.rates import Rates, rates_for
 from autotune.trials.classify import failure
 from autotune.trials.command import Resources, Workload
 from autotune.trials.context import Slot, TrialContext
@@ -48,8 +48,8 @@ def this_cluster(values: Mapping[str, Any]) -> Cluster:
             f"This machine does not have {cluster.gpus} x {cluster.gpu.name} to measure. Run this "
             "where the GPUs are, or name a CSV file of runs."
         )
-    if obstacle := why_unavailable(cluster):
-        raise InvalidInput(f"Cannot measure this machine: {obstacle}.")
+    if refusal := why_unavailable(cluster):
+        raise InvalidInput(f"Cannot measure this machine: {refusal}.")
     return cluster
 
 
@@ -82,17 +82,21 @@ def constants_from(readings: Sequence[Reading], cluster: Cluster, start: Constan
         by_probe.setdefault(reading["probe"], []).append(reading)
     messages = by_probe.get("all-reduce", [])
 
-    def all_reduce(reading: Reading, rates: Rates) -> float:
-        return all_reduce_seconds(reading["bytes"], group_of(cluster, cluster.gpus, 1, rates.links))
+    def all_reduce(reading: Reading, costs: Costs) -> float:
+        return all_reduce_seconds(reading["bytes"], group_of(cluster, cluster.gpus, 1, costs.links))
+
+    def transfer(reading: Reading, costs: Costs) -> float:
+        speed = cluster.gpu.pcie_gb_per_second * 1e9 * costs.rates.pcie_efficiency
+        return reading["bytes"] / speed
 
     # The constant, its readings, their formula, and whether time falls (1) or rises (-1) with it.
-    solved: list[tuple[str, list[Reading], Callable[[Reading, Rates], float], int]] = [
+    solved: list[tuple[str, list[Reading], Callable[[Reading, Costs], float], int]] = [
         ("memory_efficiency", by_probe["memory"], _memory_seconds, 1),
         ("matmul_efficiency", by_probe["matmul"], _matmul_seconds, 1),
         ("attention_efficiency", by_probe["attention"], _attention_seconds, 1),
         ("link_hop_us", messages[:1], all_reduce, -1),
         ("link_efficiency", messages[-1:], all_reduce, 1),
-        ("pcie_efficiency", by_probe["host transfer"], _transfer_seconds, 1),
+        ("pcie_efficiency", by_probe["host transfer"], transfer, 1),
         ("host_adam_thread_rate", by_probe["CPU Adam"][:1], _adam_seconds, 1),
     ]
     values: Values = {}
@@ -100,14 +104,14 @@ def constants_from(readings: Sequence[Reading], cluster: Cluster, start: Constan
         for name, own, formula, power in solved:
             if own:
                 constants = start.updated(values)
-                rates = rates_for(job, "other", constants)
-                ratio = median(formula(reading, rates) / reading["seconds"] for reading in own)
+                costs = costs_for(job, "other", constants)
+                ratio = median(formula(reading, costs) / reading["seconds"] for reading in own)
                 value = constants.get(name, generation) * ratio**power
-                values[name] = {generation: min(value, priors()[name].most_for(generation))}
+                values[name] = {generation: min(value, CONSTANTS.priors[name].most_for(generation))}
     widest = by_probe["CPU Adam"][-1]
     if widest["threads"] > 1:
         # What the threads fail to gain is put down to the memory that a node's cores share.
-        alone = _adam_seconds(widest, rates_for(job, "other", start.updated(values)))
+        alone = _adam_seconds(widest, costs_for(job, "other", start.updated(values)))
         shared = max(widest["seconds"] - alone, widest["seconds"] / 10)
         node_rate = widest["parameters"] * cluster.ranks_per_node / shared / 1e9
         values["host_adam_node_rate"] = dict.fromkeys(
@@ -117,42 +121,36 @@ def constants_from(readings: Sequence[Reading], cluster: Cluster, start: Constan
 
 
 def _job_on(cluster: Cluster) -> Job:
-    """Rates belong to a job, though none of those probed depends on its model."""
+    """Costs belong to a job, though none of those probed depends on its model."""
     model = resolve_model({"layers": 1, "hidden": 64, "heads": 1})
-    precision = "fp32" if cluster.device == "cpu" else "fp16"
-    return Job(model=model, cluster=cluster, seq_len=1, global_batch=1, precision=precision)
+    job = Job(model=model, cluster=cluster, seq_len=1, global_batch=1, precision="fp16")
+    return replace(job, precision="fp32") if job.on_cpu else job
 
 
-def _memory_seconds(reading: Reading, rates: Rates) -> float:
-    return reading["bytes"] / rates.bytes_per_second
+def _memory_seconds(reading: Reading, costs: Costs) -> float:
+    return total(costs, Elementwise(reading["bytes"], "copy"))
 
 
-def _matmul_seconds(reading: Reading, rates: Rates) -> float:
+def _matmul_seconds(reading: Reading, costs: Costs) -> float:
     rows, columns, depth = reading["shape"]
-    return matmul_seconds(rows, columns, depth, rates.flops, rates)
+    return total(costs, Matmul(rows, columns, depth, "fp16"))
 
 
-def _attention_flops(reading: Reading, ramp_tokens: float = 0.0) -> float:
+def _attention_seconds(reading: Reading, costs: Costs) -> float:
     heads, tokens, width = reading["shape"]
-    return 7 * heads * tokens * (tokens + ramp_tokens) * width  # causal, forward and backward
+    causal = Attention(tokens, tokens / 2, heads, width)
+    return total(costs, causal, *causal.backward())
 
 
-def _attention_seconds(reading: Reading, rates: Rates) -> float:
-    return _attention_flops(reading, rates.attention_ramp_tokens) / rates.attention_flops
-
-
-def _transfer_seconds(reading: Reading, rates: Rates) -> float:
-    return reading["bytes"] / rates.pcie_bytes_per_second
-
-
-def _adam_seconds(reading: Reading, rates: Rates) -> float:
-    return reading["parameters"] / reading["threads"] / rates.host_thread_parameters_per_second
+def _adam_seconds(reading: Reading, costs: Costs) -> float:
+    return reading["parameters"] / reading["threads"] / (costs.rates.host_adam_thread_rate * 1e9)
 
 
 def _described(reading: Reading, ranks: int) -> Reading:
     probe, per_second = reading["probe"], 1 / reading["seconds"]
     if "shape" in reading:
-        flops = 2 * prod(reading["shape"]) if probe == "matmul" else _attention_flops(reading)
+        # Causal attention has seven matmuls in its two passes, each over half of the scores.
+        flops = prod(reading["shape"]) * (2 if probe == "matmul" else 7 * reading["shape"][1])
         size = " x ".join(map(str, reading["shape"]))
         return {"size": size, "rate": flops * per_second / 1e12, "unit": "TFLOP/s"}
     if probe == "CPU Adam":

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from unicodedata import normalize
 
+from autotune.calibration import serving, training
 from autotune.calibration.kind import Case, Kind
 from autotune.errors import InvalidInput
 from autotune.inputs.columns import check_columns
@@ -15,8 +15,7 @@ from autotune.inputs.values import choice, number
 
 STATUSES = ("ok", "oom", "failed")
 _LABELS = ("source", "sweep", "status")
-# The column that marks each kind of table, and the module that defines it. The last is the rest.
-_KINDS = {"input_tokens": "autotune.calibration.serving", "": "autotune.calibration.training"}
+_SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,12 +27,11 @@ class Run:
     status: str
     measured: dict[str, float]  # by quantity
     case: Case | None
-    fault: str | None  # why there is no case to predict
+    refusal: str | None  # why there is no case to predict
 
 
 def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
-    kinds = {marker: import_module(module).KIND for marker, module in _KINDS.items()}
-    columns = {*_LABELS, *(column for kind in kinds.values() for column in kind.columns)}
+    columns = {*_LABELS, *serving.KIND.columns, *training.KIND.columns}
     runs = []
     spellings: dict[str, str] = {}
     for path in dict.fromkeys(paths):
@@ -41,12 +39,11 @@ def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: 
         for row in rows:  # labels that differ only as typed are one label
             for key in row.keys() & {"source", "sweep"}:
                 row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
-        present = {"", *(column for row in rows for column in row)}
-        kind = next(kind for marker, kind in kinds.items() if marker in present)
-        check_columns(path, rows, (*_LABELS, *kind.columns, *filter(None, _KINDS)), warn)
+        kind = serving.KIND if any(_SERVING_COLUMN in row for row in rows) else training.KIND
+        check_columns(path, rows, (*_LABELS, *kind.columns, _SERVING_COLUMN), warn)
         table = [_run(kind, row, Path(path).stem) for row in rows]
         if not any(run.case for run in table):
-            raise InvalidInput(f"{table[0].where}: {table[0].fault}")
+            raise InvalidInput(f"{table[0].where}: {table[0].refusal}")
         runs += table
     return runs
 
@@ -61,7 +58,7 @@ def grouped(runs: Sequence[Run], key: str) -> dict[str, list[Run]]:
 
 
 def by_kind(runs: Sequence[Run]) -> list[tuple[Kind, list[Run]]]:
-    kinds = {run.kind.section: run.kind for run in runs}
+    kinds = {run.kind.constants.section: run.kind for run in runs}
     return [(kind, [run for run in runs if run.kind is kind]) for kind in kinds.values()]
 
 
@@ -86,11 +83,11 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
                 "this run has no measurement, such as step_seconds or output_tokens_per_second. "
                 "Give one, or set its status to oom or failed."
             )
-    case, fault = None, None
+    case, refusal = None, None
     try:
         case = kind.case({key: value for key, value in row.items() if key not in _LABELS})
     except InvalidInput as error:
-        fault = str(error)
+        refusal = str(error)
     return Run(
         kind=kind,
         table=row.get("source", file_name),
@@ -99,5 +96,5 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
         status=status,
         measured=measured,
         case=case,
-        fault=fault,
+        refusal=refusal,
     )

@@ -7,7 +7,7 @@ from statistics import median
 
 from autotune.calibration.kind import Estimate
 from autotune.calibration.runs import Run, grouped
-from autotune.hardware.constants import Constants
+from autotune.costs.constants import Constants
 
 Estimates = Mapping[Run, Estimate]
 

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 
 from autotune.calibration.kind import Case, Estimate, Kind, Quantity
-from autotune.hardware.constants import Constants
+from autotune.costs.constants import Constants
 from autotune.inputs.values import number
 from autotune.serving.confidence import likely_range, unvalidated
-from autotune.serving.constants import SECTION, load_constants, priors
-from autotune.serving.estimate import OUTCOME_KEYS, ROW_KEYS, read_row
-from autotune.serving.job import Job
-from autotune.serving.layout import Layout
+from autotune.serving.constants import CONSTANTS
+from autotune.serving.estimate import KEYS, OUTCOME_KEYS, read_row
 from autotune.serving.predict import predict
-from autotune.serving.rates import rates_for
+from autotune.settings.serving import Job, Layout
 
 _COLUMNS = dict(zip(("throughput", "first token", "later tokens"), OUTCOME_KEYS, strict=True))
 
@@ -21,9 +19,9 @@ def _case(row: Mapping[str, str]) -> Case:
     return Case(
         subject=(job, layout),
         generation=job.cluster.gpu.generation,
-        software=job.engine.name,
+        software=job.engine,
         label=f"tp{layout.tp} pp{layout.pp} batch {layout.max_batch}",
-        marks=frozenset({job.cluster.gpu.name, job.engine.name}),
+        marks=frozenset({job.cluster.gpu.name, job.engine}),
     )
 
 
@@ -33,7 +31,7 @@ def _measured(row: Mapping[str, str]) -> dict[str, float]:
 
 def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
     job, layout = subject
-    prediction = predict(job, layout, rates_for(job, constants))
+    prediction = predict(job, layout, constants)
     throughput = prediction.output_tokens_per_second
     figures = {"output_tokens_per_second": throughput, **prediction.latencies}
     return Estimate(
@@ -44,8 +42,8 @@ def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
 
 
 KIND = Kind(
-    section=SECTION,
-    columns=(*ROW_KEYS, *OUTCOME_KEYS),
+    constants=CONSTANTS,
+    columns=(*KEYS, *OUTCOME_KEYS),
     quantities={
         "throughput": Quantity(unit="tokens/s", noise=0.06),
         # The wait for a first token depends on how the benchmark's requests arrive.
@@ -53,8 +51,6 @@ KIND = Kind(
         "later tokens": Quantity(unit="ms", noise=0.08, weight=0.3),
     },
     higher_is_better=True,
-    priors=priors,
-    load_constants=load_constants,
     case=_case,
     measured=_measured,
     estimate=_estimate,

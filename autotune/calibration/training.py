@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 from autotune.calibration.kind import Case, Estimate, Kind, Quantity
-from autotune.hardware.constants import Constants
+from autotune.costs.constants import Constants
+from autotune.frameworks.profile import kernels_of
+from autotune.inputs.settings import declared
 from autotune.inputs.values import choice, number
-from autotune.training.constants import SECTION, load_constants, priors
-from autotune.training.frameworks import kernels_of
-from autotune.training.job import JOB_KEYS, Job, resolve_job
-from autotune.training.layout import LAYOUT_KEYS, Layout, layout_from
+from autotune.settings.training import Job, Layout
+from autotune.training.constants import CONSTANTS
+from autotune.training.job import JOB_KEYS, resolve_job
+from autotune.training.layout import layout_from
 from autotune.training.predict import predict
 
 MEMORY_KINDS = ("allocated", "reserved", "device")
@@ -33,7 +35,9 @@ def _case(row: Mapping[str, str]) -> Case:
 
 def _label(job: Job, layout: Layout) -> str:
     degrees = [f"{key}{getattr(layout, key)}" for key in _SHOWN if getattr(layout, key) > 1]
-    return " ".join([f"{job.shape.parameters / 1e9:.3g}B", *degrees, f"mb{layout.micro_batch}"])
+    return " ".join(
+        [f"{job.architecture.parameters / 1e9:.3g}B", *degrees, f"mb{layout.micro_batch}"]
+    )
 
 
 def _measured(row: Mapping[str, str]) -> dict[str, float]:
@@ -61,15 +65,13 @@ def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
 
 
 KIND = Kind(
-    section=SECTION,
-    columns=(*JOB_KEYS, *LAYOUT_KEYS, "step_seconds", "peak_memory_gib", "memory_kind"),
+    constants=CONSTANTS,
+    columns=(*JOB_KEYS, *declared(Layout), "step_seconds", "peak_memory_gib", "memory_kind"),
     quantities={
         "time": Quantity(unit="s", noise=0.05, site_noise=0.03),
         **{f"{k} memory": Quantity(unit="GiB", noise=0.05, affects="memory") for k in MEMORY_KINDS},
     },
     higher_is_better=False,
-    priors=priors,
-    load_constants=load_constants,
     case=_case,
     measured=_measured,
     estimate=_estimate,

@@ -3,32 +3,32 @@
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 from rich.text import Text
 
-from autotune.api import running
-from autotune.cli.terminal import describe, open_console, print_json, print_to_paste
+from autotune.api.jobs import describe
+from autotune.cli.terminal import draw, open_console, print_json, print_to_paste
 from autotune.inputs.shell import shell_line
 from autotune.trials.outcome import Status
+from autotune.tuning import running
 from autotune.tuning.address import without_password
 from autotune.tuning.loop import Budget, Progress
 from autotune.tuning.problem import Run
 
-Describer = Callable[[Mapping[str, Any]], str]
+Namer = Callable[[Mapping[str, Any]], str]
 _SECONDS_BETWEEN_PIPED_LINES = 10.0
 
 
 def answer(
-    job: Callable[[], dict[str, Any]],
+    job: Callable[[], Mapping[str, Any]],
+    name_settings: Namer,
     *,
     as_json: bool,
-    describe_settings: Describer = describe,
     list_trials: bool = True,
 ) -> None:
     """Prints the config that `job` returns. Without `list_trials`, only failures get a line."""
-    live = _LiveProgress(describe_settings, list_trials)
+    live = _LiveProgress(name_settings, list_trials)
     token = running.progress.set(live)
     try:
         with live:
@@ -52,8 +52,7 @@ def print_config(config: Mapping[str, Any], *, as_json: bool) -> None:
     if as_json:
         print_json(config)
     else:
-        renderer = import_module(f"autotune.cli.render_{config['evidence']['kind']}")
-        renderer.render(config, open_console())
+        draw(describe(config), open_console())
 
 
 def _resuming(arguments: Sequence[str], study: str) -> list[str]:
@@ -67,8 +66,8 @@ def _resuming(arguments: Sequence[str], study: str) -> list[str]:
 class _LiveProgress(Progress):
     """On stderr, so that stdout holds the answer alone."""
 
-    def __init__(self, describe_settings: Describer, list_trials: bool) -> None:
-        self._describe = describe_settings
+    def __init__(self, name_settings: Namer, list_trials: bool) -> None:
+        self._name = name_settings
         self._list_trials = list_trials
         self._console = open_console(stderr=True)
         # Redrawn only between trials where they are short, since redrawing would disturb them.
@@ -96,7 +95,7 @@ class _LiveProgress(Progress):
 
     def trial_started(self, run: Run) -> None:
         if self._console.is_terminal:
-            text = f"{self._done + 1}{self._of}  {self._describe(run.settings)}"
+            text = f"{self._done + 1}{self._of}  {self._name(run.settings)}"
             self._status.update(Text(text, no_wrap=True, overflow="ellipsis"))
 
     def trial_finished(self, run: Run) -> None:
@@ -117,5 +116,5 @@ class _LiveProgress(Progress):
             first_line = outcome.reason.partition("\n")[0]
             result = f"{outcome.status}, {first_line:.160}"
         purpose = f" ({run.purpose})" if run.purpose else ""
-        line = f"  {self._done}{self._of}  {self._describe(run.settings)}{purpose}: {result}"
+        line = f"  {self._done}{self._of}  {self._name(run.settings)}{purpose}: {result}"
         self._console.print(line, style="yellow" if failed else "dim", soft_wrap=True)

@@ -6,20 +6,34 @@ import itertools
 import re
 import signal
 from collections.abc import Callable
-from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from autotune.cli import (
+    calibrate,
+    check,
+    dashboard,
+    estimate,
+    export,
+    hardware,
+    inference,
+    report,
+    search,
+    show,
+    threads,
+    tune,
+    validate,
+)
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
 from autotune.tuning.address import checked_address, without_password
 
 _COMMANDS = {
-    "Find the best": ("search", "inference", "threads", "tune"),
-    "Use a study": ("show", "export", "report", "dashboard", "check"),
-    "Predict and check predictions": ("estimate", "validate", "calibrate", "hardware"),
+    "Find the best": (search, inference, threads, tune),
+    "Use a study": (show, export, report, dashboard, check),
+    "Predict and check predictions": (estimate, validate, calibrate, hardware),
 }
 
 _HELP_FLAGS = ["-h", "--help"]
@@ -109,9 +123,9 @@ def _help(command: Callable[..., None]) -> str:
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
-for _panel, _names in _COMMANDS.items():
-    for _name in _names:
-        _command = import_module(f"autotune.cli.{_name}").command
+for _panel, _modules in _COMMANDS.items():
+    for _module in _modules:
+        _name, _command = _module.__name__.rpartition(".")[2], _module.command
         app.command(_name, cls=_Command, help=_help(_command), rich_help_panel=_panel)(_command)
 
 

@@ -2,14 +2,14 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.options import HARDWARE, Group, Json, with_flags
+from autotune.api.groups import HARDWARE, Group
+from autotune.cli.options import Json, with_flags
 from autotune.cli.validate import Weights, warn
 
 _OUT = "profile.yaml"
-_PROBED = tuple(flag for flag in HARDWARE.flags if flag.name in ("gpus", "gpu", "device"))
 
 
-@with_flags(Group("This machine", _PROBED))
+@with_flags(Group("This machine", HARDWARE.classes), only=("gpus", "gpu", "device"))
 def command(
     files: Annotated[
         list[str] | None,
@@ -33,8 +33,8 @@ def command(
     Example: autotune calibrate runs.csv --out profile.yaml
     """
     from autotune.api.calibrate import calibrate_to_machine, calibrate_to_runs
-    from autotune.cli.render_accuracy import render_calibration
-    from autotune.cli.terminal import open_console, print_json
+    from autotune.calibration.describe import describe_calibration
+    from autotune.cli.terminal import draw, open_console, print_json
     from autotune.errors import InvalidInput
     from autotune.inputs.files import check_output
 
@@ -54,4 +54,4 @@ def command(
     if as_json:
         print_json(result)
     else:
-        render_calibration(result, open_console())
+        draw(describe_calibration(result), open_console())

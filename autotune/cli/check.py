@@ -1,24 +1,29 @@
 """`autotune check`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.options import SLURM, Flag, Group, Json, Storage, StudyName, with_flags
-
-_CHECK = Group(
-    "Options",
-    (
-        Flag("tolerance", "SHARE", "A smaller loss is no regression. Default: 10%."),
-        Flag("trials", "N", "Most runs, after the warm-up."),
-        Flag("trial_timeout", "SECONDS", "Time for each run."),
-    ),
-)
+from autotune.api.groups import SLURM
+from autotune.cli.options import Json, Storage, StudyName, with_flags
 
 
-@with_flags(_CHECK, SLURM)
+@with_flags(SLURM)
 def command(
-    study: StudyName, storage: Storage = None, as_json: Json = False, **values: Any
+    study: StudyName,
+    storage: Storage = None,
+    as_json: Json = False,
+    tolerance: Annotated[
+        str | None,
+        typer.Option(metavar="SHARE", help="A smaller loss is no regression. Default: 10%."),
+    ] = None,
+    trials: Annotated[
+        str | None, typer.Option(metavar="N", help="Most runs, after the warm-up.")
+    ] = None,
+    trial_timeout: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="Time for each run.")
+    ] = None,
+    **slurm: Any,
 ) -> None:
     """Measure a study's winner again, and exit with 1 if it has become slower.
 
@@ -27,13 +32,13 @@ def command(
     Example: autotune check nightly-threads --tolerance 5%
     """
     from autotune.api.check import check
-    from autotune.cli.render_check import render
-    from autotune.cli.terminal import open_console, print_json
+    from autotune.cli.terminal import draw, open_console, print_json
+    from autotune.timing.describe import describe_check
 
-    result = check(study, storage, **values)
+    result = check(study, storage, tolerance, trials=trials, trial_timeout=trial_timeout, **slurm)
     if as_json:
         print_json(result)
     else:
-        render(result, open_console())
+        draw(describe_check(result), open_console())
     if not result["passed"]:
         raise typer.Exit(1)

@@ -6,10 +6,7 @@ import typer
 
 from autotune.cli.options import Json, Storage, StudyName
 
-_TARGETS = (
-    "deepspeed, transformers, accelerate, torchtitan, torch, megatron, megatron-deepspeed, "
-    "colossalai, patrickstar; trtllm, vllm, sglang, llamacpp; slurm. Default: the answer's own."
-)
+_TARGETS = "A framework or an engine, as in deepspeed or vllm, or slurm. Default: the answer's own."
 
 
 def command(

@@ -1,33 +1,10 @@
 """`autotune inference`."""
 
-from autotune.cli.inference_flags import JOB, LAYOUT_FLAGS
-from autotune.cli.options import (
-    HARDWARE,
-    MODEL,
-    PROFILE,
-    SLURM,
-    STUDY,
-    Flag,
-    Group,
-    Json,
-    UserCommand,
-    with_flags,
-)
-
-_PINS = Group(
-    "Pin a setting (--tp 2) or narrow it (--tp 1,2)",
-    (*LAYOUT_FLAGS, Flag("space", "FILE", "A search space in place of the default one.")),
-)
-_TRIALS = Group(
-    "Trials",
-    (
-        Flag("benchmark", "NAME", "engine or builtin. Default: the engine's, where installed."),
-        Flag("metric_regex", "REGEX", "Finds output tokens a second in your command's output."),
-    ),
-)
+from autotune.api.groups import COMMANDS
+from autotune.cli.options import Json, UserCommand, with_flags
 
 
-@with_flags(MODEL, HARDWARE, Group(JOB.title, (*JOB.flags, PROFILE)), _PINS, STUDY, _TRIALS, SLURM)
+@with_flags(*COMMANDS["inference"])
 def command(user_command: UserCommand = None, as_json: Json = False, **values: str | None) -> None:
     """Find the fastest way to serve a model, and say why.
 
@@ -37,12 +14,12 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
 
     Example: autotune inference --model llama-2-7b --gpus 4 --gpu a100-40gb --concurrency 16
     """
-    from autotune.api.inference import run_inference
     from autotune.cli.answering import answer
-    from autotune.serving.layout import describe_with_batch
+    from autotune.serving.describe import name_settings
+    from autotune.serving.search import run
 
     answer(
-        lambda: run_inference(values, command=user_command or None, measure_if_able=True),
+        lambda: run(values, command=user_command or None, measure_if_able=True),
+        name_settings,
         as_json=as_json,
-        describe_settings=describe_with_batch,
     )

@@ -1,36 +1,10 @@
 """`autotune search`."""
 
-from autotune.cli.options import (
-    HARDWARE,
-    MODEL,
-    SLURM,
-    STUDY,
-    Flag,
-    Group,
-    Json,
-    UserCommand,
-    with_flags,
-)
-from autotune.cli.training_flags import JOB, LAYOUT_FLAGS
-
-_PINS = Group(
-    "Pin a setting (--tp 2) or narrow it (--tp 1,2)",
-    (*LAYOUT_FLAGS, Flag("space", "FILE", "A search space in place of the default one.")),
-)
-_TRIALS = Group(
-    "Trials",
-    (
-        Flag("baseline", "SETTINGS", "Your present ones, as in tp=2,pp=2, or a file of them."),
-        Flag("steps", "N", "Steps timed in each trial."),
-        Flag("warmup", "N", "Steps before the timing."),
-        Flag("timed_micro_batches", "N", "Micro-batches timed; the step is scaled from them."),
-        Flag("log_format", "NAME", "megatron, deepspeed, torchtitan or transformers."),
-        Flag("metric_regex", "REGEX", "Finds a step's seconds in your command's output."),
-    ),
-)
+from autotune.api.groups import COMMANDS
+from autotune.cli.options import Json, UserCommand, with_flags
 
 
-@with_flags(MODEL, HARDWARE, JOB, _PINS, STUDY, _TRIALS, SLURM)
+@with_flags(*COMMANDS["search"])
 def command(user_command: UserCommand = None, as_json: Json = False, **values: str | None) -> None:
     """Find the fastest way to train a model.
 
@@ -39,12 +13,12 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
 
     Example: autotune search --model gpt-4b --gpus 8
     """
-    from autotune.api.search import run_search
     from autotune.cli.answering import answer
-    from autotune.reports.layout_words import describe_layout
+    from autotune.training.describe import name_settings
+    from autotune.training.search import run
 
     answer(
-        lambda: run_search(values, command=user_command or None, measure_if_able=True),
+        lambda: run(values, command=user_command or None, measure_if_able=True),
+        name_settings,
         as_json=as_json,
-        describe_settings=describe_layout,
     )

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.options import SLURM, STUDY, Group, Json, UserCommand, with_flags
-from autotune.cli.threads import TOLERANCE
+from autotune.api.groups import COMMANDS
+from autotune.cli.options import Json, UserCommand, with_flags
 
 _Space = Annotated[
     str,
@@ -17,7 +17,7 @@ _Narrowed = Annotated[
 ]
 
 
-@with_flags(Group("Options", (TOLERANCE,)), STUDY, SLURM)
+@with_flags(*COMMANDS["tune"])
 def command(
     space: _Space,
     program: UserCommand = None,
@@ -31,9 +31,10 @@ def command(
 
     Example: autotune tune search_spaces/matrixmultiply.yaml --set batch=32,1024
     """
-    from autotune.api.tune import tune
+    from autotune.api.searches import tune
     from autotune.cli.answering import answer
     from autotune.errors import InvalidInput
+    from autotune.knobs.describe import name_settings
 
     narrow = {}
     for each in narrowed or ():
@@ -42,6 +43,7 @@ def command(
             raise InvalidInput(f"--set takes a knob and its values, as in {each}=1,2.")
     answer(
         lambda: tune(space=space, command=program or None, narrow=narrow, **values),
+        name_settings,
         as_json=as_json,
         list_trials=False,
     )

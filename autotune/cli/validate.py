@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import PROFILE, Json
+from autotune.api.groups import TRAINING_JOB
+from autotune.cli.options import Json, option
 
 Weights = Annotated[
     list[str] | None,
     typer.Option("--weight", metavar="TABLE=X", help="A table's say in a fit. 1 unless given."),
 ]
-Profile = Annotated[str | None, typer.Option(metavar=PROFILE.metavar, help=PROFILE.help)]
+Profile = Annotated[str | None, option(TRAINING_JOB.settings["profile"])]
 
 
 def warn(warning: str) -> None:
@@ -37,8 +38,8 @@ def command(
     Example: autotune validate runs.csv
     """
     from autotune.api.validate import validate
-    from autotune.cli.render_accuracy import render_validation
-    from autotune.cli.terminal import open_console, print_json
+    from autotune.calibration.describe import describe_validation
+    from autotune.cli.terminal import draw, open_console, print_json
 
     with open_console(stderr=True).status("Fitting" if leave_out else "Scoring"):
         result = validate(
@@ -53,4 +54,4 @@ def command(
     if as_json:
         print_json(result)
     else:
-        render_validation(result, open_console())
+        draw(describe_validation(result), open_console())

@@ -1,11 +1,10 @@
 """How a thread setting reaches a program: its variables, and the CPUs that it may use."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
+from autotune.settings.threads import UNTOUCHED
 
 # Set together, since each library prefers its own: MKL_NUM_THREADS beats OMP_NUM_THREADS in torch.
 USUAL_VARIABLES = (
@@ -17,17 +16,6 @@ USUAL_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
-UNTOUCHED = "default"
-# Unset is a third policy: libgomp then spins 300,000 times, against 30 billion and none.
-WAIT_POLICIES = (UNTOUCHED, "active", "passive")
-# `cores` keeps any program to as many CPUs as it has threads. OpenMP pins each thread itself.
-BINDINGS = (UNTOUCHED, "cores", "close", "spread")
-
-
-def variable_name(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise InvalidInput(f"{name!r} is not the name of a variable, such as OMP_NUM_THREADS.")
-    return name
 
 
 def thread_variables(threads: int | None, names: Sequence[str], cores: int) -> dict[str, str]:

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from autotune.cpu.candidates import counts_around, first_counts
-from autotune.cpu.controls import BINDINGS, UNTOUCHED, WAIT_POLICIES
-from autotune.cpu.engines.base import Engine, Settings
+from autotune.cpu.engines.base import Engine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
+from autotune.settings.threads import BINDINGS, UNTOUCHED, WAIT_POLICIES
+from autotune.tuning.problem import Settings
 
 MAX_SETTINGS = 2000
 _POLICIES = ("wait_policy", "bind")
@@ -28,14 +29,14 @@ class Space:
     def others(self) -> dict[str, list[Any]]:
         """The first values of every setting but `threads`. Those not in play are left out."""
         job, untouched = self.job, [UNTOUCHED] if self.engine.uses_openmp else []
-        listed: dict[str, list[Any]] = {
+        listed: dict[str, Sequence[Any]] = {
             **self.engine.variants,
             "batch": job.batch,
-            "instances": [] if job.instances == [1] else job.instances,
+            "instances": () if job.instances == (1,) else job.instances,
             "wait_policy": job.wait_policy or untouched,
             "bind": job.bind or untouched,
         }
-        return {name: values for name, values in listed.items() if values}
+        return {name: list(values) for name, values in listed.items() if values}
 
     @cached_property
     def entrants(self) -> list[Settings]:

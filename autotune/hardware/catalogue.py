@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.hardware.cluster import Gpu
+from autotune.hardware.cluster import Entry, Gpu
 from autotune.inputs.files import package_data
 from autotune.inputs.values import fold, suggestion
 
@@ -16,12 +15,6 @@ MIG_SLICES = 7  # of compute, in a whole GPU
 _MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
 _NOT_GPU_FIGURES = ("node", "reported_as", "aliases")
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
-
-
-@dataclass(frozen=True)
-class Entry:
-    gpu: Gpu
-    node: Mapping[str, Any]  # what to assume of the machine around it
 
 
 @cache
@@ -49,7 +42,7 @@ def find_gpu(name: str | os.PathLike[str]) -> Entry:
     if os.path.isfile(text) or text.lower().endswith((".yaml", ".yml", ".json")):
         from autotune.hardware.gpu_file import read_gpu_file  # pydantic is slow to import
 
-        return read_gpu_file(text)
+        return read_gpu_file(text, catalogue())
     if reported := _as_reported(text):
         return reported
     raise InvalidInput(

@@ -1,8 +1,22 @@
 """The hardware that a job is planned for."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
+
+from autotune.inputs.settings import declared, setting
+from autotune.inputs.values import number
 
 GIB = 2**30
+MAX_GPUS = 2**17
+_GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
+
+
+def _memory_limit_gib(value: Any) -> float:
+    if size := re.fullmatch(r"([\d.]+)\s*([kmgt])(i?b)?", str(value).strip().lower()):
+        return number("memory_limit", size[1]) * _GIB_PER_UNIT[size[2]]
+    return number("memory_limit (GiB, or with a unit, as in 512MiB)", value, high=1e5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,19 +38,34 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    gpu: Gpu
-    gpus: int
-    gpus_per_node: int
-    inter_node_gbps: float  # Gbit/s for a whole node
-    node_memory_gib: float
-    node_cores: int  # physical
-    device: str = "cuda"  # cpu: each "GPU" is a gloo rank, and `gpu.memory_gib` its limit
-    memory_limit: float | None = None  # GiB per rank, where the user set one
+    gpu: Gpu = setting(
+        help="From `autotune hardware`, or a file. Default: detected.", accepts="AnyPath"
+    )
+    gpus: int = setting(help="GPUs in all. Default: those detected.", high=MAX_GPUS)
+    gpus_per_node: int = setting(help="GPUs in each node.", high=1024)
+    inter_node_gbps: float = setting(
+        help="Network speed of a whole node, in Gbit/s.", low=0.001, high=1e6
+    )
+    node_memory_gib: float = setting(help="RAM in each node.", low=0.001, high=1e6)
+    node_cores: int = setting(help="Physical cores in each node.", high=2**14)
+    # With cpu, each "GPU" is a gloo rank, and `gpu.memory_gib` is its limit.
+    device: Literal["cuda", "cpu"] = setting("cuda", help="cpu runs the ranks as CPU processes.")
+    memory_limit: float | None = setting(
+        None,
+        help="Memory that each rank may use, as in 20 or 512MiB.",
+        read=_memory_limit_gib,
+        accepts="float | str",
+        metavar="GIB",
+    )
     detected: bool = False  # these GPUs are this machine's own
     # A GPU that is no catalogue entry as it stands, before any memory is taken off it.
     own_gpu: Gpu | None = None
     notes: tuple[str, ...] = ()  # what was assumed of the GPUs, for the user to see
     node_note: str = ""  # and of the machines around them
+
+    def config(self) -> dict[str, Any]:
+        """Returns its part of a config."""
+        return {key: getattr(self, key) for key in declared(Cluster)} | {"gpu": self.gpu.name}
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -49,3 +78,11 @@ class Cluster:
     @property
     def ranks_per_node(self) -> int:
         return min(self.gpus, self.gpus_per_node)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A GPU of the catalogue or of the user's file."""
+
+    gpu: Gpu
+    node: Mapping[str, Any]  # what to assume of the machine around it

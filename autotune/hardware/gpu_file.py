@@ -1,12 +1,12 @@
 """Read the user's own description of a GPU and the machine around it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from autotune.hardware.catalogue import Entry, catalogue
-from autotune.hardware.cluster import Gpu
+from autotune.hardware.cluster import Entry, Gpu
 from autotune.inputs.files import read_yaml, validated
 from autotune.inputs.values import choice
 
@@ -36,13 +36,13 @@ class _GpuFile(BaseModel):
     node_cores: _Count = 48
 
 
-def read_gpu_file(path: str) -> Entry:
+def read_gpu_file(path: str, catalogue: Mapping[str, Entry]) -> Entry:
     data: Any = read_yaml(path)
     if isinstance(data, dict):
         data = {str(key).strip().lower().replace("-", "_"): value for key, value in data.items()}
         data |= {key: str(data[key]).lower() for key in ("generation", "link") if key in data}
         if "like" in data:
-            base = catalogue()[choice(f"`like` in {path}:", data["like"], catalogue())]
+            base = catalogue[choice(f"`like` in {path}:", data["like"], catalogue)]
             data = asdict(base.gpu) | dict(base.node) | data
     file = validated(_GpuFile, data, path)
     gpu = Gpu(name=path, **file.model_dump(exclude=_NODE_KEYS | {"name", "like"}))

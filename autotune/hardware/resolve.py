@@ -1,6 +1,5 @@
 """Settle the cluster from what the user said, what is detected, and stated assumptions."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,23 +9,13 @@ from autotune.hardware.catalogue import Entry, catalogue, find_gpu, recognise, s
 from autotune.hardware.cluster import Cluster, Gpu
 from autotune.hardware.host import this_host
 from autotune.hardware.nvml import Device, visible_devices
-from autotune.inputs.values import choice, fold, given, integer, number
+from autotune.inputs import settings
+from autotune.inputs.values import fold
 
-CLUSTER_KEYS = (
-    "gpu",
-    "gpus",
-    "gpus_per_node",
-    "inter_node_gbps",
-    "node_memory_gib",
-    "node_cores",
-    "device",
-    "memory_limit",
-)
-MAX_GPUS = 2**17
+CLUSTER_KEYS = tuple(settings.declared(Cluster))
 _DEFAULT_GPU = "a100-80gb"
 _DEFAULT_GPUS_PER_NODE = 8
 _LEAST_HELD_GIB = 0.05  # an empty GPU reports a few MiB
-_GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
 
 # One core of a recent server, to an order of magnitude. Trials on CPU ranks test the machinery, so
 # these only have to put the layouts in a sensible order; `autotune calibrate` measures them.
@@ -37,7 +26,7 @@ _GLOO_GB_PER_SECOND = 1.0
 
 def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluster:
     """Without `detect` this machine's GPUs are not looked at, as for a table of others' runs."""
-    stated = _checked(given({key: values.get(key) for key in CLUSTER_KEYS}))
+    stated = _checked(settings.stated(Cluster, values))
     if stated.get("device") == "cpu":
         return _cpu_cluster(stated)
     # Trials take the idle ones first.
@@ -77,21 +66,16 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
     return replace(cluster, notes=tuple(notes), node_note=_node_note(cluster, known))
 
 
-def cluster_config(cluster: Cluster) -> dict[str, Any]:
-    return {key: getattr(cluster, key) for key in CLUSTER_KEYS} | {"gpu": cluster.gpu.name}
+def cluster_of_config(config: Mapping[str, Any]) -> Cluster:
+    """Returns the cluster that a config was made for. Of a GPU in a file, only the name is kept."""
+    name = str(config.get("gpu") or _DEFAULT_GPU)
+    listed = name if name in catalogue() else _DEFAULT_GPU
+    on_cpu = config.get("device") == "cpu" or name == "cpu"
+    cluster = resolve_cluster({**config, "gpu": "cpu" if on_cpu else listed}, detect=False)
+    return cluster if on_cpu else replace(cluster, gpu=replace(cluster.gpu, name=name))
 
 
 def _checked(stated: dict[str, Any]) -> dict[str, Any]:
-    for key, limit in (("gpus", MAX_GPUS), ("gpus_per_node", 1024), ("node_cores", 2**14)):
-        if key in stated:
-            stated[key] = integer(key, stated[key], high=limit)
-    for key in ("inter_node_gbps", "node_memory_gib"):
-        if key in stated:
-            stated[key] = number(key, stated[key], low=0.001, high=1e6)
-    if "memory_limit" in stated:
-        stated["memory_limit"] = _gib("memory_limit", stated["memory_limit"])
-    if "device" in stated:
-        stated["device"] = choice("device", stated["device"], ("cuda", "cpu"))
     names_cpu = str(stated.get("gpu")).strip().lower() == "cpu"
     if names_cpu:
         stated.setdefault("device", "cpu")
@@ -100,14 +84,6 @@ def _checked(stated: dict[str, Any]) -> dict[str, Any]:
             f"device {stated['device']} contradicts gpu {stated['gpu']}. Leave one of them out."
         )
     return stated
-
-
-def _gib(name: str, value: Any) -> float:
-    """A number of GiB, or a size with its unit, such as 512MiB."""
-    size = re.fullmatch(r"([\d.]+)\s*([kmgt])(i?b)?", str(value).strip().lower())
-    if size:
-        return number(name, size[1]) * _GIB_PER_UNIT[size[2]]
-    return number(f"{name} (GiB, or with a unit, as in 512MiB)", value, high=1e5)
 
 
 def _choose_gpu(

@@ -1,23 +1,19 @@
-"""Read and write users' files, turning every fault into one clear message."""
+"""Read and write users' files, turning every failure into one clear message."""
 
 import json
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import yaml
-
 from autotune.errors import InvalidInput
-from autotune.inputs.values import choice, suggestion
+from autotune.inputs.values import AnyPath, choice, suggestion
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-AnyPath = str | PathLike[str]
 _T = TypeVar("_T")
 _Schema = TypeVar("_Schema", bound="BaseModel")
 
@@ -55,24 +51,14 @@ def read_json(path: AnyPath) -> Any:
         raise InvalidInput(f"{path} is not valid JSON: {error}.") from None
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys without a word, which would lose a setting."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"{key.value} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_yaml(path: AnyPath) -> Any:
+    import yaml
+
+    from autotune.inputs.yaml_loader import UniqueKeyLoader
+
     content = read_bytes(path, MAX_YAML_BYTES)
     try:
-        return yaml.load(content, _UniqueKeyLoader)
+        return yaml.load(content, UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}.") from None
@@ -161,6 +147,8 @@ def write_text(path: AnyPath, text: str) -> Path:
 @cache
 def package_data(package: str, name: str) -> Any:
     """A YAML file of ours, such as `package_data("hardware", "gpus.yaml")`. Do not change it."""
+    import yaml
+
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     return yaml.load((_PACKAGE / package / name).read_bytes(), loader)
 
@@ -169,3 +157,10 @@ def search_space_path(name: str) -> Path:
     """A shipped search space. A wheel holds them in the package, a checkout beside it."""
     in_wheel = _PACKAGE / "search_spaces"
     return (in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "search_spaces") / name
+
+
+@cache
+def package_names(folder: str) -> tuple[str, ...]:
+    """Returns the names of the YAML files that ship in a folder of the package."""
+    files = (_PACKAGE / folder).iterdir()
+    return tuple(sorted(each.name[:-5] for each in files if each.name.endswith(".yaml")))

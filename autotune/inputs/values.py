@@ -2,15 +2,20 @@
 
 import difflib
 import math
-import numbers
+import os
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
 
 from autotune.errors import InvalidInput
 
-_BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "y", "on", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "n", "off", "0", "0.0"), False),
+AnyPath = str | os.PathLike[str]
+
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_BOUNDS = {
+    "greater_than": "must be above",
+    "greater_than_equal": "must be at least",
+    "less_than_equal": "may be at most",
 }
 _MOST_CHOICES_LISTED = 12
 
@@ -26,49 +31,54 @@ def given(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def python_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns them with NumPy's and pandas' scalars and arrays as Python's numbers and lists."""
+    return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
+
+
 def number(name: str, value: Any, *, low: float | None = None, high: float = math.inf) -> float:
-    """A finite number from `low` to `high`. Without `low`, any positive one."""
-    parsed = _finite(name, value, "a number")
-    if low is None and parsed <= 0:
-        raise InvalidInput(f"{name} must be above 0, not {parsed:g}.")
-    if low is not None and parsed < low:
-        raise InvalidInput(f"{name} must be at least {low:g}, not {parsed:g}.")
-    if parsed > high:
-        raise InvalidInput(f"{name} may be at most {high:,g}, not {parsed:,g}.")
-    return parsed
+    """Returns a finite number from `low` to `high`. Without `low`, it must be positive."""
+    return float(_validated(name, value, float, low, high))
 
 
-def integer(name: str, value: Any, *, low: int = 1, high: int = 2**53) -> int:
-    """A whole number from `low` to `high`. A spreadsheet's 8.0 counts as 8."""
-    parsed = _finite(name, value, "a whole number")
-    if not parsed.is_integer():
-        raise InvalidInput(
-            f"{name} must be a whole number, not {value}. The nearest is {max(low, round(parsed))}."
-        )
-    if parsed < low:
-        raise InvalidInput(f"{name} must be at least {low}, not {int(parsed)}.")
-    if parsed > high:
-        raise InvalidInput(f"{name} may be at most {high:,}, not {int(parsed):,}.")
-    return int(parsed)
-
-
-def _finite(name: str, value: Any, expected: str) -> float:
-    parsed = math.nan
-    if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        try:
-            parsed = float(value)
-        except (ValueError, OverflowError):
-            parsed = math.nan
-    if not math.isfinite(parsed):
-        raise InvalidInput(f"{name} must be {expected}, not {_shown(value)}.")
-    return parsed
+def integer(name: str, value: Any, *, low: float = 1, high: float = 2**53) -> int:
+    """Returns a whole number from `low` to `high`. A spreadsheet's 8.0 counts as 8."""
+    return int(_validated(name, value, int, low, high))
 
 
 def boolean(name: str, value: Any) -> bool:
-    parsed = _BOOLEANS.get(str(value).strip().lower())
-    if parsed is None:
-        raise InvalidInput(f"{name} must be true or false, not {_shown(value)}.")
-    return parsed
+    return bool(_validated(name, str(value).strip().removesuffix(".0"), bool, None, None))
+
+
+def _validated(name: str, value: Any, kind: type, low: float | None, high: float | None) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return _adapter(kind, low, high).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+    if first["type"] == "int_from_float":
+        nearest = max(low or 0, round(float(value)))
+        raise InvalidInput(f"{name} must be a whole number, not {value}. The nearest is {nearest}.")
+    if first["type"] in _BOUNDS:
+        (bound,) = first["ctx"].values()
+        limit, found = (f"{float(each):,.15g}" for each in (bound, value))
+        raise InvalidInput(f"{name} {_BOUNDS[first['type']]} {limit}, not {found}.")
+    raise InvalidInput(f"{name} must be {_KINDS[kind]}, not {_shown(value)}.")
+
+
+@cache
+def _adapter(kind: Any, low: float | None, high: float | None) -> Any:
+    # Imported here, so that `autotune --help` does not wait for it.
+    from pydantic import BeforeValidator, Field, TypeAdapter
+
+    if kind is bool:
+        return TypeAdapter(bool)
+    as_number = TypeAdapter(Annotated[float, Field(allow_inf_nan=False)]).validate_python
+    bounds = Field(gt=0, le=high) if low is None else Field(ge=low, le=high)
+    # Text such as "1e3" is a number before it is a whole one. True and b"8" are no numbers at all.
+    first = BeforeValidator(lambda v: as_number(None if isinstance(v, bool | bytes) else v))
+    return TypeAdapter(Annotated[kind, bounds, first])
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
@@ -84,7 +94,7 @@ def several(value: Any) -> list[Any]:
     """The values in a scalar, a collection, or text such as "1,2,4"."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    if isinstance(value, Iterable) and not isinstance(value, Mapping):
+    if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
         return list(value)
     return [value]
 

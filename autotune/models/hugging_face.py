@@ -68,6 +68,7 @@ def model_from_config(config: Any, *, name: str, source: str, hub_name: str) -> 
         name=name,
         source=source,
         shape=shape,
+        architecture=shape.decoder,
         max_seq_len=max_seq_len,
         hub_name=hub_name,
         model_type=model_type,

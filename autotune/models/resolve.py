@@ -9,14 +9,14 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import package_data, read_json
+from autotune.inputs.settings import declared, stated
 from autotune.inputs.values import fold, given, suggestion
 from autotune.models.hub import download_config
 from autotune.models.hugging_face import model_from_config
-from autotune.models.shape import SHAPE_KEYS, Model
+from autotune.models.shape import SHAPE_KEYS, Model, ModelName, Shape
 from autotune.models.shape_keys import shape_from_keys
 
-# model_type is in every config that a search returns, so it may be passed back; it is not read.
-MODEL_KEYS = ("model", "model_type", *SHAPE_KEYS)
+MODEL_KEYS = tuple(declared(ModelName, Shape))
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -25,6 +25,7 @@ def presets() -> dict[str, dict[str, Any]]:
 
 def resolve_model(values: Mapping[str, Any]) -> Model:
     """Shape keys given beside `model` replace that model's own."""
+    stated(ModelName, {"model_type": values.get("model_type")})  # only checked: it is the model's
     keys = given({key: values.get(key) for key in SHAPE_KEYS})
     name = given({"model": values.get("model")}).get("model")
     if name is None:
@@ -36,15 +37,13 @@ def resolve_model(values: Mapping[str, Any]) -> Model:
         shape, taken = shape_from_keys(keys)
         defaults = ", ".join(f"{key} {str(value).lower()}" for key, value in taken.items())
         notes = (f"Shape defaults: {defaults}.",) if taken else ()
-        return Model(name=None, source="shape", shape=shape, notes=notes)
+        return Model(
+            name=None, source="shape", shape=shape, architecture=shape.decoder, notes=notes
+        )
     if not isinstance(name, str | os.PathLike):
         raise InvalidInput(f"model must be a name or a path, not {name!r:.60}.")
     model = _named(os.fspath(name).strip())
     return _reshaped(model, keys) if keys else model
-
-
-def model_config(model: Model) -> dict[str, Any]:
-    return {"model": model.name, "model_type": model.model_type, **asdict(model.shape)}
 
 
 def hub_name(name: str | None) -> str | None:
@@ -59,10 +58,12 @@ def hub_name(name: str | None) -> str | None:
 def _named(name: str) -> Model:
     if preset := _preset_named(name):
         entry = presets()[preset]
+        shape, _ = shape_from_keys(entry)
         return Model(
             name=preset,
             source="preset",
-            shape=shape_from_keys(entry)[0],
+            shape=shape,
+            architecture=shape.decoder,
             max_seq_len=entry["max_seq_len"],
             global_batch=entry.get("global_batch"),
             hub_name=entry.get("hub_name"),
@@ -117,7 +118,29 @@ def _reshaped(model: Model, keys: Mapping[str, Any]) -> Model:
         model,
         source="shape",
         shape=shape,
+        architecture=shape.decoder,
         model_type=None,
         hf_config=None,
         notes=(*model.notes, note),
+    )
+
+
+def model_of_config(config: Mapping[str, Any]) -> Model:
+    """Returns the model that a config was made for. It reads no file, and asks no server."""
+    name, model_type = (stated(ModelName, config).get(key) for key in ("model", "model_type"))
+    shape, hf_config = (
+        Shape(**stated(Shape, config)),
+        (config.get("evidence") or {}).get("hf_config"),
+    )
+    preset = presets().get(name or "", {})
+    return Model(
+        name=name,
+        source="file" if model_type else "preset" if preset else "shape",
+        shape=shape,
+        architecture=shape.decoder,
+        max_seq_len=preset.get("max_seq_len"),
+        hub_name=hub_name(name),
+        model_type=model_type,
+        hf_config=hf_config,
+        weight_precision=config.get("checkpoint_precision"),
     )

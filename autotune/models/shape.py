@@ -1,34 +1,53 @@
-"""The shape of a decoder-only transformer, and the parameter counts that follow from it."""
+"""The shape keys of a plain decoder, the blocks that they stand for, and a named model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any, Literal
+
+from autotune.inputs.settings import AnyPath, declared, plain, setting
+from autotune.models.architecture import Architecture, Block, Stack
+from autotune.models.parts.attention import SelfAttention
+from autotune.models.parts.feed_forward import FeedForward
+from autotune.models.parts.norm import Norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelName:
+    model: AnyPath | None = setting(
+        None, help="A preset, a Hub name, or a config.json or its folder.", metavar="NAME"
+    )
+    model_type: str | None = setting(
+        None, help="transformers' name for the architecture. It is read from the model.", flag=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    family: str  # gpt: LayerNorm and a plain MLP. llama: RMSNorm and a gated MLP
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn_hidden: int  # of one expert
-    vocab: int
-    tied_embeddings: bool
-    experts: int = 1
-    experts_per_token: int = 1
-    bias: str = "none"  # which linear layers have one: none, qkv or all
-    qk_norm: bool = False
-    learned_positions: int = 0  # rows of the position table; 0 for rotary or ALiBi positions
-    sliding_window: int = 0  # tokens that attention looks back; 0 for all of them
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        """The shape in a config that a search returned."""
-        return cls(**{key: config[key] for key in SHAPE_KEYS if key in config})
+    family: Literal["gpt", "llama"] = setting(
+        help="Of a shape in place of a model: LayerNorm and a plain MLP, or RMSNorm and SwiGLU."
+    )
+    layers: int = setting(help="Transformer blocks.", high=1024)
+    hidden: int = setting(help="Width of the residual stream.", high=2**17)
+    heads: int = setting(help="Attention heads.", high=2048)
+    kv_heads: int = setting(help="Key and value heads.", high=2048)
+    head_dim: int = setting(help="Width of one head.", high=2**13)
+    ffn_hidden: int = setting(help="Width of the MLP, or of one expert.", high=2**20)
+    vocab: int = setting(help="Vocabulary size.", high=2**22)
+    tied_embeddings: bool = setting(help="Whether the output layer shares the token table.")
+    experts: int = setting(1, help="Experts in each layer.", high=4096)
+    experts_per_token: int = setting(1, help="Experts that each token visits.", high=4096)
+    bias: Literal["none", "qkv", "all"] = setting(
+        "none", help="The linear layers that have a bias.", flag=False
+    )
+    qk_norm: bool = setting(False, help="Whether queries and keys are normalised.", flag=False)
+    learned_positions: int = setting(
+        0, help="Rows of the position table, or 0 without one.", low=0, flag=False
+    )
+    sliding_window: int = setting(
+        0, help="Tokens that attention looks back, or 0 for all.", low=0, flag=False
+    )
 
     @property
     def gated(self) -> bool:
@@ -48,60 +67,48 @@ class Shape:
         return self.kv_heads * self.head_dim
 
     @cached_property
-    def attention_parameters(self) -> int:
-        qkv_width = self.q_width + 2 * self.kv_width
-        biases = {"none": 0, "qkv": qkv_width, "all": qkv_width + self.hidden}[self.bias]
-        norms = 2 * self.head_dim if self.qk_norm else 0
-        return self.hidden * (qkv_width + self.q_width) + biases + norms
-
-    @cached_property
-    def expert_parameters(self) -> int:
-        """Of one MLP: the dense one, or one expert."""
-        up_width = self.ffn_hidden * (2 if self.gated else 1)
-        biases = up_width + self.hidden if self.bias == "all" else 0
-        return self.hidden * (up_width + self.ffn_hidden) + biases
-
-    @property
-    def norm_parameters(self) -> int:
-        return self.hidden * (1 if self.gated else 2)
-
-    @property
-    def router_parameters(self) -> int:
-        return self.hidden * self.experts if self.is_moe else 0
-
-    @cached_property
-    def layer_parameters(self) -> int:
-        mlp = self.experts * self.expert_parameters + self.router_parameters
-        return self.attention_parameters + mlp + 2 * self.norm_parameters
-
-    @property
-    def embedding_parameters(self) -> int:
-        """Of the token table. An untied output head has as many."""
-        return self.vocab * self.hidden
-
-    @cached_property
-    def parameters(self) -> int:
-        tables = self.embedding_parameters * (1 if self.tied_embeddings else 2)
-        positions = self.learned_positions * self.hidden
-        return self.layers * self.layer_parameters + tables + positions + self.norm_parameters
-
-    @cached_property
-    def active_parameters(self) -> int:
-        """Those that one token passes through."""
-        idle_experts = self.experts - self.experts_per_token
-        return self.parameters - self.layers * idle_experts * self.expert_parameters
+    def decoder(self) -> Architecture:
+        """The model in which every layer has this shape."""
+        hidden, norm = self.hidden, Norm(hidden=self.hidden, rms=self.gated)
+        mixer = SelfAttention(
+            hidden=hidden,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            window=self.sliding_window,
+            bias=self.bias,
+            qk_norm=Norm(hidden=self.head_dim, rms=True) if self.qk_norm else None,
+            rotary=self.gated,
+            packed_qkv=not self.gated,
+        )
+        mlp = FeedForward(
+            hidden=hidden,
+            width=self.ffn_hidden,
+            gated=self.gated,
+            bias=self.bias == "all",
+            experts=self.experts,
+            experts_per_token=self.experts_per_token,
+        )
+        return Architecture(
+            stacks=(Stack((Block((norm, mixer, norm, mlp)),) * self.layers, norm),),
+            hidden=hidden,
+            vocab=self.vocab,
+            tied_embeddings=self.tied_embeddings,
+            learned_positions=self.learned_positions,
+        )
 
 
-SHAPE_KEYS = tuple(field.name for field in fields(Shape))
+SHAPE_KEYS = tuple(declared(Shape))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A shape, and what else is known of the model that has it."""
+    """The formulas read its architecture. Its shape is the summary that stands in a config."""
 
     name: str | None  # as the user gave it; None for shape keys alone
     source: str  # preset, hub, file or shape
     shape: Shape
+    architecture: Architecture
     max_seq_len: int | None = None
     global_batch: int | None = None  # a preset's customary one
     hub_name: str | None = None  # what `from_pretrained` takes: a Hub name or a folder
@@ -109,6 +116,10 @@ class Model:
     hf_config: Mapping[str, Any] | None = None  # config.json as read, for hub and file models
     weight_precision: str | None = None  # fp8, int8 or int4, from a `quantization_config`
     notes: tuple[str, ...] = ()  # defaults taken and simplifications made, for the user to see
+
+    def config(self) -> dict[str, Any]:
+        """Returns its part of a config."""
+        return {"model": self.name, "model_type": self.model_type, **plain(self.shape)}
 
     @property
     def short_name(self) -> str:

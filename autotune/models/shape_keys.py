@@ -4,29 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.inputs.values import boolean, choice, integer
+from autotune.inputs.settings import stated
 from autotune.models.shape import Shape
-
-FAMILIES = ("gpt", "llama")
-LIMITS = {
-    "layers": 1024,
-    "hidden": 2**17,
-    "heads": 2048,
-    "kv_heads": 2048,
-    "head_dim": 2**13,
-    "ffn_hidden": 2**20,
-    "vocab": 2**22,
-    "experts": 4096,
-    "experts_per_token": 4096,
-    "learned_positions": 2**24,
-    "sliding_window": 2**24,
-}
-_MAY_BE_ZERO = ("learned_positions", "sliding_window")
 
 
 def shape_from_keys(values: Mapping[str, Any]) -> tuple[Shape, dict[str, Any]]:
     """The shape, and the defaults that were taken for it."""
-    keys = _checked(values)
+    keys = stated(Shape, values)
     missing = [key for key in ("layers", "hidden", "heads") if key not in keys]
     if missing:
         raise InvalidInput(
@@ -63,21 +47,6 @@ def shape_from_keys(values: Mapping[str, Any]) -> tuple[Shape, dict[str, Any]]:
             f"experts_per_token is {shape.experts_per_token}, but experts is only {shape.experts}."
         )
     return shape, taken
-
-
-def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
-    keys: dict[str, Any] = {
-        key: integer(key, values[key], low=0 if key in _MAY_BE_ZERO else 1, high=limit)
-        for key, limit in LIMITS.items()
-        if key in values
-    }
-    for key in ("tied_embeddings", "qk_norm"):
-        if key in values:
-            keys[key] = boolean(key, values[key])
-    for key, choices in (("family", FAMILIES), ("bias", ("none", "qkv", "all"))):
-        if key in values:
-            keys[key] = choice(key, values[key], choices)
-    return keys
 
 
 def _nearest_divisor(total: int, wanted: int) -> int:

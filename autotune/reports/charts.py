@@ -2,13 +2,13 @@
 
 import html
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from autotune.reports.figures import figure
+from autotune.answers.description import Agreement, Breakdowns, Chart, Curves, Intervals, Point
+from autotune.answers.figures import figure
 
 _COLOURS = qualitative.D3
 _ROW_PIXELS = 30
@@ -16,13 +16,17 @@ _SMALLEST_SHARE = 0.005
 _LONGEST_LABEL = 60
 
 
-@dataclass(frozen=True)
-class Point:
-    x: float
-    y: float
-    label: str
-    low: float | None = None
-    high: float | None = None
+def plot(chart: Chart) -> go.Figure:
+    match chart:
+        case Breakdowns():
+            return _breakdowns(chart.bars, chart.unit)
+        case Intervals():
+            return _intervals(chart.points, chart.unit)
+        case Agreement():
+            return _agreement(chart.points, chart.unit)
+        case Curves():
+            drawn = _curves(chart.series, chart.x_title, chart.y_title)
+            return drawn.update_xaxes(tickvals=list(chart.ticks) or None)
 
 
 def _label(text: str) -> str:
@@ -50,8 +54,8 @@ def _by_row(chart: go.Figure, names: Sequence[str], unit: str) -> go.Figure:
     return _styled(chart, unit, "", 130 + _ROW_PIXELS * len(names))
 
 
-def breakdowns(rows: Sequence[tuple[str, Mapping[str, float]]], unit: str) -> go.Figure:
-    """A stacked bar for each row. Parts too small to see anywhere are left out."""
+def _breakdowns(rows: Sequence[tuple[str, Mapping[str, float]]], unit: str) -> go.Figure:
+    """Parts too small to see anywhere are left out."""
     parts = dict.fromkeys(
         part
         for _, sizes in rows
@@ -74,8 +78,7 @@ def breakdowns(rows: Sequence[tuple[str, Mapping[str, float]]], unit: str) -> go
     return _by_row(chart, [name for name, _ in rows], unit)
 
 
-def intervals(points: Sequence[Point], unit: str) -> go.Figure:
-    """A bar for each point's `y`, with its interval."""
+def _intervals(points: Sequence[Point], unit: str) -> go.Figure:
     bars = go.Bar(
         x=[point.y for point in points],
         y=list(range(len(points))),
@@ -87,10 +90,10 @@ def intervals(points: Sequence[Point], unit: str) -> go.Figure:
     return _by_row(go.Figure(bars), [point.label for point in points], unit)
 
 
-def curves(
+def _curves(
     series: Mapping[str, Sequence[Point]], x: str, y: str, *, joined: bool = True
 ) -> go.Figure:
-    chart = go.Figure(layout={"showlegend": len(series) > 1})
+    chart = go.Figure(layout={"showlegend": any(series)})
     for name, points in series.items():
         chart.add_scatter(
             name=_label(name),
@@ -105,9 +108,9 @@ def curves(
     return _styled(chart, x, y, 380).update_yaxes(rangemode="tozero")
 
 
-def against_prediction(points: Sequence[Point], unit: str) -> go.Figure:
-    """Predicted along the bottom. A point on the diagonal was predicted exactly."""
-    chart = curves({"trials": points}, f"predicted {unit}", f"measured {unit}", joined=False)
+def _agreement(points: Sequence[Point], unit: str) -> go.Figure:
+    """A point on the diagonal was predicted exactly."""
+    chart = _curves({"": points}, f"predicted {unit}", f"measured {unit}", joined=False)
     most = 1.05 * max(value for point in points for value in (point.x, point.y))
     chart.add_shape(
         type="line", x0=0, y0=0, x1=most, y1=most, line={"dash": "dot", "width": 1}, opacity=1

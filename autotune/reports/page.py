@@ -2,51 +2,52 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any
 
 import jinja2
-import plotly.graph_objects as go
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from autotune.reports import inference, race, search, shared_sections
+from autotune.answers import description as kinds
+from autotune.answers.description import Chart, Description, Headline
+from autotune.reports.charts import plot
 from autotune.tuning.studies import Record
-
-_KINDS = {"search": search, "inference": inference, "threads": race, "tune": race}
 
 
 def html_page(
+    description: Description,
     record: Record,
-    config: Mapping[str, Any],
     *,
-    launch: Sequence[str],
-    notes: Sequence[str],
-    files: Mapping[str, str],
+    launch: Sequence[str] = (),
+    notes: Sequence[str] = (),
+    files: Mapping[str, str] | None = None,
 ) -> str:
-    kind = _KINDS[record.kind]
+    """`launch`, `notes` and `files` are those of the answer's export. They stand beside it."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["drawn"] = _drawn
+    environment.tests["a"] = isinstance
+    environment.globals.update(vars(kinds))
+    items = (item for section in description.sections for item in section.items)
     template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
     return environment.from_string(template).render(
+        description=description,
+        headline=next(item for item in items if isinstance(item, Headline)),
         record=record,
-        evidence=config["evidence"],
-        summary=kind.summary(config),
         launch=launch,
         notes=notes,
-        files=files,
-        sections=[*kind.sections(record, config), shared_sections.environment(record)],
+        files=files or {},
         plotly=Markup(get_plotlyjs()),
     )
 
 
-def _drawn(chart: go.Figure) -> Markup:
+def _drawn(chart: Chart) -> Markup:
     # Plotly writes <, > and / in its JSON as escapes, so no label can end the script.
+    drawn = plot(chart)
     options = {"displayModeBar": False, "responsive": True}
-    height = f"{chart.layout.height}px"
+    height = f"{drawn.layout.height}px"
     return Markup(
-        chart.to_html(
+        drawn.to_html(
             full_html=False, include_plotlyjs=False, config=options, default_height=height
         )
     )

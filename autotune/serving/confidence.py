@@ -1,28 +1,28 @@
 """How far a prediction can be trusted: its likely range, and what no measured run has checked."""
 
-from autotune.hardware.constants import Constants
-from autotune.serving.job import Job
-from autotune.serving.layout import Layout
+from autotune.costs.constants import Constants
+from autotune.engines.profile import engines
+from autotune.settings.serving import Job, Layout
 
 # Four in five held-out published runs lie between these multiples of their prediction.
 _RANGE = (0.8, 1.15)
-_WIDER_FOR_EACH_DOUBT = 1.15
+_WIDER_FOR_EACH_UNVALIDATED = 1.15
 
 
 def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
-    gpu, engine = job.cluster.gpu, job.engine
+    gpu, engine = job.cluster.gpu, engines()[job.engine]
     if job.on_cpu:
         return ["Predictions for CPU ranks only put the layouts in a plausible order."]
     fitted = {name for pair in constants.fitted_on for name in pair.split("/")}
-    doubts = {
+    features = {
         f"{gpu.generation.capitalize()} GPUs": gpu.generation not in fitted,
-        engine.title: engine.name not in fitted,
+        engine.title: job.engine not in fitted,
         f"{job.precision} weights on this GPU": job.precision in ("int8", "int4", "fp32")
         or (job.precision == "fp8" and not gpu.fp8_tflops),
         "tensor parallelism over PCIe": layout.tp > 1 and gpu.link == "pcie",
-        "more than 8 experts": job.shape.experts > 8,
+        "more than 8 experts": job.architecture.experts > 8,
     }
-    unchecked = [name for name, applies in doubts.items() if applies]
+    unchecked = [name for name, applies in features.items() if applies]
     sentences = [f"No measured run checks the model on {name}." for name in unchecked]
     if layout.pp > 1 and layout.max_batch > 1 and engine.micro_batches:
         sentences.append(
@@ -32,6 +32,6 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
     return sentences
 
 
-def likely_range(tokens_per_second: float, doubts: int) -> tuple[float, float]:
-    wider = _WIDER_FOR_EACH_DOUBT**doubts
+def likely_range(tokens_per_second: float, unchecked: int) -> tuple[float, float]:
+    wider = _WIDER_FOR_EACH_UNVALIDATED**unchecked
     return tokens_per_second * _RANGE[0] / wider, tokens_per_second * _RANGE[1] * wider**0.5

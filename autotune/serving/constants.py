@@ -1,28 +1,19 @@
-"""The constants of the serving model: priors, the shipped fit, and a user's profile."""
+"""The constants of the serving model, and what one engine reaches with them on one GPU."""
 
-from functools import cache
+from functools import lru_cache
 
-from autotune.hardware.constants import Constants, Prior, priors_from, unfitted
-from autotune.hardware.profile import read_section, section_from
-from autotune.inputs.files import AnyPath, package_data
+from autotune.costs.constants import Constants, Rates
+from autotune.costs.operations import Costs
+from autotune.costs.profile import ConstantSet
+from autotune.costs.roofline import RooflineCosts
+from autotune.engines.profile import engines
+from autotune.settings.serving import Job
 
-SECTION = "serving"
-
-
-@cache
-def priors() -> dict[str, Prior]:
-    return priors_from(package_data("serving", "constants.yaml"))
+CONSTANTS = ConstantSet("serving", lambda: {"software": engines()})
 
 
-@cache
-def shipped() -> Constants:
-    return unfitted(priors()).updated(
-        *section_from(package_data("serving", "fitted.yaml")[SECTION])
-    )
-
-
-def load_constants(profile: AnyPath | None = None) -> Constants:
-    if not profile:
-        return shipped()
-    scopes = {"software": package_data("serving", "engines.yaml").keys()}
-    return shipped().updated(*read_section(profile, SECTION, priors(), scopes))
+@lru_cache(maxsize=64)
+def costs_for(job: Job, constants: Constants) -> Costs:
+    gpu = job.cluster.gpu
+    values = CONSTANTS.values(constants, generation=gpu.generation, software=job.engine)
+    return RooflineCosts(gpu, job.precision, Rates(values))

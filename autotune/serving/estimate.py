@@ -3,61 +3,48 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.hardware.constants import Constants
 from autotune.inputs.files import AnyPath
+from autotune.inputs.settings import declared, stated
 from autotune.inputs.values import given
-from autotune.serving.confidence import likely_range, unvalidated
-from autotune.serving.constants import load_constants
+from autotune.serving.constants import CONSTANTS
 from autotune.serving.explain import queueing
-from autotune.serving.job import JOB_KEYS, Job, broken_limit, job_config, resolve_job
-from autotune.serving.layout import LAYOUT_KEYS, Layout, layout_from, settings_in, violation
-from autotune.serving.planning import Option
-from autotune.serving.predict import predict
-from autotune.serving.rates import rates_for
+from autotune.serving.job import JOB_KEYS, length_warning, resolve_job
+from autotune.serving.layout import layout_from
+from autotune.serving.planner import Planner
+from autotune.serving.rules import refusal
+from autotune.settings.serving import Job, Layout
 
-ROW_KEYS = (*JOB_KEYS, *LAYOUT_KEYS)
+KEYS = (*JOB_KEYS, *declared(Layout))
 OUTCOME_KEYS = ("output_tokens_per_second", "ttft_ms", "tpot_ms")
 
 
 def read_row(values: Mapping[str, Any], detect: bool = False) -> tuple[Job, Layout]:
     """Without `gpus`, there are as many as the layout uses."""
-    chosen = settings_in(values)
+    chosen = stated(Layout, values)
     used = chosen.get("tp", 1) * chosen.get("pp", 1) * chosen.get("replicas", 1)
     job = resolve_job({"gpus": used} | given(values), detect)
     return job, layout_from(values, job)
 
 
-def estimate_row(
-    values: Mapping[str, Any], profile: AnyPath | None = None, detect: bool = False
+def estimate(
+    values: Mapping[str, Any], profile: AnyPath | None = None, detect: bool = True
 ) -> dict[str, Any]:
-    constants = load_constants(profile)
     job, layout = read_row(values, detect)
-    option = Option(job, layout, predict(job, layout, rates_for(job, constants)))
-    refused = violation(job, layout.tp, layout.pp)
-    slow = option.prediction.fits and broken_limit(job, option.prediction.latencies)
+    option = Planner(job, CONSTANTS.load(profile), profile).option(layout)
+    refused, fits = refusal(job, layout.tp, layout.pp), option.prediction.fits
     warnings = [
-        job.length_warning,
+        length_warning(job),
         refused and f"An engine may refuse this layout: {refused}.",
-        slow and f"It breaks a latency limit: {slow}.",
-        option.prediction.fits and queueing(option),
+        fits and option.refusal and f"It breaks a latency limit: {option.refusal}.",
+        fits and queueing(option),
     ]
     return {
-        **job_config(job),
-        **layout.settings(),
+        **option.config(),
         "basis": "predicted",
-        **trusted_figures(option, constants),
+        **option.figures(),
         "reason": option.prediction.reason,
         "assumptions": assumptions(job),
         "warnings": [warning for warning in warnings if warning],
-    }
-
-
-def trusted_figures(option: Option, constants: Constants) -> dict[str, Any]:
-    """The predicted figures, with how far they can be trusted."""
-    doubts = unvalidated(option.job, option.layout, constants)
-    return option.figures() | {
-        "output_tokens_per_second_range": list(likely_range(option.throughput, len(doubts))),
-        "unvalidated": doubts,
     }
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from autotune.serving.layout import batched, describe
-from autotune.serving.planning import Option, Planner
+from autotune.serving.layout import batched
+from autotune.serving.planner import Option, Planner
+from autotune.serving.words import describe
 
 CAUSES = {
     "prefill": "prefilling prompts",
@@ -31,10 +32,10 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
     fitting = [option for option in table if option.prediction.fits]
     if not fitting:
         return []
-    usable = [option for option in fitting if not option.fault] or fitting
+    usable = [option for option in fitting if not option.refusal] or fitting
     size = usable[0].layout.replica_gpus
     smallest = [option for option in usable if option.layout.replica_gpus == size]
-    base = max(smallest, key=lambda option: option.throughput)
+    base = max(smallest, key=lambda option: option.value)
     tp, pp = base.layout.tp, base.layout.pp
     sentences = [_where_time_goes(base)]
     # Within a node if possible, since that is the comparison that people make.
@@ -42,7 +43,7 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
     splits = [(o.layout.tp, o.layout.pp) for o in fitting if o.layout.replica_gpus <= most]
     if len(same_size := [split for split in splits if split[0] * split[1] == size]) > 1:
         widest, *rivals = (_resplit(planner, base, *split) for split in same_size)
-        sentences.append(_trade(widest, max(rivals, key=lambda option: option.throughput)))
+        sentences.append(_trade(widest, max(rivals, key=lambda option: option.value)))
     if wider := [split for split in splits if split[0] > tp and split[1] == pp]:
         sentences += _tensor_parallelism(base, _resplit(planner, base, *max(wider)))
     if deeper := [split for split in splits if split[0] == tp and split[1] > pp]:
@@ -52,10 +53,10 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
 
 def why_slower(loser: Option, winner: Option) -> str:
     """The one thing that most sets `loser` behind."""
-    if loser.fault:
-        return loser.fault
+    if loser.refusal:
+        return loser.refusal
     ours, theirs = loser.layout, winner.layout
-    if ours.gpus < theirs.gpus and loser.throughput / ours.gpus > winner.throughput / theirs.gpus:
+    if ours.gpus < theirs.gpus and loser.value / ours.gpus > winner.value / theirs.gpus:
         return f"it uses only {ours.gpus} of the GPUs"
     if (ours.tp, ours.pp, ours.replicas) == (theirs.tp, theirs.pp, theirs.replicas):
         size = "smaller" if ours.max_batch < theirs.max_batch else "larger"
@@ -124,7 +125,7 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
         f"{_ms(after['weights'])} against {_ms(before['weights'])}, and hand-overs "
         f"{_ms(after['hand_over'])}: {_gain(deeper, base)} the throughput"
     )
-    if deeper.throughput / base.throughput - 1 > _LITTLE_GAIN * (times - 1):
+    if deeper.value / base.value - 1 > _LITTLE_GAIN * (times - 1):
         cause = max(before, key=lambda name: before[name] - after[name])
         because = (
             f"each stage works on its own part of the batch, and {CAUSES[cause]} falls from "
@@ -138,7 +139,7 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
         sentences.append(
             "Throughput is sequences in flight over the time for a token, so a pipeline pays when "
             f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, pp {pp} "
-            f"reaches {fuller.throughput:,.0f} tokens/s, {_gain(fuller, base)} as many."
+            f"reaches {fuller.value:,.0f} tokens/s, {_gain(fuller, base)} as many."
         )
     return sentences
 
@@ -156,7 +157,7 @@ def _trade(wide: Option, deep: Option) -> str:
 
 
 def _gain(option: Option, base: Option) -> str:
-    return f"{option.throughput / base.throughput:.2f}x"
+    return f"{option.value / base.value:.2f}x"
 
 
 def _ms(value: float) -> str:

@@ -4,14 +4,14 @@ from bisect import bisect_left
 from math import ceil
 
 from autotune.serving.layout import batched, gpus_for
-from autotune.serving.planning import Option, Planner, best
+from autotune.serving.planner import Option, Planner, best
 from autotune.serving.space import Space, Split, splits
 
 LARGEST_REPLICA = 64  # GPUs, for a plan that needs more of them than there are
 
 
 def holds(option: Option, request_rate: float) -> bool:
-    return not option.fault and option.prediction.requests_per_second >= request_rate
+    return not option.refusal and option.prediction.requests_per_second >= request_rate
 
 
 def at_load(planner: Planner, option: Option, request_rate: float) -> Option:
@@ -42,7 +42,7 @@ def fewest_gpus(
         if option := _fewest_replicas(planner, space, split, concurrency, request_rate):
             layout = option.layout
             plans.append((gpus_for(job.cluster, layout.replica_gpus, layout.replicas), option))
-    return min(plans, key=lambda plan: (plan[0], -plan[1].throughput), default=None)
+    return min(plans, key=lambda plan: (plan[0], -plan[1].value), default=None)
 
 
 def _fewest_replicas(

@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, replace
 
-from autotune.hardware.links import all_gather_seconds, all_reduce_seconds, group_of, send_seconds
-from autotune.serving.job import Job
-from autotune.serving.rates import Rates
-from autotune.serving.shard import mean_attended, shard_of
+from autotune.costs.collectives import (
+    all_gather_seconds,
+    all_reduce_seconds,
+    group_of,
+    send_seconds,
+)
+from autotune.costs.operations import Costs, Elementwise, Matmul, Seconds, total
+from autotune.costs.roofline import overlapped
+from autotune.models.architecture import Block, weighted
+from autotune.models.execution import Tokens
+from autotune.serving.stages import execution_of, stage_counts
+from autotune.settings.serving import Job
 
-Parts = dict[str, float]  # seconds, by cause
-
-# Two limits that overlap cost a little more than the larger: (a^n + b^n)^(1/n). The published runs
-# put n near 2.5 for a matmul's reads and arithmetic, and near 4 for the host beside the GPU.
-_ROOFLINE_ORDER = 2.5
-_HOST_ORDER = 4.0
-# Norms, residual sums and casts read and write the hidden state about ten times a layer. Tensor
-# parallelism does not split these.
-_HIDDEN_PASSES = 10
+_HOST_ORDER = 4.0  # of the host's time beside the GPU's, by the published runs
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    parts: Parts  # from entering the first stage to leaving the last
+    parts: Seconds  # from entering the first stage to leaving the last
     stage_seconds: float  # on the slowest stage, which sets the pace of a full pipeline
 
     @property
@@ -30,103 +30,74 @@ class Pass:
 
 def beside_host(gpu_seconds: float, host_seconds: float) -> float:
     """What the host adds to GPU work that it runs beside."""
-    return _overlapped(gpu_seconds, host_seconds, _HOST_ORDER) - gpu_seconds
+    return overlapped(gpu_seconds, host_seconds, _HOST_ORDER) - gpu_seconds
 
 
 class Replica:
     """One copy of the model, split `tp` ways within each layer and into `pp` stages."""
 
-    def __init__(self, job: Job, tp: int, pp: int, rates: Rates) -> None:
-        self.job, self.pp, self.rates = job, pp, rates
-        self.shard = shard_of(job, tp, pp)
+    def __init__(self, job: Job, tp: int, pp: int, costs: Costs) -> None:
+        self.job, self.pp, self.costs, self.rates = job, pp, costs, costs.rates
+        self.run = execution_of(job, tp)
         own = replace(job.cluster, gpus=tp * pp)
-        self.tensor_group = group_of(own, tp, 1, rates.links)
-        self.stage_group = group_of(own, pp, tp, rates.links)
+        self.tensor_group = group_of(own, tp, 1, costs.links)
+        self.stage_group = group_of(own, pp, tp, costs.links)
 
     def decode(self, sequences: float) -> Pass:
         """One more token for each sequence, at the mean length that they run through."""
-        job, shard, rates = self.job, self.shard, self.rates
-        layer = self._layer(sequences)
-        attended = sequences * mean_attended(job, job.input_tokens, job.sequence_tokens)
-        layer["kv_reads"] = max(
-            attended * shard.kv_bytes / rates.kv_bytes_per_second,
-            4 * attended * shard.query_width / rates.attention_flops,
-        )
-        return self._through_stages(layer, sequences, sequences)
+        tokens = Tokens(sequences, self.job.input_tokens, self.job.sequence_tokens, decoding=True)
+        return self._through_stages(tokens, sequences)
 
     def prefill(self, tokens: float) -> Pass:
-        job, rates = self.job, self.rates
-        layer = self._layer(tokens)
-        attended = tokens * mean_attended(job, 0, job.input_tokens)
-        layer["matmuls"] += 4 * attended * self.shard.query_width / rates.attention_flops
-        # A prompt's size is not known beforehand, so no CUDA graph hides the cost of launching.
-        layer["overhead"] += beside_host(sum(layer.values()), rates.eager_layer_seconds)
-        return self._through_stages(layer, tokens, tokens / job.input_tokens)
+        prompt = self.job.input_tokens
+        return self._through_stages(Tokens(tokens, 0, prompt), tokens / prompt)
 
-    def _layer(self, tokens: float) -> Parts:
-        shape, shard, rates = self.job.shape, self.shard, self.rates
-        # With even routing, an expert is idle only if every token passes it over.
-        busy_experts = shape.experts * (1 - (1 - shape.experts_per_token / shape.experts) ** tokens)
-        read = shard.shared_parameters + busy_experts * shard.expert_parameters
-        multiplied = shard.shared_parameters + shape.experts_per_token * shard.expert_parameters
-        weights, matmuls = _roofline(
-            read * shard.weight_bytes / rates.weight_bytes_per_second,
-            2 * tokens * multiplied / rates.layer_flops,
+    def _block(self, block: Block, tokens: Tokens) -> Seconds:
+        rates, token_bytes = self.rates, tokens.count * self.job.value_bytes
+        parts = self.costs.seconds(block.operations(self.run, tokens))
+        widths = block.exchanged(self.run.split, "tp")
+        parts["all_reduce"] = sum(
+            all_reduce_seconds(token_bytes * width, self.tensor_group) for width in widths
         )
-        token_bytes = tokens * self.job.value_bytes
-        moved = token_bytes * (_HIDDEN_PASSES * shape.hidden + shard.inner_width)
-        return {
-            "weights": weights,
-            "matmuls": matmuls + rates.activation_passes * moved / rates.memory_bytes_per_second,
-            "all_reduce": 2 * all_reduce_seconds(token_bytes * shape.hidden, self.tensor_group),
-            "overhead": rates.layer_seconds,
+        parts["overhead"] = rates.layer_kernels * rates.kernel_us * 1e-6
+        if not tokens.decoding:
+            # A prompt's size is not known beforehand, so no CUDA graph hides the cost of launching.
+            parts["overhead"] += beside_host(sum(parts.values()), rates.eager_layer_us * 1e-6)
+        return parts
+
+    def _head(self, sequences: float) -> Seconds:
+        """The output layer, which is never quantised, and sampling."""
+        model, value = self.job.architecture, self.job.value_bytes
+        columns, precision = model.vocab / self.tensor_group.ranks, "bf16" if value == 2 else "fp32"
+        head = Matmul(sequences, columns, model.hidden, precision, output_layer=True)
+        logits = sequences * model.vocab
+        return self.costs.seconds([head]) | {
+            "all_reduce": all_gather_seconds(logits * value, self.tensor_group),
+            "overhead": total(self.costs, Elementwise(4 * logits, "loss")),
         }
 
-    def _head(self, sequences: float) -> Parts:
-        """The output head and sampling."""
-        job, rates = self.job, self.rates
-        weights, matmuls = _roofline(
-            self.shard.head_parameters * job.value_bytes / rates.memory_bytes_per_second,
-            2 * sequences * self.shard.head_parameters / rates.head_flops,
-        )
-        logits = sequences * job.shape.vocab
-        sampling = rates.logit_passes * logits * 4 / rates.memory_bytes_per_second
-        return {
-            "weights": weights,
-            "matmuls": matmuls,
-            "all_reduce": all_gather_seconds(logits * job.value_bytes, self.tensor_group),
-            "overhead": sampling,
+    def _through_stages(self, tokens: Tokens, sequences: float) -> Pass:
+        model, rates = self.job.architecture, self.rates
+        blocks, head = [self._block(each, tokens) for each in model.kinds], self._head(sequences)
+        parts = {
+            name: each + weighted(model.counts, [block[name] for block in blocks])
+            for name, each in head.items()
         }
-
-    def _through_stages(self, layer: Parts, tokens: float, sequences: float) -> Pass:
-        job, shard = self.job, self.shard
-        head = self._head(sequences)
-        parts = {name: job.shape.layers * each + head.get(name, 0) for name, each in layer.items()}
         hand_over = 0.0
         if self.pp > 1:
             # Each tensor rank sends its slice of the hidden state, and the next stage gathers it.
-            payload = tokens * job.shape.hidden * job.value_bytes
+            payload = tokens.count * model.hidden * self.job.value_bytes
             hand_over = (
-                self.rates.hand_over_seconds
+                rates.hand_over_us * 1e-6
                 + send_seconds(payload / self.tensor_group.ranks, self.stage_group)
                 + all_gather_seconds(payload, self.tensor_group)
             )
         parts["hand_over"] = (self.pp - 1) * hand_over
-        layer_seconds = sum(layer.values())
-        last_stage = shard.last_layers * layer_seconds + sum(head.values())
         # The engine's work between two passes of a micro-batch hides behind the other ones.
-        between = self.rates.step_seconds + sequences * self.rates.sequence_seconds
+        between = (rates.step_us + sequences * rates.sequence_us) * 1e-6
         parts["overhead"] += between
-        slowest = max(shard.most_layers * layer_seconds, last_stage)
+        seconds = [sum(block.values()) for block in blocks]
+        stages, last = stage_counts(model, self.pp)
+        slowest = max(weighted(counts, seconds) for counts in stages)
+        slowest = max(slowest, weighted(last, seconds) + sum(head.values()))
         return Pass(parts, slowest + (hand_over if self.pp > 1 else between))
-
-
-def _overlapped(a: float, b: float, order: float) -> float:
-    return (a**order + b**order) ** (1 / order)
-
-
-def _roofline(read_seconds: float, arithmetic_seconds: float) -> tuple[float, float]:
-    """A matmul's time, shared out between its reads and its arithmetic by which holds it up."""
-    total = _overlapped(read_seconds, arithmetic_seconds, _ROOFLINE_ORDER)
-    reading = total * (read_seconds / total) ** _ROOFLINE_ORDER
-    return reading, total - reading

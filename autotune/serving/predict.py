@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.serving.job import Job
-from autotune.serving.layout import Layout
+from autotune.costs.constants import Constants
+from autotune.engines.profile import engine
+from autotune.serving.confidence import likely_range, unvalidated
+from autotune.serving.constants import costs_for
 from autotune.serving.memory import Memory, replica_memory
 from autotune.serving.passes import Replica
-from autotune.serving.rates import Rates
 from autotune.serving.timing import Timing, time_request
+from autotune.settings.serving import Job, Layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Prediction:
     timing: Timing
     requests_per_second: float
     output_tokens_per_second: float
+    unvalidated: list[str]
 
     @property
     def fits(self) -> bool:
@@ -31,17 +34,18 @@ class Prediction:
         return {"ttft_ms": 1e3 * timing.first_token_seconds, "tpot_ms": 1e3 * timing.token_seconds}
 
 
-def predict(job: Job, layout: Layout, rates: Rates) -> Prediction:
+def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
     """A layout that does not fit is timed as if it did."""
-    memory = replica_memory(job, layout.tp, layout.pp, layout.max_batch, rates.runtime_gib)
+    costs = costs_for(job, constants)
+    memory = replica_memory(job, layout.tp, layout.pp, layout.max_batch, costs.rates)
     replicas = min(layout.replicas, layout.concurrency)
     offered = layout.concurrency / replicas
     running = min(offered, layout.max_batch)
-    needed = 1 if job.engine.paged else layout.max_batch
+    needed = 1 if engine(job.engine).paged else layout.max_batch
     fits = needed <= memory.kv_capacity
     if fits:
         running = min(running, memory.kv_capacity)
-    timing = time_request(Replica(job, layout.tp, layout.pp, rates), running, offered)
+    timing = time_request(Replica(job, layout.tp, layout.pp, costs), running, offered)
     requests_per_second = layout.concurrency / sum(timing.parts.values())
     return Prediction(
         reason="" if fits else _lack(memory, needed),
@@ -51,6 +55,7 @@ def predict(job: Job, layout: Layout, rates: Rates) -> Prediction:
         timing=timing,
         requests_per_second=requests_per_second,
         output_tokens_per_second=requests_per_second * job.output_tokens,
+        unvalidated=unvalidated(job, layout, constants),
     )
 
 
@@ -61,6 +66,9 @@ def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
         "fits": prediction.fits,
         "output_tokens_per_second": prediction.output_tokens_per_second,
         "output_tokens_per_second_per_gpu": prediction.output_tokens_per_second / layout.gpus,
+        "output_tokens_per_second_range": list(
+            likely_range(prediction.output_tokens_per_second, len(prediction.unvalidated))
+        ),
         "requests_per_second": prediction.requests_per_second,
         **prediction.latencies,
         "request_seconds": sum(prediction.timing.parts.values()),
@@ -70,9 +78,10 @@ def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
         "peak_memory_gib": sum(memory.values()),
         "memory_limit_gib": prediction.memory.limit_gib,
         "gpus_used": layout.gpus,
-        "parameters": job.shape.parameters,
+        "parameters": job.architecture.parameters,
         "time": dict(prediction.timing.parts),
         "memory": memory,
+        "unvalidated": prediction.unvalidated,
     }
 
 

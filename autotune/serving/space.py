@@ -8,9 +8,11 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, read_settings, search_space_path
-from autotune.inputs.values import given, several
-from autotune.serving.job import Job
-from autotune.serving.layout import LAYOUT_KEYS, setting, violation
+from autotune.inputs.settings import declared
+from autotune.inputs.values import given
+from autotune.planning.request import pinned
+from autotune.serving.rules import refusal
+from autotune.settings.serving import Job, Layout
 
 Space = dict[str, list[int]]  # a key that is absent is searched freely
 Split = tuple[int, int]  # tp, pp
@@ -23,7 +25,9 @@ MOST_COMBINATIONS = 500
 def load_space(path: AnyPath | None = None, pins: Mapping[str, Any] | None = None) -> Space:
     """The default space, overridden by the user's file and then by `pins`."""
     lines = _read(search_space_path("inference.yaml")) | (_read(path) if path else {})
-    lines |= {key: _values(key, v) for key, v in given(pins or {}).items() if key in LAYOUT_KEYS}
+    lines |= {
+        key: _values(key, v) for key, v in given(pins or {}).items() if key in declared(Layout)
+    }
     space = {key: values for key, values in lines.items() if values}
     combinations = prod(len(values) for values in space.values())
     if combinations > MOST_COMBINATIONS:
@@ -46,7 +50,7 @@ def splits(job: Job, space: Space, gpus: int) -> tuple[list[Split], Counter[str]
         asked_for &= "tp" in space or "pp" in space
         if not asked_for and (size > gpus or (gpus % size and size.bit_count() > 1)):
             continue
-        if reason := violation(job, tp, pp):
+        if reason := refusal(job, tp, pp):
             reasons[reason] += 1
         else:
             valid.append((tp, pp))
@@ -54,14 +58,10 @@ def splits(job: Job, space: Space, gpus: int) -> tuple[list[Split], Counter[str]
 
 
 def _read(path: AnyPath) -> Space:
-    return read_settings(path, LAYOUT_KEYS, _values)
+    return read_settings(path, declared(Layout), _values)
 
 
 def _values(key: str, value: Any) -> list[int]:
     """Empty for `any`."""
-    listed = [] if value is None else several(value)
-    if not listed:
-        raise InvalidInput(f"{key} has no values. Give at least one, or leave it out.")
-    if any(str(each).strip().lower() == "any" for each in listed):
-        return []
-    return sorted({setting(key, each) for each in listed})
+    values = pinned(declared(Layout)[key], value, ["any"])
+    return [] if "any" in values else sorted(values)

@@ -8,8 +8,10 @@ from start to end, so one formula serves both.
 from dataclasses import dataclass
 from math import expm1
 
+from autotune.costs.operations import Seconds
+from autotune.engines.profile import engine
 from autotune.serving.memory import prefill_tokens
-from autotune.serving.passes import Parts, Replica, beside_host
+from autotune.serving.passes import Replica, beside_host
 
 TIME_PARTS = (
     "prefill",  # the prompts of the whole batch, apart from their communication
@@ -27,7 +29,7 @@ _COMMUNICATION = ("all_reduce", "hand_over")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Timing:
-    parts: Parts  # they sum to the request's latency
+    parts: Seconds  # they sum to the request's latency
     first_token_seconds: float
     token_seconds: float  # between later tokens, with the stalls for others' prompts
     decode_step_seconds: float  # without them
@@ -54,7 +56,7 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
     # the prompts that came in the same burst.
     others = max(0.0, sum(prompts.values()) - own_seconds)
     wait = rates.first_token_passes * (step_seconds + own_seconds) + rates.burst_share * others
-    first = own_seconds + (min(wait, others) if job.engine.continuous and steps else others)
+    first = own_seconds + (min(wait, others) if engine(job.engine).continuous and steps else others)
     return Timing(
         parts=parts,
         first_token_seconds=first + parts["queue"],
@@ -63,18 +65,18 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
     )
 
 
-def _decode_step(replica: Replica, running: float) -> Parts:
+def _decode_step(replica: Replica, running: float) -> Seconds:
     """One micro-batch for each stage keeps them all busy, but each reads the weights anew."""
-    micro_batches = min(replica.pp, running) if replica.job.engine.micro_batches else 1
+    micro_batches = min(replica.pp, running) if engine(replica.job.engine).micro_batches else 1
     lap = replica.decode(running / micro_batches)
     wait = max(0.0, micro_batches * lap.stage_seconds - lap.seconds) if replica.pp > 1 else 0.0
     rates = replica.rates
-    host = rates.host_step_seconds + running * rates.host_sequence_seconds
+    host = (rates.host_step_us + running * rates.host_sequence_us) * 1e-6
     overhead = lap.parts["overhead"] + beside_host(lap.seconds + wait, host)
     return lap.parts | {"pipeline_wait": wait, "overhead": overhead}
 
 
-def _prefills(replica: Replica, running: float) -> tuple[Parts, float]:
+def _prefills(replica: Replica, running: float) -> tuple[Seconds, float]:
     """The time that all the batch's prompts take, and the time that one takes."""
     job = replica.job
     tokens = prefill_tokens(job, replica.pp, running)
@@ -85,7 +87,7 @@ def _prefills(replica: Replica, running: float) -> tuple[Parts, float]:
     # cross all the stages while the decode steps behind it wait. On a server, prompts come at
     # random over the decode steps, and each step that meets one has a train.
     trains = 1.0
-    if job.engine.continuous:
+    if engine(job.engine).continuous:
         arrivals = chunks / own_chunks / job.output_tokens
         steps_met = -job.output_tokens * expm1(-arrivals)
         trains += replica.rates.scattered_share * max(0.0, steps_met - 1)

@@ -1,101 +1,43 @@
-"""A training job: everything that is the user's choice and is never searched."""
+"""Settle a training job: the defaults that follow from its model and cluster, and its checks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.cluster import Cluster
-from autotune.hardware.resolve import CLUSTER_KEYS, cluster_config, resolve_cluster
-from autotune.inputs.values import choice, given, integer, several
-from autotune.models.resolve import MODEL_KEYS, model_config, resolve_model
-from autotune.models.shape import Model, Shape
-
-ATTENTIONS = ("flash", "eager")
-PRECISIONS = ("bf16", "fp16", "fp8", "fp32")
-OPTIMIZERS = ("adamw", "adamw-8bit", "adafactor")
-LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
-WEIGHT_BITS = (16, 8, 4)
+from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
+from autotune.inputs.settings import declared, stated
+from autotune.inputs.values import choice, integer
+from autotune.models.resolve import MODEL_KEYS, resolve_model
+from autotune.models.shape import Model
+from autotune.settings.training import LORA_TARGETS, Job
 
 WITHOUT_SDPA = ("bloom", "gemma2")  # transformers runs these with eager attention
-
-MAX_SEQ_LEN = 2**24
-MAX_GLOBAL_BATCH = 2**24
 LONGEST_DEFAULT_SEQ_LEN = 4096
 DEFAULT_GLOBAL_BATCH = 128
-
-OWN_KEYS = (
-    "seq_len",
-    "global_batch",
-    "attention",
-    "precision",
-    "optimizer",
-    "lora_rank",
-    "lora_targets",
-    "weight_bits",
-)
-JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *OWN_KEYS)
-
-
-# Jobs compare by identity, so that the formulas can cache by job at no cost.
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Job:
-    model: Model
-    cluster: Cluster
-    seq_len: int
-    global_batch: int  # sequences in one optimizer step
-    attention: str = "flash"
-    precision: str = "bf16"
-    optimizer: str = "adamw"
-    lora_rank: int = 0  # 0 trains every weight
-    lora_targets: tuple[str, ...] = ()
-    weight_bits: int = 16  # of the frozen weights
-    notes: tuple[str, ...] = ()  # defaults taken, for the user to see
-
-    @property
-    def shape(self) -> Shape:
-        return self.model.shape
-
-    @property
-    def runs_transformers(self) -> bool:
-        """LoRA means peft, whatever named the model."""
-        return self.model.model_type is not None or self.lora_rank > 0
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.cluster.device == "cpu"
-
-    @property
-    def value_bytes(self) -> int:
-        """Of one activation or working weight. fp8 training keeps both in 16 bits."""
-        return 4 if self.precision == "fp32" else 2
+JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
 
 
 def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
-    """The job that `values` describe. Keys that belong to something else are left alone."""
-    values = given(values)
-    model = resolve_model(values)
+    """Returns the job that `values` describe. Keys that belong to something else are left alone."""
+    model, own = resolve_model(values), stated(Job, values)
     notes: list[str] = []
     cluster = _evenly_filled(resolve_cluster(values, detect=detect), notes)
-    rank = integer("lora_rank", values.get("lora_rank", 0), low=0, high=model.shape.hidden)
-    return Job(
-        model=model,
-        cluster=cluster,
-        seq_len=_seq_len(values, model, notes),
-        global_batch=_global_batch(values, model, cluster, notes),
-        precision=_precision(values, cluster, notes),
-        attention=_attention(values, model, cluster, notes),
-        optimizer=choice("optimizer", values.get("optimizer", "adamw"), OPTIMIZERS),
-        lora_rank=rank,
-        lora_targets=_lora_targets(values, rank, model.shape, notes),
-        weight_bits=_weight_bits(values, rank),
-        notes=tuple(notes),
-    )
-
-
-def job_config(job: Job) -> dict[str, Any]:
-    own = {key: getattr(job, key) for key in OWN_KEYS} | {"lora_targets": list(job.lora_targets)}
-    return model_config(job.model) | cluster_config(job.cluster) | own
+    own |= {
+        "seq_len": _seq_len(own, model, notes),
+        "global_batch": _global_batch(own, model, cluster, notes),
+        "precision": _precision(own, cluster, notes),
+        "attention": _attention(own, model, cluster, notes),
+        "lora_targets": _lora_targets(own, model, notes),
+    }
+    job = Job(model=model, cluster=cluster, notes=tuple(notes), **own)
+    integer("lora_rank", job.lora_rank, low=0, high=model.architecture.hidden)
+    if job.weight_bits < 16 and not job.lora_rank:
+        raise InvalidInput(
+            f"{job.weight_bits}-bit weights are frozen, so they need a lora_rank, such as 16."
+        )
+    return job
 
 
 def _evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
@@ -110,7 +52,7 @@ def _evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
 def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:
     limit = model.max_seq_len
     if "seq_len" in values:
-        seq_len = integer("seq_len", values["seq_len"], high=MAX_SEQ_LEN)
+        seq_len = values["seq_len"]
         if model.lacks_positions_for(seq_len):
             raise InvalidInput(
                 f"{model.name} has learned {limit} positions, so it cannot run {seq_len} tokens. "
@@ -129,7 +71,7 @@ def _global_batch(
     values: Mapping[str, Any], model: Model, cluster: Cluster, notes: list[str]
 ) -> int:
     if "global_batch" in values:
-        return integer("global_batch", values["global_batch"], high=MAX_GLOBAL_BATCH)
+        return values["global_batch"]
     usual = model.global_batch or DEFAULT_GLOBAL_BATCH
     # A batch that every GPU cannot share would rule out plain data parallelism.
     batch = -(-usual // cluster.gpus) * cluster.gpus
@@ -143,7 +85,7 @@ def _precision(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) ->
         precision = "fp32" if cluster.device == "cpu" else "bf16" if gpu.bf16 else "fp16"
         notes.append(f"Precision {precision} (--precision).")
         return precision
-    precision = choice("precision", values["precision"], PRECISIONS)
+    precision = values["precision"]
     if cluster.device == "cpu":
         if precision in ("fp16", "fp8"):
             raise InvalidInput(f"CPU ranks cannot train in {precision}. Use fp32 or bf16.")
@@ -156,7 +98,7 @@ def _precision(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) ->
 
 def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes: list[str]) -> str:
     if "attention" in values:
-        return choice("attention", values["attention"], ATTENTIONS)
+        return values["attention"]
     # FlashAttention 2 needs Ampere or newer. Source: Dao-AILab/flash-attention, README.
     too_old = cluster.gpu.generation in ("volta", "turing")
     attention = "eager" if too_old or model.model_type in WITHOUT_SDPA else "flash"
@@ -164,28 +106,16 @@ def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes:
     return attention
 
 
-def _lora_targets(
-    values: Mapping[str, Any], rank: int, shape: Shape, notes: list[str]
-) -> tuple[str, ...]:
-    present = tuple(name for name in LORA_TARGETS if shape.gated or name != "gate")
-    named = [str(name).lower() for name in several(values.get("lora_targets", []))]
-    if not rank:
+def _lora_targets(values: Mapping[str, Any], model: Model, notes: list[str]) -> tuple[str, ...]:
+    linears = {each.name for block in model.architecture.kinds for each in block.linears}
+    present, named = [name for name in LORA_TARGETS if name in linears], values.get("lora_targets")
+    if not values.get("lora_rank"):
         if named:
             raise InvalidInput("lora_targets needs a lora_rank, such as 16.")
         return ()
     if not named:
         notes.append("LoRA on every linear layer (--lora-targets).")
-    if not named or named in (["all"], ["all-linear"]):
-        return present
-    chosen = {choice("lora_targets", name.removesuffix("_proj"), present) for name in named}
+    if not named or named == ("all",):
+        return tuple(present)
+    chosen = {choice("lora_targets", name, present) for name in named}
     return tuple(name for name in present if name in chosen)
-
-
-def _weight_bits(values: Mapping[str, Any], rank: int) -> int:
-    bits = integer("weight_bits", values.get("weight_bits", 16))
-    if bits not in WEIGHT_BITS:
-        nearest = min(WEIGHT_BITS, key=lambda valid: abs(valid - bits))
-        raise InvalidInput(f"weight_bits is 16, 8 or 4, not {bits}. The nearest is {nearest}.")
-    if bits < 16 and not rank:
-        raise InvalidInput(f"{bits}-bit weights are frozen, so they need a lora_rank, such as 16.")
-    return bits

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
+from autotune.costs.constants import Rates
+from autotune.frameworks.profile import framework
 from autotune.hardware.cluster import GIB
-from autotune.training.activations import token_bytes
-from autotune.training.frameworks import frameworks
-from autotune.training.job import Job
-from autotune.training.layout import Layout
-from autotune.training.rates import Rates
+from autotune.settings.training import Job, Layout
+from autotune.training.activations import TokenBytes, kept_by_stage, token_bytes
 from autotune.training.stages import passes_in_flight
 from autotune.training.states import States, states_of
 
@@ -27,8 +26,10 @@ class Memory:
 
 
 def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
-    all_states = states_of(job, layout)
-    moments = [each for states in all_states for each in _moments(job, layout, states)]
+    all_states, each_token = states_of(job, layout), token_bytes(job, layout)
+    moments: list[_Bytes] = []
+    for states, kept in zip(all_states, kept_by_stage(job, layout), strict=True):
+        moments += _moments(job, layout, states, each_token, kept)
     fullest = max(moments, key=sum)
     parts = {name: size / GIB for name, size in zip(PARTS, fullest, strict=True)}
     offloaded = max(states.host for states in all_states) / GIB
@@ -38,7 +39,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     if job.on_cpu:
         parts["optimizer"] += offloaded
         offloaded = 0.0
-    elif frameworks()[layout.framework].fills_gpu:
+    elif framework(layout.framework).fills_gpu:
         room = rates.gpu_fill * capacity - context - sum(fullest) / GIB
         resident = min(1.0, max(0.0, room / offloaded))
         parts["optimizer"] += resident * offloaded
@@ -68,20 +69,22 @@ def _groups(layout: Layout) -> int:
     return (layout.dp > 1) + (layout.tp > 1) + (layout.pp > 1) + (layout.cp > 1) + (layout.ep > 1)
 
 
-def _moments(job: Job, layout: Layout, states: States) -> list[_Bytes]:
+def _moments(
+    job: Job, layout: Layout, states: States, each: TokenBytes, kept: float
+) -> list[_Bytes]:
     """A rank's memory at each moment of a step at which it can peak."""
-    stage, each = states.stage, token_bytes(job, layout)
+    stage = states.stage
     tokens = layout.micro_batch * job.seq_len / layout.cp
     passes = passes_in_flight(layout, stage.rank)
-    kept = tokens * passes * stage.layers * each.kept
+    kept *= tokens * passes
     weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
     early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
     # In a pipeline the next forward pass takes the place of each one that is done.
     working, others = tokens * each.working, kept if layout.pp > 1 else 0.0
     # Each layer's backward pass frees its activations and leaves a gradient to reduce.
-    freed = tokens * each.kept if layout.pp == 1 else 0.0
+    freed = tokens * each.most_kept if layout.pp == 1 else 0.0
     first_layers = states.in_backward + max(0.0, states.reducing - freed)
-    last_layer = max(others, tokens * each.kept) + working
+    last_layer = max(others, tokens * each.most_kept) + working
     moments: list[_Bytes] = [
         (weights, early, optimizer, kept + working, 0.0, first_layers),
         (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),

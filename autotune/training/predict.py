@@ -1,14 +1,17 @@
 """One layout's memory and step time, with how far to trust them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from autotune.hardware.constants import Constants
-from autotune.training.doubts import time_spread, unvalidated
-from autotune.training.job import Job
-from autotune.training.layout import Layout
+from autotune.costs.constants import Constants
+from autotune.costs.operations import Attention
+from autotune.models.architecture import weighted
+from autotune.models.execution import Execution, Tokens
+from autotune.settings.training import Job, Layout
+from autotune.training.confidence import time_spread, unvalidated
+from autotune.training.constants import costs_for
 from autotune.training.memory import Memory, memory_of
-from autotune.training.rates import rates_for
 from autotune.training.stages import adapter_parameters
 from autotune.training.timing import time_of
 
@@ -34,16 +37,16 @@ class Prediction:
 
 
 def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
-    rates = rates_for(job, layout.framework, constants)
-    memory = memory_of(job, layout, rates)
-    time = time_of(job, layout, rates, memory)
+    costs = costs_for(job, layout.framework, constants)
+    memory = memory_of(job, layout, costs.rates)
+    time = time_of(job, layout, costs, memory)
     seconds = sum(time.values())
     cluster = job.cluster
     share = max(
         memory.least_gib / cluster.gpu.memory_gib, memory.host_gib / cluster.node_memory_gib
     )
-    doubts = unvalidated(job, layout, constants)
-    faster, slower = time_spread(time, seconds, bool(doubts))
+    unchecked = unvalidated(job, layout, constants)
+    faster, slower = time_spread(time, seconds, bool(unchecked))
     return Prediction(
         fits=share <= 1,
         tight=share <= 1
@@ -57,7 +60,7 @@ def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
         host_memory_gib=memory.host_gib,
         time=time,
         memory=memory.parts,
-        unvalidated=doubts,
+        unvalidated=unchecked,
     )
 
 
@@ -65,9 +68,10 @@ def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
     """JSON-ready."""
     own = {key: getattr(prediction, key) for key in Prediction.__slots__}
     lists = {key: list(own[key]) for key in ("step_seconds_range", "unvalidated")}
+    model = job.architecture
     return {
-        "parameters": job.shape.parameters,
-        "trained_parameters": adapter_parameters(job) * job.shape.layers or job.shape.parameters,
+        "parameters": model.parameters,
+        "trained_parameters": weighted(model.counts, adapter_parameters(job)) or model.parameters,
         **own,
         **lists,
         **throughput(job, prediction.step_seconds),
@@ -86,14 +90,16 @@ def throughput(job: Job, step_seconds: float) -> dict[str, float]:
     }
 
 
+@lru_cache(maxsize=64)
 def model_flops_per_token(job: Job) -> float:
     """Forward and backward, without recomputation or the masked half of causal attention."""
-    shape = job.shape
-    mlp = shape.experts_per_token * shape.expert_parameters + shape.router_parameters
-    matrices = shape.layers * (shape.attention_parameters + mlp) + shape.embedding_parameters
-    window = min(shape.sliding_window or job.seq_len, job.seq_len)
-    keys = window * (1 - window / (2 * job.seq_len))
-    return (4 if job.lora_rank else 6) * matrices + 12 * shape.layers * shape.q_width * keys
+    model, token = job.architecture, Tokens(1, 0, job.seq_len)
+    operations = (block.operations(Execution(), token) for block in model.kinds)
+    attention = (sum(e.flops for e in each if isinstance(e, Attention)) for each in operations)
+    parts = ([part for part in block.parts if part.linears] for block in model.kinds)
+    multiplied = weighted(model.counts, (sum(p.active_parameters for p in each) for each in parts))
+    multiplied += model.table_parameters
+    return (4 if job.lora_rank else 6) * multiplied + 3 * weighted(model.counts, attention)
 
 
 def _shortage(job: Job, memory: Memory) -> str:

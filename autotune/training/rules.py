@@ -1,26 +1,23 @@
 """Whether a framework really runs a layout. Each rule returns its reason, or None.
 
 The rules come in the order in which a search chooses the settings, so that it can drop a whole
-branch at once. Sources are in frameworks.yaml.
+branch at once. A rule that only one framework has is in that framework's module.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from autotune.training.frameworks import frameworks, runs_unported
-from autotune.training.job import Job
-from autotune.training.layout import Layout, tensor_grid_fault
+from autotune.frameworks.profile import framework, frameworks, own_rules, runs_unported
+from autotune.settings.training import Job, Layout
 
 Rule = Callable[[Job, Layout], str | None]
 
-BEYOND_AUTOTP = ("phi3", "olmo2")  # DeepSpeed 0.20.3 raises on their tp_plan
+
+def refusal(job: Job, layout: Layout) -> str | None:
+    return first_refusal((*GRID_RULES, *STATE_RULES, *BATCH_RULES), job, layout)
 
 
-def violation(job: Job, layout: Layout) -> str | None:
-    return first_violation((*GRID_RULES, *STATE_RULES, *BATCH_RULES), job, layout)
-
-
-def first_violation(rules: Sequence[Rule], job: Job, layout: Layout) -> str | None:
+def first_refusal(rules: Sequence[Rule], job: Job, layout: Layout) -> str | None:
     for rule in rules:
         if reason := rule(job, layout):
             return reason
@@ -28,16 +25,31 @@ def first_violation(rules: Sequence[Rule], job: Job, layout: Layout) -> str | No
 
 
 def default_framework(job: Job, settings: Mapping[str, Any]) -> str:
-    """The first framework that runs these settings, else the generic profile."""
-    for name in frameworks():
-        if not violation(job, Layout(framework=name, **settings)) and frameworks()[name].searched:
+    """Returns the first framework that runs these settings, else the generic profile."""
+    for name, profile in frameworks().items():
+        if profile.searched and not refusal(job, Layout(framework=name, **settings)):
             return name
     return "other" if settings.get("tp_mode", "1d") == "1d" else "colossalai"
 
 
+def impossible_grid(layout: Layout) -> str | None:
+    if layout.tp_mode != "2.5d" and layout.tp_depth > 1:
+        return f"tp_depth belongs to 2.5d, not {layout.tp_mode}"
+    if layout.tp_mode == "1d":
+        return None
+    tp, side, depth = layout.tp, layout.grid_side, layout.tp_depth
+    if layout.tp_mode == "2d" and side**2 != tp:
+        return f"2d needs a square; {tp} is not one"
+    if layout.tp_mode == "2.5d" and depth * side**2 != tp:
+        return f"2.5d needs its depth, {depth}, times a square; {tp} is not that"
+    if layout.tp_mode == "3d" and side**3 != tp:
+        return f"3d needs a cube; {tp} is not one"
+    return None
+
+
 def _lacks(*keys: str) -> Rule:
     def rule(job: Job, layout: Layout) -> str | None:
-        profile = frameworks()[layout.framework]
+        profile = framework(layout.framework)
         for key in keys:
             value, offered = getattr(layout, key), profile.runs.get(key)
             if offered is not None and value not in offered:
@@ -48,37 +60,20 @@ def _lacks(*keys: str) -> Rule:
     return rule
 
 
-def _title(layout: Layout) -> str:
-    return frameworks()[layout.framework].title
-
-
 def _tensor_grid(job: Job, layout: Layout) -> str | None:
-    if layout.tp_mode == "1d":
-        return tensor_grid_fault(layout)
-    if fault := tensor_grid_fault(layout):
-        return fault
+    if (reason := impossible_grid(layout)) or layout.tp_mode == "1d":
+        return reason
     if layout.grid_side < 2:
         return f"{layout.tp_mode} needs a grid at least 2 wide, which tp {layout.tp} is not"
     return None
 
 
 def _job_kind(job: Job, layout: Layout) -> str | None:
-    profile = frameworks()[layout.framework]
+    profile = framework(layout.framework)
     if job.precision == "fp8" and not profile.fp8:
         return f"{profile.title} does not train in fp8"
-    if layout.framework == "patrickstar" and job.precision == "fp32":
-        return "PatrickStar trains in fp16 only"
-    if layout.framework == "megatron-deepspeed" and job.shape.is_moe:
-        return "Megatron-DeepSpeed's experts do not start on today's DeepSpeed"
-    if layout.framework == "megatron-deepspeed" and (job.attention, job.value_bytes) == (
-        "flash",
-        4,
-    ):
-        return "Megatron-DeepSpeed's flash attention needs 16 bits"
-    legacy = layout.framework == "patrickstar" or layout.tp_mode != "1d"
-    if legacy and (job.shape.gated or job.shape.is_moe):
-        name = profile.title if layout.tp_mode == "1d" else layout.tp_mode
-        return f"{name} has layers for dense GPT-family models only"
+    if layout.tp_mode != "1d" and (job.shape.gated or job.shape.is_moe):
+        return f"{layout.tp_mode} has layers for dense GPT-family models only"
     if job.lora_rank or job.optimizer != "adamw":
         what = "LoRA" if job.lora_rank else job.optimizer
         if not profile.runs_unported:
@@ -93,12 +88,6 @@ def _unported(job: Job, layout: Layout) -> str | None:
         return None
     if layout.pp * layout.cp * layout.ep > 1 or layout.sequence_parallel:
         return "a transformers model must be ported for pp, cp, ep or sequence parallelism"
-    if layout.tp > 1 and layout.framework != "deepspeed":
-        return "only DeepSpeed's AutoTP splits a transformers model unported"
-    if layout.tp > 1 and (not job.shape.gated or job.shape.is_moe):
-        return "DeepSpeed's AutoTP is planned for dense Llama-family models only"
-    if layout.tp > 1 and job.model.model_type in BEYOND_AUTOTP:
-        return f"DeepSpeed's AutoTP cannot split {job.model.model_type}"
     return None
 
 
@@ -106,7 +95,7 @@ def _tensor_split(job: Job, layout: Layout) -> str | None:
     shape, tp = job.shape, layout.tp
     if layout.tp_mode == "1d":
         widths = {"heads": (shape.heads, tp), "FFN columns": (shape.ffn_hidden, tp)}
-        if not (frameworks()[layout.framework].repeats_kv_heads and tp % shape.kv_heads == 0):
+        if not (framework(layout.framework).repeats_kv_heads and tp % shape.kv_heads == 0):
             widths["KV heads"] = (shape.kv_heads, tp)
     else:
         side = layout.grid_side
@@ -129,20 +118,16 @@ def _sequence_split(job: Job, layout: Layout) -> str | None:
         return "sequence parallelism needs 1d tensor parallelism"
     if (job.seq_len // layout.cp) % layout.tp:
         return f"{job.seq_len // layout.cp} tokens do not split across {layout.tp} tensor ranks"
-    if layout.framework == "megatron-deepspeed" and layout.pp > 1:
-        return "Megatron-DeepSpeed has no sequence parallelism in a pipeline"
     return None
 
 
 def _pipeline_split(job: Job, layout: Layout) -> str | None:
-    layers, pp, split = job.shape.layers, layout.pp, layout.stage_layers
+    layers, pp, split = job.architecture.layers, layout.pp, layout.stage_layers
     if pp > layers:
         return f"{layers} layers cannot fill {pp} stages"
     if split and (len(split) != pp or sum(split) != layers or 0 in split):
         return f"stage_layers does not put {layers} layers on {pp} stages"
-    if layout.framework == "deepspeed" and pp > 1 and layout.tp > 1:
-        return "tp inside a DeepSpeed pipeline is Megatron-DeepSpeed"
-    if split and (layout.framework == "megatron-deepspeed" or layout.tp_mode != "1d"):
+    if split and layout.tp_mode != "1d":
         return f"{layers} layers do not split evenly over {pp} stages"
     if layout.virtual_stages == 1:
         return None
@@ -152,12 +137,8 @@ def _pipeline_split(job: Job, layout: Layout) -> str | None:
         return f"{layout.tp_mode} has no virtual stages"
     chunks = layout.virtual_stages
     # Megatron's pipeline layout may leave some chunks a layer short, as Llama 3's ends were.
-    if (
-        split
-        and layout.framework == "megatron"
-        and max(split) % chunks == 0
-        and min(split) >= chunks
-    ):
+    uneven = framework(layout.framework).uneven_chunks
+    if split and uneven and max(split) % chunks == 0 and min(split) >= chunks:
         return None
     if split or layers % (pp * chunks):
         return f"{layers} layers do not split evenly into {pp * chunks} chunks"
@@ -165,12 +146,14 @@ def _pipeline_split(job: Job, layout: Layout) -> str | None:
 
 
 def _expert_split(job: Job, layout: Layout) -> str | None:
-    experts, ep = job.shape.experts, layout.ep
+    experts, ep = job.architecture.experts, layout.ep
     if experts % ep:
         return f"{experts} expert(s) do not split across {ep} ranks"
     if layout.dp % ep:
         return f"ep {ep} does not divide dp {layout.dp}"
-    needs_sequence_parallel = layout.framework in ("megatron", "torch") and job.shape.is_moe
+    needs_sequence_parallel = (
+        experts > 1 and framework(layout.framework).experts_need_sequence_parallel
+    )
     if needs_sequence_parallel and layout.tp > 1 and not layout.sequence_parallel:
         return "experts under tensor parallelism need sequence parallelism"
     return None
@@ -179,18 +162,12 @@ def _expert_split(job: Job, layout: Layout) -> str | None:
 def _sharding(job: Job, layout: Layout) -> str | None:
     if layout.tp_mode != "1d" and (layout.zero or layout.offload != "none"):
         return f"{layout.tp_mode} runs without ZeRO or offload"
-    if layout.framework == "torch":
-        if layout.zero == 0 and (layout.cp > 1 or layout.ep > 1):
-            return "native torch runs cp and ep under FSDP (zero 2 or 3)"
-    elif layout.pp > 1 and layout.zero > 1:
-        return f"{_title(layout)} has no ZeRO-{layout.zero} in a pipeline"
-    if layout.framework == "colossalai" and layout.zero == 3 and layout.sequence_parallel:
-        return "Colossal-AI's Gemini has no sequence parallelism"
-    if layout.framework == "colossalai" and layout.zero and job.precision == "fp32":
-        return "Colossal-AI's ZeRO trains in 16 bits only"
+    profile = framework(layout.framework)
+    if layout.pp > 1 and layout.zero > 1 and not profile.fsdp:
+        return f"{profile.title} has no ZeRO-{layout.zero} in a pipeline"
     if job.optimizer == "adafactor" and layout.zero:
         return "adafactor factors whole matrices, which ZeRO would cut up"
-    if job.weight_bits == 8 and layout.zero > (0 if layout.framework == "torch" else 2):
+    if job.weight_bits == 8 and layout.zero > (0 if profile.fsdp else 2):
         return "8-bit weights cannot be sharded"
     return None
 
@@ -202,7 +179,7 @@ def _offload(job: Job, layout: Layout) -> str | None:
         return "offload needs plain AdamW and unquantised weights"
     if layout.zero == 0:
         return "offload needs a ZeRO stage"
-    if layout.offload == "full" and layout.zero < 3 and layout.framework != "torch":
+    if layout.offload == "full" and layout.zero < 3 and not framework(layout.framework).fsdp:
         return "offloading the weights needs ZeRO-3"
     return None
 
@@ -224,8 +201,11 @@ def _batch_split(job: Job, layout: Layout) -> str | None:
             return f"{layout.tp_mode} at tp {layout.tp} needs a micro-batch divisible by {parts}"
     if layout.virtual_stages > 1 and layout.accumulation % layout.pp:
         return f"interleaving needs the micro-batches in rounds of pp {layout.pp}"
-    if layout.framework in ("torch", "colossalai") and layout.accumulation < layout.pp:
-        return f"{_title(layout)} needs a micro-batch for each of {layout.pp} stages"
+    if (
+        layout.accumulation < layout.pp
+        and (profile := framework(layout.framework)).needs_full_pipeline
+    ):
+        return f"{profile.title} needs a micro-batch for each of {layout.pp} stages"
     return None
 
 
@@ -238,10 +218,12 @@ GRID_RULES: tuple[Rule, ...] = (
     _sequence_split,
     _pipeline_split,
     _expert_split,
+    lambda job, layout: own_rules(layout.framework).grid(job, layout),
 )
 STATE_RULES: tuple[Rule, ...] = (
     _lacks("zero", "offload", "recompute"),
     _sharding,
+    lambda job, layout: own_rules(layout.framework).states(job, layout),
     _offload,
     _recompute,
 )

@@ -5,26 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import product
 from math import isqrt
-from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.inputs.files import read_settings, search_space_path
-from autotune.inputs.values import several
-from autotune.training.frameworks import frameworks
-from autotune.training.job import Job
-from autotune.training.layout import (
-    LAYOUT_KEYS,
-    Layout,
-    cores_per_rank,
-    default_threads,
-    least_depth,
-    setting,
-    uneven_split,
-)
-from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_violation
+from autotune.frameworks.profile import frameworks
+from autotune.inputs.files import AnyPath, read_settings, search_space_path
+from autotune.inputs.settings import declared
+from autotune.planning.identity import FIRST_SETTINGS, digest
+from autotune.planning.request import Space, pinned
+from autotune.settings.training import Job, Layout
+from autotune.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
+from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_refusal
 
-Space = dict[str, list[Any]]
 Settings = dict[str, Any]
 
 ANY = "any"
@@ -34,18 +26,25 @@ LEAST_TOKENS_PER_CP_RANK = 2048
 MAX_LAYOUTS = 500_000
 
 
-def load_space(path: str | Path | None = None) -> Space:
+def load_space(path: AnyPath | None = None) -> Space:
     """The default space, with the lines of the user's file in place of its own."""
     space = _read(search_space_path("training.yaml"))
-    return space | _read(Path(path)) if path else space
+    return space | _read(path) if path else space
+
+
+def space_digest(space: Space) -> str | None:
+    """Returns None for the default space."""
+    usual = load_space()
+    lines = {key: v for key, v in space.items() if key in FIRST_SETTINGS or v != usual.get(key)}
+    return None if space == usual else digest(lines)
 
 
 def layouts(
     job: Job, space: Space, pins: Mapping[str, Any] | None = None
 ) -> tuple[list[Layout], Counter[str]]:
     """Every valid layout, and how often each reason ruled out a layout or a branch of them."""
-    pinned = {key: _values(key, value) for key, value in (pins or {}).items()}
-    walk = _Walk(job, space | pinned, _insisted(space) | set(pinned))
+    narrowed = {key: _values(key, value) for key, value in (pins or {}).items()}
+    walk = _Walk(job, space | narrowed, _insisted(space) | set(narrowed))
     found = []
     for layout in walk.layouts():
         found.append(layout)
@@ -56,22 +55,13 @@ def layouts(
     return found, walk.reasons
 
 
-def _read(path: Path) -> Space:
-    return read_settings(path, LAYOUT_KEYS, _values)
+def _read(path: AnyPath) -> Space:
+    return read_settings(path, declared(Layout), _values)
 
 
 def _values(key: str, given: Any) -> list[Any]:
-    if key == "stage_layers":
-        nested = isinstance(given, list | tuple) and all(isinstance(v, list | tuple) for v in given)
-        return [setting(key, split) for split in (given if nested else [given])]
     words = WORDS_OF_THREADS if key == "threads" else WORDS.get(key, ())
-    values = [
-        str(value).lower() if str(value).lower() in words else setting(key, value)
-        for value in ([] if given is None else several(given))
-    ]
-    if not values:
-        raise InvalidInput(f"{key} has no values. Give at least one, or leave it out.")
-    return list(dict.fromkeys(values))
+    return pinned(declared(Layout)[key], given, words)
 
 
 def _insisted(space: Space) -> set[str]:
@@ -86,7 +76,7 @@ def _divisors(number: int) -> list[int]:
 
 
 class _Walk:
-    """Chooses the grid, then the sharding, then the batch, and drops a branch at its first fault.
+    """Chooses the grid, then the sharding, then the batch, and drops a branch at its first refusal.
 
     A value that is pointless beside the others (virtual stages without a pipeline) is passed over
     in silence, unless nothing else is left, so that a pin always gets its reason.
@@ -106,7 +96,7 @@ class _Walk:
                     yield from (Layout(**grid, **states, **batch) for batch in batches)
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
-        reason = first_violation(rules, self.job, layout)
+        reason = first_refusal(rules, self.job, layout)
         if reason:
             self.reasons[reason] += 1
         return not reason
@@ -136,7 +126,7 @@ class _Walk:
         job, gpus = self.job, self.job.cluster.gpus
         for tp in self._counts("tp", gpus, f"{gpus} GPUs"):
             for pp in self._counts("pp", gpus // tp, f"the {gpus // tp} GPU(s) left by tp {tp}"):
-                if pp > job.shape.layers and "pp" not in self.pinned:
+                if pp > job.architecture.layers and "pp" not in self.pinned:
                     continue
                 left = gpus // (tp * pp)
                 for cp in self._counts("cp", left, f"the {left} GPU(s) left by tp {tp} x pp {pp}"):
@@ -150,8 +140,8 @@ class _Walk:
                         self.reasons[f"dp x tp x pp x cp must be {gpus} GPUs"] += 1
 
     def _grids(self) -> Iterator[Settings]:
-        shape = self.job.shape
-        experts = self._counts("ep", shape.experts, f"{shape.experts} expert(s)")
+        model = self.job.architecture
+        experts = self._counts("ep", model.experts, f"{model.experts} expert(s)")
         for degrees, name in product(list(self._degrees()), self._frameworks()):
             tp, pp = degrees["tp"], degrees["pp"]
             offered = frameworks()[name].runs
@@ -161,7 +151,7 @@ class _Walk:
             ):
                 continue
             splits = self.space.get("stage_layers") or [
-                uneven_split(shape.layers, pp) if pp <= shape.layers else None
+                uneven_split(model.layers, pp) if pp <= model.layers else None
             ]
             for mode in self._options("tp_mode", name, ["1d"] if tp == 1 else None):
                 plain = mode == "1d" and tp > 1
@@ -172,7 +162,7 @@ class _Walk:
                     [ep for ep in experts if ep in offered.get("ep", experts)] or experts,
                     splits,
                 ):
-                    even = split and len(set(split)) == 1 and split[0] * pp == shape.layers
+                    even = split and len(set(split)) == 1 and split[0] * pp == model.layers
                     yield degrees | {
                         "framework": name,
                         "tp_mode": mode,
@@ -197,7 +187,9 @@ class _Walk:
         # Flash attention has already dropped what Megatron's selective recomputation drops.
         same = job.attention == "flash" and frameworks()[name].selective == "attention"
         for offload in self._options("offload", name, ["none"] if in_place else None):
-            alone = grid["dp"] * grid["cp"] == 1 and offload == "none" and name != "torch"
+            alone = (
+                grid["dp"] * grid["cp"] == 1 and offload == "none" and not frameworks()[name].fsdp
+            )
             for zero, recompute, threads in product(
                 self._options("zero", name, [0] if alone and "zero" not in self.pinned else None),
                 self._options("recompute", name, ["none", "full"] if same else None),

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from autotune.training.frameworks import StateBytes, code_of, frameworks
-from autotune.training.job import Job
-from autotune.training.layout import Layout
-from autotune.training.memo import reads
-from autotune.training.stages import GRID, Stage, share_of, stages_of
+from autotune.frameworks.profile import StateBytes, framework, model_code
+from autotune.settings.training import Job, Layout
+from autotune.training.caching import reads
+from autotune.training.stages import GRID, PIPELINE, Stage, share_of, stages_of
 
 # Adam keeps two fp32 moments. bitsandbytes keeps them in 8 bits with an fp32 scale for each block
 # of 256. Adafactor keeps a row and a column of each matrix.
@@ -16,7 +15,8 @@ QUANTISED_BYTES = {8: 1.0, 4: 4.127 / 8}
 # ZeRO-3 keeps what it will need again within stage3_max_reuse_distance, 1e9 parameters: at the turn
 # from forward to backward, the last half of that.
 REUSED_PARAMETERS = 5e8
-SETTINGS = (*GRID, "pp", "stage_layers", "dp", "cp", "zero", "offload", "accumulates")
+STATES = ("zero", "offload", "accumulates")
+SETTINGS = (*GRID, *PIPELINE, "dp", "cp", *STATES)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -36,10 +36,10 @@ class States:
     in_update: float
 
 
-@reads("framework", "zero", "offload", "tp_mode", "accumulates")
+@reads("framework", "tp_mode", *STATES)
 def bytes_per_parameter(job: Job, layout: Layout) -> StateBytes:
     precision = "bf16" if job.precision == "fp8" else job.precision
-    return frameworks()[layout.framework].state_bytes(
+    return framework(layout.framework).state_bytes(
         precision=precision,
         zero=layout.zero,
         offload=layout.offload,
@@ -58,16 +58,16 @@ def frozen_bytes(job: Job, layer_parameters: float, table_parameters: float) -> 
 
 @reads(*SETTINGS)
 def states_of(job: Job, layout: Layout) -> list[States]:
-    formula = _torch_states if frameworks()[layout.framework].fsdp else _zero_states
+    formula = _torch_states if framework(layout.framework).fsdp else _zero_states
     return [formula(job, layout, stage) for stage in stages_of(job, layout)]
 
 
 def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     """Source: Rajbhandari et al., arXiv 1910.02054, and DeepSpeed's own estimators."""
-    profile, each = frameworks()[layout.framework], bytes_per_parameter(job, layout)
+    profile, each = framework(layout.framework), bytes_per_parameter(job, layout)
     share, zero = share_of(job, layout), layout.zero
     whole, shard = stage.trained, stage.trained_shard
-    frozen = frozen_bytes(job, stage.parameters - stage.tables, stage.tables)
+    frozen = frozen_bytes(job, stage.blocks, stage.tables)
     updated = shard if zero >= 1 else whole
     weights = each.weights * whole + frozen
     if zero == 3:
@@ -87,9 +87,9 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     bucket = min(profile.bucket_elements, whole) if zero or layout.shards > 1 else 0.0
     # A gradient is whole until it is reduced, or added to the one already there. Transformer
     # Engine and DeepSpeed keep the room for it throughout.
-    layer_gradient = value * (share.layer_adapters if job.lora_rank else share.layer)
+    layer_gradient = value * max(share.trained)
     table_gradient = 0.0 if job.lora_rank else value * table
-    reused = min(stage.layers * share.layer, max(share.layer, REUSED_PARAMETERS))
+    reused = min(stage.blocks, max(*share.blocks, REUSED_PARAMETERS))
     gathered = value * (table + reused) if zero == 3 else 0.0
     # Stage 2 makes its buckets for each backward pass: one fills while another is reduced.
     held = value * bucket * (2 if zero == 2 else 1) + layer_gradient
@@ -112,7 +112,7 @@ def _torch_states(job: Job, layout: Layout, stage: Stage) -> States:
     """DDP and FSDP2, whose trained parameters are fp32 and are cast for each pass."""
     sharded = layout.zero > 0
     held = stage.trained_shard if sharded else stage.trained
-    frozen = frozen_bytes(job, stage.parameters - stage.tables, stage.tables)
+    frozen = frozen_bytes(job, stage.blocks, stage.tables)
     weights = 4 * held + (frozen / layout.shards if sharded else frozen)
     gradients, optimizer = 4 * held, MOMENT_BYTES[job.optimizer] * held
     host = 0.0
@@ -140,7 +140,7 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     layers = stage.trained - (0.0 if job.lora_rank else stage.tables)
     # A gradient is whole until it is added to the one already there.
     adds = layout.accumulates or (layout.shards > 1 and not job.runs_transformers)
-    tied = 4 * head if job.shape.tied_embeddings and stage.first else 0.0
+    tied = 4 * head if job.architecture.tied_embeddings and stage.first else 0.0
     return {
         "at_loss": buckets + cast * (layers + head),
         "in_backward": buckets + cast * layers + (tied if adds else 4 * head),
@@ -154,10 +154,10 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
 def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     """Source: torch 2.13, distributed/fsdp/_fully_shard/_fsdp_{param_group,collectives}.py."""
     share, value = share_of(job, layout), job.value_bytes
-    code, trains = code_of(job, layout.framework), not job.lora_rank
-    trained_layer = share.layer if trains else share.layer_adapters
-    layer = value * trained_layer + frozen_bytes(job, share.layer, 0.0)
-    tied = job.shape.tied_embeddings and layout.pp == 1
+    code, trains = model_code(job, layout.framework), not job.lora_rank
+    trained_layer = max(share.trained)
+    layer = value * trained_layer + frozen_bytes(job, max(share.blocks), 0.0)
+    tied = job.architecture.tied_embeddings and layout.pp == 1
     in_root = tied or code.tables_in_root
     # A pipeline gathers once a step, and sums its micro-batches' gradients unsharded.
     stays = layout.zero < 3 or layout.pp > 1
@@ -168,11 +168,14 @@ def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     reduced = 4 + 4 / layout.shards
     head_gradient = value * head if in_root else 4 * head
     tables = trains * (stage.tables if in_root else max(head, stage.first * share.embedding))
-    gathered = stage.layers if stays else min(2, stage.layers)
+    every_layer = value * (stage.trained - trains * stage.tables) + frozen_bytes(
+        job, stage.blocks, 0
+    )
+    gathered = every_layer if stays else min(2 * layer, every_layer)
     return {
         # A loss that the model computes itself is already inside the root's backward pass.
-        "at_loss": sums + root + (gathered if stays or code.tables_in_root else 0) * layer,
-        "in_backward": sums + root + gathered * layer + head_gradient,
+        "at_loss": sums + root + (gathered if stays or code.tables_in_root else 0),
+        "in_backward": sums + root + gathered + head_gradient,
         "reducing": max(0.0, reduced * trained_layer - (0 if in_root else head_gradient)),
         "at_last_layer": sums + root + in_root * head_gradient + layer + reduced * trained_layer,
         "at_embedding": sums + layer + (value + reduced) * tables,

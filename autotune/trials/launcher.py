@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from autotune.errors import InvalidInput
-from autotune.inputs.values import choice
 from autotune.trials.command import (
     ONE_PROCESS,
     Command,
@@ -16,8 +15,6 @@ from autotune.trials.command import (
 )
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.local import LocalLauncher
-
-LAUNCHERS = ("local", "slurm")
 
 
 class Launcher(Protocol):
@@ -61,13 +58,13 @@ class Launcher(Protocol):
 
 
 def launcher_for(
-    name: str | None = None,
+    name: str = "local",
     partition: str | None = None,
     account: str | None = None,
     time_limit: str | int | None = None,
     slurm_options: str | Sequence[str] | None = None,
 ) -> Launcher:
-    if choice("launcher", name or "local", LAUNCHERS) == "slurm":
+    if name == "slurm":
         from autotune.trials.slurm.launcher import SlurmLauncher
         from autotune.trials.slurm.options import job_options
 

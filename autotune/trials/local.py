@@ -18,10 +18,10 @@ from autotune.trials.command import (
     Workload,
 )
 from autotune.trials.context import Slot, TrialContext
+from autotune.trials.device_locks import lock_devices
 from autotune.trials.process import run_command
 from autotune.trials.ranks import RankParent
 from autotune.trials.rendezvous import LOOPBACK, Rendezvous, free_port
-from autotune.trials.turns import turn
 
 
 class LocalLauncher:
@@ -49,7 +49,7 @@ class LocalLauncher:
         context, resources = _with_enough_cpus(context, resources)
         # What a command does with the CPU is not known: it may only wait for another machine.
         contends = resources.device == "cuda" or resources.exclusive
-        with turn(context, resources) if contends else nullcontext():
+        with lock_devices(context, resources) if contends else nullcontext():
             return run_command(command, context, on_line, only)
 
     def run_workload(
@@ -71,7 +71,7 @@ class LocalLauncher:
             idle = self._idle.setdefault(kind, [])
             parent = idle.pop() if idle else RankParent(workload.env)
         try:
-            with turn(context, resources):
+            with lock_devices(context, resources):
                 return parent.run(workload, context, resources, on_event)
         finally:
             with self._lock:

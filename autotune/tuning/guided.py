@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from autotune.trials.outcome import Status
-from autotune.tuning.beliefs import Array, Likeness, RunBelief, SpeedBelief
 from autotune.tuning.problem import (
     Candidate,
     Direction,
@@ -20,6 +19,7 @@ from autotune.tuning.problem import (
 )
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.standings import TIE_TOLERANCE, close_to, run_noise, standings
+from autotune.tuning.surrogate import Array, FeasibilitySurrogate, Similarity, SpeedSurrogate
 
 _WORTH_A_TRIAL = 0.005  # the least chance of winning for which a trial is started
 _CUTOFF_MARGIN = 1.15  # a trial this many times worse than the best may be stopped early
@@ -58,8 +58,8 @@ class GuidedSampler(Sampler):
         self._index = {settings_key(c.settings): i for i, c in enumerate(candidates)}
         self._group = group
         self._groups = [group(candidate.settings) for candidate in candidates]
-        self._likeness = Likeness(candidates)
-        self._speed = SpeedBelief(candidates, self._cost, self._likeness, seed)
+        self._similarity = Similarity(candidates)
+        self._speed = SpeedSurrogate(candidates, self._cost, self._similarity, seed)
         self._ruled_out_by: dict[int, list[int]] = {}
 
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
@@ -103,18 +103,18 @@ class GuidedSampler(Sampler):
 
     def _chances_of_running(self, known: Sequence[tuple[int, Run]]) -> Array:
         """Zero for the candidates that have been tried, or that an OOM rules out."""
-        belief = RunBelief(self._candidates, self._likeness)
+        surrogate = FeasibilitySurrogate(self._candidates, self._similarity)
         is_open = np.array([candidate.eligible for candidate in self._candidates])
         is_open[[index for index, _ in known]] = False
         for index, outcome in {index: run.outcome for index, run in known if run.outcome}.items():
             if outcome.status is Status.OOM:
-                belief.ran_out_of_memory(index)
+                surrogate.ran_out_of_memory(index)
                 is_open[self._ruled_out(index)] = False
             elif outcome.status in (Status.FAILED, Status.HUNG):
-                belief.failed(index)
+                surrogate.failed(index)
             else:
-                belief.ran(index, outcome.figures.get("memory_share"))
-        return belief.chances() * is_open
+                surrogate.ran(index, outcome.figures.get("memory_share"))
+        return surrogate.chances() * is_open
 
     def _ruled_out(self, index: int) -> list[int]:
         if index not in self._ruled_out_by:

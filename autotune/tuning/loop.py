@@ -11,9 +11,9 @@ import optuna
 
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.ledger import Ledger
 from autotune.tuning.problem import Proposal, Run, Runner, Stop, settings_key
 from autotune.tuning.sampler import Sampler
+from autotune.tuning.trial_store import TrialStore
 
 _POLL_SECONDS = 0.25
 _WIND_DOWN_SECONDS = 20.0
@@ -46,9 +46,14 @@ class SameFailure(Exception):
 
 class Loop:
     def __init__(
-        self, ledger: Ledger, sampler: Sampler, runner: Runner, budget: Budget, progress: Progress
+        self,
+        store: TrialStore,
+        sampler: Sampler,
+        runner: Runner,
+        budget: Budget,
+        progress: Progress,
     ) -> None:
-        self._ledger = ledger
+        self._store = store
         self._sampler = sampler
         self._runner = runner
         self._budget = budget
@@ -63,7 +68,7 @@ class Loop:
     def run(self, slots: Sequence[Slot]) -> str:
         """Runs a worker in each slot, and returns why the search ended."""
         self._workers = len(slots)
-        with self._ledger.signed_in():
+        with self._store.signed_in():
             if len(slots) == 1:
                 return self._work(slots[0])
             from joblib import Parallel, delayed
@@ -79,7 +84,7 @@ class Loop:
 
     def _work(self, slot: Slot) -> str:
         while not self._interrupted.is_set():
-            claimed = self._ledger.claim(self._choose)
+            claimed = self._store.claim(self._choose)
             if isinstance(claimed, _Wait):
                 with self._changed:
                     self._changed.wait(_POLL_SECONDS)
@@ -103,7 +108,7 @@ class Loop:
             return Stop(f"the time budget of {self._budget.seconds:g} s ran out{self._cut_short}")
         finished = [run for run in runs if run.outcome is not None]
         if _all_failed_alike(finished, self._sampler.alike_failures_to_stop):
-            self._ledger.set_aside(finished)
+            self._store.set_aside(finished)
             raise SameFailure(finished)
         cap = self._budget.trials
         left = None if cap is None else cap - len(runs)
@@ -122,23 +127,23 @@ class Loop:
         own_limit = self._budget.trial_seconds or float("inf")
         limit = min(time_left, own_limit)
         context = TrialContext(
-            folder=self._ledger.folder(trial.number),
+            folder=self._store.folder(trial.number),
             timeout_seconds=None if limit == float("inf") else max(limit, 0.01),
             slot=slot,
             cutoff=proposal.cutoff,
-            report=lambda reading: self._ledger.report(trial, reading, next(steps)),
-            remember=lambda handle: self._ledger.remember(trial, handle),
+            report=lambda reading: self._store.report(trial, reading, next(steps)),
+            remember=lambda handle: self._store.remember(trial, handle),
             queued=self._excuse,
-            study_folder=self._ledger.study_folder,
+            study_folder=self._store.study_folder,
             interrupted=self._interrupted,
         )
         outcome = self._measure(proposal, context)
         out_of_time = time_left < own_limit and time.monotonic() >= self._deadline
         if outcome.status is Status.HUNG and out_of_time:
             self._cut_short = f" during a trial: {outcome.reason}"
-            self._ledger.interrupt(trial, "the search's time budget ran out")
+            self._store.interrupt(trial, "the search's time budget ran out")
             return
-        self._ledger.finish(trial, outcome)
+        self._store.finish(trial, outcome)
         self._progress.trial_finished(replace(run, outcome=outcome))
 
     def _excuse(self, queued_seconds: float) -> None:

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
+from autotune.settings.criteria import Direction as Direction
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome
 
 Settings = dict[str, Any]  # one value for each dimension, JSON-ready
-Direction = Literal["minimize", "maximize"]
 WHAT_IF_FACTORS = (1 / 16, 1 / 4, 4)
 
 

@@ -17,12 +17,13 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import nearest
+from autotune.trials.environment import fingerprint
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.address import checked_address, path_text, resembles_database
-from autotune.tuning.environment import fingerprint
+from autotune.tuning.journal import open_storage
 from autotune.tuning.parameters import as_before, distributions, parameters
 from autotune.tuning.problem import Candidate, Problem, Run, settings_key
-from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage, open_storage
+from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage
 
 FORMAT_VERSION = 1
 PREDICTED_SUFFIX = ".predicted"
@@ -133,7 +134,9 @@ def open_measured(place: Place, problem: Problem) -> optuna.Study:
     with place.storage.lock():
         study = place.load()
         if study is not None and study.user_attrs["basis"] == "predicted":
-            _require_same(study, problem)
+            # Predictions have no way of measuring, and `store_predictions` compares the rest.
+            shared = {k: v for k, v in problem.job.items() if k in study.user_attrs["job"]}
+            _require_same(study, replace(problem, job=shared))
             _copy(study, place.predictions)
             optuna.delete_study(study_name=place.name, storage=place.storage.optuna)
         return _open(place, problem, "measured")
@@ -220,7 +223,7 @@ def _create(place: Place, direction: str, metric: str, basis: str) -> optuna.Stu
 
 
 def _require_same(study: optuna.Study, problem: Problem) -> None:
-    """Only stored keys are compared, so a later release may describe a job in more detail."""
+    """A key that either side lacks counts as None, so a later release may add one that is unset."""
     stored = study.user_attrs
     if stored["kind"] != problem.kind:
         differences = [f"it was made by `autotune {stored['kind']}`"]
@@ -229,11 +232,7 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
         now = json.loads(
             json.dumps({"direction": problem.direction, **problem.job, **problem.hardware})
         )
-        differences = [
-            difference
-            for key, value in before.items()
-            for difference in _differences(key, value, now.get(key))
-        ]
+        differences = list(_differences("", before, now))
     if differences:
         name = study.study_name.removesuffix(PREDICTED_SUFFIX)
         raise InvalidInput(
@@ -245,7 +244,7 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
 def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for key in before | now:
-            yield from _differences(f"{name}.{key}", before.get(key), now.get(key))
+            yield from _differences(f"{name}.{key}" if name else key, before.get(key), now.get(key))
     elif before != now:
         was, becomes = ("unset" if v is None else f"{json.dumps(v):.120}" for v in (before, now))
         yield f"{name} was {was} and is now {becomes}"

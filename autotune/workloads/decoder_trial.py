@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.models.shape import Shape
+from autotune.serving.config import read_config
 from autotune.workloads.decoder import random_prompts
 from autotune.workloads.decoder_split import SplitDecoder
 from autotune.workloads.training.memory import PeakMemory
@@ -22,15 +22,15 @@ _ENOUGH_SECONDS = 20.0  # no further round starts after these
 
 
 def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
-    config = spec["config"]
-    shape, device = Shape.of(config), torch.device(config["device"])
+    job, layout = read_config(spec["config"])
+    shape, device = job.shape, torch.device(job.cluster.device)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[spec["dtype"]]
     # Each token has a new attention shape, and cuDNN, preferred on Hopper, builds a plan for each.
     torch.backends.cuda.enable_cudnn_sdp(False)
     memory = PeakMemory(device)
-    model = SplitDecoder(shape, tp=config["tp"], pp=config["pp"], dtype=dtype, device=device)
+    model = SplitDecoder(shape, tp=layout.tp, pp=layout.pp, dtype=dtype, device=device)
     batch = spec["batches"][model.replica]
-    prompts = random_prompts(shape, batch, config["input_tokens"], model.replica).to(device)
+    prompts = random_prompts(shape, batch, job.input_tokens, model.replica).to(device)
 
     def now() -> float:
         if device.type == "cuda":
@@ -49,10 +49,10 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         return largest(marks[1] - marks[0], now() - marks[0])
 
     memory.reset()
-    timed(min(_WARM_UP_TOKENS, config["output_tokens"]))
+    timed(min(_WARM_UP_TOKENS, job.output_tokens))
     spent = 0.0
     for _ in range(spec["rounds"]):
-        first_token_seconds, seconds = timed(config["output_tokens"])
+        first_token_seconds, seconds = timed(job.output_tokens)
         if model.rank == 0:
             emit({"seconds": seconds, "first_token_seconds": first_token_seconds})
         spent += seconds

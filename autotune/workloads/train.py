@@ -17,11 +17,12 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from autotune.exporters import deepspeed
-from autotune.exporters.builtin import runs_on_deepspeed, runs_transformers, unsupported
-from autotune.exporters.run import TrainingRun
+from autotune.frameworks import deepspeed
+from autotune.frameworks.builtin import refusal, runs_on_deepspeed, runs_transformers
 from autotune.inputs.files import read_json
 from autotune.models.resolve import resolve_model
+from autotune.settings.training import Job, Layout
+from autotune.training.config import read_config
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.memory import PeakMemory
 from autotune.workloads.training.native import NativeTrainer
@@ -35,37 +36,41 @@ class Trainer(Protocol):
     def step(self) -> StepResult: ...
 
 
+def _read_spec(spec: dict[str, Any]) -> tuple[Job, Layout]:
+    return read_config(spec["config"] | {"evidence": {"hf_config": spec.get("hf_config")}})
+
+
 def preload(spec: dict[str, Any]) -> None:
     """Imports what this layout needs. CPU ranks inherit that from their parent."""
-    job = TrainingRun.of(spec["config"])
+    job, layout = _read_spec(spec)
     # Left to itself, DeepSpeed takes any GPU that it sees.
-    os.environ["DS_ACCELERATOR"] = job.device
+    os.environ["DS_ACCELERATOR"] = job.cluster.device
     os.environ["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels on the Hub
     import_module("torch._dynamo")
-    if runs_on_deepspeed(job):
+    if runs_on_deepspeed(layout):
         from autotune.workloads.training import deepspeed_engine
 
         if job.on_cpu:
             deepspeed_engine.prepare_for_cpu()
-    if runs_transformers(job):
+    if runs_transformers(job, layout):
         from autotune.workloads.training import hugging_face
 
         hugging_face.preload(job)
 
 
 def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
-    if (gpus := spec["config"]["gpus"]) != dist.get_world_size():
+    job, layout = _read_spec(spec)
+    if (gpus := job.cluster.gpus) != dist.get_world_size():
         raise ValueError(f"This layout is for {gpus} ranks, not {dist.get_world_size()}.")
-    if reason := unsupported(spec["config"]):
+    if reason := refusal(job, layout):
         raise ValueError(f"The built-in workload cannot run this layout: {reason}.")
     preload(spec)
-    job = TrainingRun.of(spec["config"])
     device = (
         torch.device("cpu") if job.on_cpu else torch.device("cuda", torch.cuda.current_device())
     )
     report = emit if dist.get_rank() == 0 else lambda event: None
     memory = PeakMemory(device)
-    grid = Grid(job, device, spec.get("seed") or 0)
+    grid = Grid(job, layout, device, spec.get("seed") or 0)
     torch.manual_seed(grid.seed)
     trainer = build_trainer(grid, spec)
     memory.reset()
@@ -94,22 +99,22 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
 
 
 def build_trainer(grid: Grid, spec: dict[str, Any]) -> Trainer:
-    job = grid.run
-    if runs_on_deepspeed(job):
+    job, layout = grid.job, grid.layout
+    if runs_on_deepspeed(layout):
         from autotune.workloads.training import deepspeed_engine
 
         path = spec.get("deepspeed_config")
-        settings = read_json(path) if path else deepspeed.settings(job)
+        settings = read_json(path) if path else deepspeed.settings(job, layout)
         deepspeed_engine.start(grid)
-        if not runs_transformers(job):
+        if not runs_transformers(job, layout):
             return deepspeed_engine.own_model_trainer(grid, settings)
-    elif not runs_transformers(job):
+    elif not runs_transformers(job, layout):
         return NativeTrainer(grid)
 
     from autotune.workloads.training import hugging_face
 
     config = hugging_face.model_config(job, spec.get("hf_config"))
-    if runs_on_deepspeed(job):
+    if runs_on_deepspeed(layout):
         return hugging_face.deepspeed_trainer(grid, settings, config)
     return hugging_face.TransformersTrainer(grid, config)
 
@@ -125,7 +130,7 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
     losses = torch.tensor(0.0 if result.loss is None else result.loss.item(), device=grid.device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     dist.all_reduce(losses)
-    loss = losses.item() / (grid.run.gpus // grid.run.pp)
+    loss = losses.item() / (grid.job.cluster.gpus // grid.layout.pp)
     if not isfinite(loss) and not result.skipped:
         raise FloatingPointError(f"The loss is {loss}.")
     return {
@@ -139,17 +144,17 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
 
 def main(path: str) -> None:
     config = read_json(path)
-    job = TrainingRun.of(config)
+    job, _ = read_config(config)
     if not job.on_cpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo" if job.on_cpu else "cpu:gloo,cuda:nccl")
-    hf_config = resolve_model(config).hf_config if job.model_type else None
+    hf_config = resolve_model(config).hf_config if job.model.model_type else None
     spec = {"config": config, "hf_config": hf_config, "warmup": 2, "steps": SAMPLE_STEPS}
     run(spec, lambda event: print(_described(event, job), flush=True))
     dist.destroy_process_group()
 
 
-def _described(event: dict[str, Any], job: TrainingRun) -> str:
+def _described(event: dict[str, Any], job: Job) -> str:
     if "step" not in event:
         return f"peak memory {event['peak_memory_gib']:.2f} GiB"
     if event["skipped"]:

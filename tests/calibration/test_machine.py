@@ -5,7 +5,7 @@ import pytest
 
 from autotune.calibration import machine
 from autotune.hardware.resolve import resolve_cluster
-from autotune.training.constants import load_constants
+from autotune.training.constants import CONSTANTS
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several ranks need Linux")
@@ -16,7 +16,7 @@ def test_calibrate_without_a_file_measures_cpu_ranks(cli, monkeypatch):
 
     probes = {"matmul", "attention", "memory", "all-reduce", "host transfer", "CPU Adam"}
     assert {reading["probe"] for reading in result["readings"]} == probes
-    measured, shipped = load_constants(result["profile"]), load_constants()
+    measured, shipped = CONSTANTS.load(result["profile"]), CONSTANTS.shipped
     assert measured.get("matmul_efficiency", "cpu") != shipped.get("matmul_efficiency", "cpu")
     assert measured.get("matmul_efficiency", "ampere") == shipped.get("matmul_efficiency", "ampere")
 
@@ -35,7 +35,7 @@ def test_readings_of_a_gpu_node_become_its_generations_constants():
         {"probe": "CPU Adam", "parameters": 1e8, "threads": 16, "seconds": 0.5 / 16 + 0.2},
     ]
 
-    values = machine.constants_from(readings, cluster, load_constants())
+    values = machine.constants_from(readings, cluster, CONSTANTS.shipped)
 
     expected = {
         "matmul_efficiency": 0.5,

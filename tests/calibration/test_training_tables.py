@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from autotune.errors import InvalidInput
-from autotune.training.constants import load_constants
+from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
 from tests.training.plans import plan, unchunk_torchtitan
 
@@ -18,7 +18,7 @@ LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in 
 
 def runs(constants=None, slowdown=1.0, **changes):
     rows = [JOB | layout | changes for layout in LAYOUTS]
-    times = [predict(*plan(**row), constants or load_constants()).step_seconds for row in rows]
+    times = [predict(*plan(**row), constants or CONSTANTS.shipped).step_seconds for row in rows]
     return [
         row | {"sweep": "one", "step_seconds": seconds * slowdown}
         for row, seconds in zip(rows, times, strict=True)
@@ -44,7 +44,7 @@ def validate(cli):
 
 
 def test_scores_follow_their_definitions(validate):
-    tensors = predict(*plan(**JOB | LAYOUTS[0]), load_constants()).tensor_memory_gib
+    tensors = predict(*plan(**JOB | LAYOUTS[0]), CONSTANTS.shipped).tensor_memory_gib
     rows = runs(slowdown=1.25)
     rows[0] |= {"peak_memory_gib": tensors / 1.1, "memory_kind": "allocated"}
     rows += [
@@ -90,7 +90,7 @@ def test_the_report_fits_80_columns_and_the_plot_keeps_labels_as_text(cli):
 
 
 def test_calibration_finds_a_slow_network_and_predicts_other_runs(cli, validate):
-    truth = load_constants().updated({"network_efficiency": {"default": 0.05}})
+    truth = CONSTANTS.shipped.updated({"network_efficiency": {"default": 0.05}})
     unseen = save(runs(truth, global_batch=64, model="gpt-10b"), "unseen.csv")
 
     result = cli("calibrate", save(runs(truth) + runs(truth, global_batch=32)), "--out", "p.yaml")
@@ -176,7 +176,7 @@ def test_a_broken_profile_is_refused(text, message):
     Path("profile.yaml").write_text(text)
 
     with pytest.raises(InvalidInput, match=message):
-        load_constants("profile.yaml")
+        CONSTANTS.load("profile.yaml")
 
 
 def test_the_shipped_constants_meet_the_targets_on_the_published_runs(

@@ -4,6 +4,7 @@ import inspect
 import os
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import typer.main
 
@@ -26,6 +27,9 @@ def python_names():
                     yield f"autotune.{name}({place}: {parameter.name})"
                 elif parameter.kind is parameter.KEYWORD_ONLY:
                     yield f"autotune.{name}({parameter.name}=)"
+                else:
+                    (keywords,) = get_args(parameter.annotation)
+                    yield from (f"autotune.{name}({key}=)" for key in keywords.__annotations__)
 
 
 def flags():

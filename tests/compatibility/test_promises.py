@@ -10,7 +10,7 @@ import yaml
 import autotune
 from autotune.api.best import read_study
 from autotune.hardware.topology import Topology
-from autotune.training.constants import load_constants
+from autotune.training.constants import CONSTANTS
 from tests.compatibility import surface
 from tests.compatibility.jobs import JOBS, TRIALS
 
@@ -61,6 +61,6 @@ def test_stored_profile_opens_whole():
     profile = STORED / "profile.yaml"
     stored = yaml.safe_load(profile.read_text())["training"]["constants"]
 
-    constants = load_constants(profile)
+    constants = CONSTANTS.load(profile)
 
     assert {n: {s: constants.get(n, s) for s in scopes} for n, scopes in stored.items()} == stored

@@ -6,7 +6,7 @@ import pytest
 from autotune import InvalidInput
 from autotune.hardware.catalogue import find_gpu
 from autotune.hardware.nvml import visible_devices
-from autotune.hardware.resolve import cluster_config, resolve_cluster
+from autotune.hardware.resolve import resolve_cluster
 from tests.hardware import fake_nvml
 
 
@@ -98,7 +98,7 @@ def test_unknown_detected_gpu_is_not_guessed_at_but_can_be_described(monkeypatch
     cluster = resolve_cluster({"gpu": "a6000.yaml"})
 
     assert (cluster.gpu.tflops, cluster.gpu.link, cluster.detected) == (155, "pcie", True)
-    assert resolve_cluster(cluster_config(cluster)).gpu == cluster.gpu
+    assert resolve_cluster(cluster.config()).gpu == cluster.gpu
 
 
 @pytest.mark.parametrize("limit", [0.5, "0.5", "512MiB", "512 mb", "0.5G"])

@@ -7,7 +7,7 @@ import pytest
 
 from autotune import InvalidInput
 from autotune.inputs.files import package_data
-from autotune.models.resolve import hub_name, model_config, resolve_model
+from autotune.models.resolve import hub_name, resolve_model
 
 REFUSED = {
     "deepseek-v3": "latent attention",
@@ -40,7 +40,9 @@ def test_published_configs_count_within_half_a_percent_or_name_what_is_not_model
             with pytest.raises(InvalidInput, match=REFUSED[name]):
                 resolve_model(values)
         else:
-            assert resolve_model(values).shape.parameters == pytest.approx(count, rel=0.005), name
+            assert resolve_model(values).architecture.parameters == pytest.approx(
+                count, rel=0.005
+            ), name
 
 
 @pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
@@ -56,7 +58,7 @@ def test_each_architecture_counts_like_the_real_transformers_model(model_type):
 
     model = resolve_model({"model": "model"})
 
-    assert model.shape.parameters == pytest.approx(real.num_parameters(), rel=0.001)
+    assert model.architecture.parameters == pytest.approx(real.num_parameters(), rel=0.001)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_each_architecture_counts_like_the_real_transformers_model(model_type):
     ],
 )
 def test_preset_has_the_size_that_its_makers_publish(name, billions):
-    parameters = resolve_model({"model": name}).shape.parameters
+    parameters = resolve_model({"model": name}).architecture.parameters
 
     assert parameters / 1e9 == pytest.approx(billions, rel=0.005)
 
@@ -100,7 +102,7 @@ def test_shape_key_beside_a_model_changes_it_and_what_followed_from_it():
 def test_model_comes_back_from_its_own_config():
     model = from_config(LLAMA)
 
-    assert resolve_model(model_config(model)) == model
+    assert resolve_model(model.config()) == model
 
 
 @pytest.mark.parametrize(

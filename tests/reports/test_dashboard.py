@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from autotune.tuning.storage import open_storage
+from autotune.tuning.journal import open_storage
 
 
 @pytest.fixture(scope="module")

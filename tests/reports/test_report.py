@@ -1,21 +1,22 @@
 import csv
 import io
+import re
 from pathlib import Path
 
 import pytest
 
-from autotune.reports.figures import count, figure
+from autotune.answers.figures import count, figure
 from tests.reports.conftest import MARKUP
 
 
 @pytest.mark.parametrize(
     ("study", "basis", "charts", "phrases"),
     [
-        ("predicted", "predicted", 2, ["Strategies", "OOM", "invalid", "Why the others lost"]),
+        ("predicted", "predicted", 2, ["best layout", "OOM", "invalid", "Why the others lost"]),
         ("measured", "measured", 3, ["Predicted against measured", "torchrun", MARKUP]),
         ("inference", "predicted", 3, ["One replica", "against latency", "vllm serve"]),
         ("threads", "measured", 1, ["Thread curve", "95% intervals"]),
-        ("tune", "measured", 1, [f"{MARKUP} {MARKUP}"]),
+        ("tune", "measured", 1, [f"{MARKUP}={MARKUP}"]),
     ],
 )
 def test_report_draws_offline_and_keeps_users_text_as_text(
@@ -38,6 +39,18 @@ def test_report_draws_offline_and_keeps_users_text_as_text(
     assert [phrase for phrase in [*phrases, "Environment"] if phrase not in text] == []
     assert page.locator("img").count() == 0
     assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.parametrize("study", ["predicted", "measured", "inference", "threads", "tune"])
+def test_report_has_every_figure_that_the_terminal_prints(cli, storage, study):
+    printed = cli("show", study, "--storage", storage).stdout
+    cli("report", study, "--storage", storage)
+
+    body = Path(f"{study}.html").read_text("utf-8").partition("<body>")[2]
+    text = re.sub(r"<script.*?</script>|<[^>]*>", " ", body, flags=re.DOTALL)
+    figures = [set(re.findall(r"\d[\d,]*\.\d+", each)) for each in (printed, text)]
+    assert figures[0]
+    assert figures[0] <= figures[1]
 
 
 def test_csv_holds_no_formula(cli, storage):

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.training.layout import LAYOUT_KEYS, needs_more_memory
+from autotune.inputs.settings import declared
+from autotune.settings.training import Layout
+from autotune.training.layout import needs_more_memory
 from tests.hardware import fake_nvml
 
 JOB = {
@@ -36,7 +38,7 @@ def predicted(config, **changes):
 
 
 def layout(config):
-    return {key: config[key] for key in LAYOUT_KEYS}
+    return {key: config[key] for key in declared(Layout)}
 
 
 def test_python_launches_nothing_unless_asked(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from optuna.trial import TrialState
 
 import autotune
-from autotune.tuning.storage import open_storage
+from autotune.tuning.journal import open_storage
 
 JOB = {"model": "gpt-4b", "gpus": 8, "gpu": "a100-80gb"}
 SMALL = JOB | {"framework": "megatron"}

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 import autotune
-from autotune.exporters.base import launch_line
-from autotune.exporters.targets import export_for
-from tests.exporters.configs import hub_model
+from autotune.launch.export import launch_line
+from autotune.serving.export import export_for
+from tests.frameworks.configs import hub_model
 
 JOB = {"model": "llama-2-7b", "gpu": "a100-80gb", "input_tokens": 26, "output_tokens": 1000}
 

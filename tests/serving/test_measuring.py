@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.problems.serving.benchmarks import PRINTED, read_printed
+from autotune.engines.benchmark import PRINTED, read_printed
 from tests.hardware import fake_nvml
 
 RATE = "output_tokens_per_second"
@@ -43,6 +43,13 @@ def engines(tmp_path, monkeypatch):
         (folder / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     return folder
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A job on a stand-in for NVML, since TensorRT-LLM refuses CPU ranks."""
+    fake_nvml.install(monkeypatch, "NVIDIA A100-SXM4-40GB", 2, 40)
+    return FAKED | {"tp": 2, "device": "cuda"}
 
 
 def test_measurements_overrule_the_prediction():
@@ -173,8 +180,8 @@ def test_a_way_of_measuring_that_cannot_work_is_refused_before_any_trial(how, me
 
 
 @pytest.mark.parametrize("engine", OOM_TEXTS)
-def test_an_installed_engine_is_measured_by_its_own_benchmark(engines, engine):
-    config = autotune.inference(**FAKED | {"tp": 2}, engine=engine, trials=1)
+def test_an_installed_engine_is_measured_by_its_own_benchmark(engines, two_gpus, engine):
+    config = autotune.inference(**two_gpus, engine=engine, trials=1)
 
     figures = config["evidence"]["figures"]
     assert (figures[RATE], figures["ttft_ms"], figures["tpot_ms"]) == (200, 50, 5)
@@ -183,11 +190,11 @@ def test_an_installed_engine_is_measured_by_its_own_benchmark(engines, engine):
 
 
 @pytest.mark.parametrize(("engine", "text"), OOM_TEXTS.items())
-def test_an_engines_own_oom_message_is_recognised(engines, monkeypatch, engine, text):
+def test_an_engines_own_oom_message_is_recognised(engines, two_gpus, monkeypatch, engine, text):
     monkeypatch.setenv("FAKE_FAULT", text)
 
     with pytest.raises(autotune.NothingFits, match=r"\(oom\)"):
-        autotune.inference(**FAKED | {"tp": 2}, engine=engine, trials=1)
+        autotune.inference(**two_gpus, engine=engine, trials=1)
 
 
 WORKER = "(Worker_TP4 pid=446) ERROR 04-22 00:27:44 [multiproc_executor.py:857] "

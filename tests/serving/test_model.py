@@ -2,7 +2,7 @@ import json
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import autotune
@@ -52,6 +52,9 @@ def test_replicas_multiply_the_throughput_and_follow_from_the_gpus():
     output_tokens=st.integers(1, 3000),
 )
 def test_the_parts_add_up_and_obey_littles_law_and_the_data_sheet(**row):
+    assume(
+        (row["engine"], row["gpu"]) not in {("trtllm", "mi300x"), ("fastertransformer", "mi300x")}
+    )
     found = autotune.estimate(**row)
 
     json.dumps(found, allow_nan=False)

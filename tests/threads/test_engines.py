@@ -15,9 +15,9 @@ import autotune
 from autotune.cpu.engines import base
 from autotune.cpu.engines.llama2c import read_header, write_checkpoint, write_tokenizer
 from autotune.cpu.job import resolve_job
+from autotune.cpu.problem import ENGINES
 from autotune.hardware.host import Host
 from autotune.models.resolve import resolve_model
-from autotune.problems.cpu.problem import ENGINES
 
 
 def measured(config):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.cpu import load
+from autotune.timing import load
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the programs are shell scripts")
 SPEED = {"metric": r"speed (\S+)", "direction": "maximize"}

@@ -5,6 +5,7 @@ import pytest
 from autotune.cpu.candidates import counts_around, first_counts
 from autotune.cpu.controls import pinned_cpus, thread_variables
 from autotune.cpu.job import resolve_job
+from autotune.cpu.problem import ENGINES
 from autotune.cpu.space import Space
 from autotune.hardware.topology import (
     Core,
@@ -14,7 +15,6 @@ from autotune.hardware.topology import (
     linux_topology,
     macos_topology,
 )
-from autotune.problems.cpu.problem import ENGINES
 
 CPU = "sys/devices/system/cpu/cpu"
 

@@ -13,8 +13,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autotune.exporters.run import TrainingRun
-from autotune.training.job import job_config
 from autotune.workloads.train import build_trainer
 from autotune.workloads.training.grid import Grid
 
@@ -57,9 +55,8 @@ def fake_group(ranks):
 
 def peak_gib(job, layout, *, fake_tensors, hf_config=None, counter=LiveBytes):
     """Of rank 0 in its second step: the first has no optimizer state at its peak."""
-    run = TrainingRun.of(job_config(job) | layout.settings())
     with fake_group(job.cluster.gpus):
-        grid = Grid(run, torch.device("cpu"), 0)
+        grid = Grid(job, layout, torch.device("cpu"), 0)
         tensors = FakeTensorMode(allow_non_fake_inputs=True) if fake_tensors else nullcontext()
         with tensors, counter() as live:
             trainer = build_trainer(grid, {"hf_config": hf_config})

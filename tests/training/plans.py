@@ -1,10 +1,9 @@
 """Short ways to build and predict a layout."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from autotune.training import frameworks
-from autotune.training.constants import load_constants
+from autotune.inputs.files import package_data
+from autotune.training.constants import CONSTANTS
 from autotune.training.job import resolve_job
 from autotune.training.layout import layout_from
 from autotune.training.predict import predict
@@ -19,7 +18,7 @@ def plan(**values):
 
 
 def predicted(**values):
-    return predict(*plan(**values), load_constants())
+    return predict(*plan(**values), CONSTANTS.shipped)
 
 
 def listed(job_values, **pins):
@@ -29,5 +28,5 @@ def listed(job_values, **pins):
 
 def unchunk_torchtitan(monkeypatch):
     """The published runs of torchtitan are older than its chunked loss."""
-    codes = frameworks._codes()
-    monkeypatch.setitem(codes, "torchtitan", replace(codes["torchtitan"], loss_chunks=1))
+    code = package_data("frameworks", "model_code.yaml")["torchtitan"]
+    monkeypatch.setitem(code, "loss_chunks", 1)

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from autotune.errors import InvalidInput
-from autotune.training.constants import load_constants
-from autotune.training.job import job_config, resolve_job
+from autotune.training.constants import CONSTANTS
+from autotune.training.job import resolve_job
 from autotune.training.layout import needs_more_memory, uneven_split
 from autotune.training.predict import figures, predict
 from tests.training.plans import LLAMA_CONFIG, plan, predicted
@@ -23,12 +23,12 @@ def test_every_default_is_noted():
 
 def test_a_config_reads_back_as_the_same_job():
     job, layout = plan(**LLAMA, lora_rank="8", lora_targets="V_proj, q", weight_bits="4")
-    config = json.loads(json.dumps(job_config(job) | layout.settings()))
+    config = json.loads(json.dumps(job.config | layout.settings()))
 
     again, same_layout = plan(**config)
 
     assert job.lora_targets == ("q", "v")
-    assert job_config(again) == job_config(job)
+    assert again.config == job.config
     assert same_layout == layout
 
 
@@ -99,7 +99,7 @@ def test_an_oom_implies_those_of_larger_micro_batches_and_of_less_recomputation(
 def test_lora_trains_the_parameters_that_peft_counts():
     job, layout = plan(**LLAMA, lora_rank=8, lora_targets="q,v")
 
-    found = figures(job, layout, predict(job, layout, load_constants()))
+    found = figures(job, layout, predict(job, layout, CONSTANTS.shipped))
 
     assert found["trained_parameters"] == 4_194_304
 

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.hardware.links import (
+from autotune.costs.collectives import (
     LinkRates,
     all_gather_seconds,
     all_reduce_seconds,

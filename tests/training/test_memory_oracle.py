@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autotune.training.constants import load_constants
+from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
 from tests.training.oracle import peak_gib
 from tests.training.plans import plan
@@ -58,7 +58,9 @@ def test_tensor_memory_is_within_3_percent_of_a_torch_model_under_fake_tensors(f
 
     real = peak_gib(job, layout, fake_tensors=True)
 
-    assert predict(job, layout, load_constants()).tensor_memory_gib == pytest.approx(real, rel=0.03)
+    assert predict(job, layout, CONSTANTS.shipped).tensor_memory_gib == pytest.approx(
+        real, rel=0.03
+    )
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -73,4 +75,6 @@ def test_tensor_memory_is_within_5_percent_of_transformers_and_peft(model_type, 
 
     real = peak_gib(job, layout, fake_tensors=False, hf_config=config)
 
-    assert predict(job, layout, load_constants()).tensor_memory_gib == pytest.approx(real, rel=0.05)
+    assert predict(job, layout, CONSTANTS.shipped).tensor_memory_gib == pytest.approx(
+        real, rel=0.05
+    )

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.exporters.targets import export_for
-from autotune.training.constants import load_constants
-from autotune.training.job import job_config, resolve_job
+from autotune.costs.tiles import peak_flops
+from autotune.training.constants import CONSTANTS
+from autotune.training.export import export_for
+from autotune.training.job import resolve_job
 from autotune.training.layout import layout_from, needs_more_memory
 from autotune.training.predict import figures, predict
-from autotune.training.rates import peak_flops
-from autotune.training.rules import violation
+from autotune.training.rules import refusal
 from autotune.training.space import layouts, load_space
 from tests.training.plans import LLAMA_CONFIG
 
@@ -30,7 +30,6 @@ JOBS = [
     {"model": LLAMA_CONFIG, "gpus": 4, "global_batch": 8},
     {"model": "stories15M", "gpus": 2, "device": "cpu", "node_cores": 2, "global_batch": 8},
 ]
-CONSTANTS = load_constants()
 many = settings(max_examples=250)
 
 
@@ -50,12 +49,12 @@ def plans(draw):
 @given(plans(), st.integers(2, 4))
 def test_memory_never_falls_as_the_micro_batch_grows(plan, factor):
     job, layout = plan
-    small = predict(job, layout, CONSTANTS)
+    small = predict(job, layout, CONSTANTS.shipped)
 
     large = predict(
         replace(job, global_batch=job.global_batch * factor),
         replace(layout, micro_batch=layout.micro_batch * factor),
-        CONSTANTS,
+        CONSTANTS.shipped,
     )
 
     assert large.tensor_memory_gib >= small.tensor_memory_gib * (1 - 1e-9)
@@ -72,7 +71,7 @@ def test_at_one_global_batch_memory_never_falls_as_the_micro_batch_grows(plan):
         sizes.pop()
 
     peaks = [
-        predict(job, replace(layout, micro_batch=n, accumulation=share // n), CONSTANTS)
+        predict(job, replace(layout, micro_batch=n, accumulation=share // n), CONSTANTS.shipped)
         for n in sizes
     ]
 
@@ -85,15 +84,15 @@ def test_at_one_global_batch_memory_never_falls_as_the_micro_batch_grows(plan):
 def test_no_layout_beats_the_hardware(plan):
     job, layout = plan
 
-    found = figures(job, layout, predict(job, layout, CONSTANTS))
+    found = figures(job, layout, predict(job, layout, CONSTANTS.shipped))
 
-    assert 0 < found["tflops_per_gpu"] * 1e12 < peak_flops(job)
+    assert 0 < found["tflops_per_gpu"] * 1e12 < peak_flops(job.cluster.gpu, job.precision)
 
 
 @many
 @given(plans())
 def test_the_parts_sum_to_the_totals_and_the_range_holds_the_prediction(plan):
-    prediction = predict(*plan, CONSTANTS)
+    prediction = predict(*plan, CONSTANTS.shipped)
 
     low, high = prediction.step_seconds_range
 
@@ -109,20 +108,20 @@ def test_the_parts_sum_to_the_totals_and_the_range_holds_the_prediction(plan):
 def test_every_proposed_layout_passes_its_rules_reads_back_and_exports(plan):
     job, layout = plan
 
-    assert violation(job, layout) is None
+    assert refusal(job, layout) is None
     assert layout.dp * layout.tp * layout.pp * layout.cp == job.cluster.gpus
     assert layout_from(layout.settings(), job) == layout
-    assert export_for(job_config(job) | layout.settings()).argv
+    assert export_for(job.config | layout.settings()).argv
 
 
 @pytest.mark.parametrize("index", range(len(JOBS)))
 def test_a_prediction_does_not_depend_on_those_made_before_it(index):
     job, valid = proposed(index)
-    in_turn = [predict(job, layout, CONSTANTS) for layout in valid]
+    in_turn = [predict(job, layout, CONSTANTS.shipped) for layout in valid]
     step = len(valid) // 100 + 1
 
     # A copy of a job shares no cached result with it.
-    alone = [predict(replace(job), layout, CONSTANTS) for layout in valid[::step]]
+    alone = [predict(replace(job), layout, CONSTANTS.shipped) for layout in valid[::step]]
 
     assert alone == in_turn[::step]
 
@@ -131,7 +130,7 @@ def test_a_prediction_does_not_depend_on_those_made_before_it(index):
 def test_a_layout_that_surely_needs_more_memory_is_predicted_to(index):
     job, valid = proposed(index)
     near = [each for each in valid if each.framework == "torch" and each.tp == 1][:400:2]
-    peaks = [(e.settings(), predict(job, e, CONSTANTS).tensor_memory_gib) for e in near]
+    peaks = [(e.settings(), predict(job, e, CONSTANTS.shipped).tensor_memory_gib) for e in near]
 
     ordered = [(x, y) for a, x in peaks for b, y in peaks if a != b and needs_more_memory(a, b)]
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import InvalidInput
-from autotune.training.frameworks import unmaintained
+from autotune.frameworks.profile import unmaintained
 from autotune.training.job import resolve_job
-from autotune.training.rules import violation
+from autotune.training.rules import refusal
 from autotune.training.space import layouts, load_space
 from tests.training.plans import LLAMA_CONFIG, listed, plan
 
@@ -126,7 +126,7 @@ def test_legacy_code_is_marked():
 def test_a_layout_that_splits_a_head_is_rejected_with_its_reason():
     job, layout = plan(model="gpt2", gpus=8, tp=8, framework="megatron")
 
-    assert violation(job, layout) == "12 heads do not split across 8 tensor ranks"
+    assert refusal(job, layout) == "12 heads do not split across 8 tensor ranks"
 
 
 def test_a_users_space_replaces_the_lines_that_it_has(tmp_path):

@@ -25,7 +25,7 @@ def test_megatron_654_keeps_18_bytes_a_parameter():
 
     states = memory["weights"] + memory["gradients"] + memory["optimizer"]
 
-    assert states * 2**30 / job.shape.parameters == pytest.approx(18, rel=0.001)
+    assert states * 2**30 / job.architecture.parameters == pytest.approx(18, rel=0.001)
 
 
 @pytest.mark.parametrize(("offload", "fits"), [("none", False), ("optimizer", True)])

@@ -13,7 +13,7 @@ import pytest
 
 import autotune
 from autotune.hardware import topology
-from autotune.problems.slots import has_gpus
+from autotune.planning.slots import has_gpus
 from tests.trials.support import alive, eventually, listening_addresses
 from tests.trials.tuner import HANG, JOB, TRAINER, Tuner, calls, on_call, statuses, stored_trials
 

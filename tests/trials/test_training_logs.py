@@ -9,19 +9,22 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.problems.training.trials_command import CommandTrials
+from autotune.settings.training import Trials
+from autotune.training.command_trials import CommandTrials
+from autotune.training.config import read_config
 from autotune.trials.command import Resources
 from autotune.trials.launcher import launcher_for
 from autotune.trials.outcome import Status
+from tests.frameworks.configs import config_of
 
 PROGRAMS = Path(__file__).with_name("real_trainers.py")
-CONFIG = {"global_batch": 32, "seq_len": 1024, "gpus": 4, "tp": 2}
+CONFIG = {"model": "gpt-4b", "global_batch": 32, "seq_len": 1024, "gpus": 4, "tp": 2}
 
 
-def measure(context, argv, config=CONFIG, **options):
-    options = {"log_format": None, "metric_regex": None, "steps": 3, "warmup": 2} | options
-    trials = CommandTrials(argv, launcher_for(), **options)
-    return trials.measure(config, Resources(ranks=config["gpus"]), context)
+def measure(context, argv, config=CONFIG, steps=3, warmup=2, **options):
+    job, layout = read_config(config_of(**config) if config is CONFIG else config)
+    trials = CommandTrials([*map(str, argv)], launcher_for(), Trials(**options), steps, warmup)
+    return trials.measure(job, layout, Resources(ranks=job.cluster.gpus), context)
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
 from autotune.errors import InvalidInput
-from autotune.problems.command.constraints import constraint
-from autotune.problems.timing.readings import Reading, as_number
+from autotune.knobs.constraints import constraint
+from autotune.timing.readings import Reading, as_number
 
 FASTSEQ = (
     "Util\tModel\tBatchSize\tBleu\tRouge\tThroughput(samples/s)\tThroughput(tokens/s)\n"

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import autotune
 from autotune.cli.app import app
 from autotune.hardware.topology import detect
-from autotune.problems.command.space import space_from
+from autotune.knobs.space import space_from
 
 
 def tried(config, *knobs):

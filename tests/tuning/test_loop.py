@@ -8,11 +8,11 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
 import autotune
-from autotune.api.running import Interrupted, run_options, store_predicted
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning import ledger, studies
+from autotune.tuning import studies, trial_store
 from autotune.tuning.guided import GuidedSampler
 from autotune.tuning.problem import Proposal
+from autotune.tuning.running import Interrupted, run_options, store_predicted
 from tests.tuning import toy
 
 
@@ -182,12 +182,12 @@ def test_parallel_workers_overlap_and_never_repeat_each_other():
 
 
 def test_trial_of_a_silent_tuner_on_another_machine_is_taken_over(monkeypatch):
-    monkeypatch.setattr(ledger, "DEAD_AFTER_SECONDS", 0.1)
+    monkeypatch.setattr(trial_store, "DEAD_AFTER_SECONDS", 0.1)
     theirs = {"size": 1, "kind": "c"}
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(ledger.socket, "gethostname", lambda: "another-machine")
+        elsewhere.setattr(trial_store.socket, "gethostname", lambda: "another-machine")
         place = studies.place_for(toy.problem(), "s", None)
-        other = ledger.Ledger(
+        other = trial_store.TrialStore(
             place, toy.problem(), GuidedSampler(toy.candidates(), "maximize"), print
         )
         other.claim(lambda runs, owed: Proposal(settings=theirs))

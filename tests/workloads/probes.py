@@ -11,9 +11,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autotune.exporters import deepspeed as exporter
-from autotune.exporters.run import TrainingRun
-from autotune.exporters.targets import export_for
+from autotune.frameworks import deepspeed as exporter
+from autotune.training.config import read_config
+from autotune.training.export import export_for
 from autotune.workloads import train
 from autotune.workloads.training import update
 from autotune.workloads.training.data import replica_batch
@@ -92,7 +92,7 @@ def after_a_killed_build(config):
     CPUAdamBuilder.load = die_while_building
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         for _ in range(2):
-            deepspeed_engine.start(Grid(TrainingRun.of(config), CPU))
+            deepspeed_engine.start(Grid(*read_config(config), CPU))
     return {"locks_found": found}
 
 
@@ -133,16 +133,16 @@ class _PeakBytes(TorchDispatchMode):
 def peak_while_building(config):
     exporter.BUCKET_ELEMENTS = 1000  # a bucket would otherwise be as large as so small a model
     _pretend_to_be_first_of(config["gpus"])
-    grid = Grid(TrainingRun.of(config), CPU)
+    grid = Grid(*read_config(config), CPU)
     with _PeakBytes() as memory:
         train.build_trainer(grid, {"config": config})
-    return {"share_of_model": memory.peak / (4 * grid.shape.parameters)}
+    return {"share_of_model": memory.peak / (4 * grid.job.architecture.parameters)}
 
 
 def peak_while_training(config):
     _pretend_to_be_first_of(config["gpus"])
     with _PeakBytes() as memory:
-        trainer = train.build_trainer(Grid(TrainingRun.of(config), CPU), {"config": config})
+        trainer = train.build_trainer(Grid(*read_config(config), CPU), {"config": config})
         trainer.step()
         trainer.step()
     return {"bytes": memory.peak}
@@ -159,19 +159,19 @@ def against_transformers(config):
     """Our logits, beside those of transformers' model of the same shape with our weights."""
     from autotune.workloads.training import hugging_face
 
-    run = TrainingRun.of(config)
-    grid = Grid(run, CPU)
-    ours = build_stage(grid, range(run.shape.layers))
-    their_config = hugging_face.model_config(run, None)
+    job, layout = read_config(config)
+    grid = Grid(job, layout, CPU)
+    ours = build_stage(grid, range(job.shape.layers))
+    their_config = hugging_face.model_config(job, None)
     their_config.rms_norm_eps = 1e-5
-    if run.shape.is_moe:
+    if job.shape.is_moe:
         their_config.rope_parameters["rope_theta"] = 10_000.0
-        their_config.sliding_window = run.shape.sliding_window or None
-    theirs = hugging_face.plain_model(run, their_config)
+        their_config.sliding_window = job.shape.sliding_window or None
+    theirs = hugging_face.plain_model(job, layout, their_config)
     with torch.no_grad():
         for parameter in ours.parameters():
             parameter.mul_(10 if parameter.dim() == 2 else 1)  # so that attention is not uniform
-        theirs.load_state_dict((_as_llama if run.shape.gated else _as_gpt2)(ours, run.shape))
+        theirs.load_state_dict((_as_llama if job.shape.gated else _as_gpt2)(ours, job.shape))
         tokens = replica_batch(grid)[0]
         expected = theirs(tokens).logits
         return {

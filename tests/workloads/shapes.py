@@ -2,7 +2,7 @@
 
 from math import prod
 
-from tests.exporters.configs import config_of
+from tests.frameworks.configs import config_of
 
 # The vocabulary divides by nothing, so tensor parallelism has to pad it.
 _SIZES = {"layers": 2, "hidden": 32, "heads": 4, "ffn_hidden": 48, "vocab": 101}

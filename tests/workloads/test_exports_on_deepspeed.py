@@ -1,6 +1,6 @@
 import pytest
 
-from tests.exporters.configs import config_of
+from tests.frameworks.configs import config_of
 from tests.workloads.comparing import layout_id
 from tests.workloads.shapes import LLAMA
 

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from autotune.models.shape import Shape
+from autotune.training.config import read_config
 from tests.workloads.comparing import layout_id
 from tests.workloads.shapes import GPT, LLAMA, MIXTRAL, cpu_config
 
@@ -20,7 +20,7 @@ def test_model_gives_the_logits_of_transformers_own(probe, shape):
     result = probe("against_transformers", config)
 
     assert result["error"] < 1e-4
-    assert result["parameters"] == Shape.of(config).parameters
+    assert result["parameters"] == read_config(config)[0].architecture.parameters
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from autotune.errors import NothingFits
 from autotune.hardware.host import this_host
 from autotune.models.resolve import resolve_model
 from autotune.models.shape import Shape
+from autotune.tuning.problem import Settings
 
-Settings = dict[str, Any]
 DEFAULT_MODEL = "stories15M"
 MEMORY_SHARE = 0.25  # of the machine's, for one copy of the random weights
 
@@ -62,13 +62,15 @@ class Engine:
             self.assumptions.append(f"No model was named, so this is {DEFAULT_MODEL}.")
         shape, memory_gib = model.shape, this_host().memory_gib
         room = memory_gib * 2**30 / bytes_per_weight / max(job.instances)
-        excess = shape.parameters - MEMORY_SHARE * room
-        layers = max(shape.layers + int(-max(excess, 0) // shape.layer_parameters), 1)
+        excess = shape.decoder.parameters - MEMORY_SHARE * room
+        layer_parameters = sum(part.parameters for part in shape.decoder.blocks[0].parts)
+        layers = max(shape.layers + int(-max(excess, 0) // layer_parameters), 1)
         cut = replace(shape, layers=layers)
-        if cut.parameters > 2 * MEMORY_SHARE * room:
+        if cut.decoder.parameters > 2 * MEMORY_SHARE * room:
             raise NothingFits(
                 f"One layer of {self.subject} with its embeddings takes "
-                f"{cut.parameters * bytes_per_weight / 2**30:.0f} GiB, and this machine has "
+                f"{cut.decoder.parameters * bytes_per_weight / 2**30:.0f} GiB, and "
+                "this machine has "
                 f"{memory_gib:.0f}. Time a smaller model of the same family."
             )
         if cut != shape:
@@ -83,7 +85,7 @@ class Engine:
         return self.job.tokens or max(min(round(weight_reads / parameters), most), 3)
 
 
-class ResidentEngine(Engine):
+class WarmEngine(Engine):
     """A program that is slow to start, and so stays alive and answers a request for each run."""
 
     reading = {"json": "tokens_per_second"}  # noqa: RUF012

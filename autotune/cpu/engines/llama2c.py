@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.cpu.engines.base import Engine, Settings
+from autotune.cpu.engines.base import Engine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput
 from autotune.models.shape import Shape
+from autotune.tuning.problem import Settings
 
 _HEADER = struct.Struct("<7i")  # dim, hidden_dim, layers, heads, kv heads, vocab, seq_len
 _BEGIN_TOKEN = 1
@@ -29,7 +30,7 @@ class Llama2c(Engine):
         super().__init__(job, cwd)
         if not job.binary:
             raise InvalidInput("Name each build of llama2.c: --binary ./runfast --binary ./runomp")
-        self.variants = {"binary": job.binary}
+        self.variants = {"binary": list(job.binary)}
         self._serial = [
             name for name in job.binary if _is_serial(cwd / (shutil.which(name) or name))
         ]
@@ -42,7 +43,7 @@ class Llama2c(Engine):
             self._longest = min(self._longest, 2048)  # run.c allocates its cache for all of it
         # run.c's clock counts milliseconds, so a run has to last a good many of them.
         self._tokens = min(
-            self.token_count(self._shape.parameters, 1e9, self._longest), self._longest
+            self.token_count(self._shape.decoder.parameters, 1e9, self._longest), self._longest
         )
         weights = "" if job.checkpoint else " from random weights"
         self.assumptions.append(f"Each run generates {self._tokens} tokens{weights}, greedily.")

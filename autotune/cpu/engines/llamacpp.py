@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.cpu.engines.base import Engine, Settings
+from autotune.cpu.engines.base import Engine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput, missing_extra
 from autotune.models.shape import Shape
+from autotune.tuning.problem import Settings
 
 GENERATION, PROMPT = "generation", "prompt"
 _PROMPT_TOKENS_PER_GENERATED = 2
@@ -22,7 +23,7 @@ class LlamaCpp(Engine):
 
     def __init__(self, job: Job, cwd: Path) -> None:
         super().__init__(job, cwd)
-        self.variants = {"phase": [GENERATION, PROMPT], "binary": job.binary or ["llama-bench"]}
+        self.variants = {"phase": [GENERATION, PROMPT], "binary": [*job.binary] or ["llama-bench"]}
         self._checkpoint = job.checkpoint
         if job.checkpoint:
             path = cwd / job.checkpoint
@@ -32,7 +33,7 @@ class LlamaCpp(Engine):
         else:
             self._shape, _ = self.random_shape(_Q8_BYTES_PER_WEIGHT)
             _require_writable(self._shape, self.subject)
-            parameters = self._shape.parameters
+            parameters = self._shape.decoder.parameters
         generated = self.token_count(parameters, 1e9, 64)
         self._tokens = {GENERATION: generated, PROMPT: _PROMPT_TOKENS_PER_GENERATED * generated}
         weights = "" if job.checkpoint else ", with random 8-bit weights"

@@ -5,13 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from autotune.cpu.engines.base import ResidentEngine, Settings
+from autotune.cpu.engines.base import WarmEngine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput, missing_extra
 from autotune.models.resolve import hub_name
+from autotune.tuning.problem import Settings
 
 
-class _Torch(ResidentEngine):
+class _Torch(WarmEngine):
     variables = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
     source: dict[str, Any]  # what the workload builds its model from
     tokens: int
@@ -31,7 +32,9 @@ class Decoder(_Torch):
         self.source = {"shape": asdict(shape)}
         # Up to about 16 sequences share one read of the weights; more are bound by arithmetic.
         reads = 5e8 / max(max(job.batch, default=1) / 16, 1)
-        self.tokens = self.token_count(shape.active_parameters, reads, min(longest - 1, 128))
+        self.tokens = self.token_count(
+            shape.decoder.active_parameters, reads, min(longest - 1, 128)
+        )
         self.assumptions.append(
             f"Each run decodes {self.tokens} tokens a sequence on the built-in KV-cache decoder, "
             "from random fp32 weights."

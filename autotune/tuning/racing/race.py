@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from autotune.settings.criteria import TOLERANCE
 from autotune.tuning.problem import Direction, Settings
 from autotune.tuning.racing.grid import Grid
 
 WARM_UP, SAMPLE, ROUND, CONFIRM = "warm-up", "sample", "round", "confirm"  # a run's purposes
-TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)

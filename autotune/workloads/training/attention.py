@@ -49,7 +49,7 @@ class Attention(nn.Module):
             q, k = rotate(q, *_rotary(grid)), rotate(k, *_rotary(grid))
             v = v.contiguous()  # as a view, it would keep the unrotated queries and keys alive
         # Megatron's selective recomputation. Native torch's is in the block.
-        if grid.run.recompute == "selective" and grid.run.framework != "torch":
+        if grid.layout.recompute == "selective" and grid.layout.framework != "torch":
             mixed = checkpoint(self._mix, q, k, v, use_reentrant=False, preserve_rng_state=False)
         else:
             mixed = self._mix(q, k, v)
@@ -89,7 +89,7 @@ def _in_order(gathered: Tensor, ranks: int) -> Tensor:
 def _attend(q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
     """The queries are the last of the keys' tokens."""
     queries, keys, group = q.shape[TOKENS], k.shape[TOKENS], q.shape[1] // k.shape[1]
-    eager, windowed = grid.run.attention == "eager", 0 < grid.shape.sliding_window < keys
+    eager, windowed = grid.job.attention == "eager", 0 < grid.shape.sliding_window < keys
     # Of CUDA's fused kernels, only FlashAttention takes groups, and only in 16 bits from Ampere on.
     if group > 1 and (eager or windowed or (q.is_cuda and not _has_flash(q.dtype))):
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1

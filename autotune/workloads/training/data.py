@@ -8,12 +8,12 @@ from autotune.workloads.training.grid import Grid
 
 def replica_batch(grid: Grid) -> tuple[Tensor, Tensor]:
     """This replica's inputs and targets for one step, each (sequences, this rank's context)."""
-    run = grid.run
-    sequences = run.micro_batch * run.accumulation
-    first = grid.seed * run.global_batch + grid.dp_index * sequences
+    job, layout = grid.job, grid.layout
+    sequences = layout.micro_batch * layout.accumulation
+    first = grid.seed * job.global_batch + grid.dp_index * sequences
     rows = [
         torch.randint(
-            run.shape.vocab, (run.seq_len + 1,), generator=torch.Generator().manual_seed(i)
+            job.shape.vocab, (job.seq_len + 1,), generator=torch.Generator().manual_seed(i)
         )
         for i in range(first, first + sequences)
     ]
@@ -22,5 +22,5 @@ def replica_batch(grid: Grid) -> tuple[Tensor, Tensor]:
 
 
 def micro_batches(grid: Grid) -> list[tuple[Tensor, Tensor]]:
-    inputs, targets = (tokens.split(grid.run.micro_batch) for tokens in replica_batch(grid))
+    inputs, targets = (tokens.split(grid.layout.micro_batch) for tokens in replica_batch(grid))
     return list(zip(inputs, targets, strict=True))

@@ -16,7 +16,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from filelock import FileLock
 from torch import Tensor, nn
 
-from autotune.exporters.deepspeed import compiles_cpu_adam
+from autotune.frameworks.deepspeed import compiles_cpu_adam
 from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable, cross_entropy
@@ -36,7 +36,7 @@ def prepare_for_cpu() -> None:
 
 def start(grid: Grid) -> None:
     deepspeed.init_distributed()
-    if compiles_cpu_adam(grid.run):
+    if compiles_cpu_adam(grid.job, grid.layout):
         _build_cpu_adam()
 
 
@@ -61,9 +61,9 @@ def _build_cpu_adam() -> None:
 
 def sharded_init(grid: Grid, settings: Settings) -> AbstractContextManager[Any]:
     """At ZeRO-3, cuts up each module as soon as it is made."""
-    if grid.run.zero < 3:
+    if grid.layout.zero < 3:
         return nullcontext()
-    group = {"data_parallel_group": grid.replicas.group} if grid.run.tp > 1 else {}
+    group = {"data_parallel_group": grid.replicas.group} if grid.layout.tp > 1 else {}
     return deepspeed.zero.Init(config_dict_or_path=settings, dtype=grid.dtype, **group)
 
 
@@ -71,7 +71,7 @@ class DeepSpeedTrainer:
     def __init__(self, grid: Grid, settings: Settings, model: nn.Module, loss: Loss) -> None:
         self.grid, self.loss = grid, loss
         self.batches = micro_batches(grid)
-        own = None if "optimizer" in settings else partial(make_optimizer, grid.run.optimizer)
+        own = None if "optimizer" in settings else partial(make_optimizer, grid.job.optimizer)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.engine = deepspeed.initialize(
             model=model, config=settings, model_parameters=trained, optimizer=own
@@ -80,7 +80,7 @@ class DeepSpeedTrainer:
     def step(self) -> StepResult:
         engine = self.engine
         skipped_before = engine.skipped_steps
-        loss = self._pipelined() if self.grid.run.pp > 1 else self._accumulated()
+        loss = self._pipelined() if self.grid.layout.pp > 1 else self._accumulated()
         skipped = engine.skipped_steps > skipped_before
         norm = engine.get_global_grad_norm()
         return StepResult(loss, None if norm is None or skipped else float(norm), skipped)
@@ -100,7 +100,7 @@ class DeepSpeedTrainer:
 
 
 def own_model_trainer(grid: Grid, settings: Settings) -> DeepSpeedTrainer:
-    if grid.run.pp > 1:
+    if grid.layout.pp > 1:
         model = _Pipeline(grid)
     else:
         with sharded_init(grid, settings):
@@ -113,13 +113,17 @@ def own_model_trainer(grid: Grid, settings: Settings) -> DeepSpeedTrainer:
 
 class _Pipeline(PipelineModule):
     def __init__(self, grid: Grid) -> None:
-        run = grid.run
+        job, layout = grid.job, grid.layout
         # The JSON's activation_checkpoint_interval recomputes, so the blocks do not.
-        stages = [layer_makers(grid, layers, "none") for layers in run.chunk_layers]
+        stages = [
+            layer_makers(grid, layers, "none") for layers in layout.chunk_layers(job.shape.layers)
+        ]
         self.bounds = [0, *accumulate(map(len, stages))]
         super().__init__(
-            [_spec(make, run.shape.tied_embeddings) for stage in stages for make in stage],
-            topology=PipeModelDataParallelTopology(num_pp=run.pp, num_mp=run.tp, num_dp=run.dp),
+            [_spec(make, job.shape.tied_embeddings) for stage in stages for make in stage],
+            topology=PipeModelDataParallelTopology(
+                num_pp=layout.pp, num_mp=layout.tp, num_dp=layout.dp
+            ),
             loss_fn=partial(cross_entropy, grid=grid),
             checkpointable_layers=[Block.__name__],
         )

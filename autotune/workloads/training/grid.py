@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotune.exporters.run import TrainingRun
+from autotune.settings.training import Job, Layout
 from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
 from autotune.workloads.training.pace import Pace
 
@@ -61,18 +61,19 @@ class Product:
 
 
 class Grid:
-    def __init__(self, run: TrainingRun, device: torch.device, seed: int = 0) -> None:
-        self.run, self.shape, self.device, self.seed = run, run.shape, device, seed
+    def __init__(self, job: Job, layout: Layout, device: torch.device, seed: int = 0) -> None:
+        self.job, self.layout, self.shape = job, layout, job.shape
+        self.device, self.seed = device, seed
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
-            run.precision, torch.float32
+            job.precision, torch.float32
         )
-        self.pace = Pace(device, run.pp)
+        self.pace = Pace(device, layout.pp)
         self._groups: dict[tuple[int, int], Any] = {}
-        replicas = run.dp * run.cp
-        self.cp = self._axis(run.cp, run.tp)
-        self.ep = self._axis(run.ep, run.tp)
-        self.pp = self._axis(run.pp, run.tp * replicas)
-        self.dp_index = dist.get_rank() // (run.tp * run.cp) % run.dp
+        replicas = layout.dp * layout.cp
+        self.cp = self._axis(layout.cp, layout.tp)
+        self.ep = self._axis(layout.ep, layout.tp)
+        self.pp = self._axis(layout.pp, layout.tp * replicas)
+        self.dp_index = dist.get_rank() // (layout.tp * layout.cp) % layout.dp
         self.expand, self.contract = self._products()
 
     @property
@@ -87,18 +88,18 @@ class Grid:
     @cached_property
     def replicas(self) -> Axis:
         """The ranks that hold the same weights. All ranks must first ask for it together."""
-        return self._axis(self.run.dp * self.run.cp, self.run.tp, alone_too=True)
+        return self._axis(self.layout.dp * self.layout.cp, self.layout.tp, alone_too=True)
 
     @cached_property
     def expert_replicas(self) -> Axis:
-        run = self.run
-        return self._axis(run.dp * run.cp // run.ep, run.tp * run.ep, alone_too=True)
+        layout = self.layout
+        return self._axis(layout.dp * layout.cp // layout.ep, layout.tp * layout.ep, alone_too=True)
 
     @cached_property
     def pipeline_ends(self) -> Axis:
         """The first stage's rank and the last one's. Alone on the stages between."""
-        stage = self.run.gpus // self.run.pp
-        pairs = [[rank, rank + self.run.gpus - stage] for rank in range(stage)]
+        stage = self.job.cluster.gpus // self.layout.pp
+        pairs = [[rank, rank + self.job.cluster.gpus - stage] for rank in range(stage)]
         group = dist.new_subgroups_by_enumeration(pairs)[0]
         is_end = self.pp.index in (0, self.pp.size - 1)
         return Axis(2, int(self.pp.index > 0), group) if is_end else ALONE
@@ -106,7 +107,7 @@ class Grid:
     @cached_property
     def context_chunks(self) -> list[range]:
         """Under cp, an early and a late chunk, so that causal attention is balanced."""
-        length, cp = self.run.seq_len, self.cp
+        length, cp = self.job.seq_len, self.cp
         if cp.size == 1:
             return [range(length)]
         size = length // (2 * cp.size)
@@ -121,7 +122,7 @@ class Grid:
         if size == 1 and not alone_too:
             return ALONE
         if (size, stride) not in self._groups:
-            firsts = [rank for rank in range(self.run.gpus) if rank // stride % size == 0]
+            firsts = [rank for rank in range(self.job.cluster.gpus) if rank // stride % size == 0]
             lines = [list(range(first, first + size * stride, stride)) for first in firsts]
             self._groups[size, stride] = (
                 dist.new_subgroups_by_enumeration(lines)[0] if len(lines) > 1 else dist.group.WORLD
@@ -130,19 +131,19 @@ class Grid:
 
     def _products(self) -> tuple[Product, Product]:
         """The matmul out of the residual stream, and the one back into it."""
-        run = self.run
-        if not run.tensor_grid:
-            line = self._axis(run.tp, 1)
-            split = Split(line, SEQUENCE if run.splits_sequence else None)
-            residual = Sharding((split,) if run.splits_sequence else ())
+        layout = self.layout
+        if not layout.tensor_grid:
+            line = self._axis(layout.tp, 1)
+            split = Split(line, SEQUENCE if layout.splits_sequence else None)
+            residual = Sharding((split,) if layout.splits_sequence else ())
             return (
                 Product(result=Sharding(features=line), gather_input=split),
                 Product(result=residual, inputs=(line,), reduce_output=split),
             )
-        side = run.grid_side
+        side = layout.grid_side
         columns, rows = self._axis(side, 1), self._axis(side, side)
-        depth = self._axis(run.tp // side**2, side**2)
-        if run.tp_mode == "3d":
+        depth = self._axis(layout.tp // side**2, side**2)
+        if layout.tp_mode == "3d":
             return _cube(depth, rows, columns), _cube(depth, columns, rows)
         product = Product(
             result=Sharding((Split(depth, BATCH), Split(rows, BATCH)), columns),

@@ -19,9 +19,9 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from autotune.exporters.adapters import architecture, lora_settings, quantization_settings
-from autotune.exporters.run import TrainingRun
-from autotune.exporters.transformers import attention_implementation, weight_dtype
+from autotune.frameworks.adapters import architecture, lora_settings, quantization_settings
+from autotune.frameworks.transformers import attention_implementation, weight_dtype
+from autotune.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.update import StepResult, Trained, Updater
@@ -31,27 +31,27 @@ from autotune.workloads.training.weights import random_values
 _DROPPED = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dtype")
 
 
-def preload(run: TrainingRun) -> None:
-    MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[architecture(run)]]  # imports the model's module
-    if run.lora_rank:
+def preload(job: Job) -> None:
+    MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[architecture(job)]]  # imports the model's module
+    if job.lora_rank:
         import_module("peft")
 
 
-def model_config(run: TrainingRun, config_json: Mapping[str, Any] | None) -> Any:
-    values = config_json or _config_of_shape(run)
+def model_config(job: Job, config_json: Mapping[str, Any] | None) -> Any:
+    values = config_json or _config_of_shape(job)
     kept = {key: value for key, value in values.items() if key not in _DROPPED}
-    return AutoConfig.for_model(architecture(run), **kept | {"use_cache": False})
+    return AutoConfig.for_model(architecture(job), **kept | {"use_cache": False})
 
 
-def _config_of_shape(run: TrainingRun) -> dict[str, Any]:
-    shape = run.shape
+def _config_of_shape(job: Job) -> dict[str, Any]:
+    shape = job.shape
     values: dict[str, Any] = {
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
         "vocab_size": shape.vocab,
         "tie_word_embeddings": shape.tied_embeddings,
-        "max_position_embeddings": max(run.seq_len, shape.learned_positions),
+        "max_position_embeddings": max(job.seq_len, shape.learned_positions),
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
@@ -67,44 +67,44 @@ def _config_of_shape(run: TrainingRun) -> dict[str, Any]:
     return values
 
 
-def empty_model(run: TrainingRun, config: Any) -> nn.Module:
+def empty_model(job: Job, layout: Layout, config: Any) -> nn.Module:
     """With real buffers, and parameters on the meta device."""
     with init_empty_weights():
-        model = plain_model(run, config)
+        model = plain_model(job, layout, config)
     model.tie_weights()
-    if run.weight_bits < 16:
-        _swap_in_quantised_layers(model, run)
-    return with_adapters(model, run)
+    if job.weight_bits < 16:
+        _swap_in_quantised_layers(model, job)
+    return with_adapters(model, job)
 
 
-def plain_model(run: TrainingRun, config: Any) -> nn.Module:
+def plain_model(job: Job, layout: Layout, config: Any) -> nn.Module:
     model = AutoModelForCausalLM.from_config(
         config,
-        dtype=getattr(torch, weight_dtype(run)),
-        attn_implementation=attention_implementation(run),
+        dtype=getattr(torch, weight_dtype(job, layout)),
+        attn_implementation=attention_implementation(job),
         trust_remote_code=False,
     )
     # Under FSDP the Trainer leaves this to wrappers inside each unit.
-    if run.recompute == "full" and (run.framework == "deepspeed" or not run.zero):
+    if layout.recompute == "full" and (layout.framework == "deepspeed" or not layout.zero):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.train()
 
 
-def with_adapters(model: nn.Module, run: TrainingRun) -> nn.Module:
-    if not run.lora_rank:
+def with_adapters(model: nn.Module, job: Job) -> nn.Module:
+    if not job.lora_rank:
         return model
     from peft import LoraConfig, get_peft_model
 
-    return get_peft_model(model, LoraConfig(**lora_settings(run)))
+    return get_peft_model(model, LoraConfig(**lora_settings(job)))
 
 
-def _swap_in_quantised_layers(model: Any, run: TrainingRun) -> None:
+def _swap_in_quantised_layers(model: Any, job: Job) -> None:
     from transformers.integrations.bitsandbytes import replace_with_bnb_linear
 
     head = model.get_output_embeddings()
     kept = [name for name, module in model.named_modules() if module is head]
-    replace_with_bnb_linear(model, kept, BitsAndBytesConfig(**quantization_settings(run)))
-    setattr(model, f"is_loaded_in_{run.weight_bits}bit", True)  # peft picks its layers by this
+    replace_with_bnb_linear(model, kept, BitsAndBytesConfig(**quantization_settings(job)))
+    setattr(model, f"is_loaded_in_{job.weight_bits}bit", True)  # peft picks its layers by this
 
 
 def initial_values(name: str, size: torch.Size, grid: Grid) -> Tensor:
@@ -141,17 +141,17 @@ class TransformersTrainer:
     """DDP or FSDP2, set up as the Trainer does with the exported arguments."""
 
     def __init__(self, grid: Grid, config: Any) -> None:
-        self.grid, run = grid, grid.run
-        model = empty_model(run, config)
-        if run.zero:
+        self.grid, job, layout = grid, grid.job, grid.layout
+        model = empty_model(job, layout, config)
+        if layout.zero:
             self._shard_layers(model)
         fill(model, "", grid, grid.device)
-        if run.zero:
+        if layout.zero:
             replicas.shard(model, grid, grid.replicas, is_root=True, reduce_dtype=grid.dtype)
-        copies = 1 if run.zero else grid.replicas.size
+        copies = 1 if layout.zero else grid.replicas.size
         trained = [Trained(p, copies) for p in model.parameters() if p.requires_grad]
         self.updater = Updater(grid, trained)
-        wrapped = model if run.zero else replicas.replicate(model, grid, bucket_views=False)
+        wrapped = model if layout.zero else replicas.replicate(model, grid, bucket_views=False)
         self.passes = replicas.Accumulation(wrapped, grid, self._loss)
 
     def step(self) -> StepResult:
@@ -164,7 +164,7 @@ class TransformersTrainer:
             is_layer = type(unit).__name__ in model._no_split_modules
             if is_layer or unit is own_table:
                 fill(unit, name, grid, grid.device)
-                if is_layer and grid.run.recompute == "full":
+                if is_layer and grid.layout.recompute == "full":
                     unit = checkpoint_wrapper(unit, preserve_rng_state=False)
                     model.set_submodule(name, unit)
                 replicas.shard(unit, grid, grid.replicas, reduce_dtype=grid.dtype)
@@ -181,17 +181,17 @@ def deepspeed_trainer(grid: Grid, settings: dict[str, Any], config: Any) -> Any:
 
     from autotune.workloads.training.deepspeed_engine import DeepSpeedTrainer
 
-    run = grid.run
-    if run.zero == 3 and run.weight_bits == 16:
+    job, layout = grid.job, grid.layout
+    if layout.zero == 3 and job.weight_bits == 16:
         # While this lives, transformers builds under zero.Init.
         announcement = HfDeepSpeedConfig(settings)
-        model = with_adapters(plain_model(run, config), run)
+        model = with_adapters(plain_model(job, layout, config), job)
         del announcement
         for name, parameter in model.named_parameters():
             with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
                 parameter.copy_(initial_values(name, parameter.shape, grid))
     else:
-        model = empty_model(run, config)
+        model = empty_model(job, layout, config)
         # AutoTP cuts up a whole model, which only the host has room for.
-        fill(model, "", grid, torch.device("cpu") if run.tp > 1 else grid.device)
+        fill(model, "", grid, torch.device("cpu") if layout.tp > 1 else grid.device)
     return DeepSpeedTrainer(grid, settings, model, loss_of)

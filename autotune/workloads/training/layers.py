@@ -71,7 +71,7 @@ class Linear(Sharded):
         if "bias" not in self.placements:
             return multiply(x, weight, self.product, self.grid)
         bias = self.use("bias").to(x.dtype)
-        if self.grid.run.tp == 1 and (weight.dtype == x.dtype or self.grid.pp.size == 1):
+        if self.grid.layout.tp == 1 and (weight.dtype == x.dtype or self.grid.pp.size == 1):
             return F.linear(x, weight.to(x.dtype), bias)  # one kernel
         return multiply(x, weight, self.product, self.grid) + bias
 
@@ -160,7 +160,7 @@ class PositionTable(Sharded):
     def __init__(self, grid: Grid) -> None:
         super().__init__(grid, "positions")
         values = self.random(
-            "weight", max(grid.shape.learned_positions, grid.run.seq_len), grid.shape.hidden
+            "weight", max(grid.shape.learned_positions, grid.job.seq_len), grid.shape.hidden
         )
         self.keep("weight", values, [Split(grid.residual.features, 1)], grid.residual.token_axes)
 

@@ -28,7 +28,7 @@ class Block(nn.Module):
         self.attention = Attention(grid, f"{layer}.attention")
         self.mlp_norm = Norm(grid, f"{layer}.mlp_norm")
         self.mlp = (Mixture if grid.shape.is_moe else Mlp)(grid, f"{layer}.mlp")
-        by_operator = recompute == "selective" and grid.run.framework == "torch"
+        by_operator = recompute == "selective" and grid.layout.framework == "torch"
         self.recomputes = recompute == "full" or by_operator
         self.policy = {"context_fn": _operator_policy} if by_operator else {}
 
@@ -82,7 +82,7 @@ def build_stage(
     """`shard` is given each block or table as it is made, so that only one is ever held whole."""
     ties = grid.shape.tied_embeddings and len(layers) == grid.shape.layers
     modules: list[nn.Module] = []
-    for make in layer_makers(grid, layers, grid.run.recompute):
+    for make in layer_makers(grid, layers, grid.layout.recompute):
         is_table = make.func is TokenTable
         modules.append(modules[0] if is_table and ties and modules else make())
         if make.func is Block or (is_table and not ties):

@@ -17,9 +17,9 @@ from autotune.workloads.training.weights import Sharded
 
 def build_stages(grid: Grid) -> dict[int, Stage]:
     """This rank's stages by their index, already sharded where the layout has FSDP."""
-    run = grid.run
-    chunks = list(enumerate(run.chunk_layers))[grid.pp.index :: run.pp]
-    if not run.zero:
+    job, layout = grid.job, grid.layout
+    chunks = list(enumerate(layout.chunk_layers(job.shape.layers)))[grid.pp.index :: layout.pp]
+    if not layout.zero:
         return {index: build_stage(grid, layers) for index, layers in chunks}
     stages = {index: build_stage(grid, layers, partial(_shard, grid)) for index, layers in chunks}
     for stage in stages.values():
@@ -40,10 +40,10 @@ def _own_experts(module: nn.Module, grid: Grid) -> list[Experts]:
 
 class NativeTrainer:
     def __init__(self, grid: Grid) -> None:
-        self.grid, run = grid, grid.run
+        self.grid, job, layout = grid, grid.job, grid.layout
         self.dense_axis = grid.replicas
-        self.expert_axis = grid.expert_replicas if run.ep > 1 else grid.replicas
-        tied_apart = run.pp > 1 and run.shape.tied_embeddings
+        self.expert_axis = grid.expert_replicas if layout.ep > 1 else grid.replicas
+        tied_apart = layout.pp > 1 and job.shape.tied_embeddings
         self.ends = grid.pipeline_ends if tied_apart else None
         stages = build_stages(grid)
         model = nn.ModuleList(stages.values())
@@ -55,15 +55,15 @@ class NativeTrainer:
         ]
         self.updater = Updater(grid, self._trained(model))
         self.passes: Callable[[float], Tensor | None] = (
-            Pipeline(stages, grid) if run.pp > 1 else self._accumulation(stages[0])
+            Pipeline(stages, grid) if layout.pp > 1 else self._accumulation(stages[0])
         )
 
     def step(self) -> StepResult:
         grid = self.grid
         loss = self.passes(self.updater.loss_scale)
-        if not grid.run.zero:  # what DDP does not cover
+        if not grid.layout.zero:  # what DDP does not cover
             sum_gradients(self.experts, self.expert_axis)
-            sum_gradients(self.dense if grid.run.pp > 1 else [], self.dense_axis)
+            sum_gradients(self.dense if grid.layout.pp > 1 else [], self.dense_axis)
         if self.ends:
             sum_gradients(self.tables, self.ends)
         return self.updater.step(None if loss is None else loss * token_shards(grid))
@@ -71,22 +71,22 @@ class NativeTrainer:
     def _accumulation(self, stage: Stage) -> replicas.Accumulation:
         grid = self.grid
         ignored = [name for name, p in stage.named_parameters() if id(p) in self._expert_ids]
-        model = stage if grid.run.zero else replicas.replicate(stage, grid, ignored)
+        model = stage if grid.layout.zero else replicas.replicate(stage, grid, ignored)
         return replicas.Accumulation(
             model, grid, lambda model, x, targets: cross_entropy(model(x), targets, grid)
         )
 
     def _trained(self, model: nn.Module) -> list[Trained]:
-        run, trained = self.grid.run, []
+        layout, trained = self.grid.layout, []
         for module in model.modules():
             for key, placement in module.placements.items() if isinstance(module, Sharded) else ():
                 parameter = getattr(module, key)
                 is_expert = id(parameter) in self._expert_ids
                 axis = self.expert_axis if is_expert else self.dense_axis
-                copies = run.tp // placement.shards * (1 if run.zero else axis.size)
+                copies = layout.tp // placement.shards * (1 if layout.zero else axis.size)
                 copies *= 2 if self.ends and isinstance(module, TokenTable) else 1
                 # FSDP and DDP average over their axis. `sum_gradients` only adds.
-                averaged = run.zero or (run.pp == 1 and not is_expert)
+                averaged = layout.zero or (layout.pp == 1 and not is_expert)
                 divisor = self.dense_axis.size // (axis.size if averaged else 1)
                 trained.append(Trained(parameter, copies, divisor))
         return trained

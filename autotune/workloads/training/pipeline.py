@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from autotune.exporters.native import pipeline_schedule
+from autotune.frameworks.torch import pipeline_schedule
 from autotune.workloads.training.data import replica_batch
 from autotune.workloads.training.grid import Grid, Sharding
 from autotune.workloads.training.layers import cross_entropy
@@ -17,25 +17,25 @@ class Pipeline:
     """Runs the micro-batches of a step through this rank's stages, given by their index."""
 
     def __init__(self, stages: Mapping[int, nn.Module], grid: Grid) -> None:
-        self.grid, run = grid, grid.run
+        self.grid, job, layout = grid, grid.job, grid.layout
         self.inputs, self.targets = replica_batch(grid)
         self.loss_scale = 1.0
-        count = len(run.chunk_layers)
+        count = len(layout.chunk_layers(job.shape.layers))
         self.is_first, self.is_last = 0 in stages, count - 1 in stages
         if self.is_first:
             stages[0].register_forward_pre_hook(lambda *_: grid.pace.mark())
         # With the shapes given, no stage runs a pass of its own to find them.
-        tokens = self.inputs[: run.micro_batch].to("meta")
-        residual = _activation(grid, grid.residual, tokens, run.shape.hidden)
+        tokens = self.inputs[: layout.micro_batch].to("meta")
+        residual = _activation(grid, grid.residual, tokens, job.shape.hidden)
         edges = [tokens, *[residual] * (count - 1)]
-        edges.append(_activation(grid, grid.inner, tokens, run.shape.vocab))
+        edges.append(_activation(grid, grid.inner, tokens, job.shape.vocab))
         parts = [
             PipelineStage(stage, i, count, grid.device, edges[i], edges[i + 1], group=grid.pp.group)
             for i, stage in stages.items()
         ]
-        self.schedule = get_schedule_class(pipeline_schedule(run))(
+        self.schedule = get_schedule_class(pipeline_schedule(layout))(
             parts if len(parts) > 1 else parts[0],
-            run.accumulation,
+            layout.accumulation,
             loss_fn=self._loss,
             scale_grads=False,
         )
@@ -53,7 +53,7 @@ class Pipeline:
         return torch.stack(losses).detach().sum() / loss_scale if losses else None
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        share = self.loss_scale / self.grid.run.accumulation
+        share = self.loss_scale / self.grid.layout.accumulation
         return cross_entropy(logits, targets, self.grid) * share
 
 

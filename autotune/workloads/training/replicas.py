@@ -26,14 +26,14 @@ def shard(
     reduce_dtype: torch.dtype = torch.float32,
 ) -> None:
     """Makes `module` one unit of FSDP. The root's own parameters are needed again at once."""
-    run = grid.run
+    job, layout = grid.job, grid.layout
     options: dict[str, Any] = {}
-    if run.offload != "none":
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=not run.on_cpu)
+    if layout.offload != "none":
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=not job.on_cpu)
     fully_shard(
         module,
-        mesh=DeviceMesh.from_group(axis.group, run.device),
-        reshard_after_forward=run.zero == 3 and not is_root,
+        mesh=DeviceMesh.from_group(axis.group, job.cluster.device),
+        reshard_after_forward=layout.zero == 3 and not is_root,
         mp_policy=MixedPrecisionPolicy(param_dtype=grid.dtype, reduce_dtype=reduce_dtype),
         **options,
     )
@@ -67,7 +67,7 @@ class Accumulation:
         total = torch.zeros((), device=self.grid.device)
         for number, batch in enumerate(self.grid.pace.marking(self.batches), 1):
             is_last = number == count
-            if self.grid.run.zero == 1:
+            if self.grid.layout.zero == 1:
                 # Standing in for a sharded optimizer: one gather and one reduction a step.
                 model.set_requires_gradient_sync(is_last)
                 model.set_reshard_after_backward(is_last)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autotune.exporters.run import LEARNING_RATE, MAX_GRAD_NORM
+from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.workloads.training.collectives import Axis
 from autotune.workloads.training.grid import Grid
 
@@ -74,7 +74,7 @@ class Updater:
 
     def __init__(self, grid: Grid, trained: Sequence[Trained]) -> None:
         self.grid, self.trained = grid, trained
-        self.scales_loss = grid.run.precision == "fp16"
+        self.scales_loss = grid.job.precision == "fp16"
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self._shards: list[tuple[Trained, Tensor]] = []
         self._optimizer: Any = None
@@ -83,7 +83,7 @@ class Updater:
         if self._optimizer is None:  # FSDP moves the shards once more in its first forward pass
             shards = [(each, local(each.parameter)) for each in self.trained]
             self._shards = [(each, shard) for each, shard in shards if shard.numel()]
-            self._optimizer = make_optimizer(self.grid.run.optimizer, [s for _, s in self._shards])
+            self._optimizer = make_optimizer(self.grid.job.optimizer, [s for _, s in self._shards])
         kinds: dict[tuple[int, int], list[Tensor]] = {}
         for each, shard in self._shards:
             if each.parameter.grad is not None:

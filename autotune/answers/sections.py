@@ -1,0 +1,131 @@
+"""The sections that the answers of several jobs share."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autotune.answers.description import (
+    Agreement,
+    Breakdowns,
+    Caption,
+    Cell,
+    Paste,
+    Point,
+    Row,
+    Section,
+    Table,
+)
+from autotune.answers.figures import figure, unit_of
+from autotune.answers.words import part_name, status_word
+from autotune.inputs.shell import shell_line
+from autotune.trials.outcome import Outcome, Status
+from autotune.tuning.problem import Run, settings_key
+from autotune.tuning.studies import Record, default_address
+
+Entry = Mapping[str, Any]
+Namer = Callable[[Entry], str]
+
+_MOST_TRIALS_LISTED = 500
+_STYLES = {"oom": "oom", "failed": "oom", "hung": "oom", "invalid": "invalid"}
+
+
+def status_cell(status: str, hint: str = "") -> Cell:
+    return Cell(status_word(status), _STYLES.get(status, "muted"), hint)
+
+
+def study_command(label: str, verb: str, evidence: Entry) -> Paste:
+    """As in `autotune export NAME`, with --storage where that is not the default one."""
+    words = ["autotune", verb, evidence["study"]]
+    if evidence["storage"] != str(default_address(evidence["study"]).absolute()):
+        words += ["--storage", evidence["storage"]]
+    return Paste(label, [shell_line(words)])
+
+
+def breakdowns(figures_by_name: Sequence[tuple[str, Entry]], time_unit: str) -> Section:
+    def chart(key: str, unit: str) -> Breakdowns:
+        bars = [
+            (name, {part_name(part): size for part, size in figures[key].items()})
+            for name, figures in figures_by_name
+        ]
+        return Breakdowns(bars, unit)
+
+    charts = [chart("time", time_unit), chart("memory", "GiB on the fullest GPU")]
+    return Section(charts, "Where time and memory go", "predicted", detail=True)
+
+
+def study_sections(record: Record | None, evidence: Entry, name: Namer) -> list[Section]:
+    """Returns what a report says of the whole study, or nothing without its record."""
+    if record is None:
+        return []
+    return [
+        *_predicted_against_measured(record, name),
+        *_losers(evidence["alternatives"], record.metric, name),
+        _trials(record, name),
+        _environment(record),
+    ]
+
+
+def _predicted_against_measured(record: Record, name: Namer) -> list[Section]:
+    predicted = {settings_key(run.settings): run.outcome for run in record.predictions}
+    points, rows = [], []
+    for run in record.runs:
+        guess, result = predicted.get(settings_key(run.settings)), run.outcome
+        if guess is None or result is None:
+            continue
+        error = ""
+        if guess.value and result.value and result.status is Status.OK:
+            points.append(Point(guess.value, result.value, name(run.settings)))
+            error = f"{guess.value / result.value - 1:+.0%}"
+        rows.append(Row((name(run.settings), _outcome(guess), _outcome(result), error)))
+    unit = unit_of(record.metric)
+    charts = [Agreement(points, unit)] if points else []
+    table = Table(("settings", f"predicted {unit}", f"measured {unit}", "error"), rows)
+    return [Section([*charts, table], "Predicted against measured", detail=True)] if rows else []
+
+
+def _outcome(outcome: Outcome) -> str | Cell:
+    if outcome.status is Status.OK and outcome.value is not None:
+        return figure(outcome.value)
+    return status_cell(outcome.status, outcome.reason)
+
+
+def _losers(entries: Sequence[Entry], metric: str, name: Namer) -> list[Section]:
+    rows = [Row((name(e["settings"]), _result(e, metric), e["basis"], e["why"])) for e in entries]
+    table = Table(("settings", unit_of(metric), "basis", "why it lost"), rows, left=(0, 2, 3))
+    return [Section([table], "Why the others lost", detail=True)] if rows else []
+
+
+def _result(entry: Entry, metric: str) -> str | Cell:
+    status, value = entry.get("status", "ok"), entry["figures"].get(metric)
+    if status != "ok":
+        return status_cell(status)
+    return "" if value is None else figure(value)
+
+
+def _trials(record: Record, name: Namer) -> Section:
+    runs = record.runs[:_MOST_TRIALS_LISTED]
+    rows = [Row((str(run.number), name(run.settings), *_ending(run))) for run in runs]
+    table = Table(("trial", "settings", unit_of(record.metric), "note"), rows, left=(1, 3))
+    more = len(record.runs) - len(runs)
+    caption = Caption(f"{more:,} more are left out here: `autotune show --csv` prints them.")
+    title = f"All {len(record.runs):,} trials"
+    items: Sequence[Caption | Table] = [caption, table] if more else [table]
+    return Section(items, title, record.basis, detail=True, folded=True)
+
+
+def _ending(run: Run) -> tuple[str | Cell, str]:
+    if (outcome := run.outcome) is None:
+        return status_cell("running"), ""
+    ran = outcome.status is Status.OK
+    return _outcome(outcome), run.purpose if ran else outcome.reason.partition("\n")[0]
+
+
+def _environment(record: Record) -> Section:
+    where = "measured" if record.basis == "measured" else "planned"
+    facts = {key: value for key, value in record.hardware.items() if value is not None}
+    rows = [
+        Row((key, value if isinstance(value, str) else json.dumps(value)))
+        for key, value in (facts | record.environment).items()
+    ]
+    caption = Caption(f"The hardware of the job, and then the machine from which it was {where}.")
+    return Section([caption, Table((), rows, left=(0, 1))], "Environment", detail=True)

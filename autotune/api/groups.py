@@ -1,0 +1,87 @@
+"""The classes that declare each command's settings, in the groups that its help shows.
+
+The flags, the typed keywords and docs/settings.md all follow from these lists.
+"""
+
+from dataclasses import dataclass
+
+from autotune.hardware.cluster import Cluster
+from autotune.inputs.settings import Setting, declared
+from autotune.models.shape import ModelName, Shape
+from autotune.settings import criteria, job, running, serving, threads, training, tune
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    classes: tuple[type, ...]
+    pinned: bool = False  # a search chooses these settings, unless it is given values for them
+    compared: tuple[str, ...] = ()  # other settings of which a search takes a list
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        return declared(*self.classes)
+
+    def takes_list(self, setting: Setting) -> bool:
+        return self.pinned or setting.name in self.compared
+
+
+_PINS = "Pin a setting (--tp 2) or narrow it (--tp 1,2)"
+
+MODEL = Group("Model", (ModelName, Shape))
+HARDWARE = Group("Hardware", (Cluster,))
+STUDY = Group("Study", (running.Study,))
+SLURM = Group("Cluster", (running.Slurm,))
+TRAINING_JOB = Group("Training job", (training.Job, job.Profile), compared=("global_batch",))
+SERVING_JOB = Group("Serving", (serving.Job, serving.Synonyms, job.Profile))
+SCOPE = Group("Scope", (job.Scope,))
+TOLERANCE = Group("Options", (criteria.Tolerance,))
+
+COMMANDS = {
+    "search": (
+        MODEL,
+        HARDWARE,
+        TRAINING_JOB,
+        Group(_PINS, (training.Layout,), pinned=True),
+        SCOPE,
+        STUDY,
+        Group("Trials", (job.Comparison, training.Trials)),
+        SLURM,
+    ),
+    "inference": (
+        MODEL,
+        HARDWARE,
+        SERVING_JOB,
+        Group(_PINS, (serving.Layout,), pinned=True),
+        SCOPE,
+        STUDY,
+        Group("Trials", (serving.Trials,)),
+        SLURM,
+    ),
+    "threads": (
+        Group("Settings to try", (threads.ToTry,)),
+        TOLERANCE,
+        Group("Engine", (threads.EngineChoice,)),
+        Group("Your own program", (threads.OwnProgram,)),
+        MODEL,
+        STUDY,
+        SLURM,
+    ),
+    "tune": (Group("Keys of a space", (tune.SpaceKeys,)), TOLERANCE, STUDY, SLURM),
+    "estimate": (
+        MODEL,
+        HARDWARE,
+        Group(TRAINING_JOB.title, TRAINING_JOB.classes),
+        Group("Layout", (training.Layout,)),
+        SERVING_JOB,
+        Group("Serving layout", (serving.Layout,)),
+    ),
+}
+
+# The classes whose settings stand in each answer.
+_TRAINING, _SERVING = (training.Job, training.Layout), (serving.Job, serving.Layout)
+CONFIGS = {
+    "search": (ModelName, Shape, Cluster, *_TRAINING),
+    "inference": (ModelName, Shape, Cluster, *_SERVING),
+    "estimate": (ModelName, Shape, Cluster, *_TRAINING, *_SERVING),
+}

@@ -1,0 +1,56 @@
+"""Lead from the kind of a study to the job that made it. A job is imported only when needed."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, assert_never
+
+from autotune.answers.description import Description
+from autotune.api.evidence import Kind
+
+if TYPE_CHECKING:
+    from autotune.tuning.problem import Runner, Settings
+    from autotune.tuning.running import RunOptions
+    from autotune.tuning.studies import Record
+
+
+def runner_for(kind: Kind, record: "Record", options: "RunOptions") -> "tuple[Runner, Settings]":
+    """Returns the way to measure a stored study's winner again, and that winner's settings."""
+    rebuild: Callable[[Record, RunOptions], tuple[Runner, Settings]]
+    match kind:
+        case "search":
+            from autotune.training.search import runner_for as rebuild
+        case "inference":
+            from autotune.serving.search import runner_for as rebuild
+        case "threads":
+            from autotune.cpu.search import runner_for as rebuild
+        case "tune":
+            from autotune.knobs.search import runner_for as rebuild
+        case _:
+            assert_never(kind)
+    return rebuild(record, options)
+
+
+def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Description:
+    """Describes an answer. With its study's `record`, the description covers the trials too."""
+    kind: Kind = config["evidence"]["kind"]
+    of_job: Callable[[Any, Record | None], Description]
+    match kind:
+        case "search":
+            from autotune.training.describe import describe as of_job
+        case "inference":
+            from autotune.serving.describe import describe as of_job
+        case "threads":
+            from autotune.cpu.describe import describe as of_job
+        case "tune":
+            from autotune.knobs.describe import describe as of_job
+        case _:
+            assert_never(kind)
+    return of_job(config, record)
+
+
+def describe_estimate(estimate: Mapping[str, Any]) -> Description:
+    of_job: Callable[[Any], Description]
+    if "engine" in estimate:
+        from autotune.serving.describe import describe_estimate as of_job
+    else:
+        from autotune.training.describe import describe_estimate as of_job
+    return of_job(estimate)

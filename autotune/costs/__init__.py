@@ -1,0 +1,1 @@
+"""Private: the seconds that one operation takes on one device."""

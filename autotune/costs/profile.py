@@ -1,0 +1,133 @@
+"""Profile files: fitted constants, in one section for training and one for serving."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from autotune.costs.constants import (
+    DEFAULT,
+    GENERATIONS,
+    Constants,
+    Prior,
+    Values,
+    priors_from,
+    unfitted,
+)
+from autotune.errors import InvalidInput
+from autotune.inputs.files import AnyPath, package_data, read_yaml, write_text
+from autotune.inputs.values import choice, number, reject_unknown
+
+FORMAT = 1
+SECTIONS = ("training", "serving")
+_HEADER = "# Written by `autotune calibrate`. Pass this file with --profile.\n"
+
+Section = tuple[Values, frozenset[str]]  # the constants, and what they were fitted on
+
+
+def section_from(data: Mapping[str, Any]) -> Section:
+    return data.get("constants") or {}, frozenset(data.get("fitted_on") or ())
+
+
+def profile_config(path: AnyPath | None) -> dict[str, str]:
+    """What a config says of the profile that it was predicted with."""
+    return {"profile": os.path.abspath(os.path.expanduser(path))} if path else {}
+
+
+def read_section(
+    path: AnyPath, name: str, priors: Mapping[str, Prior], scopes: Mapping[str, Collection[str]]
+) -> Section:
+    """Empty where the profile has no such section. `scopes` are by `Prior.by`, beside GPUs'."""
+    section = _read(path).get(name) or {}
+    try:
+        if not isinstance(section, dict):
+            raise InvalidInput(f"{name} must hold `constants` and `fitted_on`.")
+        reject_unknown(section, ("constants", "fitted_on"), "key")
+        constants, fitted_on = section.get("constants") or {}, section.get("fitted_on") or []
+        if not isinstance(constants, dict) or not isinstance(fitted_on, list):
+            raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
+        reject_unknown(constants, priors, "constant")
+        values = {
+            key: _scopes(key, given, priors[key], scopes.get(priors[key].by or "", GENERATIONS))
+            for key, given in constants.items()
+        }
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from None
+    return values, frozenset(map(str, fitted_on))
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantSet:
+    """A job's constants: their priors and the shipped fit, which lie in the job's folder."""
+
+    section: str
+    scopes: Callable[[], Mapping[str, Collection[str]]]  # by `Prior.by`, beside the GPUs'
+
+    @cached_property
+    def priors(self) -> dict[str, Prior]:
+        return priors_from(package_data(self.section, "constants.yaml"))
+
+    @cached_property
+    def shipped(self) -> Constants:
+        fitted = package_data(self.section, "fitted.yaml")[self.section]
+        return unfitted(self.priors).updated(*section_from(fitted))
+
+    def load(self, profile: AnyPath | None = None) -> Constants:
+        """Returns the shipped constants, with those of the user's profile in their place."""
+        if not profile:
+            return self.shipped
+        return self.shipped.updated(
+            *read_section(profile, self.section, self.priors, self.scopes())
+        )
+
+    def values(self, constants: Constants, **scopes: str) -> dict[str, float]:
+        """Returns each constant in its own scope, which `scopes` give by `Prior.by`."""
+        return {
+            name: constants.get(name, scopes[prior.by or "generation"])
+            for name, prior in self.priors.items()
+        }
+
+
+def check_writable(path: AnyPath) -> None:
+    """Refuses to replace a file that is not a profile."""
+    if Path(path).expanduser().exists():
+        _read(path)
+
+
+def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
+    """A profile that is already there keeps its other sections."""
+    there = Path(path).expanduser().exists()
+    content: dict[str, Any] = _read(path) if there else {"format": FORMAT}
+    for name, (values, fitted_on) in sections.items():
+        constants = {
+            key: {scope: float(f"{value:.4g}") for scope, value in scopes.items()}
+            for key, scopes in values.items()
+        }
+        content[name] = {"fitted_on": sorted(fitted_on), "constants": constants}
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
+    return write_text(path, _HEADER + text)
+
+
+def _read(path: AnyPath) -> dict[str, Any]:
+    content = read_yaml(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InvalidInput(f"{path} is not a profile. `autotune calibrate` writes one.")
+    if content["format"] > FORMAT:
+        raise InvalidInput(
+            f"{path} is a profile of format {content['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade autotune, or calibrate again."
+        )
+    reject_unknown(content, ("format", *SECTIONS), f"section of {path},")
+    return content
+
+
+def _scopes(name: str, given: Any, prior: Prior, scopes: Collection[str]) -> dict[str, float]:
+    """A bare number holds for every scope."""
+    known = dict.fromkeys((DEFAULT, *scopes, *prior.values), given)
+    if isinstance(given, dict):
+        known = {choice(f"scope of {name},", key, known): value for key, value in given.items()}
+    return {scope: number(name, v, high=prior.most_for(scope)) for scope, v in known.items()}

@@ -1,0 +1,129 @@
+"""A serving job and its layout, as every engine's module sees them."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from autotune.engines.memory import Memory
+from autotune.engines.profile import Engine, engine
+from autotune.hardware.catalogue import find_gpu
+from autotune.launch.export import Export, present
+from autotune.models.resolve import hub_name, presets, resolve_model
+from autotune.models.shape import Model
+from autotune.settings.serving import QUANTISED, Job, Layout
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+NO_MODEL = "MODEL"
+FIRST_PORT = 8000
+_LENGTH_STEP = 256  # models' limits are multiples of it, so rounding up never passes one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    job: Job  # with the target as its engine
+    layout: Layout
+    memory: Memory  # as predicted, and within `memory_limit` where there is one
+    planned_for: Engine  # the one that the layout was searched for
+
+    @property
+    def engine(self) -> Engine:
+        return engine(self.job.engine)
+
+    @cached_property
+    def model(self) -> str:
+        return _checkpoint(self.job.model) or NO_MODEL
+
+    @property
+    def max_length(self) -> int:
+        return -(-self.job.sequence_tokens // _LENGTH_STEP) * _LENGTH_STEP
+
+    @property
+    def replica_nodes(self) -> int:
+        return -(-self.layout.replica_gpus // self.job.cluster.gpus_per_node)
+
+    @property
+    def replicas_on_a_node(self) -> int:
+        room = self.job.cluster.gpus_per_node // self.layout.replica_gpus
+        return max(1, min(room, self.layout.replicas))
+
+    @property
+    def to_quantise(self) -> str | None:
+        """The precision that the weights need and the checkpoint does not have."""
+        job = self.job
+        return (
+            job.precision if job.precision in QUANTISED and not job.checkpoint_precision else None
+        )
+
+    @property
+    def gpu_gib(self) -> float:
+        """All of the GPU, of which the engines' memory flags are shares."""
+        if self.job.on_cpu:
+            return self.job.cluster.node_memory_gib
+        return find_gpu(self.job.cluster.gpu.name).gpu.memory_gib
+
+    def finish(self, export: Export, *, starts: int, loads_checkpoint: bool = True) -> Export:
+        """Adds what the user must still do. The launch line `starts` so many of the replicas."""
+        job, layout = self.job, self.layout
+        alone = starts < self.replicas_on_a_node
+        nodes = -(-layout.replicas // self.replicas_on_a_node)
+        hosts = "sets of nodes" if self.replica_nodes > 1 else "nodes"
+        notes = present(
+            [
+                loads_checkpoint
+                and self.model == NO_MODEL
+                and f"Put a model's name or folder in place of {NO_MODEL}.",
+                loads_checkpoint
+                and needs_other_checkpoint(job)
+                and f"Name a checkpoint whose weights are in {job.precision}.",
+                alone
+                and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
+                "with its own CUDA_VISIBLE_DEVICES and --port.",
+                nodes > 1 and f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas.",
+                starts < layout.replicas and "Spread the requests evenly over the servers.",
+                self.planned_for != self.engine
+                and f"The layout was chosen for {self.planned_for.title}. Search with --engine "
+                f"{job.engine} for this engine's own.",
+            ]
+        )
+        env = _own_gpus(0, layout) if alone else {}
+        return replace(export, env=export.env | env, notes=(*export.notes, *notes))
+
+    def each_server(self, export: Export) -> list[Export]:
+        """Returns an export for each server on a node, unless the engine starts them all itself."""
+        if "CUDA_VISIBLE_DEVICES" not in export.env:
+            return [export]
+        return [
+            replace(
+                export,
+                argv=[*export.argv, "--port", str(FIRST_PORT + replica)],
+                env=export.env | _own_gpus(replica, self.layout),
+            )
+            for replica in range(self.replicas_on_a_node)
+        ]
+
+
+def needs_other_checkpoint(job: Job) -> bool:
+    """Returns whether the engine cannot make the job's weights from those that are stored."""
+    if job.checkpoint_precision:
+        return job.checkpoint_precision != job.precision
+    return job.precision in QUANTISED and job.precision not in engine(job.engine).quantises
+
+
+def _checkpoint(model: Model) -> str | None:
+    """Returns the name or folder from which an engine would load the model that was planned."""
+    name = model.name
+    if name is None:
+        return None
+    if name in presets():
+        return hub_name(name) if resolve_model({"model": name}).shape == model.shape else None
+    # A model that shape keys have changed has no model_type, and no checkpoint.
+    changed = not model.model_type
+    # Given a folder, an engine reads its config.json and no other file.
+    other_file = name.lower().endswith(".json") and Path(name).name != "config.json"
+    return None if changed or other_file else os.path.expanduser(hub_name(name) or name)
+
+
+def _own_gpus(replica: int, layout: Layout) -> dict[str, str]:
+    first = replica * layout.replica_gpus
+    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(first, first + layout.replica_gpus)))}

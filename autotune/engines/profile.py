@@ -1,0 +1,43 @@
+"""The inference engines, by how each schedules and stores. A file in profiles/ describes each.
+
+What an engine's work costs is in serving/constants.yaml.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from autotune.inputs.files import package_data, package_names
+
+_PROFILES = "engines/profiles"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    title: str
+    aliases: Sequence[str] = ()  # other spellings that --engine takes
+    continuous: bool = True  # requests join a running batch; otherwise one batch runs to its end
+    paged: bool = True  # requests wait while the KV cache is full; otherwise the batch must fit
+    fp8_kv: bool = False  # fp8 weights come with an fp8 KV cache unless the user says otherwise
+    whole_prefill: bool = False  # without a pipeline, a batch's prompts go through in one pass
+    tp_with_pp: bool = True  # one replica may use both
+    micro_batches: bool = True  # a pipeline's stages decode different parts of the batch at once
+    most_batch: int = 1024  # the largest max_batch that a search proposes
+    mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
+    worker_flag: str | None = None  # or as one server a node, of which all but the first get this
+    nvidia_only: bool = False
+    quantises: Sequence[str] = ()  # the precisions that it makes from 16 bits as it loads
+
+
+@cache
+def engines() -> dict[str, Engine]:
+    """Returns every engine by its name."""
+    return {
+        name: Engine(name=name, **package_data(_PROFILES, f"{name}.yaml"))
+        for name in package_names(_PROFILES)
+    }
+
+
+def engine(name: str) -> Engine:
+    return engines()[name]

@@ -1,0 +1,4 @@
+title: the built-in decoder
+continuous: false
+paged: false
+aliases: [torch]

@@ -1,0 +1,4 @@
+title: FasterTransformer
+continuous: false
+paged: false
+whole_prefill: true

@@ -1,0 +1,2 @@
+title: SGLang
+quantises: [fp8]

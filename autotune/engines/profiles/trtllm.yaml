@@ -1,0 +1,5 @@
+title: TensorRT-LLM
+fp8_kv: true
+nvidia_only: true
+aliases: [tensorrt-llm, tensorrt, trt-llm]
+mpi: true

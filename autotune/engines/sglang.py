@@ -1,0 +1,89 @@
+"""`sglang serve`, and the YAML that its --config reads. Checked against SGLang 1.0.1."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import yaml
+
+from autotune.engines.benchmark import (
+    LOOPBACK,
+    RESULT_FILE,
+    Benchmark,
+    Steps,
+    read_server_report,
+    traffic_flags,
+)
+from autotune.engines.deployment import DTYPES, Deployment
+from autotune.engines.memory import STEP_TOKENS
+from autotune.inputs.shell import Variable
+from autotune.inputs.values import given
+from autotune.launch.export import MASTER_ADDR, NODE_RANK, Export, flags, present
+
+FILE = "sglang.yaml"
+OUT_OF_MEMORY = (
+    r"Not enough memory\. Please try to increase --mem-fraction-static",
+    r"Loaded weights leave no GPU memory for the KV cache",
+    r"(Prefill|Decode) out of memory\.|Out of memory\. Try to lower your batch size",
+)
+_RENDEZVOUS_PORT = 25000
+
+
+def export(deployment: Deployment) -> Export:
+    job, layout, memory = deployment.job, deployment.layout, deployment.memory
+    nodes = deployment.replica_nodes
+    starts = deployment.replicas_on_a_node
+    content = given(
+        {
+            "tp-size": layout.tp,
+            "pp-size": layout.pp,
+            "dp-size": starts if starts > 1 else None,
+            # Of one replica. Each micro-batch gets this // pp, so a remainder would be lost.
+            "max-running-requests": -(-layout.max_batch // layout.pp) * layout.pp,
+            "chunked-prefill-size": STEP_TOKENS,
+            # The share of the GPU for weights and KV cache together.
+            "mem-fraction-static": round(
+                (memory.weights_gib + memory.kv_pool_gib) / deployment.gpu_gib, 3
+            ),
+            "dtype": DTYPES.get(job.precision),
+            "quantization": "fp8" if deployment.to_quantise == "fp8" else None,
+            "kv-cache-dtype": "fp8_e4m3" if job.kv_precision == "fp8" else None,
+            "nnodes": nodes if nodes > 1 else None,
+        }
+    )
+    argv = ["sglang", "serve", "--model-path", deployment.model, *flags(content)]
+    if nodes > 1:
+        address = Variable(f"{MASTER_ADDR}:{_RENDEZVOUS_PORT}")
+        argv += ["--node-rank", NODE_RANK, "--dist-init-addr", address]
+    across_nodes = (
+        f"Run it on {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR naming the first."
+    )
+    export = Export(
+        content=content,
+        files={FILE: yaml.safe_dump(content, sort_keys=False)},
+        argv=argv,
+        notes=present([nodes > 1 and across_nodes]),
+    )
+    return deployment.finish(export, starts=starts)
+
+
+def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:
+    options = {
+        "backend": "sglang",
+        "dataset-name": "random-ids",  # `random` would download ShareGPT
+        "random-range-ratio": 1.0,  # the default draws lengths from 1 up
+        "tokenize-prompt": True,
+        "output-file": folder / RESULT_FILE,
+    }
+    client = [_python_of("sglang"), "-m", "sglang.benchmark.server_traffic"]
+    client += [*traffic_flags(deployment), *flags(options)]
+    return Steps([*export.argv, *LOOPBACK, "--disable-radix-cache"], [client])
+
+
+def _python_of(program: str) -> str:
+    """An engine often has an environment of its own, whose Python lies beside its command."""
+    found = shutil.which(program)
+    return (found and shutil.which("python", path=Path(found).parent)) or sys.executable
+
+
+BENCHMARK = Benchmark("SGLang's benchmark", "sglang", _benchmark_steps, read_server_report)

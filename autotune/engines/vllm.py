@@ -1,0 +1,83 @@
+"""`vllm serve`, and the YAML that its --config reads. Checked against vLLM 0.35.0."""
+
+from pathlib import Path
+
+import yaml
+
+from autotune.engines.benchmark import (
+    LOOPBACK,
+    RESULT_FILE,
+    Benchmark,
+    Steps,
+    read_server_report,
+    traffic_flags,
+)
+from autotune.engines.deployment import DTYPES, Deployment
+from autotune.engines.memory import STEP_TOKENS
+from autotune.inputs.values import given
+from autotune.launch.export import MASTER_ADDR, NODE_RANK, Export, flags, present
+
+FILE = "vllm.yaml"
+OUT_OF_MEMORY = (
+    r"No available memory for the cache blocks",
+    r"KV cache is needed, which is larger than the available KV cache memory",
+    r"is larger than the maximum number of tokens that can be stored in KV cache",  # older releases
+    r"Cannot auto-fit max_model_len: not enough GPU memory",
+)
+GPU_IN_USE = "on startup is less than desired GPU memory utilization"
+_QUANTISED_ON_LOADING = {"fp8": "fp8_per_tensor", "int8": "int8_per_channel_weight_only"}
+
+
+def export(deployment: Deployment) -> Export:
+    job, layout = deployment.job, deployment.layout
+    nodes = deployment.replica_nodes
+    # With experts, vLLM's data parallelism shards them over all the replicas: another layout.
+    starts = 1 if job.architecture.experts > 1 else deployment.replicas_on_a_node
+    limit = job.cluster.memory_limit
+    quantization = _QUANTISED_ON_LOADING.get(str(deployment.to_quantise))
+    content = given(
+        {
+            "tensor-parallel-size": layout.tp,
+            "pipeline-parallel-size": layout.pp,
+            "data-parallel-size": starts if starts > 1 else None,
+            "max-num-seqs": layout.max_batch,  # of one replica, over all its stages
+            "max-num-batched-tokens": max(STEP_TOKENS, layout.max_batch),
+            "max-model-len": deployment.max_length,
+            "dtype": DTYPES.get(job.precision),
+            "quantization": quantization,
+            "kv-cache-dtype": "fp8" if job.kv_precision == "fp8" else None,
+            # The whole engine's share of the GPU. Unset, vLLM measures what it can use.
+            "gpu-memory-utilization": limit and min(1.0, round(limit / deployment.gpu_gib, 3)),
+            "nnodes": nodes if nodes > 1 else None,
+        }
+    )
+    argv = ["vllm", "serve", deployment.model, *flags(content)]
+    if nodes > 1:
+        argv += ["--node-rank", NODE_RANK, "--master-addr", MASTER_ADDR]
+    across_nodes = (
+        f"Run it on {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR naming the "
+        f"first. Add {deployment.engine.worker_flag} on all but the first."
+    )
+    export = Export(
+        content=content,
+        files={FILE: yaml.safe_dump(content, sort_keys=False)},
+        argv=argv,
+        notes=present([nodes > 1 and across_nodes]),
+    )
+    return deployment.finish(export, starts=starts)
+
+
+def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:
+    options = {
+        "dataset-name": "random",
+        "ignore-eos": True,
+        "num-warmups": 1,
+        "save-result": True,
+        "result-dir": folder,
+        "result-filename": RESULT_FILE,
+    }
+    client = ["vllm", "bench", "serve", *traffic_flags(deployment), *flags(options)]
+    return Steps([*export.argv, *LOOPBACK, "--no-enable-prefix-caching"], [client])
+
+
+BENCHMARK = Benchmark("vllm bench serve", "vllm", _benchmark_steps, read_server_report)

@@ -1,1 +1,0 @@
-"""Private: one small module per target framework or engine."""

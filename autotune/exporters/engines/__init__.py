@@ -1,1 +1,0 @@
-"""Launch lines and config files for inference engines."""

@@ -1,0 +1,1 @@
+"""Private: one module for each training framework, with its rules, export and log reader."""

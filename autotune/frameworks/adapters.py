@@ -1,0 +1,98 @@
+"""LoRA and QLoRA settings, as peft and transformers take them."""
+
+from typing import Any
+
+from autotune.launch.export import json_text, present
+from autotune.settings.training import Job
+
+LORA_FILE = "lora_config.json"
+QUANTIZATION_FILE = "quantization_config.json"
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "bfloat16"}
+
+
+def _names(qkv: str, o: str, up: str, down: str, gate: str = "") -> dict[str, str]:
+    return {"q": qkv, "k": qkv, "v": qkv, "o": o, "gate": gate or up, "up": up, "down": down}
+
+
+_LLAMA = {target: f"{target}_proj" for target in ("q", "k", "v", "o", "gate", "up", "down")}
+_NEOX = _names("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
+_GPT2 = _names("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj")
+# Where an architecture fuses projections, one adapter serves all of them.
+_MODULES = {
+    "bloom": _NEOX,
+    "falcon": _NEOX,
+    "gpt_neox": _NEOX,
+    "gpt2": _GPT2,
+    "gpt_bigcode": _GPT2,
+    "gptj": _LLAMA | {"o": "out_proj", "up": "fc_in", "down": "fc_out"},
+    "phi": _LLAMA | {"o": "dense", "up": "fc1", "down": "fc2"},
+    "starcoder2": _LLAMA | {"up": "c_fc", "down": "c_proj"},
+    "opt": _LLAMA | {"o": "out_proj", "up": "fc1", "down": "fc2"},
+    "phi3": _names("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
+}
+_EXPERTS = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_proj"}
+
+
+def architecture(job: Job) -> str:
+    """The model's type in transformers or, for a preset or a bare shape, the nearest one."""
+    shape = job.shape
+    if job.model.model_type:
+        return job.model.model_type
+    if not shape.gated:
+        return "gpt2"
+    if shape.is_moe:
+        return "qwen3_moe" if shape.qk_norm else "mixtral"
+    return "qwen3" if shape.qk_norm else "qwen2" if shape.bias == "qkv" else "llama"
+
+
+def lora_settings(job: Job) -> dict[str, Any]:
+    """The arguments of peft.LoraConfig."""
+    names = _MODULES.get(architecture(job), _LLAMA)
+    # transformers stacks a layer's experts in plain parameters.
+    stacked = [target for target in job.lora_targets if job.shape.is_moe and target in _EXPERTS]
+    settings: dict[str, Any] = {
+        "task_type": "CAUSAL_LM",
+        "r": job.lora_rank,
+        "lora_alpha": 2 * job.lora_rank,
+        "target_modules": sorted({names[t] for t in job.lora_targets if t not in stacked}),
+    }
+    if stacked:
+        settings["target_parameters"] = sorted({f"experts.{_EXPERTS[t]}" for t in stacked})
+    if architecture(job) == "gpt2":
+        settings["fan_in_fan_out"] = True
+    return settings
+
+
+def quantization_settings(job: Job) -> dict[str, Any]:
+    """The arguments of transformers.BitsAndBytesConfig."""
+    if job.weight_bits == 8:
+        return {"load_in_8bit": True}
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": DTYPES[job.precision],
+        # FSDP and ZeRO-3 shard only tensors of the model's own floating type.
+        "bnb_4bit_quant_storage": DTYPES[job.precision],
+    }
+
+
+def adapter_files(job: Job) -> dict[str, str]:
+    files = {}
+    if job.lora_rank:
+        files[LORA_FILE] = json_text(lora_settings(job))
+    if job.weight_bits < 16:
+        files[QUANTIZATION_FILE] = json_text(quantization_settings(job))
+    return files
+
+
+def adapter_notes(job: Job) -> tuple[str, ...]:
+    return present(
+        [
+            job.weight_bits < 16
+            and f"{QUANTIZATION_FILE} holds the arguments of BitsAndBytesConfig: pass it to "
+            "from_pretrained as quantization_config.",
+            job.lora_rank
+            and f"{LORA_FILE} holds the arguments of peft.LoraConfig: pass it to get_peft_model.",
+        ]
+    )

@@ -1,0 +1,21 @@
+"""What the module of an export target declares, as its `TARGET`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune.frameworks.logs import Reader
+from autotune.launch.export import Export
+from autotune.settings.training import Job, Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    export: Callable[[Job, Layout], Export]  # raises a Refusal for what it cannot express
+    suits: Callable[[Job], bool] = lambda job: True  # whether it may be this job's default
+    # In the user's own command, this placeholder becomes the path of the export's first file.
+    file_placeholder: str | None = None
+    # This one stands alone there, and becomes the words that `flags` takes from the export.
+    flags_placeholder: str | None = None
+    flags: Callable[[Export], list[str]] = lambda export: list(export.content)
+    carries: tuple[str, ...] | None = None  # the settings that its placeholders pass; None is all
+    reader: type[Reader] | None = None  # reads its log, under the target's name as `log_format`

@@ -1,0 +1,291 @@
+"""What decides a model's mathematics beyond its shape, and which of it a target cannot build.
+
+A target that builds the model lists the features that it carries over, and `check_buildable`
+refuses every other. A feature added here is therefore refused until a target learns it.
+"""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.frameworks.rotary import USUAL_BASE, Rotary
+from autotune.inputs.files import package_data
+from autotune.inputs.values import given, integer, number
+from autotune.launch.export import Refusal
+from autotune.models.resolve import presets, resolve_model
+from autotune.models.shape import Model, Shape
+from autotune.settings.training import Job
+
+LEARNING_RATE = 1e-4  # a placeholder: speed and memory do not depend on it
+MAX_GRAD_NORM = 1.0
+USUAL_EPSILON = 1e-5
+USUAL_INIT_STD = 0.02
+# The Trainer and DeepSpeed run transformers' own model, whatever it has.
+UNPORTED = "search again with --framework deepspeed, which runs transformers' own model"
+
+# Each setting's names in config.json. An architecture reads one of them.
+_ACTIVATION = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_EPSILON = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon")
+_ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
+_RESIDUAL_DROPOUT = ("resid_pdrop", "residual_dropout", "hidden_dropout", "dropout")
+_EMBEDDING_DROPOUT = ("embd_pdrop", "embedding_dropout")
+_ALL_BIASES = ("use_bias", "enable_bias", "bias")
+_READ_BY_ALL = (
+    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    *("max_position_embeddings", "original_max_position_embeddings", "initializer_range"),
+)
+_TANH_GELU = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
+_ACTIVATIONS = dict.fromkeys(_TANH_GELU, "gelu_tanh") | {"swish": "silu", "gelu_python": "gelu"}
+_BIASED_LAYERS = {"none": (), "qkv": ("qkv",), "all": ("qkv", "output", "MLP")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout:
+    attention: float = 0.0
+    residual: float = 0.0
+    embedding: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    renormalises: bool  # the chosen experts' weights are made to sum to 1
+    aux_loss: float = 0.0  # the coefficient of the load-balancing loss
+    jitter: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    shape: Shape
+    config: Mapping[str, Any]  # config.json, or the part that holds; empty for a bare shape
+    activation: str  # silu, gelu, gelu_tanh, or transformers' name for another
+    epsilon: float
+    init_std: float
+    rotary: Rotary | None  # None with learned positions
+    dropout: Dropout | None  # None where nothing states it, so that a target's own applies
+    biased: tuple[str, ...]  # of qkv, output and MLP
+    window: int  # 0 where there is none, or it covers the whole sequence
+    windowed: tuple[bool, ...]  # for each layer
+    rotated: tuple[bool, ...]  # for each layer
+    router: Router | None
+    unusual: tuple[str, ...]  # what no target builds
+
+    @property
+    def model_type(self) -> str | None:
+        return self.config.get("model_type")
+
+    def features(self) -> dict[str, str]:
+        """Each way in which it differs from the plain decoder of its shape, by name and in words.
+
+        That has SwiGLU or a tanh GELU, an epsilon of 1e-5, a rotary base of 10,000, no dropout, and
+        a router that renormalises if it has several experts to weigh.
+        """
+        shape, rotary, router = self.shape, self.rotary or Rotary(), self.router
+        dropout = self.dropout or Dropout()
+        gated = "gated " * shape.gated
+        rows = [
+            (
+                gated + self.activation,
+                gated + self.activation not in ("gated silu", "gelu_tanh"),
+                f"a {gated}{self.activation} activation",
+            ),
+            ("epsilon", self.epsilon != USUAL_EPSILON, f"a norm epsilon of {self.epsilon:g}"),
+            ("rotary_base", rotary.base != USUAL_BASE, f"a rotary base of {rotary.base:,.10g}"),
+            ("rotary_fraction", rotary.fraction < 1, f"{rotary.fraction:.0%} of a head rotated"),
+            (f"{rotary.scaling}_scaling", rotary.scaling, f"{rotary.scaling} rotary scaling"),
+            ("unrotated_layers", not all(self.rotated), "layers without rotary positions"),
+            ("attention_dropout", dropout.attention, "attention dropout"),
+            ("hidden_dropout", dropout.residual, "residual dropout"),
+            (
+                "embedding_dropout",
+                dropout.embedding != dropout.residual,
+                "an embedding dropout that differs from its residual dropout",
+            ),
+            (
+                f"{'_'.join(self.biased)}_bias",
+                self.biased,
+                f"biases in its {_listed(self.biased)} layers",
+            ),
+            ("qk_norm", shape.qk_norm, "q and k norms"),
+            ("window", self.window, f"a sliding window of {self.window} tokens"),
+            ("some_windows", self.window and not all(self.windowed), "a window in some layers"),
+        ]
+        if router:
+            several = shape.experts_per_token > 1
+            rows += [
+                ("raw_scores", several and not router.renormalises, "unnormalised expert weights"),
+                ("unit_score", router.renormalises and not several, "one expert of weight 1"),
+                ("aux_loss", router.aux_loss, "a load-balancing loss"),
+                ("jitter", router.jitter, "router jitter"),
+            ]
+        found = {name: words for name, holds, words in rows if holds}
+        return {words: words for words in self.unusual} | found
+
+    def beyond(self, carried: Collection[str]) -> str:
+        """In words, its features that are not among `carried`. Empty if there are none."""
+        return _listed([words for name, words in self.features().items() if name not in carried])
+
+    def check_buildable(self, target: str, carried: Collection[str]) -> None:
+        if missing := self.beyond(carried):
+            raise Refusal(f"the model has {missing}, which {target} would not build", UNPORTED)
+
+
+@lru_cache(maxsize=8)
+def hyperparameters(job: Job) -> Hyperparameters:
+    """A model that has no config.json with it is looked up by its name, which may be refused.
+
+    A named model that shape keys have changed keeps its own settings, unless its family changed.
+    """
+    model, shape, unchanged = job.model, job.shape, job.model.model_type is not None
+    config = model.hf_config or _config_of(model.name, shape, unchanged=unchanged)
+    values, unusual = _with_defaults(config) if config else ({}, [])
+    try:
+        read = _from_values(values, unusual, shape, job.seq_len, unchanged=unchanged)
+    except InvalidInput as error:
+        raise Refusal(f"in {model.name}, {str(error).rstrip('.')}", "correct that file") from None
+    # The sizes in the file no longer hold once shape keys have changed the model.
+    return replace(read, config=config) if config and unchanged else read
+
+
+def _config_of(name: str | None, shape: Shape, *, unchanged: bool) -> Mapping[str, Any] | None:
+    if name is None:
+        return None
+    if name in presets():
+        same_family = presets()[name]["family"] == shape.family
+        return _data()["presets"][name] if same_family else None
+    try:
+        model = resolve_model({"model": name}) if os.path.exists(name) else _from_the_hub(name)
+    except InvalidInput as error:
+        reason = f"it needs the model's config.json, which cannot be read ({error})"
+        raise Refusal(reason, "run this where the search ran") from None
+    if unchanged and model.shape != shape:
+        raise Refusal(f"{name} no longer has the shape that was searched", "search again")
+    return model.hf_config if model.shape.family == shape.family else None
+
+
+@lru_cache(maxsize=8)
+def _from_the_hub(name: str) -> Model:
+    """A search asks once for each layout."""
+    return resolve_model({"model": name})
+
+
+def _data() -> dict[str, Any]:
+    return package_data("frameworks", "hyperparameters.yaml")
+
+
+def _with_defaults(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The keys that the architecture reads, and what it has that a plain decoder lacks."""
+    model_type = config["model_type"]
+    unknown = {"defaults": {}, "unusual": [f"the layers of {model_type}"]}
+    architecture = _data()["architectures"].get(model_type, unknown)
+    defaults = architecture["defaults"]
+    stated = {key: config[key] for key in (*defaults, *_READ_BY_ALL) if key in config}
+    values = {"model_type": model_type} | given(defaults) | given(stated)
+    if stated.get("sliding_window", True) is None:  # here null means none, and not the default
+        values.pop("sliding_window", None)
+    switches = _data()["switches"].items()
+    switched = [words for key, (usual, words) in switches if values.get(key, usual) != usual]
+    return values, [*architecture.get("unusual", ()), *switched]
+
+
+def _from_values(
+    values: Mapping[str, Any], unusual: list[str], shape: Shape, seq_len: int, *, unchanged: bool
+) -> Hyperparameters:
+    activation = next((str(values[key]) for key in _ACTIVATION if key in values), None)
+    scale = _number(values, ("attention_multiplier",), shape.head_dim**-0.5)
+    if not math.isclose(scale, shape.head_dim**-0.5):
+        unusual = [*unusual, "an attention multiplier"]
+    rotated = _rotated(values, shape.layers)
+    window, windowed = _windows(values, shape, rotated)
+    return Hyperparameters(
+        shape=shape,
+        config=values,
+        activation=_ACTIVATIONS.get(activation, activation)
+        if activation
+        else ("silu" if shape.gated else "gelu_tanh"),
+        epsilon=_number(values, _EPSILON, USUAL_EPSILON),
+        init_std=_number(values, ("initializer_range",), USUAL_INIT_STD),
+        rotary=None if shape.learned_positions else Rotary.of(values, seq_len),
+        dropout=_dropout(values) if values or shape.gated else None,
+        biased=_biased(values, shape, unchanged=unchanged),
+        window=window if window < seq_len and any(windowed) else 0,
+        windowed=windowed,
+        rotated=rotated,
+        router=_router(values, shape) if shape.is_moe else None,
+        unusual=tuple(unusual),
+    )
+
+
+def _number(values: Mapping[str, Any], keys: tuple[str, ...], default: float = 0.0) -> float:
+    return next((number(key, values[key], low=0) for key in keys if key in values), default)
+
+
+def _dropout(values: Mapping[str, Any]) -> Dropout:
+    residual = _number(values, _RESIDUAL_DROPOUT)
+    shared = values.get("model_type") == "gpt_neox"
+    return Dropout(
+        attention=_number(values, _ATTENTION_DROPOUT),
+        residual=residual,
+        embedding=residual if shared else _number(values, _EMBEDDING_DROPOUT),
+    )
+
+
+def _biased(values: Mapping[str, Any], shape: Shape, *, unchanged: bool) -> tuple[str, ...]:
+    """A shape's `bias` has only the three usual cases, so config.json has the last word."""
+    if not unchanged:
+        return _BIASED_LAYERS[shape.bias]
+    if key := next((key for key in _ALL_BIASES if key in values), None):
+        return _BIASED_LAYERS["all" if values[key] else "none"]
+    if "attention_bias" not in values:
+        return _BIASED_LAYERS[shape.bias]
+    attention = ("qkv", "output") if values["attention_bias"] else ()
+    return (*attention, "MLP") if values.get("mlp_bias", not shape.gated) else attention
+
+
+def _by_layer(values: Mapping[str, Any], key: str, layers: int) -> list[Any]:
+    """The list is cut or repeated where a shape key has changed the number of layers."""
+    listed = values[key]
+    if not isinstance(listed, list) or not listed:
+        raise InvalidInput(f"{key} must be a list with an entry for each layer.")
+    return [listed[layer % len(listed)] for layer in range(layers)]
+
+
+def _rotated(values: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+    if "no_rope_layers" in values:  # despite its name, 1 is a layer with rotary positions
+        return tuple(map(bool, _by_layer(values, "no_rope_layers", layers)))
+    interval = integer("no_rope_layer_interval", values.get("no_rope_layer_interval", layers + 1))
+    return tuple((layer + 1) % interval != 0 for layer in range(layers))
+
+
+def _windows(
+    values: Mapping[str, Any], shape: Shape, rotated: tuple[bool, ...]
+) -> tuple[int, tuple[bool, ...]]:
+    """The window, and which layers have it."""
+    if shape.sliding_window or not values.get("use_sliding_window"):
+        return shape.sliding_window, (True,) * shape.layers
+    window = integer("sliding_window", values.get("sliding_window", 0), low=0)
+    if "layer_types" in values:
+        kinds = _by_layer(values, "layer_types", shape.layers)
+        return window, tuple(kind == "sliding_attention" for kind in kinds)
+    if "no_rope_layer_interval" in values:
+        return window, tuple(not each for each in rotated)
+    first = integer("max_window_layers", values.get("max_window_layers", 0), low=0)
+    return window, tuple(layer >= first for layer in range(shape.layers))
+
+
+def _router(values: Mapping[str, Any], shape: Shape) -> Router:
+    # Mixtral always renormalises. Done to a single expert's weight, it would leave no gradient.
+    usual = values.get("model_type") == "mixtral" or shape.experts_per_token > 1
+    return Router(
+        renormalises=bool(values.get("norm_topk_prob", usual)),
+        aux_loss=_number(values, ("router_aux_loss_coef",)),
+        jitter=_number(values, ("router_jitter_noise",)),
+    )
+
+
+def _listed(words: Collection[str]) -> str:
+    *others, last = words or [""]
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,128 @@
+"""Step times, memory and sizes, read from the output of the user's training program."""
+
+import re
+from dataclasses import dataclass
+
+from autotune.errors import InvalidInput
+from autotune.trials.command import Line
+
+_NUMBER = r"\d[\d,]*\.?\d*(?:[eE][-+]?\d+)?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What one line says of the optimizer steps since the last such line."""
+
+    number: int
+    seconds: float | None  # for each of them; None where the line only starts the clock
+    count: int = 1
+    skipped: bool = False  # fp16 overflowed, so no update was made or timed
+
+
+class Reader:
+    """Reads one format. `hints` are regular expressions; each line that it needs matches one."""
+
+    hints: tuple[str, ...] = ()
+    states_step_time = False  # otherwise it is worked out from a rate or from the clock
+
+    def __init__(self, global_batch: int, seq_len: int, gpus: int) -> None:
+        self.global_batch = global_batch  # as the log states it, once it has
+        self.peak_memory_gib: float | None = None
+        self.tensor_memory_gib: float | None = None
+        self.world_size: int | None = None
+        self.recognised = True  # False while the lines could as well be another program's
+        self.whole_run_seconds: float | None = None  # per step, start-up included
+        self._seq_len = seq_len
+        self._gpus = gpus
+        self._last: tuple[int, float] | None = None
+
+    def read(self, line: Line) -> Step | None:
+        raise NotImplementedError
+
+    def _since_last(self, number: int, at: float) -> tuple[int, float | None]:
+        """How many steps have passed, and the wall-clock seconds of each."""
+        last = self._last
+        if last is not None and number == last[0]:
+            return 0, None  # another rank's copy of the line
+        self._last = (number, at)
+        if last is None or number < last[0]:
+            return max(number, 1) if last is None else 1, None
+        return number - last[0], (at - last[1]) / (number - last[0])
+
+
+class Pattern(Reader):
+    """The user's own regular expression. docs/measuring.md lists its groups."""
+
+    _TIMES = ("seconds", "ms", "samples_per_second", "tokens_per_second")
+    _OTHERS = ("step", "peak_memory_gib", "world_size")
+
+    def __init__(self, pattern: re.Pattern[str], *job: int) -> None:
+        super().__init__(*job)
+        self.hints = (pattern.pattern,)
+        self._pattern = pattern
+        self._matches = 0
+
+    @classmethod
+    def compile(cls, text: str) -> re.Pattern[str]:
+        try:
+            pattern = re.compile(text)
+        except (re.error, TypeError) as error:
+            raise InvalidInput(f"metric_regex is not a regular expression: {error}.") from None
+        if unknown := set(pattern.groupindex) - {*cls._TIMES, *cls._OTHERS}:
+            raise InvalidInput(
+                f"metric_regex has a group named {min(unknown)}. "
+                f"The names are {', '.join(cls._TIMES + cls._OTHERS)}."
+            )
+        return pattern
+
+    def read(self, line: Line) -> Step | None:
+        match = self._pattern.search(line)
+        if match is None:
+            return None
+        named = {name: _parsed(text) for name, text in match.groupdict().items()}
+        self.peak_memory_gib = larger(self.peak_memory_gib, named.get("peak_memory_gib"))
+        self.world_size = int(named.get("world_size") or 0) or self.world_size
+        unnamed = set(range(1, self._pattern.groups + 1)) - set(self._pattern.groupindex.values())
+        if unnamed and not named.keys() & set(self._TIMES):
+            named["seconds"] = _parsed(match[min(unnamed)])
+        seconds = self._seconds(named)
+        step = named.get("step")
+        if seconds is None and (named.keys() & set(self._TIMES) or (named and step is None)):
+            return None  # a line that gives only the memory or the size
+        self._matches += 1
+        number = self._matches if step is None else int(step)
+        count, wall = self._since_last(number, line.at)
+        return Step(number=number, seconds=seconds or wall, count=count)
+
+    def _seconds(self, named: dict[str, float | None]) -> float | None:
+        if milliseconds := named.get("ms"):
+            return milliseconds / 1000
+        if rate := named.get("samples_per_second"):
+            return self.global_batch / rate
+        if rate := named.get("tokens_per_second"):
+            return self.global_batch * self._seq_len / rate
+        return named.get("seconds") or None
+
+
+def number_after(label: str, line: str) -> float | None:
+    match = re.search(f"{label}({_NUMBER})", line)
+    return _parsed(match[1]) if match else None
+
+
+def count_after(label: str, line: str) -> int | None:
+    number = number_after(label, line)
+    return None if number is None else int(number)
+
+
+def _parsed(text: str | None) -> float | None:
+    """A comma separates thousands where three digits follow it, and is a decimal mark otherwise."""
+    digits = re.sub(r"(?<!\b0),(?=\d{3}\b)", "", (text or "").strip().rstrip(",."))
+    try:
+        number = float(digits.replace(",", "."))
+    except ValueError:
+        return None
+    return number if 0 <= number < float("inf") else None
+
+
+def larger(known: float | None, new: float | None) -> float | None:
+    return max(known or 0.0, new or 0.0) or None

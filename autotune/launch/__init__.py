@@ -1,0 +1,1 @@
+"""Private: what an export is, and the Slurm script that launches one."""

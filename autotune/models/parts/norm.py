@@ -1,0 +1,48 @@
+"""LayerNorm and RMSNorm."""
+
+from dataclasses import dataclass
+
+from autotune.costs.operations import Elementwise, Operation
+from autotune.models.execution import Execution, Split, Tokens
+from autotune.models.parts.part import Part, Saved
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Part):
+    rms: bool
+
+    @property
+    def other_parameters(self) -> int:
+        return self.hidden * (1 if self.rms else 2)
+
+    def parameters_on_rank(self, split: Split) -> float:
+        return self.other_parameters
+
+    def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
+        trips = 2 if self._is_fused(run) else 18
+        values = tokens.count * self.hidden / run.split.stream_parts
+        return [Elementwise(trips * values * run.stream_bytes)]
+
+    def saved(self, run: Execution, seq_len: int) -> Saved:
+        return Saved(self.kept_bytes(run, run.stream_bytes) * self.hidden / run.split.stream_parts)
+
+    def kept_bytes(self, run: Execution, input_bytes: int) -> int:
+        """Returns what it keeps for each value that it normalises."""
+        if self._is_fused(run):
+            return input_bytes
+        normalised = input_bytes if run.code.rms_norm == "written" else 4
+        return 4 + (0 if run.lora_rank else normalised)  # only the scale's gradient needs them
+
+    def backward_bytes(self, run: Execution) -> float:
+        """Returns a token's peak in its backward pass, which takes four fp32 steps unless fused."""
+        steps = 16 * self.hidden / run.split.stream_parts
+        return 0.0 if self._is_fused(run) else self.saved(run, 1).whole + steps
+
+    def exchanged(self, split: Split) -> dict[str, float]:
+        return {}
+
+    def launches(self, run: Execution) -> float:
+        return 0.0  # it is counted with the part that it serves
+
+    def _is_fused(self, run: Execution) -> bool:
+        return not self.rms or run.code.rms_norm == "fused"

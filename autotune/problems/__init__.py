@@ -1,1 +1,0 @@
-"""Private: one module per job, joining its domain, exporter and runner for the search loop."""

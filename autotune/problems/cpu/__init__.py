@@ -1,1 +1,0 @@
-"""The problem of `threads`: race the thread settings of an engine or a program."""

@@ -1,1 +1,0 @@
-"""The problem of `inference`: plan serving layouts, measure some, and answer."""

@@ -1,1 +1,0 @@
-"""The problem of `search`: plan training layouts, measure some, and answer."""

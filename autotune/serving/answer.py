@@ -1,0 +1,168 @@
+"""The config that an inference search returns, from predictions alone or from measured runs."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autotune.launch.export import launch_line
+from autotune.planning.plan import best_of_each
+from autotune.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
+from autotune.serving.estimate import assumptions
+from autotune.serving.explain import explain_splits, queueing, why_slower
+from autotune.serving.export import each_server, export_for, refusal_of, targets
+from autotune.serving.job import length_warning
+from autotune.serving.load import at_load, fewest_gpus
+from autotune.serving.plan import METRIC, Plan
+from autotune.serving.planner import Option
+from autotune.serving.words import describe
+from autotune.tuning.problem import Run
+from autotune.tuning.standings import Standing
+
+_MOST_ALTERNATIVES = 5
+_BUSY = 0.85  # of capacity; above it, random arrivals build long queues
+
+
+def predicted_answer(plan: Plan) -> Config | None:
+    if not (ranking := by_prediction(plan)):
+        return None
+    group = plan.group(ranking.winner.option)
+    rivals = (entry for entry in ranking.entries if plan.group(entry.option) == group)
+    others = best_of_each(rivals, lambda entry: describe(entry.option.layout.settings()))
+    return _answer(plan, ranking, others[1 : 1 + _MOST_ALTERNATIVES], [])
+
+
+def measured_answer(
+    plan: Plan, runs: Sequence[Run], method: str, notes: Callable[[Option], list[str]]
+) -> Config:
+    ranking = by_measurement(plan, runs, METRIC, _measured_figures)
+    job, winner = plan.job, ranking.winner
+    unchecked = [
+        f"The trials reported no {key}, so its limit was checked by prediction only."
+        for key, limit in (("ttft_ms", job.max_ttft_ms), ("tpot_ms", job.max_tpot_ms))
+        if limit and key not in winner.figures
+    ]
+    config = _answer(plan, ranking, ranking.entries[1:], notes(winner.option) + unchecked)
+    config["evidence"]["measured_with"] = method
+    return config
+
+
+def _measured_figures(option: Option, standing: Standing) -> dict[str, Any]:
+    figures: dict[str, Any] = {
+        METRIC: standing.value,
+        f"{METRIC}_per_gpu": standing.value / option.layout.gpus,
+        "requests_per_second": standing.value / option.job.output_tokens,
+    }
+    for key in ("ttft_ms", "tpot_ms", "peak_memory_gib"):
+        if values := [each.figures[key] for each in standing.outcomes if key in each.figures]:
+            figures[key] = statistics.median(values)
+    return figures | {
+        "parameters": option.job.architecture.parameters,
+        "runs": len(standing.values),
+    }
+
+
+def _answer(
+    plan: Plan, ranking: Ranking[Option], others: Sequence[Entry[Option]], warnings: list[str]
+) -> Config:
+    winner, planner, space = ranking.winner, plan.planner, plan.request.space
+    alternatives = [ranking.described(entry, _why_behind(entry, winner)) for entry in others]
+    table = planner.one_replica_table(space, plan.group(winner.option))
+    why = explain_splits(planner, table)
+    if winner.measured is not None:
+        why = [f"Predicted: {sentence}" for sentence in why]
+    if others:
+        why.append(
+            f"The runner-up is {describe(alternatives[0]['settings'])}, at "
+            f"{others[0].value / winner.value:.2f}x: {alternatives[0]['why']}."
+        )
+    more, warnings = dict[str, Any](), _warnings(plan, winner) + warnings
+    if plan.job.request_rate:
+        more["load"] = _load(plan, winner, plan.job.request_rate)
+    if len(counts := space.get("concurrency", [])) > 1:
+        best = ranking.best_by(plan.group)
+        more["by_batch"] = {str(count): best[count].brief() for count in counts if count in best}
+        if unanswered := [str(count) for count in counts if count not in best]:
+            warnings.append(
+                f"Concurrency {', '.join(unanswered)} has no {winner.basis} layout that runs "
+                "within the limits."
+            )
+    launch, launch_notes = _launch(winner.option.config())
+    return ranking.config(
+        why=why,
+        alternatives=alternatives + [ranking.described(entry, "") for entry in ranking.failed],
+        splits=[_row(option) for option in table],
+        frontier=[_row(option) for option in planner.frontier(space)],
+        invalid=dict(plan.invalid),
+        launch=launch,
+        launch_notes=launch_notes,
+        assumptions=[*assumptions(plan.job), *plan.request.notes],
+        warnings=warnings,
+        **more,
+    )
+
+
+def _row(option: Option) -> dict[str, Any]:
+    return {
+        "settings": option.layout.settings(),
+        "basis": "predicted",
+        "status": "ok" if option.can_win else "rejected" if option.prediction.fits else "oom",
+        "figures": option.figures(),
+        "why": option.refusal or "",
+    }
+
+
+def _why_behind(entry: Entry[Option], winner: Entry[Option]) -> str:
+    if entry.measured is None:
+        return why_slower(entry.option, winner.option)
+    if entry.option.value < winner.option.value:
+        return f"it measured slower; by the model, {why_slower(entry.option, winner.option)}"
+    return "it measured slower, against the prediction"
+
+
+def _launch(config: Config) -> tuple[list[str], list[str]]:
+    if config["engine"] not in targets():
+        return [], []
+    if refusal := refusal_of(config, config["engine"]):
+        return [], [f"There is no launch line: {refusal}."]
+    export = export_for(config)
+    notes = [note for note in export.notes if "CUDA_VISIBLE_DEVICES" not in note]
+    notes += [f"`autotune export` writes {name}." for name in export.files if name in export.argv]
+    return [launch_line(server) for server in each_server(export, config)], notes
+
+
+def _warnings(plan: Plan, winner: Entry[Option]) -> list[str]:
+    option, job = winner.option, plan.job
+    idle = job.cluster.gpus - option.layout.gpus
+    unlimited = not (job.max_tpot_ms or job.max_ttft_ms or plan.request.listed)
+    free_batch = not plan.request.space.keys() & {"concurrency", "max_batch"}
+    warnings = [
+        length_warning(job),
+        *winner.figures.get("unvalidated", ()),
+        queueing(option),
+        idle and f"This leaves {idle} of the {job.cluster.gpus} GPUs idle.",
+        unlimited
+        and free_batch
+        and "Nothing limits the latency, so the batch is as large as will pay. Set --max-tpot-ms "
+        "or --concurrency for another point of the frontier.",
+    ]
+    return [warning for warning in warnings if isinstance(warning, str)]
+
+
+def _load(plan: Plan, winner: Entry[Option], rate: float) -> dict[str, Any]:
+    """The capacity is the winner's, measured if it was. The rest is predicted."""
+    planner, option = plan.planner, winner.option
+    capacity = winner.figures["requests_per_second"]
+    # What trials showed of the model's error is taken to hold for the other layouts too.
+    as_predicted = rate * option.prediction.requests_per_second / capacity
+    fewest = fewest_gpus(planner, plan.request.space, plan.group(option), as_predicted)
+    held = capacity >= rate
+    return {
+        "request_rate": rate,
+        "held": held,
+        "capacity_requests_per_second": capacity,
+        "utilisation": rate / capacity,
+        "near_capacity": held and rate / capacity > _BUSY,
+        "at_this_rate": _row(at_load(planner, option, as_predicted)) if held else None,
+        "fewest_gpus": fewest and fewest[0],
+        "fewest_gpus_layout": fewest and _row(fewest[1]),
+    }

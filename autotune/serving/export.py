@@ -1,0 +1,106 @@
+"""Exports a serving config to an engine, or as a Slurm batch script around the engine's line."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.engines.deployment import Deployment
+from autotune.engines.profile import engine, engines
+from autotune.engines.registry import MODULES
+from autotune.errors import InvalidInput
+from autotune.inputs.values import choice
+from autotune.launch import slurm
+from autotune.launch.export import Export, Refusal
+from autotune.serving.config import read_config
+from autotune.serving.constants import CONSTANTS
+from autotune.serving.predict import predict
+from autotune.serving.rules import refusal
+
+
+def targets() -> list[str]:
+    return [*MODULES, "slurm"]
+
+
+def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
+    """Raises InvalidInput, with the reason, where the target cannot express the config."""
+    own = choice("engine", config["engine"], MODULES)
+    target = own if target is None else choice("target", target, targets())
+    if target == "slurm":
+        return _batch_script(config)
+    try:
+        return MODULES[target].export(deployment_of(config, target))
+    except Refusal as refused:
+        again = refused.remedy or "search again without it"
+        own_is_able = own != target and not refusal_of(config, own)
+        advice = f"Export it to {own}, or {again}" if own_is_able else again[0].upper() + again[1:]
+        raise InvalidInput(
+            f"Cannot export this layout to {target}: {refused.reason}. {advice}."
+        ) from None
+
+
+def refusal_of(config: Mapping[str, Any], target: str) -> str | None:
+    """Returns why an engine cannot run the config, or None where it can."""
+    try:
+        MODULES[target].export(deployment_of(config, target))
+    except Refusal as refused:
+        return refused.reason
+    return None
+
+
+def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deployment:
+    """Returns the config as an engine would run it. By default, that is the config's own."""
+    job, layout = read_config({**config, "engine": target or config["engine"]})
+    if reason := refusal(job, layout.tp, layout.pp):
+        raise Refusal(reason)
+    # A study can still be exported once the profile that it was searched with is gone.
+    profile = config.get("profile")
+    constants = CONSTANTS.load(profile if profile and os.path.isfile(profile) else None)
+    return Deployment(
+        job=job,
+        layout=layout,
+        memory=predict(job, layout, constants).memory,
+        planned_for=engine(choice("engine", config["engine"], engines())),
+    )
+
+
+def each_server(export: Export, config: Mapping[str, Any]) -> list[Export]:
+    """Returns the config's export once for each server that has to be started on a node."""
+    return deployment_of(config).each_server(export)
+
+
+def _batch_script(config: Mapping[str, Any]) -> Export:
+    inner, deployment = export_for(config), deployment_of(config)
+    job, layout, memory = deployment.job, deployment.layout, deployment.memory
+    nodes = deployment.replica_nodes
+    per_node = -(-layout.replica_gpus // nodes) * deployment.replicas_on_a_node
+    # Weights on their way to a GPU pass through RAM. CPU ranks also keep their KV cache there.
+    cached = layout.max_batch * memory.sequence_gib
+    rank_gib = memory.fixed_gib + cached if job.on_cpu else memory.weights_gib
+    allocation = slurm.Allocation(
+        nodes=nodes,
+        ranks_per_node=per_node,
+        model_gib=per_node * rank_gib,
+        lines=_script_lines(deployment, inner),
+        tasks_per_node=per_node if nodes > 1 and deployment.engine.mpi else 1,
+        copies=-(-layout.replicas // deployment.replicas_on_a_node),
+    )
+    options = config.get("evidence", {}).get("slurm_options", ())
+    return slurm.batch_script(inner, job, allocation, options)
+
+
+def _script_lines(deployment: Deployment, export: Export) -> list[str]:
+    servers = [
+        " ".join([*slurm.assignments(server), slurm.command_words(server)])
+        for server in deployment.each_server(export)
+    ]
+    if len(servers) > 1:
+        return [*(f"{server} &" for server in servers), "wait -n"]
+    if deployment.replica_nodes == 1:
+        return servers
+    (line,) = servers
+    if deployment.engine.mpi:
+        return [f"{slurm.SRUN} --ntasks={deployment.layout.replica_gpus} --mpi=pmix env {line}"]
+    if flag := deployment.engine.worker_flag:
+        line += f' $([ "$NODE_RANK" = 0 ] || echo {flag})'
+    function = ["serve() {", "    NODE_RANK=$SLURM_NODEID", f"    {line}", "}"]
+    return [*function, f'{slurm.SRUN} bash -c "$(declare -f serve); serve"']

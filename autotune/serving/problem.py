@@ -1,0 +1,64 @@
+"""Serving as a problem for the search loop: its candidates, and its metric of tokens a second."""
+
+from collections.abc import Callable
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.planning.identity import job_identity
+from autotune.serving.constants import CONSTANTS
+from autotune.serving.plan import METRIC, Option, Plan
+from autotune.tuning.problem import Candidate, Problem
+
+_MOST_MEASURABLE = 1000
+_NEAR_MISSES = 6
+_NEARLY_FITS = 1.3
+
+
+def problem_for(plan: Plan, **how_measured: Any) -> Problem:
+    request, stored = plan.request, [plan.trial_settings(option) for option in plan.options]
+    whole = [plan.settings(option) for option in plan.options]
+    asked = {
+        "space": request.space,
+        "layouts": sorted(list(each.values()) for each in stored) if request.listed else None,
+    }
+    return Problem(
+        kind="inference",
+        name=plan.job.model.short_name,
+        job=job_identity(request, CONSTANTS.section) | asked | how_measured,
+        metric=METRIC,
+        direction="maximize",
+        dimensions={
+            key: sorted({each[key] for each in whole})
+            for key in whole[0]
+            if any(key in each for each in stored)
+        },
+    )
+
+
+def candidate(plan: Plan, option: Option, *, eligible: bool = True) -> Candidate:
+    figures = option.figures()
+    return Candidate(
+        settings=plan.trial_settings(option),
+        value=option.value,
+        memory_share=option.prediction.memory_share,
+        time_shares={name: s / figures["request_seconds"] for name, s in figures["time"].items()},
+        figures=figures,
+        reason=option.refusal or "",
+        eligible=eligible,
+    )
+
+
+def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Option]:
+    """A near miss of memory or of a limit gets its chance too."""
+    able = [option for option in plan.options if can_run(option)]
+    if not able:
+        raise InvalidInput(
+            "No layout can be measured in this way. A command needs {tp} and {pp}, or those "
+            "pinned, and an engine's benchmark needs a replica that fits in one node."
+        )
+    if plan.request.listed and min(o.prediction.memory_share for o in able) < _NEARLY_FITS:
+        return able
+    within = [option for option in able if option.can_win][:_MOST_MEASURABLE]
+    too_slow = [option for option in able if option.refusal and option.prediction.fits]
+    too_big = [o for o in able if 1 < o.prediction.memory_share < _NEARLY_FITS]
+    return (within or too_slow[:_NEAR_MISSES]) + too_big[:_NEAR_MISSES]

@@ -1,0 +1,139 @@
+"""The settings of a training job and of its layout."""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import Any, Literal
+
+from autotune.inputs.files import package_names
+from autotune.inputs.settings import setting
+from autotune.inputs.values import choice, several
+from autotune.models.architecture import spread
+from autotune.models.execution import Split
+from autotune.settings.job import BaseJob, BaseLayout
+
+LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+def _lora_targets(value: Any) -> tuple[str, ...]:
+    """Takes peft's spellings too. `all` leaves the choice to the model."""
+    named = [str(name).lower().removesuffix("_proj") for name in several(value)]
+    if named in (["all"], ["all-linear"]):
+        return ("all",)
+    return tuple(choice("lora_targets", name, LORA_TARGETS) for name in named)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job(BaseJob):
+    seq_len: int = setting(help="Tokens a sequence. Default: the model's limit, at most 4096.")
+    global_batch: int = setting(help="Sequences a step. A search compares a list, as in 8,16,128.")
+    attention: Literal["flash", "eager"] = setting("flash", help="How attention is computed.")
+    precision: Literal["bf16", "fp16", "fp8", "fp32"] = setting("bf16", help="Of the arithmetic.")
+    optimizer: Literal["adamw", "adamw-8bit", "adafactor"] = setting("adamw", help="The optimizer.")
+    lora_rank: int = setting(0, help="Trains LoRA adapters of this rank.", low=0)
+    lora_targets: tuple[str, ...] = setting(
+        (),
+        help="The layers that get adapters. Default: all.",
+        names=lambda: LORA_TARGETS,
+        read=_lora_targets,
+    )
+    weight_bits: Literal[16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
+
+    @property
+    def runs_transformers(self) -> bool:
+        """LoRA means peft, whatever named the model."""
+        return self.model.model_type is not None or self.lora_rank > 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layout(BaseLayout):
+    framework: str = setting(
+        help="What trains the model.", names=lambda: package_names("frameworks/profiles")
+    )
+    dp: int = setting(1, help="Data-parallel replicas.")
+    tp: int = setting(1, help="Tensor-parallel ranks.")
+    tp_mode: Literal["1d", "2d", "2.5d", "3d"] = setting("1d", help="The tensor ranks' grid.")
+    tp_depth: int = setting(1, help="Depth of a 2.5d grid.")
+    pp: int = setting(1, help="Pipeline stages.")
+    virtual_stages: int = setting(1, help="Model chunks on each pipeline rank.")
+    stage_layers: tuple[int, ...] | None = setting(
+        None, help="Layers on each stage where they are uneven, as in 7,9,9,7.", low=0
+    )
+    cp: int = setting(1, help="Context-parallel ranks.")
+    ep: int = setting(1, help="Expert-parallel ranks, which are among the data-parallel ones.")
+    micro_batch: int = setting(1, help="Sequences in one forward pass of a replica.")
+    accumulation: int = setting(1, help="Micro-batches a step.")
+    zero: int = setting(0, help="ZeRO stage, 0 to 3.", low=0, high=3)
+    offload: Literal["none", "optimizer", "full"] = setting("none", help="What moves to the host.")
+    recompute: Literal["none", "selective", "full"] = setting(
+        "none", help="What the backward pass computes again."
+    )
+    sequence_parallel: bool = setting(False, help="Splits norms and residuals over tensor ranks.")
+    threads: int = setting(1, help="CPU threads for each rank.")
+
+    @property
+    def shards(self) -> int:
+        """The ranks that hold the same weights, over which ZeRO shards them."""
+        return self.dp * self.cp
+
+    @property
+    def unsharded(self) -> bool:
+        return self.zero == 0
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accumulation > 1
+
+    @property
+    def split(self) -> Split:
+        return Split(
+            tp=self.tp,
+            tp_mode=self.tp_mode,
+            tp_depth=self.tp_depth,
+            sequence_parallel=self.sequence_parallel,
+            cp=self.cp,
+            ep=self.ep,
+        )
+
+    @property
+    def grid_side(self) -> int:
+        return self.split.grid_side
+
+    @property
+    def tensor_grid(self) -> bool:
+        """Whether tensor parallelism is 2d, 2.5d or 3d."""
+        return self.tp > 1 and self.tp_mode != "1d"
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tp > 1 and not self.tensor_grid
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_stages if self.pp > 1 else 1
+
+    def is_even(self, layers: int) -> bool:
+        """Whether every virtual stage has as many of a model's layers as the others."""
+        return len({len(chunk) for chunk in self.chunk_layers(layers)}) == 1
+
+    def rank_layers(self, layers: int) -> list[int]:
+        """Returns how many of a model's layers each pipeline rank has."""
+        return list(self.stage_layers or spread(layers, self.pp))
+
+    def chunk_layers(self, layers: int) -> list[range]:
+        """Returns the layers of each virtual stage, in order. Chunk i runs on rank i % pp."""
+        by_rank = [spread(count, self.chunks_per_rank) for count in self.rank_layers(layers)]
+        counts = chain.from_iterable(zip(*by_rank, strict=True))
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trials:
+    steps: int | None = setting(None, help="Steps timed in each trial.", high=10_000)
+    warmup: int | None = setting(None, help="Steps before the timing.", high=10_000)
+    timed_micro_batches: int | None = setting(
+        None, help="Micro-batches timed; the step is scaled from them."
+    )
+    log_format: str | None = setting(None, help="megatron, deepspeed, torchtitan or transformers.")
+    metric_regex: str | None = setting(
+        None, help="Finds a step's seconds in your command's output.", metavar="REGEX"
+    )

@@ -1,0 +1,92 @@
+"""Read what a training search was asked."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.inputs.settings import declared, stated
+from autotune.inputs.values import several
+from autotune.planning import request as any_job
+from autotune.planning.identity import digest, job_identity, without_later_defaults
+from autotune.settings.job import Profile, Scope
+from autotune.settings.training import Job, Layout
+from autotune.training.constants import CONSTANTS
+from autotune.training.job import JOB_KEYS, resolve_job
+from autotune.training.layout import layout_from
+from autotune.training.rules import refusal
+from autotune.training.space import load_space, space_digest
+
+Request = any_job.Request[Job, Layout]
+
+MAX_BATCHES = 8
+_READER = any_job.Reader(job_keys=JOB_KEYS, layout=Layout, layout_from=layout_from)
+_FOLLOW_FROM_GPUS = ("dp", "accumulation", "threads")
+
+
+def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
+    job_values = {key: values[key] for key in JOB_KEYS if key in values}
+    pins = {
+        k: any_job.pinned(each, values[k]) for k, each in declared(Layout).items() if k in values
+    }
+    jobs = tuple(resolve_job(job_values | {"global_batch": b}, detect) for b in _batches(values))
+    variants = {"{}": jobs}
+
+    def jobs_for(changes: Mapping[str, Any]) -> tuple[Job, ...]:
+        """A listed layout may also change the job: its attention, say."""
+        if repr(changes) not in variants:
+            each = (job_values | {"global_batch": job.global_batch} | dict(changes) for job in jobs)
+            variants[repr(changes)] = tuple(resolve_job(v, jobs[0].cluster.detected) for v in each)
+        return variants[repr(changes)]
+
+    listed, notes = (
+        _READER.listed(values["layouts"], jobs_for, pins) if "layouts" in values else (None, ())
+    )
+    profile, baseline = stated(Profile, values).get("profile"), values.get("baseline")
+    return Request(
+        values=job_values,
+        jobs=jobs,
+        pins=pins,
+        space=load_space(stated(Scope, values).get("space")),
+        listed=listed,
+        notes=notes,
+        baseline=None if baseline is None else _READER.baseline(baseline, _FOLLOW_FROM_GPUS),
+        constants=CONSTANTS.load(profile),
+        profile=profile,
+    )
+
+
+def baseline_layout(request: Request) -> Layout | None:
+    """Without a framework it takes the first that runs it: a pinned one, or native torch."""
+    if request.baseline is None:
+        return None
+    job, names = request.job, request.pins.get("framework") or ["torch", None]
+    try:
+        choices = [layout_from({"framework": name, **request.baseline}, job) for name in names]
+    except InvalidInput as error:
+        raise InvalidInput(f"baseline: {error}") from None
+    return next((each for each in choices if not refusal(job, each)), choices[-1])
+
+
+def identity(request: Request) -> dict[str, Any]:
+    """Returns what must be the same for a study to resume."""
+    listed = [
+        json.dumps(without_later_defaults(job.config | layout.settings(), Job, Layout))
+        for job, layout in request.listed or ()
+    ]
+    return job_identity(request, CONSTANTS.section) | {
+        "global_batch": [job.global_batch for job in request.jobs],
+        "pins": {key: request.pins[key] for key in sorted(request.pins)},
+        "space": space_digest(request.space),
+        "layouts": digest(sorted(listed)) if listed else None,
+        "baseline": request.baseline,
+    }
+
+
+def _batches(values: Mapping[str, Any]) -> list[int | None]:
+    if "global_batch" not in values:
+        return [None]
+    batches = set(map(declared(Job)["global_batch"].parse, several(values["global_batch"])))
+    if not 1 <= len(batches) <= MAX_BATCHES:
+        raise InvalidInput(f"global_batch takes 1 to {MAX_BATCHES} values, not {len(batches)}.")
+    return [*sorted(batches)]

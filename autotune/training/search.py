@@ -1,0 +1,126 @@
+"""A training search, from what was asked to its stored answer."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.frameworks.profile import framework
+from autotune.inputs.columns import IGNORED_KEYS
+from autotune.inputs.settings import declared
+from autotune.inputs.values import given, reject_unknown
+from autotune.planning.plan import best_of_each
+from autotune.planning.search import Search, why_no_gpus
+from autotune.settings.job import Comparison, Profile, Scope
+from autotune.settings.training import Layout, Trials
+from autotune.training import problem
+from autotune.training.advice import nothing_fits
+from autotune.training.answer import measured_answer, predicted_answer
+from autotune.training.job import JOB_KEYS
+from autotune.training.layout import needs_more_memory
+from autotune.training.method import Method, read_method
+from autotune.training.narrowing import narrowed
+from autotune.training.plan import Option, Plan, make_plan
+from autotune.training.request import read_request
+from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
+from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
+from autotune.tuning.studies import Record
+
+KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile, Comparison, Trials), *RUN_KEYS)
+
+
+def run(
+    values: Mapping[str, Any],
+    *,
+    measure: Callable[[Any], float] | None = None,
+    command: str | Sequence[str] | None = None,
+    measure_if_able: bool = False,
+) -> Config:
+    reject_unknown(values, (*KEYS, *IGNORED_KEYS))
+    values = given(values)
+    options, method = run_options(values), read_method(values, measure, command)
+    request = read_request(values, detect=options.launcher == "local")
+    if method.command:
+        request = narrowed(request, method.placeholders)
+    return _Search(make_plan(request), options, method).run(
+        asked=not method.is_built_in, own_trials=method.is_built_in, measure_if_able=measure_if_able
+    )
+
+
+def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
+    """Returns the way to measure a stored study's winner again, and its settings."""
+    if record.job["measured_by"] == "function":
+        raise InvalidInput(
+            f"The study {record.name} measured a Python function, which it cannot hold."
+        )
+    config = given(record.config or {})
+    values = {key: config[key] for key in JOB_KEYS if key in config}
+    layouts = [{key: config[key] for key in declared(Layout) if key in config}]
+    plan = make_plan(read_request(values | {"layouts": layouts}, options.launcher == "local"))
+    method = read_method(record.job["trial"], None, record.job["command"])
+    if method.is_built_in and (refusal := why_no_gpus(plan.job, options)):
+        raise InvalidInput(f"Cannot run trials: {refusal}.")
+    settings = next(r.settings for r in record.runs if given(r.settings).items() <= config.items())
+    return _Search(plan, options, method).runner(), settings
+
+
+@dataclass(frozen=True)
+class _Search(Search[Option]):
+    default_trials = 8
+    plan: Plan
+    method: Method
+
+    def predictions(self, also: Sequence[Option] = ()) -> Predictions:
+        stored = problem.worth_storing(self.plan, also)
+        return Predictions(
+            problem.problem_for(self.plan, stored),
+            problem.stored_candidates(self.plan, stored),
+            predicted_answer(self.plan),
+        )
+
+    def why_no_answer(self) -> str:
+        return nothing_fits(self.plan)
+
+    def measurable(self, asked: bool) -> tuple[list[Option], str | None]:
+        plan = self.plan
+
+        def refusal(option: Option) -> str | None:
+            return self.method.refusal(option.job, option.layout)
+
+        if plan.baseline and (reason := refusal(plan.baseline)):
+            raise InvalidInput(f"Cannot measure the baseline: {reason}.")
+        if self.method.is_built_in and not plan.request.listed:
+            # A stand-in for another framework runs only where the pins leave nothing else.
+            real = [o for o in plan.options if framework(o.layout.framework).runs_unported]
+            plan = replace(plan, options=real or plan.options)
+        found = problem.worth_measuring(plan, lambda option: not refusal(option))
+        if found or not self.plan.winner():
+            return found, None
+        able = (option for option in self.plan.options if option.can_win)
+        reasons = map(refusal, best_of_each(able, lambda option: option.layout.framework))
+        return [], "; ".join(dict.fromkeys(filter(None, reasons))) or "no trial can run its layouts"
+
+    def candidates(self, options: Sequence[Option]) -> list[Candidate]:
+        return problem.guiding_candidates(self.plan, options)
+
+    def needs_more_memory(self, a: Settings, b: Settings) -> bool:
+        return all(a[key] == b[key] for key in self.plan.varied_job_keys) and needs_more_memory(
+            a, b
+        )
+
+    def group(self, settings: Settings) -> Hashable:
+        return settings.get("global_batch")
+
+    def measured_problem(self, options: Sequence[Option]) -> Problem:
+        how = self.method.identity() | {"launcher": self.options.launcher}
+        return problem.problem_for(self.plan, options, **how)
+
+    def runner(self) -> Runner:
+        plan, options = self.plan, self.options
+        runner = self.method.runner(
+            plan.option, plan.job, options.open_launcher(), options.trial_timeout
+        )
+        return problem.in_samples_per_second(runner, plan)
+
+    def measured_answer(self, runs: Sequence[Run]) -> Config:
+        return measured_answer(self.plan, runs, self.method)

@@ -1,0 +1,58 @@
+"""Say why one layout beats another. Every sentence comes from the computation."""
+
+from autotune.answers.words import part_name
+from autotune.training.plan import Option, Plan
+from autotune.training.strategies import strategy_of
+from autotune.training.words import describe_layout
+from autotune.tuning.standings import TIE_TOLERANCE
+
+_PARTS_NAMED = 3
+_SMALLEST_SHARE_NAMED = 0.02
+
+
+def why_slower(option: Option, winner: Option) -> str:
+    if not option.prediction.fits:
+        return f"it {option.prediction.reason}"
+    loss = 1 - option.value / winner.value
+    if option.refusal and loss < TIE_TOLERANCE:
+        return option.refusal
+    if loss < 0 and option.prediction.tight:
+        return f"{-loss:.1%} faster, but tight: too near the memory limit"
+    if loss < -TIE_TOLERANCE:
+        return f"{-loss:.1%} faster, which is too little to be worth the doubts about offload"
+    if loss < TIE_TOLERANCE:
+        return "as fast, within what a prediction can tell"
+    ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)
+    cause = max(theirs, key=lambda part: theirs[part] - ours.get(part, 0))
+    extra = (theirs[cause] - ours.get(cause, 0)) * option.job.global_batch
+    return f"{loss:.0%} slower, with {extra:.2g} s more a step in {part_name(cause)}"
+
+
+def why_it_wins(plan: Plan, winner: Option) -> list[str]:
+    time = winner.prediction.time
+    shares = {part: seconds / winner.prediction.step_seconds for part, seconds in time.items()}
+    largest = sorted(shares, key=shares.__getitem__, reverse=True)[:_PARTS_NAMED]
+    named = [
+        f"{shares[p]:.0%} {part_name(p)}" for p in largest if shares[p] > _SMALLEST_SHARE_NAMED
+    ]
+    sentences = [f"Its step is {', '.join(named)}."]
+    own = strategy_of(winner.layout).family
+    rivals = [o for o in plan.options if o.job.global_batch == winner.job.global_batch]
+    behind = (o for o in rivals if o.can_win and strategy_of(o.layout).family != own)
+    if rival := next(behind, None):
+        name = strategy_of(rival.layout).name
+        sentences.append(f"The best different split ({name}) is {why_slower(rival, winner)}.")
+    ahead = (o for o in rivals if not o.refusal and o.value > winner.value)
+    faster = next(ahead, None)
+    if faster is None or faster is rival:
+        return sentences
+    if faster.prediction.fits:
+        name = describe_layout(plan.settings(faster))
+        sentences.append(f"{name} is {why_slower(faster, winner)}.")
+    else:
+        sentences.append(f"The smallest faster layout {faster.prediction.reason}.")
+    return sentences
+
+
+def _seconds_per_sample(option: Option) -> dict[str, float]:
+    return {part: s / option.job.global_batch for part, s in option.prediction.time.items()}

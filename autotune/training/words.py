@@ -1,0 +1,68 @@
+"""Name a training job and its layouts, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.answers.words import model_and_hardware
+
+ABBREVIATIONS = {
+    "mb": "micro-batch",
+    "sp": "seq. parallel",
+    "v": "virtual stages",
+    "rc": "recompute",
+    "off": "offload",
+}
+
+
+def job_in_words(config: Mapping[str, Any]) -> str:
+    return (
+        f"{model_and_hardware(config)}, "
+        f"batch {config['global_batch']:,} x {config['seq_len']:,} tokens, {config['precision']}"
+        + (f", LoRA rank {config['lora_rank']}" if config["lora_rank"] else "")
+        + (f" on {config['weight_bits']}-bit weights" if config["weight_bits"] < 16 else "")
+        + (f", {config['optimizer']}" if config["optimizer"] != "adamw" else "")
+    )
+
+
+def layout_in_words(config: Mapping[str, Any]) -> str:
+    words = [f"{key} {config[key]}" for key in ("dp", "tp", "pp")]
+    words[1] += f" {config['tp_mode']}" if config["tp_mode"] != "1d" else ""
+    if config["stage_layers"]:
+        words[2] += (
+            f" ({config['stage_layers'][0]} layers first, {config['stage_layers'][-1]} last)"
+        )
+    words += [f"{key} {config[key]}" for key in ("cp", "ep") if config[key] > 1]
+    optional = {
+        f"{config['virtual_stages']} virtual stages": config["virtual_stages"] > 1,
+        "sequence parallel": config["sequence_parallel"],
+        f"ZeRO-{config['zero']}": config["zero"],
+        f"{config['offload']} offload on {config['threads']} threads": config["offload"] != "none",
+        f"{config['recompute']} recompute": config["recompute"] != "none",
+    }
+    words += [phrase for phrase, applies in optional.items() if applies]
+    words.append(f"micro-batch {config['micro_batch']} x {config['accumulation']}")
+    return f"{config['framework']}: {', '.join(words)}"
+
+
+def describe_split(settings: Mapping[str, Any]) -> str:
+    """As in "dp2 tp4 sp zero1 mb8". What is off or at 1 is left out."""
+    words = [f"{key}{settings[key]}" for key in ("dp", "tp") if settings[key] > 1]
+    if settings["tp_mode"] != "1d":
+        words.append(settings["tp_mode"])
+    if settings["sequence_parallel"]:
+        words.append("sp")
+    counts = {"pp": "pp", "v": "virtual_stages", "cp": "cp", "ep": "ep"}
+    words += [f"{word}{settings[key]}" for word, key in counts.items() if settings[key] > 1]
+    if settings["zero"]:
+        words.append(f"zero{settings['zero']}")
+    words.append(f"mb{settings['micro_batch']}")
+    words += {"none": [], "optimizer": ["off-opt"], "full": ["off"]}[settings["offload"]]
+    words += {"none": [], "selective": ["rc-sel"], "full": ["rc"]}[settings["recompute"]]
+    return " ".join(words)
+
+
+def describe_layout(settings: Mapping[str, Any]) -> str:
+    """Settings name their batch only where batches compete. A whole config always does."""
+    compared = "global_batch" in settings and "gpus" not in settings
+    batch = f" at batch {settings['global_batch']}" if compared else ""
+    return f"{settings['framework']} {describe_split(settings)}{batch}"
