@@ -93,15 +93,33 @@ class SearchSettings(
     IgnoredKeys,
     total=False,
 ):
-    precision: One[Literal["bf16", "fp16", "fp8", "fp32"]]
+    precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
     seq_len: One[int]
     global_batch: Several[int]
     attention: One[Literal["flash", "eager"]]
-    optimizer: One[Literal["adamw", "adamw-8bit", "adafactor"]]
+    optimizer: One[
+        Literal["adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"]
+    ]
     lora_rank: One[int]
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
+    mtp_layers: One[int]
     profile: AnyPath | None
+    implementation: Several[Literal["transformers", "native"]]
+    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    attention_kernel: Several[Literal["sdpa", "fa2", "fa3", "fa4"]]
+    compile: Several[bool]
+    grad_precision: Several[Literal["fp32", "bf16"]]
+    cp_mode: Several[Literal["ring", "ulysses"]]
+    fp8_recipe: Several[Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]]
+    cuda_graphs: Several[Literal["none", "partial", "full"]]
+    recompute_modules: Several[str]
+    activation_offload: Several[bool]
+    dispatcher: Several[Literal["alltoall", "deepep", "hybridep"]]
+    routing: Several[Literal["learned", "balanced"]]
+    tp_overlap: Several[bool]
+    dp_overlap: Several[bool]
+    ep_overlap: Several[bool]
     framework: Several[
         Literal[
             "colossalai",
@@ -123,11 +141,14 @@ class SearchSettings(
     stage_layers: Several[int]
     cp: Several[int]
     ep: Several[int]
+    expert_tp: Several[int]
     micro_batch: Several[int]
     accumulation: Several[int]
     zero: Several[int]
+    dp_shard: Several[int]
     offload: Several[Literal["none", "optimizer", "full"]]
     recompute: Several[Literal["none", "selective", "full"]]
+    recompute_layers: Several[int]
     sequence_parallel: Several[bool]
     threads: Several[int]
     baseline: AnyPath | Mapping[str, Any] | None
@@ -203,14 +224,32 @@ class TuneSettings(OptionsSettings, StudySettings, ClusterSettings, total=False)
 
 
 class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False):
-    precision: One[Literal["bf16", "fp16", "fp8", "fp32"]]
+    precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
     seq_len: One[int]
     global_batch: One[int]
     attention: One[Literal["flash", "eager"]]
-    optimizer: One[Literal["adamw", "adamw-8bit", "adafactor"]]
+    optimizer: One[
+        Literal["adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"]
+    ]
     lora_rank: One[int]
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
+    mtp_layers: One[int]
+    implementation: One[Literal["transformers", "native"]]
+    fused_loss: One[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    attention_kernel: One[Literal["sdpa", "fa2", "fa3", "fa4"]]
+    compile: One[bool]
+    grad_precision: One[Literal["fp32", "bf16"]]
+    cp_mode: One[Literal["ring", "ulysses"]]
+    fp8_recipe: One[Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]]
+    cuda_graphs: One[Literal["none", "partial", "full"]]
+    recompute_modules: Several[str]
+    activation_offload: One[bool]
+    dispatcher: One[Literal["alltoall", "deepep", "hybridep"]]
+    routing: One[Literal["learned", "balanced"]]
+    tp_overlap: One[bool]
+    dp_overlap: One[bool]
+    ep_overlap: One[bool]
     framework: One[
         Literal[
             "colossalai",
@@ -232,11 +271,14 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     stage_layers: Several[int]
     cp: One[int]
     ep: One[int]
+    expert_tp: One[int]
     micro_batch: One[int]
     accumulation: One[int]
     zero: One[int]
+    dp_shard: One[int]
     offload: One[Literal["none", "optimizer", "full"]]
     recompute: One[Literal["none", "selective", "full"]]
+    recompute_layers: One[int]
     sequence_parallel: One[bool]
     threads: One[int]
     engine: One[
@@ -289,14 +331,32 @@ class ClusterKeys(TypedDict):
 
 
 class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
-    precision: Literal["bf16", "fp16", "fp8", "fp32"]
+    precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
     seq_len: int
     global_batch: int
     attention: Literal["flash", "eager"]
-    optimizer: Literal["adamw", "adamw-8bit", "adafactor"]
+    optimizer: Literal[
+        "adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"
+    ]
     lora_rank: int
     lora_targets: list[str]
-    weight_bits: Literal[16, 8, 4]
+    weight_bits: Literal[32, 16, 8, 4]
+    mtp_layers: int
+    implementation: Literal["transformers", "native"] | None
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None
+    attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None
+    compile: bool | None
+    grad_precision: Literal["fp32", "bf16"] | None
+    cp_mode: Literal["ring", "ulysses"] | None
+    fp8_recipe: Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"] | None
+    cuda_graphs: Literal["none", "partial", "full"] | None
+    recompute_modules: list[str] | None
+    activation_offload: bool | None
+    dispatcher: Literal["alltoall", "deepep", "hybridep"] | None
+    routing: Literal["learned", "balanced"] | None
+    tp_overlap: bool | None
+    dp_overlap: bool | None
+    ep_overlap: bool | None
     framework: str
     dp: int
     tp: int
@@ -307,11 +367,14 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     stage_layers: list[int] | None
     cp: int
     ep: int
+    expert_tp: int | None
     micro_batch: int
     accumulation: int
     zero: int
+    dp_shard: int | None
     offload: Literal["none", "optimizer", "full"]
     recompute: Literal["none", "selective", "full"]
+    recompute_layers: int | None
     sequence_parallel: bool
     threads: int
     profile: NotRequired[str]
@@ -339,16 +402,34 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
 
 class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     precision: (
-        Literal["bf16", "fp16", "fp8", "fp32"]
+        Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
         | Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"]
     )
     seq_len: int
     global_batch: int
     attention: Literal["flash", "eager"]
-    optimizer: Literal["adamw", "adamw-8bit", "adafactor"]
+    optimizer: Literal[
+        "adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"
+    ]
     lora_rank: int
     lora_targets: list[str]
-    weight_bits: Literal[16, 8, 4]
+    weight_bits: Literal[32, 16, 8, 4]
+    mtp_layers: int
+    implementation: Literal["transformers", "native"] | None
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None
+    attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None
+    compile: bool | None
+    grad_precision: Literal["fp32", "bf16"] | None
+    cp_mode: Literal["ring", "ulysses"] | None
+    fp8_recipe: Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"] | None
+    cuda_graphs: Literal["none", "partial", "full"] | None
+    recompute_modules: list[str] | None
+    activation_offload: bool | None
+    dispatcher: Literal["alltoall", "deepep", "hybridep"] | None
+    routing: Literal["learned", "balanced"] | None
+    tp_overlap: bool | None
+    dp_overlap: bool | None
+    ep_overlap: bool | None
     framework: str
     dp: int
     tp: int
@@ -359,11 +440,14 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     stage_layers: list[int] | None
     cp: int
     ep: int
+    expert_tp: int | None
     micro_batch: int
     accumulation: int
     zero: int
+    dp_shard: int | None
     offload: Literal["none", "optimizer", "full"]
     recompute: Literal["none", "selective", "full"]
+    recompute_layers: int | None
     sequence_parallel: bool
     threads: int
     engine: str

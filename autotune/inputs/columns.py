@@ -59,7 +59,6 @@ _OTHER_NAMES = {
     "ttft_ms": "ttft",
     "tpot_ms": "tpot",
 }
-_LOOK_ALIKES = ("cp_mode",)  # a letter away from a column of ours, and another thing
 _TYPO_LIKENESS = 0.85
 
 
@@ -87,8 +86,6 @@ def check_columns(
 
 @cache
 def _meant_by(column: str, read: tuple[str, ...]) -> list[str]:
-    if column in _LOOK_ALIKES:
-        return []
     stem = _stem(column[:100])
     by_stem = {_stem(each): each for each in read}
     named = [each for each in read if stem in map(_stem, _OTHER_NAMES.get(each, "").split())]

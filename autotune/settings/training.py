@@ -27,8 +27,12 @@ class Job(BaseJob):
     seq_len: int = setting(help="Tokens a sequence. Default: the model's limit, at most 4096.")
     global_batch: int = setting(help="Sequences a step. A search compares a list, as in 8,16,128.")
     attention: Literal["flash", "eager"] = setting("flash", help="How attention is computed.")
-    precision: Literal["bf16", "fp16", "fp8", "fp32"] = setting("bf16", help="Of the arithmetic.")
-    optimizer: Literal["adamw", "adamw-8bit", "adafactor"] = setting("adamw", help="The optimizer.")
+    precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"] = setting(
+        "bf16", help="Of the arithmetic."
+    )
+    optimizer: Literal[
+        "adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"
+    ] = setting("adamw", help="The optimizer. Plain adamw keeps weights and moments in fp32.")
     lora_rank: int = setting(0, help="Trains LoRA adapters of this rank.", low=0)
     lora_targets: tuple[str, ...] = setting(
         (),
@@ -36,7 +40,8 @@ class Job(BaseJob):
         names=lambda: LORA_TARGETS,
         read=_lora_targets,
     )
-    weight_bits: Literal[16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
+    weight_bits: Literal[32, 16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
+    mtp_layers: int = setting(0, help="Extra prediction layers that are trained.", low=0, high=16)
 
     @property
     def runs_transformers(self) -> bool:
@@ -45,7 +50,50 @@ class Job(BaseJob):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Layout(BaseLayout):
+class Software(BaseLayout):
+    """How a layout is run. One that is left out is whatever our own export launches."""
+
+    implementation: Literal["transformers", "native"] | None = setting(
+        None, help="Whose model code runs on torch or DeepSpeed."
+    )
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None = setting(
+        None, help="How much of the loss is one kernel. The last never holds the logits whole."
+    )
+    attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None = setting(
+        None, help="PyTorch's attention kernel, or a release of FlashAttention."
+    )
+    compile: bool | None = setting(None, help="Whether torch.compile fuses the blocks.")
+    grad_precision: Literal["fp32", "bf16"] | None = setting(
+        None, help="In which gradients are summed and reduced."
+    )
+    cp_mode: Literal["ring", "ulysses"] | None = setting(
+        None, help="Whether context parallelism passes keys round a ring, or trades heads."
+    )
+    fp8_recipe: Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"] | None = setting(
+        None, help="How fp8 values are scaled."
+    )
+    cuda_graphs: Literal["none", "partial", "full"] | None = setting(
+        None, help="How much of a step is replayed as CUDA graphs."
+    )
+    recompute_modules: tuple[str, ...] | None = setting(
+        None, help="What selective recomputation repeats, by Megatron's names, or per_op."
+    )
+    activation_offload: bool | None = setting(
+        None, help="Whether saved activations move to the host."
+    )
+    dispatcher: Literal["alltoall", "deepep", "hybridep"] | None = setting(
+        None, help="What carries tokens to their experts."
+    )
+    routing: Literal["learned", "balanced"] | None = setting(
+        None, help="Whether the router chooses the experts, or a benchmark spreads tokens evenly."
+    )
+    tp_overlap: bool | None = setting(None, help="Whether tp communication runs beside matmuls.")
+    dp_overlap: bool | None = setting(None, help="Whether dp communication runs beside the passes.")
+    ep_overlap: bool | None = setting(None, help="Whether ep communication runs beside the passes.")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layout(Software):
     framework: str = setting(
         help="What trains the model.", names=lambda: package_names("frameworks/profiles")
     )
@@ -60,12 +108,19 @@ class Layout(BaseLayout):
     )
     cp: int = setting(1, help="Context-parallel ranks.")
     ep: int = setting(1, help="Expert-parallel ranks, which are among the data-parallel ones.")
+    expert_tp: int | None = setting(None, help="Tensor-parallel ranks of an expert. Default: tp.")
     micro_batch: int = setting(1, help="Sequences in one forward pass of a replica.")
     accumulation: int = setting(1, help="Micro-batches a step.")
     zero: int = setting(0, help="ZeRO stage, 0 to 3.", low=0, high=3)
+    dp_shard: int | None = setting(
+        None, help="Ranks that ZeRO or FSDP shards over; the rest replicate. Default: all."
+    )
     offload: Literal["none", "optimizer", "full"] = setting("none", help="What moves to the host.")
     recompute: Literal["none", "selective", "full"] = setting(
         "none", help="What the backward pass computes again."
+    )
+    recompute_layers: int | None = setting(
+        None, help="Layers of each stage that full recomputation covers. Default: all."
     )
     sequence_parallel: bool = setting(False, help="Splits norms and residuals over tensor ranks.")
     threads: int = setting(1, help="CPU threads for each rank.")

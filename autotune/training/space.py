@@ -13,7 +13,7 @@ from autotune.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.inputs.settings import declared
 from autotune.planning.identity import FIRST_SETTINGS, digest
 from autotune.planning.request import Space, pinned
-from autotune.settings.training import Job, Layout
+from autotune.settings.training import Job, Layout, Software
 from autotune.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
 from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_refusal
 
@@ -24,6 +24,7 @@ WORDS = dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "micro_batch", "accumulatio
 WORDS_OF_THREADS = {"all": 1, "half": 2}
 LEAST_TOKENS_PER_CP_RANK = 2048
 MAX_LAYOUTS = 500_000
+_ONLY_WHEN_NAMED = ("expert_tp", "dp_shard", "recompute_layers")
 
 
 def load_space(path: AnyPath | None = None) -> Space:
@@ -87,7 +88,9 @@ class _Walk:
         self.reasons: Counter[str] = Counter()
 
     def layouts(self) -> Iterator[Layout]:
-        for grid in self._grids():
+        named = [key for key in (*declared(Software), *_ONLY_WHEN_NAMED) if key in self.space]
+        for plain, values in product(self._grids(), product(*map(self.space.__getitem__, named))):
+            grid = plain | dict(zip(named, values, strict=True))
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
             batches = self._batches(grid)
