@@ -13,7 +13,20 @@ class Split:
     tp_depth: int = 1
     sequence_parallel: bool = False
     cp: int = 1
+    cp_mode: str = "ring"  # passes keys and values round; `ulysses` trades tokens for heads
     ep: int = 1
+    expert_tp: int | None = None  # ranks that cut one routed expert; None for the same as `tp`
+    attention_dp: int = 1  # in serving, attention runs in this many copies within the tp group
+
+    @property
+    def expert_parts(self) -> int:
+        """Ranks over which one routed expert's weights are cut."""
+        return self.expert_tp or self.weight_parts
+
+    @property
+    def attention_tp(self) -> int:
+        """Ranks among which one copy of attention divides its heads."""
+        return max(1, self.tp // self.attention_dp)
 
     @property
     def weight_parts(self) -> int:
@@ -41,6 +54,9 @@ class ModelCode:
     # `composite`, which is torch's on CPU, keeps both in fp32.
     rms_norm: str = "fused"
     fused_gate: bool = False  # SwiGLU is one kernel; written out, it keeps the SiLU's output too
+    fused_rotary: bool = False  # rotary positions are one kernel
+    fused_qkv: bool = True  # q, k and v are one matmul, and so are gate and up
+    looped_experts: bool = False  # each expert is its own matmul, not one grouped kernel
     fused_softmax: bool = False  # eager attention's softmax keeps no fp32 copy
     keeps_unrotated: bool = False  # the values are a view of one q, k and v tensor, and keep it all
     written_gelu: bool = False  # GELU is several operators, each of which keeps its input
@@ -63,6 +79,9 @@ class Execution:
     cache_value_bytes: float = 2
     trains: bool = True
     flash: bool = True
+    attention_kernel: str | None = None  # sdpa, fa2, fa3 or fa4; None for the GPU's best
+    fp8_recipe: str | None = None
+    recomputed_modules: tuple[str, ...] = ()  # by Megatron's names, under selective recomputation
     on_cpu: bool = False
     autocasts: bool = False
     lora_rank: int = 0  # 0 trains every weight

@@ -146,7 +146,9 @@ class Layout(Software):
             tp_depth=self.tp_depth,
             sequence_parallel=self.sequence_parallel,
             cp=self.cp,
+            cp_mode=self.cp_mode or "ring",
             ep=self.ep,
+            expert_tp=self.expert_tp,
         )
 
     @property
