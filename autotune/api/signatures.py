@@ -70,6 +70,11 @@ class ClusterSettings(TypedDict, total=False):
 class IgnoredKeys(TypedDict, total=False):
     source: object
     sweep: object
+    name: object
+    year: object
+    software: object
+    engine_version: object
+    requests: object
     status: object
     step_seconds: object
     peak_memory_gib: object

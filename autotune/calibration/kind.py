@@ -43,7 +43,7 @@ class Quantity:
 @dataclass(frozen=True, kw_only=True)
 class Kind:
     constants: ConstantSet
-    columns: Collection[str]  # that a table may have, beside source, sweep and status
+    columns: Collection[str]  # that a table may have, beside the labels and status
     quantities: Mapping[str, Quantity]  # the first is the main one, which ranks a sweep
     higher_is_better: bool
     case: Callable[[Mapping[str, str]], Case]  # raises InvalidInput where there is no prediction

@@ -8,13 +8,13 @@ from unicodedata import normalize
 from autotune.calibration import serving, training
 from autotune.calibration.kind import Case, Kind
 from autotune.errors import InvalidInput
-from autotune.inputs.columns import check_columns
+from autotune.inputs.columns import LABELS, check_columns
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import Row, read_table
 from autotune.inputs.values import choice, number
 
 STATUSES = ("ok", "oom", "failed")
-_LABELS = ("source", "sweep", "status")
+_OWN_COLUMNS = ("source", "sweep", "status")
 _SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
 
 
@@ -31,7 +31,7 @@ class Run:
 
 
 def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
-    columns = {*_LABELS, *serving.KIND.columns, *training.KIND.columns}
+    columns = {*_OWN_COLUMNS, *LABELS, *serving.KIND.columns, *training.KIND.columns}
     runs = []
     spellings: dict[str, str] = {}
     for path in dict.fromkeys(paths):
@@ -40,7 +40,7 @@ def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: 
             for key in row.keys() & {"source", "sweep"}:
                 row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
         kind = serving.KIND if any(_SERVING_COLUMN in row for row in rows) else training.KIND
-        check_columns(path, rows, (*_LABELS, *kind.columns, _SERVING_COLUMN), warn)
+        check_columns(path, rows, (*_OWN_COLUMNS, *kind.columns, _SERVING_COLUMN), warn, LABELS)
         table = [_run(kind, row, Path(path).stem) for row in rows]
         if not any(run.case for run in table):
             raise InvalidInput(f"{table[0].where}: {table[0].refusal}")
@@ -85,7 +85,9 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
             )
     case, refusal = None, None
     try:
-        case = kind.case({key: value for key, value in row.items() if key not in _LABELS})
+        case = kind.case(
+            {key: value for key, value in row.items() if key not in (*LABELS, "status")}
+        )
     except InvalidInput as error:
         refusal = str(error)
     return Run(

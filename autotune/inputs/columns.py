@@ -9,7 +9,7 @@ from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import Row
 
-LABELS = ("source", "sweep")
+LABELS = ("source", "sweep", "name", "year", "software", "engine_version", "requests")
 _OUTCOMES = (
     "status",
     "step_seconds",
@@ -47,6 +47,9 @@ _OTHER_NAMES = {
     "precision": "dtype torch_dtype mixed_precision",
     "kv_precision": "kv_dtype kv_cache_dtype",
     "lora_rank": "lora_r",
+    "weight_bits": "quantization_bit quantization_bits",
+    "compile": "torch_compile",
+    "expert_tp": "etp expert_tensor",
     "gpus": "world",
     "layers": "hidden_layers",
     "heads": "attention_heads",
