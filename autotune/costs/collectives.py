@@ -29,9 +29,10 @@ class Group:
 
 def group_of(cluster: Cluster, ranks: int, stride: int, rates: LinkRates) -> Group:
     """`ranks` GPUs that lie `stride` apart, while all the groups like it are busy too."""
-    per_node = cluster.ranks_per_node
+    per_node = min(cluster.gpus, cluster.gpus_per_domain)
     span = ranks * stride
-    aligned = cluster.nodes == 1 or per_node % span == 0
+    aligned = cluster.gpus == per_node or per_node % span == 0
+    aligned |= cluster.gpus_per_node < per_node >= span
     if ranks == 1 or aligned:
         speed = _in_node_bytes_per_second(cluster, ranks, rates)
         return Group(
@@ -43,7 +44,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, rates: LinkRates) -> Gro
         )
     # A ring leaves a node once, through the share of the node's network that its members own.
     members = max(1, min(ranks - 1, per_node // stride))
-    speed = _network_bytes_per_second(cluster, rates) * members / per_node
+    speed = _network_bytes_per_second(cluster, rates) * members / cluster.ranks_per_node
     in_node = _in_node_bytes_per_second(cluster, members, rates)
     return Group(
         ranks=ranks,
@@ -61,7 +62,7 @@ def all_gather_seconds(payload_bytes: float, group: Group) -> float:
     return _pipelined(_wire_seconds(payload_bytes, group), (group.ranks - 1) * group.hop_seconds)
 
 
-def all_reduce_seconds(payload_bytes: float, group: Group) -> float:
+def all_reduce_seconds(payload_bytes: float, group: Group, *, custom: bool = False) -> float:
     # Each byte travels twice, to be summed and then shared. Between nodes NCCL sums up a tree.
     # Source: NVIDIA/nccl-tests, doc/PERFORMANCE.md, "AllReduce".
     if group.ranks == 1:
@@ -84,6 +85,18 @@ def all_to_all_seconds(payload_bytes: float, group: Group) -> float:
         members = group.ranks / group.nodes
         wire = payload_bytes * (1 - 1 / group.nodes) * members / group.bytes_per_second
     return _pipelined(wire, 2 * group.hop_seconds)
+
+
+def dispatch_seconds(
+    tokens: float,
+    token_bytes: float,
+    experts_per_token: float,
+    group: Group,
+    *,
+    low_latency: bool = False,
+) -> float:
+    """DeepEP's dispatch of each rank's `tokens` to their experts, or its combine of the results."""
+    return all_to_all_seconds(tokens * token_bytes * experts_per_token, group)
 
 
 def send_seconds(payload_bytes: float, group: Group) -> float:

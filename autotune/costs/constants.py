@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 DEFAULT = "default"  # the scope of whatever has no value of its own
 
-GENERATIONS = ("volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna3", "cpu")
+GENERATIONS = (
+    "volta",
+    "turing",
+    "ampere",
+    "ada",
+    "hopper",
+    "blackwell",
+    "cdna2",
+    "cdna3",
+    "cdna4",
+    "cpu",
+)
 
 Values = dict[str, dict[str, float]]  # constant -> scope -> value
 
@@ -36,6 +47,7 @@ class Constants:
     values: Values
     # What `autotune calibrate` was given, as "generation/software" pairs.
     fitted_on: frozenset[str] = field(default_factory=frozenset)
+    kernels: "Constants | None" = None  # the kernels' constants, where a profile has its own
 
     def get(self, name: str, scope: str = DEFAULT) -> float:
         scopes = self.values[name]
@@ -43,7 +55,7 @@ class Constants:
 
     def updated(self, values: Values, fitted_on: frozenset[str] = frozenset()) -> "Constants":
         merged = {name: scopes | values.get(name, {}) for name, scopes in self.values.items()}
-        return Constants(merged, self.fitted_on | fitted_on)
+        return Constants(merged, self.fitted_on | fitted_on, self.kernels)
 
 
 class Rates:

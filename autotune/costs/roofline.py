@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 from autotune.costs.collectives import LinkRates
 from autotune.costs.constants import Rates
-from autotune.costs.operations import PRECISION_BYTES, Attention, Matmul, Operation, Seconds
+from autotune.costs.operations import (
+    PRECISION_BYTES,
+    Attention,
+    Matmul,
+    Operation,
+    Seconds,
+    as_matmuls,
+)
 from autotune.hardware.cluster import Gpu
 
 # The published runs put the order near 2.5 for a matmul's reads beside its arithmetic.
@@ -36,7 +43,7 @@ class RooflineCosts:
     def seconds(self, operations: Iterable[Operation]) -> Seconds:
         rates = self.rates
         reading = arithmetic = other = cache = 0.0
-        for each in operations:
+        for each in as_matmuls(operations):
             if isinstance(each, Matmul):
                 bytes_per_second, flops = self._matmul_rates(each)
                 weights = each.copies * each.n * each.k * PRECISION_BYTES[each.precision]

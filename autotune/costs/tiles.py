@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from autotune.costs.collectives import LinkRates
 from autotune.costs.constants import Rates
-from autotune.costs.operations import Attention, Matmul, Operation, Seconds
+from autotune.costs.operations import Attention, Matmul, Operation, Seconds, as_matmuls
 from autotune.hardware.cluster import Gpu
 
 TENSOR_CORE_MULTIPLE = 8
@@ -53,7 +53,7 @@ class TileCosts:
 
     def seconds(self, operations: Iterable[Operation]) -> Seconds:
         seconds = {"matmuls": 0.0, "attention": 0.0, "element-wise": 0.0}
-        for each in operations:
+        for each in as_matmuls(operations):
             if isinstance(each, Matmul):
                 seconds["matmuls"] += each.copies * self._matmul(each)
             elif isinstance(each, Attention):
@@ -78,7 +78,14 @@ class TileCosts:
         if not self.on_cpu:
             keys += self.rates.attention_ramp_tokens / 2
             width += -width % _FLASH_HEAD_MULTIPLE
-        forward = 4 * each.queries * keys * each.heads * width / self.attention_flops
+        forward = (
+            2
+            * each.queries
+            * keys
+            * each.heads
+            * (width + (each.value_dim or width))
+            / self.attention_flops
+        )
         # The backward pass has five matmuls, where the forward pass has two.
         return 2.5 * forward if each.phase == "backward" else forward
 

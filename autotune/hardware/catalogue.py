@@ -14,6 +14,7 @@ from autotune.inputs.values import fold, suggestion
 MIG_SLICES = 7  # of compute, in a whole GPU
 _MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
 _NOT_GPU_FIGURES = ("node", "reported_as", "aliases")
+_VARIANTS = {"laptop", "nvl", "nvl16", "ti", "3e", "d", "active", "max"}
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 
 
@@ -90,9 +91,12 @@ def recognise(reported_name: str, memory_gib: float) -> Entry | None:
         if words.issuperset(entry["reported_as"])
     ]
     # Such variants share a name with an entry, but not its rates.
-    if not matches or words & {"laptop", "nvl", "ti"}:
+    if not matches:
         return None
-    return catalogue()[min(matches)[2]]
+    name = min(matches)[2]
+    if words & _VARIANTS - set(_entries()[name]["reported_as"]):
+        return None
+    return catalogue()[name]
 
 
 def sliced(gpu: Gpu, share: float, memory_gib: float) -> Gpu:
@@ -103,6 +107,8 @@ def sliced(gpu: Gpu, share: float, memory_gib: float) -> Gpu:
         memory_gib=round(memory_gib, 2),
         tflops=gpu.tflops * share,
         fp8_tflops=gpu.fp8_tflops and gpu.fp8_tflops * share,
+        fp4_tflops=gpu.fp4_tflops and gpu.fp4_tflops * share,
+        best_matmul_tflops=gpu.best_matmul_tflops and gpu.best_matmul_tflops * share,
         multiprocessors=round(gpu.multiprocessors * share),
         memory_gb_per_second=gpu.memory_gb_per_second * eighths / 8,
     )

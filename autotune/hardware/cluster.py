@@ -10,6 +10,7 @@ from autotune.inputs.values import number
 
 GIB = 2**30
 MAX_GPUS = 2**17
+_ONLY_WHERE_STATED = ("nvlink_domain", "instance")
 _GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
 
 
@@ -24,7 +25,7 @@ class Gpu:
     """Data-sheet figures. Rates are dense and one-way; what is reached of them is fitted."""
 
     name: str
-    generation: str  # volta, turing, ampere, ada, hopper, blackwell, cdna3, or cpu
+    generation: str  # volta, turing, ampere, ada, hopper, blackwell, cdna2 to cdna4, or cpu
     memory_gib: float  # as nvidia-smi totals it
     tflops: float  # 16-bit matmul
     fp8_tflops: float | None = None
@@ -34,6 +35,19 @@ class Gpu:
     link: str  # nvlink, mesh (a link of its own to each peer) or pcie
     link_gb_per_second: float  # to all peers together
     pcie_gb_per_second: float
+    fp4_tflops: float | None = None
+    # The graphics chips of Ampere and Blackwell have less shared memory than the A100 and the B200
+    # and lack their matmul instructions, so they run other kernels.
+    graphics_chip: bool = False
+    best_matmul_tflops: float | None = None  # the best 16-bit matmul that was published for it
+    host_link_gb_per_second: float | None = None  # Grace's NVLink-C2C, in place of PCIe
+    peer_to_peer: bool = True  # without it, messages between GPUs pass through the host's memory
+    nvlink_domain: int | None = None  # GPUs that NVLink joins, where they are more than a node
+
+    @property
+    def host_gb_per_second(self) -> float:
+        """Between the GPU and the host's memory."""
+        return self.host_link_gb_per_second or self.pcie_gb_per_second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +62,11 @@ class Cluster:
     )
     node_memory_gib: float = setting(help="RAM in each node.", low=0.001, high=1e6)
     node_cores: int = setting(help="Physical cores in each node.", high=2**14)
+    nvlink_domain: int | None = setting(
+        None,
+        help="GPUs that NVLink joins across nodes. Default: 72 for gb200 and gb300, else a node.",
+        high=MAX_GPUS,
+    )
     # With cpu, each "GPU" is a gloo rank, and `gpu.memory_gib` is its limit.
     device: Literal["cuda", "cpu"] = setting("cuda", help="cpu runs the ranks as CPU processes.")
     memory_limit: float | None = setting(
@@ -65,7 +84,8 @@ class Cluster:
 
     def config(self) -> dict[str, Any]:
         """Returns its part of a config."""
-        return {key: getattr(self, key) for key in declared(Cluster)} | {"gpu": self.gpu.name}
+        values = {key: getattr(self, key) for key in declared(Cluster)} | {"gpu": self.gpu.name}
+        return {k: v for k, v in values.items() if v is not None or k not in _ONLY_WHERE_STATED}
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -78,6 +98,11 @@ class Cluster:
     @property
     def ranks_per_node(self) -> int:
         return min(self.gpus, self.gpus_per_node)
+
+    @property
+    def gpus_per_domain(self) -> int:
+        """GPUs that reach each other without the network: a node, or a rack such as an NVL72."""
+        return max(self.gpus_per_node, self.nvlink_domain or self.gpu.nvlink_domain or 0)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ class _GpuFile(BaseModel):
 
     name: str | None = None  # for the reader: a config names the GPU by this file's path
     like: str | None = None  # the catalogue entry that gives every figure left out
-    generation: Literal["volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna3"]
+    generation: Literal[
+        "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "cdna4"
+    ]
     memory_gib: _Figure
     tflops: _Figure
     fp8_tflops: _Figure | None = None
@@ -30,6 +32,12 @@ class _GpuFile(BaseModel):
     link: Literal["nvlink", "mesh", "pcie"]
     link_gb_per_second: _Figure
     pcie_gb_per_second: _Figure
+    fp4_tflops: _Figure | None = None
+    graphics_chip: bool = False
+    best_matmul_tflops: _Figure | None = None
+    host_link_gb_per_second: _Figure | None = None
+    peer_to_peer: bool = True
+    nvlink_domain: _Count | None = None
     gpus_per_node: _Count | None = None
     inter_node_gbps: _Figure = 100
     node_memory_gib: _Figure = 512

@@ -1,9 +1,12 @@
 # The GPU catalogue. Rates are dense (no sparsity) and one-way.
 #
 #   memory_gib             the total that nvidia-smi reports, as quoted in public logs
-#   tflops, fp8_tflops     data sheets, through stas00/ml-engineering (compute/accelerator),
+#   tflops, fp8_, fp4_     data sheets, through stas00/ml-engineering (compute/accelerator),
 #                          TensorRT-LLM (auto_parallel/cluster_info.py) and Lightning (throughput.py);
 #                          GeForce with fp32 accumulation, through karpathy/llm.c (llmc/mfu.h)
+#                          and IST-DASLab/llmq (sol.cpp); Blackwell through ai-dynamo/aiconfigurator
+#   best_matmul_tflops     the best 16-bit matmul measured, by stas00/ml-engineering,
+#                          mag-/gpu_benchmark or zzc0721/torch-performance-test-data
 #   memory_gb_per_second   the same sources
 #   link_gb_per_second     to all peers together: stas00/ml-engineering (network)
 #   pcie_gb_per_second     16 lanes: generation 3 is 16, 4 is 31 and 5 is 63
@@ -17,6 +20,7 @@ v100-16gb: &v100
   generation: volta
   memory_gib: 16
   tflops: 125
+  best_matmul_tflops: 95
   bf16: false
   multiprocessors: 80
   memory_gb_per_second: 900
@@ -29,6 +33,7 @@ v100-32gb: {<<: *v100, memory_gib: 31.75, aliases: [v100]}
 v100-16gb-pcie: &v100-pcie
   <<: *v100
   tflops: 112
+  best_matmul_tflops: null
   link: pcie
   link_gb_per_second: 16
   node: &pcie-server {inter_node_gbps: 100, node_memory_gib: 512, node_cores: 48}
@@ -39,6 +44,7 @@ t4-16gb:
   generation: turing
   memory_gib: 15
   tflops: 65
+  best_matmul_tflops: 42.7
   bf16: false
   multiprocessors: 40
   memory_gb_per_second: 300
@@ -53,6 +59,8 @@ a10g-24gb:
   generation: ampere
   memory_gib: 22.49
   tflops: 70
+  best_matmul_tflops: 69.7
+  graphics_chip: true
   multiprocessors: 80
   memory_gb_per_second: 600
   <<: &pcie-4 {link: pcie, link_gb_per_second: 31, pcie_gb_per_second: 31, node: *pcie-server}
@@ -62,6 +70,9 @@ rtx-3090:
   generation: ampere
   memory_gib: 24
   tflops: 71
+  best_matmul_tflops: 77
+  graphics_chip: true
+  peer_to_peer: false
   multiprocessors: 82
   memory_gb_per_second: 936
   <<: *pcie-4
@@ -71,6 +82,7 @@ a100-40gb: &a100
   generation: ampere
   memory_gib: 40
   tflops: 312
+  best_matmul_tflops: 246.3
   multiprocessors: 108
   memory_gb_per_second: 1555
   link: nvlink
@@ -78,20 +90,66 @@ a100-40gb: &a100
   pcie_gb_per_second: 31
   node: {inter_node_gbps: 1600, node_memory_gib: 1024, node_cores: 128}
   reported_as: [a100]
-a100-80gb:
+a100-80gb: &a100-80gb
   <<: *a100
   memory_gib: 80
   memory_gb_per_second: 2039
+  best_matmul_tflops: 271.2
   node: {inter_node_gbps: 1600, node_memory_gib: 2048, node_cores: 128}
   aliases: [a100]
-a100-40gb-pcie: {<<: [*pcie-4, *a100], reported_as: [a100, pcie]}
-a100-80gb-pcie: {<<: [*pcie-4, *a100], memory_gib: 80, memory_gb_per_second: 1935, reported_as: [a100, pcie]}
+a100-40gb-pcie: {<<: [*pcie-4, *a100], best_matmul_tflops: 241.5, reported_as: [a100, pcie]}
+a100-80gb-pcie:
+  <<: [*pcie-4, *a100]
+  memory_gib: 80
+  best_matmul_tflops: 252.9
+  memory_gb_per_second: 1935
+  reported_as: [a100, pcie]
+a800-80gb:
+  <<: *a100-80gb
+  best_matmul_tflops: 266.5
+  link_gb_per_second: 200
+  reported_as: [a800, sxm4, 80gb]
+  aliases: [a800]
+a10-24gb:
+  <<: &ga102 {<<: *pcie-4, generation: ampere, graphics_chip: true}
+  memory_gib: 22.49
+  tflops: 125
+  multiprocessors: 72
+  memory_gb_per_second: 600
+  reported_as: [a10]
+  aliases: [a10]
+a40-48gb:
+  <<: *ga102
+  memory_gib: 44.99
+  tflops: 149.7
+  multiprocessors: 84
+  memory_gb_per_second: 696
+  reported_as: [a40]
+  aliases: [a40]
+a5000-24gb:
+  <<: *ga102
+  memory_gib: 23.99
+  tflops: 111.1  # the A6000's, scaled by multiprocessors and clock
+  multiprocessors: 64
+  memory_gb_per_second: 768
+  reported_as: [a5000]
+  aliases: [a5000, rtx-a5000, rtx-a5000-24gb]
+a6000-48gb:
+  <<: *ga102
+  memory_gib: 47.99
+  tflops: 154.8
+  best_matmul_tflops: 123.3
+  multiprocessors: 84
+  memory_gb_per_second: 768
+  reported_as: [a6000]
+  aliases: [a6000, rtx-a6000, rtx-a6000-48gb]
 
 l4-24gb:
   generation: ada
   memory_gib: 22.49
   tflops: 121
   fp8_tflops: 242
+  best_matmul_tflops: 81  # between two readings, of 71 and 91
   multiprocessors: 58
   memory_gb_per_second: 300
   <<: *pcie-4
@@ -102,6 +160,7 @@ l40s-48gb:
   memory_gib: 44.99
   tflops: 362
   fp8_tflops: 733
+  best_matmul_tflops: 261
   multiprocessors: 142
   memory_gb_per_second: 864
   <<: *pcie-4
@@ -112,17 +171,42 @@ rtx-4090:
   memory_gib: 23.99
   tflops: 165.2
   fp8_tflops: 330.3
+  best_matmul_tflops: 176
+  peer_to_peer: false
   multiprocessors: 128
   memory_gb_per_second: 1008
   <<: *pcie-4
   reported_as: ["4090"]
   aliases: ["4090", rtx-4090-24gb]
+l40-48gb:
+  generation: ada
+  memory_gib: 44.99
+  tflops: 181
+  fp8_tflops: 362
+  best_matmul_tflops: 170.3
+  multiprocessors: 142
+  memory_gb_per_second: 864
+  <<: *pcie-4
+  reported_as: [l40]
+  aliases: [l40]
+rtx-6000-ada:
+  generation: ada
+  memory_gib: 47.99
+  tflops: 364.2
+  fp8_tflops: 728.5
+  best_matmul_tflops: 278.5
+  multiprocessors: 142
+  memory_gb_per_second: 960
+  <<: *pcie-4
+  reported_as: ["6000", ada]
+  aliases: [6000-ada, rtx-6000-ada-48gb, rtx-6000-ada-generation]
 
 h100-80gb: &h100
   generation: hopper
   memory_gib: 79.65
   tflops: 989
   fp8_tflops: 1979
+  best_matmul_tflops: 794.5
   multiprocessors: 132
   memory_gb_per_second: 3350
   link: nvlink
@@ -135,6 +219,7 @@ h100-80gb-pcie:
   <<: *h100
   tflops: 756
   fp8_tflops: 1513
+  best_matmul_tflops: 499.5
   multiprocessors: 114
   memory_gb_per_second: 2000
   link: pcie
@@ -145,12 +230,62 @@ h100-80gb-pcie:
 # The HBM2e part of pytorch/torchtitan's benchmarks/, which are run at a 500 W cap.
 h100-96gb: {<<: *h100, memory_gib: 95, memory_gb_per_second: 2400, aliases: []}
 h200-141gb: {<<: *h100, memory_gib: 140.4, memory_gb_per_second: 4800, reported_as: [h200], aliases: [h200]}
+h100-nvl: &h100-nvl  # priced without its optional bridge
+  <<: *h100
+  memory_gib: 93.58
+  tflops: 835
+  fp8_tflops: 1670
+  best_matmul_tflops: 488.5
+  memory_gb_per_second: 3900
+  link: pcie
+  link_gb_per_second: 63
+  node: *pcie-server
+  reported_as: [h100, nvl]
+  aliases: [h100-nvl-94gb, h100-94gb]
+h200-nvl:
+  <<: *h100-nvl
+  memory_gib: 140.4
+  best_matmul_tflops: null
+  memory_gb_per_second: 4800
+  reported_as: [h200, nvl]
+  aliases: [h200-nvl-141gb]
+h800-80gb: {<<: *h100, link_gb_per_second: 200, reported_as: [h800], aliases: [h800]}
+h20-96gb:
+  <<: *h100
+  memory_gib: 95.58
+  tflops: 148
+  fp8_tflops: 296
+  best_matmul_tflops: 141.9
+  multiprocessors: 78
+  memory_gb_per_second: 4000
+  reported_as: [h20]
+  aliases: [h20]
+gh200-96gb: &gh200
+  <<: *h100
+  memory_gib: 95.58
+  best_matmul_tflops: 842.5
+  memory_gb_per_second: 4000
+  host_link_gb_per_second: 450
+  # A board of four, with 120 GB beside each GPU. Its network is an assumption.
+  node: {gpus_per_node: 4, inter_node_gbps: 800, node_memory_gib: 480, node_cores: 288}
+  reported_as: [gh200]
+  aliases: [gh200, gh200-480gb, gh200-120gb]  # the driver's names give the host's memory
+gh200-144gb:
+  <<: *gh200
+  memory_gib: 143.39
+  best_matmul_tflops: 828.6
+  memory_gb_per_second: 4800
+  node: {gpus_per_node: 2, inter_node_gbps: 400, node_memory_gib: 960, node_cores: 144}
+  reported_as: [gh200, 144g]
+  aliases: [gh200-144g]
 
-b200:
+b200: &b200
   generation: blackwell
   memory_gib: 179.06
   tflops: 2250
   fp8_tflops: 4500
+  fp4_tflops: 9000
+  best_matmul_tflops: 1745
   multiprocessors: 148
   memory_gb_per_second: 8000
   link: nvlink
@@ -159,12 +294,112 @@ b200:
   node: *dgx-h100
   reported_as: [b200]
   aliases: [b200-180gb, b200-192gb]
+b300:
+  <<: *b200
+  memory_gib: 268.59
+  fp4_tflops: 14000
+  best_matmul_tflops: 1769
+  memory_gb_per_second: 7700
+  node: {inter_node_gbps: 6400, node_memory_gib: 2048, node_cores: 128}
+  reported_as: [b300]
+  aliases: [b300-288gb]
+gb200: &gb200
+  <<: *b200
+  memory_gib: 185.03
+  tflops: 2500
+  fp8_tflops: 5000
+  fp4_tflops: 10000
+  best_matmul_tflops: 1822
+  multiprocessors: 152
+  host_link_gb_per_second: 450
+  nvlink_domain: 72
+  node: {gpus_per_node: 4, inter_node_gbps: 1600, node_memory_gib: 960, node_cores: 144}
+  reported_as: [gb200]
+  aliases: [gb200-nvl72]
+gb300:
+  <<: *gb200
+  memory_gib: 277.55
+  fp4_tflops: 15000
+  best_matmul_tflops: null
+  node: {gpus_per_node: 4, inter_node_gbps: 3200, node_memory_gib: 960, node_cores: 144}
+  reported_as: [gb300]
+  aliases: [gb300-nvl72]
+rtx-pro-6000: &rtx-pro-6000  # the Server Edition
+  <<: &gb202
+    {generation: blackwell, graphics_chip: true, link: pcie, link_gb_per_second: 63,
+     pcie_gb_per_second: 63, node: *pcie-server}
+  memory_gib: 95.59
+  tflops: 467.8
+  fp8_tflops: 935.6
+  fp4_tflops: 1871.2
+  best_matmul_tflops: 409.4
+  multiprocessors: 188
+  memory_gb_per_second: 1597
+  reported_as: [pro, "6000", server]
+  aliases: [rtx-pro-6000-server, rtx-pro-6000-96gb, rtx-pro-6000-blackwell]
+rtx-pro-6000-workstation:
+  <<: *rtx-pro-6000
+  tflops: 503.8
+  fp8_tflops: 1007.6
+  fp4_tflops: 2015.2
+  best_matmul_tflops: 418
+  memory_gb_per_second: 1792
+  reported_as: [pro, "6000", workstation]
+  aliases: []
+rtx-pro-6000-max-q:
+  <<: *rtx-pro-6000
+  tflops: 438.9
+  fp8_tflops: 877.9
+  fp4_tflops: 1755.7
+  best_matmul_tflops: null
+  memory_gb_per_second: 1792
+  reported_as: [pro, "6000", max, q, workstation]
+  aliases: []
+rtx-5090:
+  <<: *gb202
+  memory_gib: 31.84
+  tflops: 209.5
+  fp8_tflops: 419
+  fp4_tflops: 1676
+  best_matmul_tflops: 242.2
+  multiprocessors: 170
+  memory_gb_per_second: 1792
+  peer_to_peer: false
+  reported_as: ["5090"]
+  aliases: ["5090", rtx-5090-32gb]
+rtx-5060-ti-16gb:  # the rates are the RTX 5070's, scaled by multiprocessors and clock
+  <<: *gb202
+  memory_gib: 15.93
+  tflops: 47.4
+  fp8_tflops: 94.8
+  fp4_tflops: 379
+  best_matmul_tflops: 47.4  # not measured: every GeForce that was reaches its rated peak
+  multiprocessors: 36
+  memory_gb_per_second: 448
+  link_gb_per_second: 31  # eight lanes
+  pcie_gb_per_second: 31
+  peer_to_peer: false
+  reported_as: ["5060", ti]
+  aliases: [rtx-5060-ti, 5060-ti]
 
-mi300x:
+mi250x:  # one of a module's two dies, which software sees as a GPU
+  generation: cdna2
+  memory_gib: 63.98
+  tflops: 191.5
+  multiprocessors: 110
+  memory_gb_per_second: 1638
+  link: mesh  # uneven: 200 GB/s to the other die, and 50 or 100 to some others
+  link_gb_per_second: 175  # half of a module's 350
+  pcie_gb_per_second: 31
+  node: {inter_node_gbps: 800, node_memory_gib: 512, node_cores: 64}  # Frontier's and LUMI's
+  reported_as: [mi250x]
+  aliases: [mi250x-64gb]
+mi300x: &mi300x
   generation: cdna3
   memory_gib: 191.98
   tflops: 1307
   fp8_tflops: 2610
+  best_matmul_tflops: 668.4
   multiprocessors: 304
   memory_gb_per_second: 5300
   link: mesh  # 64 GB/s to each of seven peers
@@ -173,3 +408,23 @@ mi300x:
   node: *dgx-h100
   reported_as: [mi300x]
   aliases: [mi300x-192gb]
+mi325x:
+  <<: *mi300x
+  memory_gib: 255.98
+  best_matmul_tflops: 784.9
+  memory_gb_per_second: 6000
+  reported_as: [mi325x]
+  aliases: [mi325x-256gb]
+mi355x:
+  <<: *mi300x
+  generation: cdna4
+  memory_gib: 287.98
+  tflops: 2500
+  fp8_tflops: 5000
+  fp4_tflops: 10100
+  best_matmul_tflops: 1565
+  multiprocessors: 256
+  memory_gb_per_second: 8000
+  link_gb_per_second: 535.5
+  reported_as: [mi355x]
+  aliases: [mi355x-288gb, mi355-oam]
