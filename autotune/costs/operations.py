@@ -34,6 +34,7 @@ FORMATS = {
     "int4": Format(_INT4_BYTES, "16-bit"),
     "w4a16": Format(_INT4_BYTES, "16-bit"),
     "nvfp4": Format(_NVFP4_BYTES, "fp4"),
+    "fp4": Format(_NVFP4_BYTES, "fp4"),  # training's recipe is NVFP4
     "mxfp4": Format(_MXFP4_BYTES, "fp8"),  # as the engines run it on Blackwell
     "mxfp4-a8": Format(_MXFP4_BYTES, "fp8"),
     "mxfp4-a16": Format(_MXFP4_BYTES, "16-bit"),
