@@ -1,19 +1,16 @@
 """Framework profiles: what each one runs, and what it keeps for every parameter."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from autotune.inputs.files import package_data, package_names
-from autotune.models.execution import ModelCode
 from autotune.settings.training import Job, Layout
 
 Rule = Callable[[Job, Layout], str | None]
-
-_GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,42 +104,15 @@ def own_rules(name: str) -> Rules:
     return getattr(module_of(name), "RULES", Rules())
 
 
-def runs_unported(job: Job, name: str) -> bool:
-    """Whether the model's code is transformers' own."""
-    return job.runs_transformers and framework(name).runs_unported
+def runs_unported(job: Job, name: str, implementation: str | None = None) -> bool:
+    """Whether the model's code is transformers' own. A named `implementation` decides it."""
+    wanted = implementation == "transformers" if implementation else job.runs_transformers
+    return wanted and framework(name).runs_unported
 
 
 def kernels_of(job: Job, name: str) -> str:
     """Two frameworks that run the same code compute at the same speed."""
     return "transformers" if runs_unported(job, name) else framework(name).kernels or name
-
-
-@lru_cache(maxsize=64)
-def model_code(job: Job, name: str) -> ModelCode:
-    if runs_unported(job, name):
-        return _transformers_code(job)
-    # Only the built-in workload runs on CPU ranks.
-    code = _code("plain-on-cpu" if job.on_cpu else framework(name).code[job.shape.family])
-    return replace(code, dropout=False, attention_dropout=False) if job.shape.gated else code
-
-
-def _code(name: str) -> ModelCode:
-    return ModelCode(**package_data("frameworks", "model_code.yaml")[name])
-
-
-def _transformers_code(job: Job) -> ModelCode:
-    """A GPT-family model that has no config.json of its own is built as a GPT-2."""
-    is_gpt2 = (job.model.model_type or "gpt2") == "gpt2" and not job.shape.gated
-    defaults = _GPT2_DEFAULTS if is_gpt2 and job.model.model_type else {}
-    config = defaults | dict(job.model.hf_config or {})
-    activation = config.get("activation_function") or config.get("hidden_act")
-    return replace(
-        _code("transformers"),
-        fused_softmax=is_gpt2,
-        written_gelu=activation in ("gelu_new", "gelu_fast") if activation else is_gpt2,
-        dropout=any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),
-        attention_dropout=any(config.get(key) for key in ("attn_pdrop", "attention_dropout")),
-    )
 
 
 def unmaintained(layout: Layout) -> str | None:

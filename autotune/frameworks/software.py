@@ -1,23 +1,142 @@
 """The software that runs a layout: what the user named, and otherwise what our export launches."""
 
 from dataclasses import replace
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
 
-from autotune.frameworks.profile import runs_unported
+from autotune.frameworks.profile import framework, runs_unported
+from autotune.inputs.files import package_data
 from autotune.inputs.settings import declared
+from autotune.models.execution import ModelCode
 from autotune.settings.training import Job, Layout, Software
+
+named_software = attrgetter(*declared(Software))
+# The defaults follow from these settings of a layout, and from no others.
+_DECIDING = ("framework", "tp", "pp", "cp", "ep", "zero", "offload", "recompute")
+_deciding = attrgetter(*_DECIDING)
+
+_GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
+_FUSED_BLOCKS: dict[str, Any] = {"rms_norm": "fused", "fused_gate": True, "fused_rotary": True}
 
 
 def software_of(job: Job, layout: Layout) -> Software:
     """Returns each setting's value in this run. One that does not apply to it stays None."""
-    name = layout.framework
-    unported, megatron = runs_unported(job, name), name.startswith("megatron")
-    launched = Software(
-        implementation="transformers" if unported else "native",
-        fused_loss="cross_entropy" if megatron else "none",
-        attention_kernel="sdpa" if job.attention == "flash" else None,
-        compile=False,
-        grad_precision="bf16" if name == "deepspeed" and job.value_bytes == 2 else "fp32",
-        cp_mode=None if layout.cp == 1 else "ulysses" if name == "deepspeed" else "ring",
+    return _software(job, _deciding(layout), named_software(layout))
+
+
+@lru_cache(maxsize=20_000)
+def _software(job: Job, deciding: tuple[Any, ...], named: tuple[Any, ...]) -> Software:
+    given = {key: v for key, v in zip(declared(Software), named, strict=True) if v is not None}
+    layout = Layout(**dict(zip(_DECIDING, deciding, strict=True)), **given)
+    return Software(**_launched(job, layout) | given)
+
+
+def _launched(job: Job, layout: Layout) -> dict[str, Any]:
+    name, profile = layout.framework, framework(layout.framework)
+    unported = runs_unported(job, name, layout.implementation)
+    titan = name == "torch" and not unported and job.shape.gated and not job.on_cpu
+    routed = job.architecture.experts > 1
+    graphed = titan and not routed and layout.pp == 1 and layout.offload == "none"
+    megatron = name in ("megatron", "other")
+    # DeepSpeed's overlap_comm works from ZeRO-2 on.
+    overlaps = layout.zero >= 2 or "deepspeed" not in name
+    selective = ("per_op",) if profile.selective == "operators" else ("core_attn",)
+    return {
+        "implementation": "transformers" if unported else "native",
+        "fused_loss": "linear_cross_entropy" if titan else "cross_entropy" if megatron else "none",
+        "attention_kernel": _attention_kernel(job, layout, titan),
+        "compile": False,
+        "grad_precision": _grad_precision(job, layout),
+        "cp_mode": None if layout.cp == 1 else "ulysses" if name == "deepspeed" else "ring",
+        "fp8_recipe": _fp8_recipe(job),
+        "cuda_graphs": "full" if graphed else "none",
+        "recompute_modules": selective if layout.recompute == "selective" else None,
+        "activation_offload": False,
+        "dispatcher": "alltoall" if layout.ep > 1 else None,
+        "routing": "learned" if routed else None,
+        "tp_overlap": False if layout.tp > 1 else None,
+        "dp_overlap": overlaps,
+        "ep_overlap": False if layout.ep > 1 else None,
+    }
+
+
+def _attention_kernel(job: Job, layout: Layout, titan: bool) -> str | None:
+    """Transformer Engine chooses its own: cuDNN from Hopper on, and FlashAttention 2 before."""
+    if job.attention != "flash" or layout.framework in ("megatron", "other"):
+        return None
+    if titan and layout.cp == 1 and job.precision != "fp32":
+        gpu = job.cluster.gpu
+        if gpu.generation == "blackwell" and gpu.link == "nvlink":
+            return "fa4"
+        return "fa3" if gpu.generation == "hopper" else "fa2"
+    if layout.framework in ("torch", "deepspeed", "patrickstar"):
+        return "fa2" if job.model.model_type == "gemma2" else "sdpa"
+    return "fa2"
+
+
+def _grad_precision(job: Job, layout: Layout) -> str:
+    """`bf16` stands for 16 bits, in fp16 training too."""
+    if job.precision == "fp32":
+        return "fp32"
+    if job.optimizer == "adamw-bf16":
+        return "bf16"
+    each = framework(layout.framework).state_bytes(
+        precision="fp16" if job.precision == "fp16" else "bf16",
+        zero=layout.zero,
+        offload=layout.offload,
+        tp_mode="1d",
+        accumulates=True,
     )
-    named = {key: v for key in declared(Software) if (v := getattr(layout, key)) is not None}
-    return replace(launched, **named)
+    return "fp32" if each.gradients >= 4 else "bf16"
+
+
+def _fp8_recipe(job: Job) -> str | None:
+    if job.precision != "fp8":
+        return None
+    return "mxfp8" if job.cluster.gpu.generation == "blackwell" else "tensorwise"
+
+
+def model_code(job: Job, layout: Layout) -> ModelCode:
+    """Returns the habits of the code that runs, with the kernels that its software fuses."""
+    software = software_of(job, layout)
+    return _model_code(
+        job, layout.framework, software.implementation, software.fused_loss, software.compile
+    )
+
+
+@lru_cache(maxsize=256)
+def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: bool) -> ModelCode:
+    if runs_unported(job, name, implementation):
+        code = _transformers_code(job)
+        # Liger, which gives transformers its fused loss, fuses these too.
+        code = code if loss == "none" else replace(code, **_FUSED_BLOCKS)
+    else:
+        # Only the built-in workload runs on CPU ranks.
+        code = _code("plain-on-cpu" if job.on_cpu else framework(name).code[job.shape.family])
+        if job.shape.gated:
+            code = replace(code, dropout=False, attention_dropout=False)
+    if compiled:
+        code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)
+    return code
+
+
+def _code(name: str) -> ModelCode:
+    return ModelCode(**package_data("frameworks", "model_code.yaml")[name])
+
+
+def _transformers_code(job: Job) -> ModelCode:
+    """A GPT-family model that has no config.json of its own is built as a GPT-2."""
+    model = job.model
+    is_gpt2 = (model.model_type or "gpt2") == "gpt2" and not job.shape.gated
+    defaults = _GPT2_DEFAULTS if is_gpt2 and (model.model_type or model.hub_name) else {}
+    config = defaults | dict(model.hf_config or {})
+    activation = config.get("activation_function") or config.get("hidden_act")
+    return replace(
+        _code("transformers"),
+        fused_softmax=is_gpt2,
+        fused_qkv=not job.shape.gated,
+        written_gelu=activation in ("gelu_new", "gelu_fast") if activation else is_gpt2,
+        dropout=any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),
+        attention_dropout=any(config.get(key) for key in ("attn_pdrop", "attention_dropout")),
+    )

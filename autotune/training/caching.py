@@ -5,20 +5,31 @@ from functools import wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from autotune.frameworks.software import named_software
+
 _Formula = TypeVar("_Formula", bound=Callable[..., Any])
 _MOST_RESULTS = 20_000
 
+# One prediction asks many formulas about one layout, so its software is looked up only once.
+_software_numbers: dict[tuple[Any, ...], int] = {}
+_latest: tuple[Any, int] = (None, 0)
+
 
 def reads(*settings: str) -> Callable[[_Formula], _Formula]:
-    """For `formula(job, layout, *hashable)`, which may read only these settings of the layout."""
-    pick = attrgetter(*settings)
+    """For `formula(job, layout, *hashable)`, which may read only these settings of the layout.
+
+    The software that the layout names always counts among them. A default of `software_of` does
+    not, so list the settings that it follows from.
+    """
+    pick = attrgetter(*dict.fromkeys(settings))
 
     def decorate(formula: _Formula) -> _Formula:
         results: dict[Any, Any] = {}
 
         @wraps(formula)
         def shared(job: Any, layout: Any, *rest: Any) -> Any:
-            key = (job, pick(layout), rest)
+            seen, software = _latest
+            key = (job, software if seen is layout else _number(layout), pick(layout), rest)
             result = results.get(key)
             if result is None:
                 if len(results) >= _MOST_RESULTS:
@@ -29,3 +40,10 @@ def reads(*settings: str) -> Callable[[_Formula], _Formula]:
         return cast(_Formula, shared)
 
     return decorate
+
+
+def _number(layout: Any) -> int:
+    global _latest
+    number = _software_numbers.setdefault(named_software(layout), len(_software_numbers))
+    _latest = (layout, number)
+    return number

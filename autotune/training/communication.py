@@ -11,7 +11,8 @@ from autotune.costs.collectives import (
     send_seconds,
 )
 from autotune.costs.operations import Costs
-from autotune.frameworks.profile import framework, model_code
+from autotune.frameworks.profile import framework
+from autotune.frameworks.software import model_code
 from autotune.models.architecture import Block
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
@@ -61,7 +62,7 @@ def _of_block(job: Job, layout: Layout, costs: Costs, block: Block, held: float)
             if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
                 tensor += 2 * passes * all_gather_seconds(token_bytes * width, group)
                 # The gather of a sharded input is hidden behind that input's gradient.
-                calls += 2 * passes + model_code(job, layout.framework).regathers
+                calls += 2 * passes + model_code(job, layout).regathers
             else:
                 tensor += passes * all_reduce_seconds(token_bytes * width, group)
                 calls += passes

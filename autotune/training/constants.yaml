@@ -232,3 +232,31 @@ gpu_fill:
   value: 0.8
   affects: memory
   source: PatrickStar's overall_gpu_mem_ratio.
+
+# What `autotune calibrate` learns of a user's own site from a few runs. The shipped fit holds them.
+site_time_factor:
+  value: 1.0
+  by: software
+  site_spread: 0.12
+  source: Multiplies every part of the step time.
+site_activation_factor:
+  value: 1.0
+  by: software
+  affects: memory
+  site_spread: 0.2
+  source: Multiplies the saved activations, the working tensors and the logits.
+site_state_factor:
+  value: 1.0
+  by: software
+  affects: memory
+  site_spread: 0.08
+  source: Multiplies the weights, gradients and optimizer state on the GPU, and their buffers.
+time_range_factor:
+  value: 1.0
+  by: software
+  source: Multiplies the width of a step time's range.
+memory_range_factor:
+  value: 1.0
+  by: software
+  affects: memory
+  source: Multiplies the width of the memory's range.

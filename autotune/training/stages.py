@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from autotune.frameworks.profile import framework, model_code
+from autotune.frameworks.profile import framework
+from autotune.frameworks.software import model_code
 from autotune.models.architecture import Counts, weighted
 from autotune.models.execution import Execution, Tokens
 from autotune.settings.training import Job, Layout
@@ -42,7 +43,7 @@ class Stage:
 
 @reads(*GRID, "cp", "sequence_parallel", "unsharded")
 def execution_of(job: Job, layout: Layout) -> Execution:
-    code = model_code(job, layout.framework)
+    code = model_code(job, layout)
     fp32_weights = framework(layout.framework).fsdp or layout.tp_mode != "1d"
     return Execution(
         split=layout.split,
@@ -68,7 +69,7 @@ def adapter_parameters(job: Job) -> list[int]:
 
 @reads(*GRID)
 def share_of(job: Job, layout: Layout) -> Share:
-    model, code, split = job.architecture, model_code(job, layout.framework), layout.split
+    model, code, split = job.architecture, model_code(job, layout), layout.split
     parts, vocab = split.weight_parts, model.vocab
     if framework(layout.framework).pads_vocabulary:
         vocab += -vocab % (VOCABULARY_MULTIPLE * parts)

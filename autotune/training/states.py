@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from autotune.frameworks.profile import StateBytes, framework, model_code
+from autotune.frameworks.profile import StateBytes, framework
+from autotune.frameworks.software import model_code
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.stages import GRID, PIPELINE, Stage, share_of, stages_of
@@ -154,7 +155,7 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
 def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     """Source: torch 2.13, distributed/fsdp/_fully_shard/_fsdp_{param_group,collectives}.py."""
     share, value = share_of(job, layout), job.value_bytes
-    code, trains = model_code(job, layout.framework), not job.lora_rank
+    code, trains = model_code(job, layout), not job.lora_rank
     trained_layer = max(share.trained)
     layer = value * trained_layer + frozen_bytes(job, max(share.blocks), 0.0)
     tied = job.architecture.tied_embeddings and layout.pp == 1
