@@ -1,0 +1,90 @@
+"""Every private name of torch that tracing uses.
+
+tests/tracing/test_internals.py says which of them a new release of torch has moved.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as untraced  # noqa: F401
+
+aten = torch.ops.aten
+
+flash_attention = aten._scaled_dot_product_flash_attention.default
+efficient_attention = aten._scaled_dot_product_efficient_attention.default
+READS_A_VALUE = aten._local_scalar_dense.default
+VIEWS_IN_DISGUISE = (aten._unsafe_view.default, aten._reshape_alias.default)
+ALL_REDUCE = torch.ops.c10d.allreduce_.default
+CAST = aten._to_copy.default
+COPIES = (CAST, aten.copy_.default)
+GROUPED_MATMUL = aten._grouped_mm.default
+# For each fused attention kernel: where the queries are among its arguments, and its pass.
+ATTENTION = {
+    flash_attention: (0, "forward"),
+    efficient_attention: (0, "forward"),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (0, "forward"),
+    aten._scaled_dot_product_flash_attention_backward.default: (1, "backward"),
+    aten._scaled_dot_product_efficient_attention_backward.default: (1, "backward"),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (1, "backward"),
+}
+
+
+def join_fake_group(ranks: int) -> None:
+    """Makes this process rank 0 of a group whose collectives send nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+def group_in(arguments: tuple[Any, ...]) -> Any:
+    """Returns the process group among the arguments of a collective's operator."""
+    boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def is_sum(reduction: Any) -> bool:
+    return reduction.op() == dist.ReduceOp.SUM.value
+
+
+def finished_work(tensors: Any) -> Any:
+    """Returns what a collective does. The fake group's own has no result, which DDP needs."""
+    future = torch.futures.Future()
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def is_inferring_shapes() -> bool:
+    """Whether DTensor is trying an operator on fake tensors of its own."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which the forward pass makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a DTensor's shard without running an operator, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def set_fsdp_device(device: torch.device) -> None:
+    """FSDP takes plain `cpu` for the device of a CPU mesh, and so could not offload from it."""
+    if not hasattr(_fully_shard, "_get_device_from_mesh"):
+        raise AttributeError("torch's fully_shard no longer calls _get_device_from_mesh")
+    _fully_shard._get_device_from_mesh = lambda mesh: device
