@@ -82,7 +82,9 @@ class CachingAllocator:
         if size <= _LARGEST_SMALL_BLOCK:
             size = _SMALL_SEGMENT
         else:
-            size = _SHARED_SEGMENT if size < _OWN_SEGMENT_FROM else _rounded(size, _SEGMENT_MULTIPLE)
+            size = (
+                _SHARED_SEGMENT if size < _OWN_SEGMENT_FROM else _rounded(size, _SEGMENT_MULTIPLE)
+            )
         if self.reserved + size > self.capacity_bytes:
             self.retries += 1
             self.empty_cache()

@@ -26,4 +26,6 @@ def evaluate(
     room_gib = None if cluster.device == "cpu" else cluster.gpu.memory_gib - context_gib
     memory = memory_of(trace, room_gib)
     time = pricing.step_seconds(trace, accumulation, exposed)
-    return Traced(memory, time, summary(trace, memory, pricing.curve(trace, memory.replay, exposed)))
+    return Traced(
+        memory, time, summary(trace, memory, pricing.curve(trace, memory.replay, exposed))
+    )

@@ -89,7 +89,9 @@ class Pricing:
         for cause in ("dp communication", "PCIe"):
             seconds[cause] -= (1 - exposed) * min(seconds[cause], busy)
         if self.cluster.device != "cpu":  # the host runs ahead, so the slower sets the pace
-            seconds["kernel launches"] = max(0.0, 2 * seconds["kernel launches"] - sum(seconds.values()))
+            seconds["kernel launches"] = max(
+                0.0, 2 * seconds["kernel launches"] - sum(seconds.values())
+            )
         return seconds
 
     def curve(self, trace: Trace, replay: Replay, exposed: float) -> list[list[float]]:

@@ -1,6 +1,6 @@
 """What an answer keeps of a trace, and the sections that show it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
@@ -34,6 +34,22 @@ def summary(trace: Trace, memory: TracedMemory, curve: list[list[float]]) -> dic
         "stand_ins": trace.stand_ins,
         "curve": curve,
     }
+
+
+def tracing_notes(evidence: Mapping[str, Any], name: Callable[[Any], str]) -> list[Note]:
+    """What the traces of a search found. `name` puts a layout's settings into words."""
+    if not (tracing := evidence.get("tracing")):
+        return []
+    sentences = [f"{tracing['traced']} layout(s) were traced on this CPU."]
+    sentences += [
+        f"Dropped {name(each['settings'])}: it {each['reason'].rstrip('.')}."
+        for each in tracing["dropped"]
+    ]
+    sentences += [
+        f"Not traced, so by the formulas: {name(each['settings'])}, as {each['reason'].rstrip('.')}."
+        for each in tracing["untraced"]
+    ]
+    return [Note("Traces", sentences)]
 
 
 def trace_sections(figures: Mapping[str, Any]) -> list[Section]:

@@ -18,6 +18,7 @@ from autotune.training.predict import Prediction, figures
 
 _WORKLOAD = "autotune.workloads.tracing.run"
 _TIGHT_SHARE = 0.95  # a trace's error reaches about this far
+_NEVER_FITS = 2.0  # as a share of the memory, which ranks a layout behind all that run
 # What no operation of a trace shows, so that the formulas' figure stands.
 _UNTRACED_TIME = ("CPU optimizer", "overhead")
 
@@ -34,6 +35,22 @@ class TracedOption(Option):
         assert isinstance(self.prediction, TracedPrediction)
         own = figures(self.job, self.layout, self.prediction)
         return own | {"traced": True, "trace": self.prediction.trace}
+
+
+def traced_option(option: Option, constants: Constants) -> tuple[Option, str | None]:
+    """Returns the option with a trace's figures, or else with the formulas' and the reason."""
+    job, layout = option.job, option.layout
+    with Tracer() as tracer:
+        result = trace_layout(tracer, job, layout, option.prediction, constants)
+    if not isinstance(result, NoTrace):
+        return TracedOption(job, layout, result, option.refusal, option.profile), None
+    return not_starting(option, result.reason) if result.fails else option, result.reason
+
+
+def not_starting(option: Option, reason: str) -> Option:
+    changes: dict[str, Any] = {"fits": False, "tight": False, "memory_share": _NEVER_FITS}
+    prediction = replace(option.prediction, reason=f"does not start: {reason}", **changes)
+    return replace(option, prediction=prediction)
 
 
 def why_untraceable(job: Job, layout: Layout) -> str | None:
@@ -89,7 +106,9 @@ def spec_for(job: Job, layout: Layout) -> dict[str, Any]:
     return {"config": config | {"evidence": {"hf_config": hf_config}}, "hf_config": hf_config}
 
 
-def _prediction(job: Job, traced: Traced, formulas: Prediction, host_gib: float) -> TracedPrediction:
+def _prediction(
+    job: Job, traced: Traced, formulas: Prediction, host_gib: float
+) -> TracedPrediction:
     memory, cluster, context = traced.memory, job.cluster, formulas.memory["context"]
     time = traced.time | {k: v for k, v in formulas.time.items() if k in _UNTRACED_TIME}
     seconds, peak = sum(time.values()), memory.reserved_gib + context

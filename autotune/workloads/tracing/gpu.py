@@ -43,7 +43,11 @@ def separate_host_memory() -> None:
         kwargs |= dict(zip(("device", "dtype", "non_blocking", "copy"), args, strict=False))
         here = tensor.device
         target = _named(kwargs.pop("device", None) or here)
-        if target == here and kwargs.get("dtype") in (None, tensor.dtype) and not kwargs.get("copy"):
+        if (
+            target == here
+            and kwargs.get("dtype") in (None, tensor.dtype)
+            and not kwargs.get("copy")
+        ):
             return real_to(tensor, **kwargs)
         return real_to(tensor, device=HOST_DEVICE if target == _CPU else target, **kwargs)
 
@@ -88,7 +92,9 @@ def imitate_deepspeed_accelerator(recorder: Recorder, capacity_bytes: int) -> No
         setattr(partition_parameters, f"_orig_torch_{name}", getattr(torch, name))
     accelerator = get_accelerator()
     accelerator.current_device_name = lambda: str(DEVICE)
-    accelerator.device_name = lambda index=None: _DeviceType("cpu") if index is None else str(DEVICE)
+    accelerator.device_name = lambda index=None: (
+        _DeviceType("cpu") if index is None else str(DEVICE)
+    )
     accelerator.on_accelerator = lambda tensor: tensor.device == DEVICE
     accelerator.available_memory = lambda index=None: capacity_bytes - recorder.device_bytes()
     accelerator.empty_cache = recorder.empty_cache
@@ -144,7 +150,9 @@ def use_gpu_kernels(recorder: Recorder, has_flash: bool) -> None:
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else tensor
+    return (
+        tensor.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else tensor
+    )
 
 
 def _in_fp32_under_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -121,7 +121,9 @@ class Hollow(internals.TorchDispatchMode):
         key = (operator, _signature(args), _signature(tuple(kwargs.items())))
         if key in self._outcomes:
             return self._outcomes[key]
-        twins = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+        twins = [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs
+        ]
         each_twin = iter(twins)
         meta_args = _mapped(args, Tensor, lambda _: next(each_twin))
         meta_kwargs = {k: _mapped(v, Tensor, lambda _: next(each_twin)) for k, v in kwargs.items()}
@@ -156,8 +158,14 @@ class Hollow(internals.TorchDispatchMode):
                 return self._adopt(_empty(new), on_host, known=False)
             source = inputs[new.shares]
             if new.offset is not None:
-                return source.as_strided(new.shape, new.strides, source.storage_offset() + new.offset)
-            return source if source.shape == new.shape else self._adopt(source.resize_(new.shape), on_host)
+                return source.as_strided(
+                    new.shape, new.strides, source.storage_offset() + new.offset
+                )
+            return (
+                source
+                if source.shape == new.shape
+                else self._adopt(source.resize_(new.shape), on_host)
+            )
 
         return _mapped(results, _New, make)
 
@@ -201,7 +209,9 @@ class Hollow(internals.TorchDispatchMode):
 def _only_views(operator: Any) -> bool:
     changes_shape = torch.Tag.inplace_view in operator.tags
     is_no_kernel = operator.namespace in ("profiler", "prim")
-    return operator.is_view or changes_shape or is_no_kernel or operator in internals.VIEWS_IN_DISGUISE
+    return (
+        operator.is_view or changes_shape or is_no_kernel or operator in internals.VIEWS_IN_DISGUISE
+    )
 
 
 @cache
@@ -244,7 +254,9 @@ def _described(result: Tensor, inputs: Sequence[Tensor]) -> _New:
 
 
 def _is_small(tensor: Tensor) -> bool:
-    is_index = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.uint8)
+    is_index = not (
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.uint8
+    )
     return tensor.numel() <= (_MOST_REAL_INTEGERS if is_index else _MOST_REAL_FLOATS)
 
 

@@ -153,7 +153,9 @@ class Recorder:
         if self._running:
             return self._running[-1]
         node = internals.running_node_number()
-        return "" if node is None else self._node_modules[bisect_right(self._node_numbers, node) - 1]
+        return (
+            "" if node is None else self._node_modules[bisect_right(self._node_numbers, node) - 1]
+        )
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if id(module) not in self._names and not self._running:
@@ -197,7 +199,9 @@ class Recorder:
 def _label(tensor: Any, kind: str, module: str) -> None:
     if isinstance(tensor, Tensor) and (allocation := allocation_of(tensor)):
         # A flat buffer holds the tensors of many modules.
-        is_whole = allocation.block and 2 * internals.local_tensor(tensor).nbytes > allocation.block[0]
+        is_whole = (
+            allocation.block and 2 * internals.local_tensor(tensor).nbytes > allocation.block[0]
+        )
         allocation.label(kind, _plain(module) if is_whole else "")
 
 
