@@ -40,6 +40,7 @@ class HardwareSettings(TypedDict, total=False):
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -332,6 +333,7 @@ class ClusterKeys(TypedDict):
     inter_node_gbps: float
     node_memory_gib: float
     node_cores: int
+    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"] | None
     nvlink_domain: int | None
     device: Literal["cuda", "cpu"]
     memory_limit: float | None

@@ -4,8 +4,8 @@ Each has a prior from a named source. One may differ by GPU generation or by sof
 or an engine), never by anything else.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 DEFAULT = "default"  # the scope of whatever has no value of its own
@@ -36,6 +36,8 @@ class Prior:
     site_spread: float = 0.0  # the same for a user's own site, where it is unusually wide
     most: float = float("inf")
     affects: str = "time"  # or memory
+    table: str = ""  # of kernels, to which a constant of the cost model is fitted
+    scales: Sequence[str] = ()  # the cost model's constants on which a site factor acts
 
     def most_for(self, scope: str) -> float:
         """A CPU has no data sheet here, so it may well beat its nominal figures."""
@@ -48,14 +50,24 @@ class Constants:
     # What `autotune calibrate` was given, as "generation/software" pairs.
     fitted_on: frozenset[str] = field(default_factory=frozenset)
     kernels: "Constants | None" = None  # the kernels' constants, where a profile has its own
+    # By framework, the settings that `autotune calibrate` inferred.
+    software: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def get(self, name: str, scope: str = DEFAULT) -> float:
         scopes = self.values[name]
         return scopes.get(scope, scopes[DEFAULT])
 
-    def updated(self, values: Values, fitted_on: frozenset[str] = frozenset()) -> "Constants":
+    def updated(
+        self,
+        values: Values,
+        fitted_on: frozenset[str] = frozenset(),
+        software: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> "Constants":
         merged = {name: scopes | values.get(name, {}) for name, scopes in self.values.items()}
-        return Constants(merged, self.fitted_on | fitted_on, self.kernels)
+        inferred = dict(self.software)
+        for name, settings in (software or {}).items():
+            inferred[name] = {**inferred.get(name, {}), **settings}
+        return replace(self, values=merged, fitted_on=self.fitted_on | fitted_on, software=inferred)
 
 
 class Rates:

@@ -3,18 +3,23 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from autotune.costs.attention import AttentionCosts
 from autotune.costs.collectives import LinkRates
 from autotune.costs.constants import Constants, Rates
-from autotune.costs.operations import (
-    FORMATS,
-    Attention,
-    Elementwise,
-    Experts,
-    Matmul,
-    Operation,
-    Seconds,
-)
-from autotune.hardware.cluster import Gpu
+from autotune.costs.families import nearest_value, network_scopes, peak_flops, scopes_of
+from autotune.costs.matmuls import MatmulCosts, Price
+from autotune.costs.operations import Attention, Elementwise, Experts, Matmul, Operation, Seconds
+from autotune.costs.profile import KERNELS, site_factors
+from autotune.hardware.cluster import NETWORKS, Gpu
+
+__all__ = ["Derating", "KernelCosts", "overlapped", "peak_flops"]
+
+_CAUSES = {
+    Matmul: "matmuls",
+    Experts: "matmuls",
+    Attention: "attention",
+    Elementwise: "element-wise",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +43,12 @@ def overlapped(a: float, b: float, order: float) -> float:
     return (a**order + b**order) ** (1 / order)
 
 
-def peak_flops(gpu: Gpu, precision: str) -> float:
-    rates = {"fp32": gpu.tflops / 16, "fp8": gpu.fp8_tflops, "fp4": gpu.fp4_tflops}
-    return (rates.get(FORMATS[precision].arithmetic) or gpu.tflops) * 1e12
-
-
 class KernelCosts:
-    """`rates` are the job's own constants, which travel with the costs."""
+    """Prices operations on one GPU. `collectives.py` prices communication from `links`.
+
+    `constants` and `rates` are a job's own: the first carries a profile's kernel constants, and
+    the second its site factors. `engine` picks that engine's kernels, where they were timed.
+    """
 
     def __init__(
         self,
@@ -52,54 +56,67 @@ class KernelCosts:
         constants: Constants | None = None,
         rates: Rates | None = None,
         derating: Derating | None = None,
+        engine: str = "",
     ) -> None:
-        self.gpu, self.rates, self.derating = gpu, rates or Rates({}), derating or Derating()
-        self.links = LinkRates(
-            link_efficiency=0.8 * self.derating.link,
-            network_efficiency=0.85 * self.derating.network,
+        self.gpu, self.rates = gpu, rates or Rates({})
+        self.derating = derating = derating or Derating()
+        self._fitted = constants.kernels if constants and constants.kernels else KERNELS.shipped
+        self._factors: dict[str, float] = {}
+        for name, prior in site_factors().items():
+            for scaled in prior.scales:
+                factor = getattr(self.rates, name, 1.0)
+                self._factors[scaled] = self._factors.get(scaled, 1.0) * factor
+        self.kernels = kernels = self._values(KERNELS.priors, scopes_of(gpu, engine))
+        bandwidth = gpu.memory_gb_per_second * 1e9 * derating.memory
+        self._matmuls = MatmulCosts(gpu, kernels, derating.clock * derating.matmul, bandwidth)
+        self._attention = AttentionCosts(
+            gpu, kernels, derating.clock * derating.attention, bandwidth
         )
-        self.bytes_per_second = gpu.memory_gb_per_second * 0.85e9 * self.derating.memory
-        self.host_bytes_per_second = gpu.host_gb_per_second * 0.85e9 * self.derating.host_link
-        self.kernel_seconds = 3e-6
+        self.bytes_per_second = bandwidth * kernels.memory_efficiency
+        self.kernel_seconds = kernels.kernel_us * 1e-6
+        host_link = gpu.host_gb_per_second * 1e9 * kernels.host_link_efficiency
+        self.host_bytes_per_second = host_link * derating.host_link
+        names = [name for name, prior in KERNELS.priors.items() if prior.by == "network"]
+        self.links = LinkRates(
+            kernels=kernels,
+            networks={n: self._values(names, network_scopes(gpu, n)) for n in (None, *NETWORKS)},
+            link_share=derating.link,
+            network_share=derating.network,
+            latency_factor=derating.latency,
+        )
 
     def seconds(self, operations: Iterable[Operation]) -> Seconds:
         """Returns the time by the kind of operation."""
         seconds = {"matmuls": 0.0, "attention": 0.0, "element-wise": 0.0}
         for each in operations:
-            cause = {Attention: "attention", Elementwise: "element-wise"}.get(type(each), "matmuls")
-            seconds[cause] += self._price(each)[0]
+            seconds[_CAUSES[type(each)]] += self.price(each)[0]
         return seconds
 
     def seconds_by_limit(self, operations: Iterable[Operation]) -> Seconds:
         """Returns the same time by what holds it up, as serving explains it."""
         seconds = {"weights": 0.0, "matmuls": 0.0, "kv_reads": 0.0}
         for each in operations:
-            whole, reading = self._price(each)
+            whole, reading = self.price(each)
             decodes = isinstance(each, Attention) and each.phase == "decode"
             seconds["weights"] += reading
             seconds["kv_reads" if decodes else "matmuls"] += whole - reading
         return seconds
 
-    def _price(self, each: Operation) -> tuple[float, float]:
-        derating, speed = self.derating, self.bytes_per_second
-        if isinstance(each, Experts):
-            prices = [self._price(matmul) for matmul in each.matmuls()]
-            return sum(p[0] for p in prices), sum(p[1] for p in prices)
+    def price(self, each: Operation) -> Price:
+        """Returns its seconds, and those of them that are spent waiting for weights."""
         if isinstance(each, Matmul):
-            arithmetic = each.flops / (
-                peak_flops(self.gpu, each.precision) * 0.73 * derating.clock * derating.matmul
-            )
-            reading = each.copies * each.n * each.k * FORMATS[each.precision].weight_bytes / speed
-            whole = overlapped(arithmetic, reading, 2)
-            return self.kernel_seconds + whole, whole and reading**2 / whole
-        if isinstance(each, Attention):
-            arithmetic = each.flops / (
-                self.gpu.tflops * 0.55e12 * derating.clock * derating.attention
-            )
-            moved = each.queries * each.keys * (each.cached_bytes + each.heads * each.score_bytes)
-            return 3 * self.kernel_seconds + max(
-                arithmetic * (1.5 if each.phase == "backward" else 1), moved / speed
-            ), 0.0
-        return each.kernels * self.kernel_seconds + each.bytes * derating.traffic.get(
-            each.kind, 1.0
-        ) / speed, 0.0
+            return self._matmuls.matmul(each)
+        if isinstance(each, Elementwise):
+            moved = each.bytes * self.derating.traffic.get(each.kind, 1.0)
+            return moved and each.kernels * self.kernel_seconds + moved / self.bytes_per_second, 0.0
+        if isinstance(each, Experts):
+            return self._matmuls.experts(each)
+        if each.phase == "decode":
+            return self._attention.decode(each), 0.0
+        if each.score_bytes or each.kernel == "eager":
+            return self._attention.eager(each, self.derating.traffic.get("scores", 1.0)), 0.0
+        return self._attention.fused(each), 0.0
+
+    def _values(self, names: Iterable[str], scopes: list[str]) -> Rates:
+        fitted, factors = self._fitted, self._factors
+        return Rates({n: nearest_value(fitted, n, scopes) * factors.get(n, 1.0) for n in names})

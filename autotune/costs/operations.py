@@ -21,7 +21,6 @@ class Format(NamedTuple):
 # GPTQ and AWQ keep a 16-bit scale and a zero point for each group of 128. The MX formats keep one
 # byte for each 32 values, and NVFP4 one for each 16.
 _INT4_BYTES, _MXFP4_BYTES, _NVFP4_BYTES = 0.5 + 2.5 / 128, 0.5 + 1 / 32, 0.5 + 1 / 16
-# A GPU that lacks a format's arithmetic unpacks the weights and multiplies in 16 bits.
 FORMATS = {
     "fp32": Format(4, "fp32"),
     "bf16": Format(2, "16-bit"),
@@ -61,7 +60,7 @@ class Matmul(NamedTuple):
     def flops(self) -> float:
         return 2 * self.copies * self.m * self.n * self.k
 
-    def backward(self) -> list["Operation"]:
+    def backward(self) -> list["Matmul"]:
         inputs = self._replace(n=self.k, k=self.n)
         return [inputs] if self.frozen else [inputs, self._replace(m=self.k, k=self.m)]
 
@@ -86,6 +85,7 @@ class Experts(NamedTuple):
     imbalance: float = 1.0  # this rank's tokens over the mean rank's
     frozen: bool = False
     phase: Literal["forward", "backward"] = "forward"
+    even: bool = False  # the experts take tokens in turn, as in a benchmark, and not by chance
 
     @property
     def rows(self) -> float:
@@ -95,6 +95,8 @@ class Experts(NamedTuple):
     @property
     def active(self) -> float:
         """The experts of this rank that get any token, when the router favours none."""
+        if self.even:
+            return min(self.experts / self.ep, max(self.rows, min(1.0, self.tokens)))
         idle = (1 - self.experts_per_token / self.experts) ** (self.tokens * self.imbalance)
         return self.experts / self.ep * (1 - idle)
 
@@ -102,13 +104,13 @@ class Experts(NamedTuple):
     def flops(self) -> float:
         return sum(each.flops for each in self.matmuls())
 
-    def matmuls(self) -> list["Operation"]:
+    def matmuls(self) -> list[Matmul]:
         copies = self.active
         rows = self.rows / copies if copies else 0.0
         up = Matmul(rows, (1 + self.gated) * self.width, self.hidden, self.precision, copies)
         up = up._replace(frozen=self.frozen)
-        forward: list[Operation] = [up, up._replace(n=self.hidden, k=self.width)]
-        return backward_of(forward) if self.phase == "backward" else forward
+        down = up._replace(n=self.hidden, k=self.width)
+        return [*up.backward(), *down.backward()] if self.phase == "backward" else [up, down]
 
     def backward(self) -> list["Operation"]:
         return [self._replace(phase="backward")]

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,27 @@ from autotune.costs.constants import (
     priors_from,
     unfitted,
 )
+from autotune.costs.families import known_scopes
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, package_data, read_yaml, write_text
 from autotune.inputs.values import choice, number, reject_unknown
 
-FORMAT = 1
-SECTIONS = ("training", "serving")
+FORMAT = 2
+SECTIONS = ("training", "serving", "kernels")
 _HEADER = "# Written by `autotune calibrate`. Pass this file with --profile.\n"
 
-Section = tuple[Values, frozenset[str]]  # the constants, and what they were fitted on
+Software = Mapping[str, Mapping[str, Any]]
+# The constants, what they were fitted on, and any settings that were inferred for each framework.
+Section = tuple[Values, frozenset[str]] | tuple[Values, frozenset[str], Software]
 
 
 def section_from(data: Mapping[str, Any]) -> Section:
     return data.get("constants") or {}, frozenset(data.get("fitted_on") or ())
+
+
+@cache
+def site_factors() -> dict[str, Prior]:
+    return priors_from(package_data("costs", "site.yaml"))
 
 
 def profile_config(path: AnyPath | None) -> dict[str, str]:
@@ -46,10 +54,15 @@ def read_section(
     try:
         if not isinstance(section, dict):
             raise InvalidInput(f"{name} must hold `constants` and `fitted_on`.")
-        reject_unknown(section, ("constants", "fitted_on"), "key")
+        reject_unknown(section, ("constants", "fitted_on", "software"), "key")
         constants, fitted_on = section.get("constants") or {}, section.get("fitted_on") or []
         if not isinstance(constants, dict) or not isinstance(fitted_on, list):
             raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
+        software = section.get("software") or {}
+        if not isinstance(software, dict) or not all(
+            isinstance(v, dict) for v in software.values()
+        ):
+            raise InvalidInput("`software` must map each framework to its settings.")
         reject_unknown(constants, priors, "constant")
         values = {
             key: _scopes(key, given, priors[key], scopes.get(priors[key].by or "", GENERATIONS))
@@ -57,7 +70,7 @@ def read_section(
         }
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
-    return values, frozenset(map(str, fitted_on))
+    return values, frozenset(map(str, fitted_on)), software
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,27 +82,36 @@ class ConstantSet:
 
     @cached_property
     def priors(self) -> dict[str, Prior]:
-        return priors_from(package_data(self.section, "constants.yaml"))
+        own = priors_from(package_data(self._folder, "constants.yaml"))
+        return own if self is KERNELS else own | site_factors()
+
+    @property
+    def _folder(self) -> str:
+        return "costs" if self is KERNELS else self.section
 
     @cached_property
     def shipped(self) -> Constants:
-        fitted = package_data(self.section, "fitted.yaml")[self.section]
+        fitted = package_data(self._folder, "fitted.yaml")[self.section]
         return unfitted(self.priors).updated(*section_from(fitted))
 
     def load(self, profile: AnyPath | None = None) -> Constants:
         """Returns the shipped constants, with those of the user's profile in their place."""
         if not profile:
             return self.shipped
-        return self.shipped.updated(
-            *read_section(profile, self.section, self.priors, self.scopes())
-        )
+        section = read_section(profile, self.section, self.priors, self.scopes())
+        constants = self.shipped.updated(*section)
+        return constants if self is KERNELS else replace(constants, kernels=KERNELS.load(profile))
 
     def values(self, constants: Constants, **scopes: str) -> dict[str, float]:
         """Returns each constant in its own scope, which `scopes` give by `Prior.by`."""
+        scopes.setdefault("kernels", scopes["software"])
         return {
             name: constants.get(name, scopes[prior.by or "generation"])
             for name, prior in self.priors.items()
         }
+
+
+KERNELS = ConstantSet("kernels", known_scopes)
 
 
 def check_writable(path: AnyPath) -> None:
@@ -102,12 +124,14 @@ def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
     """A profile that is already there keeps its other sections."""
     there = Path(path).expanduser().exists()
     content: dict[str, Any] = _read(path) if there else {"format": FORMAT}
-    for name, (values, fitted_on) in sections.items():
+    for name, (values, fitted_on, *software) in sections.items():
         constants = {
             key: {scope: float(f"{value:.4g}") for scope, value in scopes.items()}
             for key, scopes in values.items()
         }
         content[name] = {"fitted_on": sorted(fitted_on), "constants": constants}
+        if software and software[0]:
+            content[name]["software"] = {key: dict(each) for key, each in software[0].items()}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
     return write_text(path, _HEADER + text)
 

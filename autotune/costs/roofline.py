@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from autotune.costs.collectives import LinkRates
+from autotune.costs.model import KernelCosts
 from autotune.costs.constants import Rates
 from autotune.costs.operations import (
     PRECISION_BYTES,
@@ -31,14 +31,7 @@ class RooflineCosts:
         if precision == "fp32" and gpu.generation != "cpu":
             self.peak *= _FP32_SHARE_OF_PEAK
         self.bytes_per_second = gpu.memory_gb_per_second * 1e9 * rates.memory_efficiency
-        # The engines' own all-reduce kernels read their peers' memory, which takes a direct link.
-        hop = rates.library_hop_us if gpu.link == "pcie" else rates.all_reduce_hop_us
-        self.links = LinkRates(
-            link_efficiency=rates.link_efficiency,
-            link_latency_seconds=hop * 1e-6,
-            network_efficiency=rates.network_efficiency,
-            network_latency_seconds=rates.network_hop_us * 1e-6,
-        )
+        self.links = KernelCosts(gpu).links
 
     def seconds(self, operations: Iterable[Operation]) -> Seconds:
         rates = self.rates

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from autotune.costs.collectives import LinkRates
+from autotune.costs.model import KernelCosts
 from autotune.costs.constants import Rates
 from autotune.costs.operations import Attention, Matmul, Operation, Seconds, as_matmuls
 from autotune.hardware.cluster import Gpu
@@ -44,12 +44,7 @@ class TileCosts:
             "update": rates.update_traffic_factor,
             "copy": 1.0,
         }
-        self.links = LinkRates(
-            link_efficiency=rates.link_efficiency,
-            link_latency_seconds=rates.link_hop_us * 1e-6,
-            network_efficiency=rates.network_efficiency,
-            network_latency_seconds=rates.network_hop_us * 1e-6,
-        )
+        self.links = KernelCosts(gpu).links
 
     def seconds(self, operations: Iterable[Operation]) -> Seconds:
         seconds = {"matmuls": 0.0, "attention": 0.0, "element-wise": 0.0}

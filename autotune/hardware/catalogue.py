@@ -13,20 +13,20 @@ from autotune.inputs.values import fold, suggestion
 
 MIG_SLICES = 7  # of compute, in a whole GPU
 _MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
-_NOT_GPU_FIGURES = ("node", "reported_as", "aliases")
+_NOT_GPU_FIGURES = ("node", "reported_as", "aliases", "best_matmul_tflops")
 _VARIANTS = {"laptop", "nvl", "nvl16", "ti", "3e", "d", "active", "max"}
 _BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
 
 
 @cache
 def catalogue() -> dict[str, Entry]:
-    return {
-        name: Entry(
-            Gpu(name=name, **{k: v for k, v in entry.items() if k not in _NOT_GPU_FIGURES}),
-            entry["node"],
-        )
-        for name, entry in _entries().items()
-    }
+    return {name: Entry(_gpu(name, entry), entry["node"]) for name, entry in _entries().items()}
+
+
+def _gpu(name: str, entry: dict[str, Any]) -> Gpu:
+    figures = {key: value for key, value in entry.items() if key not in _NOT_GPU_FIGURES}
+    best = entry.get("best_matmul_tflops")
+    return Gpu(name=name, best_matmul_share=best and best / entry["tflops"], **figures)
 
 
 def _entries() -> dict[str, dict[str, Any]]:
@@ -108,7 +108,6 @@ def sliced(gpu: Gpu, share: float, memory_gib: float) -> Gpu:
         tflops=gpu.tflops * share,
         fp8_tflops=gpu.fp8_tflops and gpu.fp8_tflops * share,
         fp4_tflops=gpu.fp4_tflops and gpu.fp4_tflops * share,
-        best_matmul_tflops=gpu.best_matmul_tflops and gpu.best_matmul_tflops * share,
         multiprocessors=round(gpu.multiprocessors * share),
         memory_gb_per_second=gpu.memory_gb_per_second * eighths / 8,
     )

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from autotune.inputs.settings import declared, setting
 from autotune.inputs.values import number
 
 GIB = 2**30
 MAX_GPUS = 2**17
-_ONLY_WHERE_STATED = ("nvlink_domain", "instance")
+_ONLY_WHERE_STATED = ("nvlink_domain", "network", "instance")
+Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]
+NETWORKS: tuple[Network, ...] = get_args(Network)
 _GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
 
 
@@ -39,7 +41,7 @@ class Gpu:
     # The graphics chips of Ampere and Blackwell have less shared memory than the A100 and the B200
     # and lack their matmul instructions, so they run other kernels.
     graphics_chip: bool = False
-    best_matmul_tflops: float | None = None  # the best 16-bit matmul that was published for it
+    best_matmul_share: float | None = None  # of `tflops`, in the best matmul published for it
     host_link_gb_per_second: float | None = None  # Grace's NVLink-C2C, in place of PCIe
     peer_to_peer: bool = True  # without it, messages between GPUs pass through the host's memory
     nvlink_domain: int | None = None  # GPUs that NVLink joins, where they are more than a node
@@ -62,6 +64,9 @@ class Cluster:
     )
     node_memory_gib: float = setting(help="RAM in each node.", low=0.001, high=1e6)
     node_cores: int = setting(help="Physical cores in each node.", high=2**14)
+    network: Network | None = setting(
+        None, help="The kind of network between nodes. Default: priced like InfiniBand."
+    )
     nvlink_domain: int | None = setting(
         None,
         help="GPUs that NVLink joins across nodes. Default: 72 for gb200 and gb300, else a node.",

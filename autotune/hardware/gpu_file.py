@@ -34,7 +34,7 @@ class _GpuFile(BaseModel):
     pcie_gb_per_second: _Figure
     fp4_tflops: _Figure | None = None
     graphics_chip: bool = False
-    best_matmul_tflops: _Figure | None = None
+    best_matmul_share: Annotated[float, Field(gt=0, le=1.5)] | None = None
     host_link_gb_per_second: _Figure | None = None
     peer_to_peer: bool = True
     nvlink_domain: _Count | None = None

@@ -61,6 +61,7 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
         detected=detected,
         own_gpu=entry.gpu if is_own else None,
         memory_limit=stated.get("memory_limit"),
+        network=stated.get("network"),
         nvlink_domain=stated.get("nvlink_domain"),
         **node,
     )
