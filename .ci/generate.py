@@ -19,6 +19,7 @@ sys.path.insert(0, str(REPO))
 from autotune.api.groups import COMMANDS, CONFIGS, Group  # noqa: E402
 from autotune.inputs.columns import IGNORED_KEYS  # noqa: E402
 from autotune.inputs.settings import Setting, declared  # noqa: E402
+from autotune.settings.training import Software  # noqa: E402
 
 COMMAND = "python .ci/generate.py"
 SIGNATURES, REFERENCE = "autotune/api/signatures.py", "docs/settings.md"
@@ -43,7 +44,8 @@ def config_type(setting: Setting) -> str:
 def keyword_type(setting: Setting, group: Group) -> str:
     """Any text passes, as it does for a flag, and None means that the setting is not given."""
     if setting.accepts:
-        return f"{setting.accepts} | None"
+        many = f" | Iterable[{setting.accepts}]" * (setting.name in group.compared)
+        return f"{setting.accepts}{many} | None"
     if get_origin(setting.kind) is os.PathLike:
         return "AnyPath | None"
     one = stored_type(get_args(setting.kind)[0] if setting.is_list else setting.kind)
@@ -133,6 +135,8 @@ Several: TypeAlias = _T | Iterable[_T | str] | str | None
 def table(group: Group) -> str:
     lines = ["| setting | value | default | meaning |", "|---|---|---|---|"]
     for name, each in group.settings.items():
+        if name in declared(Software) and group.classes != (Software,):
+            continue  # a layout inherits these, but they have a table of their own
         # What a search chooses has no default, and neither has what follows from other settings.
         unset = group.pinned or any(each.default is none for none in (MISSING, None, ()))
         default = ",".join(map(str, each.default)) if type(each.default) is tuple else each.default

@@ -14,10 +14,13 @@ virtual_stages: [1, 2, 4]
 
 cp: [1, 2, 4, 8, 16, 32]  # tried while each rank keeps 2048 tokens of a sequence
 ep: any
+expert_tp: [tp, 1]  # tensor ranks of one expert
 
 zero: [0, 1, 2, 3]
+dp_shard: [all, node]  # ranks that ZeRO-3 shards over: all, those of a node, or counts
 offload: [none, optimizer, full]  # tried without a pipeline
 threads: [all, half]  # of a rank's share of the cores, or counts; tried with offload
 
 recompute: [none, selective, full]
+recompute_layers: [all, fewest]  # of each stage: all, the fewest that fit, or counts
 micro_batch: any

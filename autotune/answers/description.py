@@ -86,6 +86,7 @@ class Point:
     label: str
     low: float | None = None
     high: float | None = None
+    mark: Literal["", "best", "tie"] = ""
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Breakdowns:
 
     bars: Sequence[tuple[str, Mapping[str, float]]]
     unit: str
+    capacity: float | None = None  # drawn as a line
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,17 @@ class Agreement:
     unit: str
 
 
-Chart = Breakdowns | Curves | Intervals | Agreement
+@dataclass(frozen=True)
+class Tradeoff:
+    """Named points, of which less is better on both axes. A line joins their frontier."""
+
+    points: Sequence[Point]
+    x_title: str
+    y_title: str
+    x_limit: float | None = None
+
+
+Chart = Breakdowns | Curves | Intervals | Agreement | Tradeoff
 Item = Headline | Note | Caption | Paste | Table | Chart
 
 

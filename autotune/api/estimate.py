@@ -28,7 +28,8 @@ def estimate(
     """
     from autotune.costs.profile import profile_config
     from autotune.inputs.columns import IGNORED_KEYS
-    from autotune.inputs.settings import stated
+    from autotune.inputs.settings import plain, stated
+    from autotune.planning.budget import cost_figures, read_budget
     from autotune.serving import estimate as serving
     from autotune.settings.job import Profile
     from autotune.training import estimate as training
@@ -36,11 +37,13 @@ def estimate(
     values = given(python_values({"model": model, **row}))
     path = stated(Profile, {"profile": profile}).get("profile")
     if _is_serving(values):
-        reject_unknown(values, (*serving.KEYS, *IGNORED_KEYS))
+        reject_unknown(values, (*serving.KEYS, *IGNORED_KEYS, "price"))
         found = serving.estimate(values, path, detect=True)
     else:
-        reject_unknown(values, (*training.KEYS, *IGNORED_KEYS))
+        reject_unknown(values, (*training.KEYS, *IGNORED_KEYS, "price", "train_tokens"))
         found = training.estimate(values, path, detect=True)
+    if (budget := read_budget(values)).price or budget.train_tokens:
+        found |= cost_figures(budget, found, found) | {"budget": plain(budget)}
     return cast(Estimate, found | profile_config(path))
 
 

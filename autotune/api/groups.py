@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from autotune.hardware.cluster import Cluster
 from autotune.inputs.settings import Setting, declared
 from autotune.models.shape import ModelName, Shape
-from autotune.settings import criteria, job, running, serving, threads, training, tune
+from autotune.settings import budget, criteria, job, running, serving, threads, training, tune
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,18 @@ _PINS = "Pin a setting (--tp 2) or narrow it (--tp 1,2)"
 
 MODEL = Group("Model", (ModelName, Shape))
 HARDWARE = Group("Hardware", (Cluster,))
+CLUSTERS = Group(
+    "Hardware (a list compares clusters: --gpu h100,b200 --gpus 64,128)",
+    HARDWARE.classes,
+    compared=("gpu", "gpus", "instance"),
+)
 STUDY = Group("Study", (running.Study,))
 SLURM = Group("Cluster", (running.Slurm,))
-TRAINING_JOB = Group("Training job", (training.Job, job.Profile), compared=("global_batch",))
+TRAINING_JOB = Group(
+    "Training job",
+    (training.Job, job.Profile),
+    compared=("global_batch", "seq_len", "optimizer", "weight_bits", "mtp_layers"),
+)
 SERVING_JOB = Group("Serving", (serving.Job, serving.Synonyms, job.Profile))
 SCOPE = Group("Scope", (job.Scope,))
 TOLERANCE = Group("Options", (criteria.Tolerance,))
@@ -40,8 +49,10 @@ TOLERANCE = Group("Options", (criteria.Tolerance,))
 COMMANDS = {
     "search": (
         MODEL,
-        HARDWARE,
+        CLUSTERS,
         TRAINING_JOB,
+        Group("Time and cost", (budget.Budget,)),
+        Group("Software (a list is searched)", (training.Software,), pinned=True),
         Group(_PINS, (training.Layout,), pinned=True),
         SCOPE,
         STUDY,
@@ -50,8 +61,9 @@ COMMANDS = {
     ),
     "inference": (
         MODEL,
-        HARDWARE,
+        CLUSTERS,
         SERVING_JOB,
+        Group("Cost", (budget.Price, budget.Objective)),
         Group(_PINS, (serving.Layout,), pinned=True),
         SCOPE,
         STUDY,
@@ -72,6 +84,8 @@ COMMANDS = {
         MODEL,
         HARDWARE,
         Group(TRAINING_JOB.title, TRAINING_JOB.classes),
+        Group("Time and cost", (budget.Tokens, budget.Price)),
+        Group("Software", (training.Software,)),
         Group("Layout", (training.Layout,)),
         SERVING_JOB,
         Group("Serving layout", (serving.Layout,)),

@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from rich.text import Text
 
@@ -16,6 +16,7 @@ from autotune.tuning.address import without_password
 from autotune.tuning.loop import Budget, Progress
 from autotune.tuning.problem import Run
 
+_T = TypeVar("_T")
 Namer = Callable[[Mapping[str, Any]], str]
 _SECONDS_BETWEEN_PIPED_LINES = 10.0
 
@@ -81,6 +82,12 @@ class _LiveProgress(Progress):
 
     def __exit__(self, *error: object) -> None:
         self._status.stop()
+
+    def planning(self, clusters: Sequence[_T]) -> Iterable[_T]:
+        from rich.progress import track
+
+        piped = not self._console.is_terminal
+        return track(clusters, "Planning", console=self._console, transient=True, disable=piped)
 
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None:
         self._metric = metric.replace("_per_second", "/s").replace("_", " ")

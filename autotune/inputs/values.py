@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ _BOUNDS = {
     "less_than_equal": "may be at most",
 }
 _MOST_CHOICES_LISTED = 12
+_SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([km])")
 
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,7 +44,12 @@ def number(name: str, value: Any, *, low: float | None = None, high: float = mat
 
 
 def integer(name: str, value: Any, *, low: float = 1, high: float = 2**53) -> int:
-    """Returns a whole number from `low` to `high`. A spreadsheet's 8.0 counts as 8."""
+    """Returns a whole number from `low` to `high`. A spreadsheet's 8.0 counts as 8.
+
+    As in the lengths of sequences and batches, 8k is 8,192 and 1M is 1,048,576.
+    """
+    if isinstance(value, str) and (short := _SHORT_COUNT.fullmatch(value.strip().lower())):
+        value = float(short[1]) * 1024 ** (1 + (short[2] == "m"))
     return int(_validated(name, value, int, low, high))
 
 

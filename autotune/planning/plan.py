@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -62,6 +62,8 @@ class BasePlan(Generic[JobT, LayoutT, OptionT]):
     request: Request[JobT, LayoutT]
     options: Sequence[OptionT]  # those that fit, best first, and then the rest, smallest first
     invalid: Counter[str]  # how often each reason ruled a layout out
+    # Valid layouts that needed no prediction, as "oom" or "slower" than one that fits.
+    unpredicted: Counter[str] = field(default_factory=Counter)
     varied_job_keys: tuple[str, ...] = ()  # the job's settings in which options differ
     baseline: OptionT | None = None
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from autotune.costs.constants import Constants
@@ -28,6 +28,8 @@ class Request(Generic[JobT, LayoutT]):
     jobs: tuple[JobT, ...]  # several where batches are compared
     pins: Mapping[str, list[Any]]
     space: Space
+    # Lines that replace the space's, for later settings that the user's command cannot be told.
+    held: Space = field(default_factory=dict)
     listed: tuple[tuple[JobT, LayoutT], ...] | None = None  # from `layouts=`
     baseline: Values | None = None  # the settings that were given for it
     constants: Constants

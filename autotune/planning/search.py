@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic
 
+from autotune.answers.figures import figure
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.nvml import why_unavailable
+from autotune.planning.budget import price_of, with_costs
 from autotune.planning.plan import BasePlan, OptionT
+from autotune.settings.budget import Budget
 from autotune.settings.job import BaseJob
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, Predictions, RunOptions, run_measured, store_predicted
@@ -27,6 +30,7 @@ class Search(ABC, Generic[OptionT]):
     default_trials: ClassVar[int]
     plan: BasePlan[Any, Any, OptionT]
     options: RunOptions
+    budget: Budget = field(default=Budget(), kw_only=True)
 
     @abstractmethod
     def predictions(self, also: Sequence[OptionT] = ()) -> Predictions:
@@ -59,9 +63,14 @@ class Search(ABC, Generic[OptionT]):
     @abstractmethod
     def measured_answer(self, runs: Sequence[Run]) -> Config: ...
 
+    def what_meets_the_deadline(self) -> str | None:
+        """Names a larger cluster that does. Only training has a deadline."""
+        return None
+
     def run(self, *, asked: bool, own_trials: bool, measure_if_able: bool) -> Config:
         """With `measure_if_able`, as on the command line, hardware at hand is used unasked."""
         job, asked = self.plan.job, asked or bool(self.options.trials)
+        price_of(self.budget, job.config)  # a missing price is refused before any trial
         if self.options.trials == 0 or not (asked or measure_if_able):
             return self._predict(None)
         advice = "--trials 0 only predicts"
@@ -81,7 +90,22 @@ class Search(ABC, Generic[OptionT]):
             raise NothingFits(self.why_no_answer())
         if refusal:
             predictions.config["evidence"]["warnings"].append(f"Nothing was measured: {refusal}.")
-        return store_predicted(predictions, self.options)
+        priced = replace(predictions, config=self._priced(predictions.config))
+        return store_predicted(priced, self.options)
+
+    def _priced(self, config: Config) -> Config:
+        config, deadline = with_costs(self.budget, config), self.budget.deadline
+        if deadline and (days := config["evidence"]["figures"]["train_days"]) > deadline:
+            enough = self.what_meets_the_deadline()
+            config["evidence"]["warnings"].append(
+                f"It takes {figure(days)} days, and misses the deadline of {deadline:g}. "
+                + (
+                    f"{enough}, is predicted to meet it."
+                    if enough
+                    else "No number of these GPUs meets it at this global batch."
+                )
+            )
+        return config
 
     def _measure(self, measurable: list[OptionT]) -> Config:
         from autotune.tuning.guided import GuidedSampler  # SciPy, which a prediction need not load
@@ -104,7 +128,7 @@ class Search(ABC, Generic[OptionT]):
             self.measured_problem(measurable),
             self.runner(),
             sampler,
-            self.measured_answer,
+            lambda runs: self._priced(self.measured_answer(runs)),
             options.with_defaults(trials=self.default_trials, timeout=timeout),
             self.predictions(measurable),
         )

@@ -6,16 +6,18 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.cluster import MAX_GPUS
+from autotune.planning.fewest import fewest_gpus, usual_sizes
 from autotune.settings.training import Job
+from autotune.training.faster import open_changes
 from autotune.training.job import resolve_job
-from autotune.training.plan import Plan, not_recommended
+from autotune.training.option import not_recommended
+from autotune.training.plan import Plan
 from autotune.training.predict import predict
 from autotune.training.request import Request
 from autotune.training.space import ANY, layouts
 
 _SHORTEST_SEQUENCE = 64
-_MOST_COUNTS_BETWEEN = 16
-_MOST_GPUS_TIMES = 256  # more than this many times the GPUs at hand is no advice
+_MOST_BETWEEN = 16
 # These change what is learned, so they are offered and never chosen.
 _CHEAPER_TRAINING = (
     ("8-bit Adam", {"optimizer": "adamw-8bit"}),
@@ -27,10 +29,11 @@ _CHEAPER_TRAINING = (
 
 def nothing_fits(plan: Plan) -> str:
     request, cluster = plan.request, plan.request.job.cluster
+    valid = len(plan.options) + plan.unpredicted.total()
     closest = next(option for option in plan.options if not option.refusal)
     lines = [
         f"Nothing is predicted to fit on {cluster.gpus} x {cluster.gpu.name}. "
-        f"Of {len(plan.options):,} valid layouts, the closest {closest.prediction.reason}.",
+        f"Of {valid:,} valid layouts, the closest {closest.prediction.reason}.",
         *request.notes,
     ]
     if request.listed:
@@ -38,12 +41,17 @@ def nothing_fits(plan: Plan) -> str:
     enough = _fewest_gpus(request, request.job, above=cluster.gpus)
     same_training = [
         *_other_layouts(plan),
+        *_other_software(request, changes_numerics=False),
         *_other_hardware(request, enough),
         *_shorter_sequence(request),
     ]
+    other_training = [
+        *_other_software(request, changes_numerics=True),
+        *_cheaper_training(request, enough),
+    ]
     for title, remedies in (
         ("What would fit:", same_training),
-        ("These fit too, but change what is learned:", list(_cheaper_training(request, enough))),
+        ("These fit too, but change what is learned:", other_training),
     ):
         lines += [title, *(f"  {remedy}" for remedy in remedies)] if remedies else []
     if len(lines) == 1:
@@ -76,19 +84,26 @@ def _on_gpus(request: Request, job: Job, gpus: int) -> Job:
 
 
 def _fewest_gpus(request: Request, job: Job, above: int) -> int | None:
-    """Among the powers of two within a node, and then whole nodes: coarsely, then one by one."""
-    node = job.cluster.gpus_per_node
-    small = [2**power for power in range(node.bit_length()) if 2**power < node]
-    nodes = sorted({count * 2**power for count in (1, 3, 5, 7) for power in range(15)})
-    most = min(MAX_GPUS, job.cluster.gpus * _MOST_GPUS_TIMES)
-    counts = [n for n in small + [node * count for count in nodes] if above < n <= most]
-    last_miss = above
-    for count in counts:
-        if _fits(request, _on_gpus(request, job, count)):
-            between = range(last_miss // node * node + node, count, node)[-_MOST_COUNTS_BETWEEN:]
-            return next((n for n in between if _fits(request, _on_gpus(request, job, n))), count)
-        last_miss = count
-    return None
+    """Looks among the usual sizes, and then among the whole nodes just under the one found."""
+
+    def fits(gpus: int) -> bool:
+        return _fits(request, _on_gpus(request, job, gpus))
+
+    sizes, node = [n for n in usual_sizes(job.cluster) if n > above], job.cluster.gpus_per_node
+    if (found := fewest_gpus(sizes, fits)) is None:
+        return None
+    missed = max((n for n in sizes if n < found), default=above)
+    return next(
+        filter(fits, range(missed // node * node + node, found, node)[-_MOST_BETWEEN:]), found
+    )
+
+
+def _other_software(request: Request, changes_numerics: bool) -> Iterator[str]:
+    for change, job in open_changes(request):
+        pins = {} if job is not request.job else {change.setting: [change.value]}
+        changed = replace(request, pins={**request.pins, **pins})
+        if change.changes_numerics == changes_numerics and _fits(changed, job):
+            yield f"{change.title}: {change.flag}"
 
 
 def _gpus_in_words(request: Request, job: Job, gpus: int) -> str:

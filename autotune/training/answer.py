@@ -7,14 +7,18 @@ from autotune.frameworks.profile import framework, unmaintained
 from autotune.planning.plan import best_of_each
 from autotune.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
 from autotune.settings.training import Job, Layout
+from autotune.training import problem
+from autotune.training.faster import faster_software
 from autotune.training.method import Method
 from autotune.training.plan import Option, Plan
 from autotune.training.predict import throughput
 from autotune.training.rules import refusal
-from autotune.training.strategies import comparison, strategy_of
+from autotune.training.strategies import comparison
+from autotune.training.strategy import strategy_of
 from autotune.training.why import why_it_wins, why_slower
 from autotune.training.words import describe_layout
 from autotune.tuning.problem import Run
+from autotune.tuning.running import Predictions
 from autotune.tuning.standings import Standing
 
 _OTHER_STRATEGIES = 2
@@ -23,7 +27,14 @@ _SURPRISING_RATIO = 2.0
 _LOW_MFU = 0.1
 
 
-def predicted_answer(plan: Plan) -> Config | None:
+def predictions_of(plan: Plan, also: Sequence[Option] = ()) -> Predictions:
+    """Returns what a study stores of the plan, which has to hold `also`."""
+    stored = problem.worth_storing(plan, also)
+    candidates = problem.stored_candidates(plan, stored)
+    return Predictions(problem.problem_for(plan, stored), candidates, _predicted_answer(plan))
+
+
+def _predicted_answer(plan: Plan) -> Config | None:
     if not (ranking := by_prediction(plan)):
         return None
     winner = ranking.winner.option
@@ -68,7 +79,7 @@ def _answer(
     warnings: list[str],
 ) -> Config:
     winner, more = ranking.winner, dict[str, Any]()
-    if len(plan.request.jobs) > 1:
+    if len({job.global_batch for job in plan.request.jobs}) > 1:
         best = ranking.best_by(lambda option: option.job.global_batch)
         more["by_batch"] = {str(batch): best[batch].brief() for batch in sorted(best)}
     if baseline := ranking.baseline():
@@ -79,12 +90,14 @@ def _answer(
         assumptions=[*assumptions(winner.option.job), *plan.request.notes],
         warnings=_warnings(winner.option, winner.figures) + warnings,
         layouts={
-            "valid": len(plan.options),
-            "oom": sum(not option.prediction.fits for option in plan.options),
+            "valid": len(plan.options) + plan.unpredicted.total(),
+            "oom": sum(not o.prediction.fits for o in plan.options) + plan.unpredicted["oom"],
+            "passed_over": plan.unpredicted["slower"],
             "invalid": plan.invalid.total(),
             "invalid_reasons": dict(plan.invalid.most_common(_REASONS_KEPT)),
         },
         comparison=comparison(plan),
+        faster_software=faster_software(plan, winner.option),
         **more,
     )
 

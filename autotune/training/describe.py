@@ -1,9 +1,10 @@
 """Describe the answer of a training search, or the estimate of one layout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from autotune.answers.clusters import cluster_sections, cost_in_words
 from autotune.answers.description import (
     Caption,
     Cell,
@@ -18,18 +19,23 @@ from autotune.answers.description import (
 from autotune.answers.figures import count, figure
 from autotune.answers.sections import breakdowns, status_cell, study_command, study_sections
 from autotune.answers.words import part_name, status_word
+from autotune.inputs.settings import declared
+from autotune.settings.training import Software
 from autotune.training.words import (
     ABBREVIATIONS,
     describe_layout,
     describe_split,
     job_in_words,
     layout_in_words,
+    software_in_words,
 )
 from autotune.tuning.studies import Record
 
 Config = Mapping[str, Any]
 
 _SHORT_NAMES = {"megatron-deepspeed": "megatron-ds"}
+_TIGHT = "tight: it may not fit"
+_SOFTWARE_SHOWN = ("fused_loss", "attention_kernel", "compile", "grad_precision")
 _SMALLEST_SHARE_SHOWN = 0.0005
 _MOST_BATCHES_WITH_TFLOPS = 4  # more of them do not fit into the terminal's width
 
@@ -42,13 +48,19 @@ def describe(config: Config, record: Record | None = None) -> Description:
     evidence = config["evidence"]
     notes: list[Item] = [
         Note("Why", evidence["why"]),
+        Note("Software", _software(config)),
+        Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
         Note("Baseline", _baseline(evidence)),
         Note("Layouts", _tally(evidence)),
         Note("Warning", evidence["warnings"], "warning"),
         study_command("Next", "export", evidence),
     ]
     comparison = _comparison(config)
-    answer = [Section([_headline(config)]), Section([_field(config)]), Section(notes)]
+    clusters = cluster_sections(config, describe_layout)
+    field = Section(
+        [_field(config)], "The best layouts there" * bool(clusters), detail=bool(clusters)
+    )
+    answer = [*clusters, Section([_headline(config)]), field, Section(notes)]
     sections = [
         Section([Note("Assumed", evidence["assumptions"])]),
         *([*answer, comparison] if comparison.detail else [comparison, *answer]),
@@ -87,12 +99,18 @@ def _field(config: Config) -> Table:
     evidence = config["evidence"]
     winner = {"settings": config, "status": "ok", "figures": evidence["figures"]}
     entries = [winner, *evidence["alternatives"]]
-    rows = [Row(_cells(entry, config["global_batch"]), entry is winner) for entry in entries]
+    others = [entry["settings"] for entry in evidence["alternatives"]]
+    compared = [
+        key
+        for key in (*declared(Software), "optimizer")
+        if any(each.get(key) not in (None, config.get(key)) for each in others)
+    ]
+    rows = [Row(_cells(e, config["global_batch"], compared), e is winner) for e in entries]
     words = (word for entry in entries for word in describe_split(entry["settings"]).split())
-    used = {word.rstrip("0123456789").partition("-")[0] for word in words}
+    used = {word.rstrip("0123456789") for word in words}
     used |= {_mark(entry) for entry in entries}
     used |= {"!" for entry in entries if entry["figures"].get("tight")}
-    meanings = ABBREVIATIONS | {"*": "unmaintained", "+": "needs porting", "!": "tight"}
+    meanings = ABBREVIATIONS | {"*": "unmaintained", "+": "needs porting", "!": _TIGHT}
     notes = [f"{word} {meaning}" for word, meaning in meanings.items() if word in used]
     columns = (evidence["basis"], "layout", "samples/s", "tokens/s", "TFLOP/s", "MFU", "GiB")
     return Table(columns, rows, (0, 1), ", ".join(["TFLOP/s and GiB per GPU", *notes]))
@@ -102,10 +120,12 @@ def _mark(entry: Config) -> str:
     return "*" if entry.get("unmaintained") else "+" if entry.get("objection") else ""
 
 
-def _cells(entry: Config, batch: int) -> list[str | Cell]:
+def _cells(entry: Config, batch: int, compared: Sequence[str]) -> list[str | Cell]:
     settings, figures = entry["settings"], entry["figures"]
     name = _SHORT_NAMES.get(settings["framework"], settings["framework"]) + _mark(entry)
     split = describe_split(settings)
+    if named := software_in_words(settings, compared):
+        split += f" ({named})"
     if settings.get("global_batch", batch) != batch:
         split += f" at {settings['global_batch']}"
     memory = figures.get("peak_memory_gib")
@@ -132,7 +152,7 @@ def _comparison(config: Config) -> Section:
         remark = drawn[0].hint if len(batches) == 1 else ""
         rows.append(Row([row["strategy"] + mark, *drawn], remark=remark))
         reasons |= {cell["reason"]: None for cell in cells if cell["status"] == "invalid"}
-    legend = "* not recommended: unmaintained, or needs porting. ! tight."
+    legend = f"* not recommended: unmaintained, or needs porting. ! {_TIGHT}."
     abbreviations = ", ".join(f"{word} {meaning}" for word, meaning in ABBREVIATIONS.items())
     items: list[Item] = [
         Table(["global batch", *batches], rows, legend=legend),
@@ -158,6 +178,18 @@ def _strategy(cell: Config, winner: Config, narrow: bool) -> Cell:
     return Cell(text, style, describe_layout(cell["settings"]), short=speed if narrow else "")
 
 
+def _software(config: Config) -> list[str]:
+    """What the prediction assumed, which the export sets, and what else would be faster."""
+    assumed = software_in_words(config, _SOFTWARE_SHOWN)
+    sentences = [f"{assumed}."] if assumed else []
+    for each in config["evidence"].get("faster_software", ()):
+        ((key, value),) = each["settings"].items()
+        numerics = "changes the" if each["changes_numerics"] else "same"
+        flag = f"--{key.replace('_', '-')} {str(value).lower()}"
+        sentences.append(f"{flag} would gain {each['gain'] - 1:.0%} ({numerics} numerics).")
+    return sentences
+
+
 def _baseline(evidence: Config) -> list[str]:
     baseline = evidence.get("baseline")
     if not baseline:
@@ -171,8 +203,9 @@ def _baseline(evidence: Config) -> list[str]:
 
 def _tally(evidence: Config) -> list[str]:
     counts, ties = evidence["layouts"], evidence["ties"]
-    fit = counts["valid"] - counts["oom"]
+    fit = counts["valid"] - counts["oom"] - (slower := counts.get("passed_over", 0))
     sentences = [f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid."]
+    sentences += [f"{slower:,} more cannot beat one that fits."] * bool(slower)
     if "trials" in evidence:
         ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
         sentences.append(f"Trials: {ends}; {evidence['stopped']}.")
@@ -202,13 +235,14 @@ def _ruled_out(counts: Config) -> Section:
 
 def describe_estimate(estimate: Config) -> Description:
     fits, speed = estimate["fits"], _speed(estimate)
-    layout = Note("Layout", [layout_in_words(estimate)])
+    layout = Note("Layout", [f"{layout_in_words(estimate)}; {software_in_words(estimate)}"])
     memory = Note("Memory", [_verdict(estimate)], "good" if fits else "bad")
+    cost = Note("Cost", cost_in_words(estimate.get("budget"), estimate))
     sides = zip_longest(_parts(estimate["memory"]), _parts(estimate["time"]), fillvalue=("",) * 3)
     rows = [Row((*held, f"  {time[0]}", *time[1:])) for held, time in sides]
     sections = [
         Section([layout, Note("Assumed", estimate["assumptions"])]),
-        Section([memory, Note("Speed", [speed if fits else f"If it fitted: {speed}"])]),
+        Section([memory, Note("Speed", [speed if fits else f"If it fitted: {speed}"]), cost]),
         Section([Table(("fullest GPU", "GiB", "", "  a step", "s", ""), rows, left=(0, 3))]),
     ]
     if warnings := [*estimate["warnings"], *estimate["unvalidated"]]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -19,7 +20,8 @@ from autotune.training.space import load_space, space_digest
 
 Request = any_job.Request[Job, Layout]
 
-MAX_BATCHES = 8
+MAX_JOBS = 8
+_COMPARED = ("global_batch", "optimizer", "weight_bits", "mtp_layers")
 _READER = any_job.Reader(job_keys=JOB_KEYS, layout=Layout, layout_from=layout_from)
 _FOLLOW_FROM_GPUS = ("dp", "accumulation", "threads")
 
@@ -29,13 +31,20 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     pins = {
         k: any_job.pinned(each, values[k]) for k, each in declared(Layout).items() if k in values
     }
-    jobs = tuple(resolve_job(job_values | {"global_batch": b}, detect) for b in _batches(values))
+    lists = {key: _listed(key, values[key]) for key in _COMPARED if key in values}
+    varied = [dict(zip(lists, each, strict=True)) for each in product(*lists.values())]
+    if len(varied) > MAX_JOBS:
+        raise InvalidInput(f"{' x '.join(lists)} may give {MAX_JOBS} jobs, not {len(varied)}.")
+    jobs = tuple(resolve_job(job_values | each, detect) for each in varied)
     variants = {"{}": jobs}
 
     def jobs_for(changes: Mapping[str, Any]) -> tuple[Job, ...]:
         """A listed layout may also change the job: its attention, say."""
         if repr(changes) not in variants:
-            each = (job_values | {"global_batch": job.global_batch} | dict(changes) for job in jobs)
+            batches = ({"global_batch": job.global_batch} for job in jobs)
+            each = (
+                job_values | b | own | dict(changes) for b, own in zip(batches, varied, strict=True)
+            )
             variants[repr(changes)] = tuple(resolve_job(v, jobs[0].cluster.detected) for v in each)
         return variants[repr(changes)]
 
@@ -44,7 +53,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     )
     profile, baseline = stated(Profile, values).get("profile"), values.get("baseline")
     return Request(
-        values=job_values,
+        values=job_values | {k: v for k, v in varied[0].items() if k != "global_batch"},
         jobs=jobs,
         pins=pins,
         space=load_space(stated(Scope, values).get("space")),
@@ -75,7 +84,12 @@ def identity(request: Request) -> dict[str, Any]:
         for job, layout in request.listed or ()
     ]
     return job_identity(request, CONSTANTS.section) | {
-        "global_batch": [job.global_batch for job in request.jobs],
+        "global_batch": sorted({job.global_batch for job in request.jobs}),
+        **{
+            k: each
+            for k in _COMPARED[1:]
+            if len(each := sorted({j.config[k] for j in request.jobs})) > 1
+        },
         "pins": {key: request.pins[key] for key in sorted(request.pins)},
         "space": space_digest(request.space),
         "layouts": digest(sorted(listed)) if listed else None,
@@ -83,10 +97,8 @@ def identity(request: Request) -> dict[str, Any]:
     }
 
 
-def _batches(values: Mapping[str, Any]) -> list[int | None]:
-    if "global_batch" not in values:
-        return [None]
-    batches = set(map(declared(Job)["global_batch"].parse, several(values["global_batch"])))
-    if not 1 <= len(batches) <= MAX_BATCHES:
-        raise InvalidInput(f"global_batch takes 1 to {MAX_BATCHES} values, not {len(batches)}.")
-    return [*sorted(batches)]
+def _listed(key: str, value: Any) -> list[Any]:
+    found = sorted(set(map(declared(Job)[key].parse, several(value))))
+    if not 1 <= len(found) <= MAX_JOBS:
+        raise InvalidInput(f"{key} takes 1 to {MAX_JOBS} values, not {len(found)}.")
+    return found

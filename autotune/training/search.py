@@ -6,27 +6,33 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import framework
+from autotune.frameworks.targets import targets_in
 from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.settings import declared
 from autotune.inputs.values import given, reject_unknown
+from autotune.planning.budget import read_budget
+from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of_one
 from autotune.planning.plan import best_of_each
 from autotune.planning.search import Search, why_no_gpus
+from autotune.settings.budget import Budget
 from autotune.settings.job import Comparison, Profile, Scope
 from autotune.settings.training import Layout, Trials
 from autotune.training import problem
 from autotune.training.advice import nothing_fits
-from autotune.training.answer import measured_answer, predicted_answer
+from autotune.training.answer import measured_answer, predictions_of
+from autotune.training.clusters import comparison_of
 from autotune.training.job import JOB_KEYS
 from autotune.training.layout import needs_more_memory
 from autotune.training.method import Method, read_method
 from autotune.training.narrowing import narrowed
 from autotune.training.plan import Option, Plan, make_plan
 from autotune.training.request import read_request
+from autotune.training.space import UNSEARCHED
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
 
-KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile, Comparison, Trials), *RUN_KEYS)
+KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile, Comparison, Trials, Budget), *RUN_KEYS)
 
 
 def run(
@@ -37,12 +43,21 @@ def run(
     measure_if_able: bool = False,
 ) -> Config:
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
-    values = given(values)
+    values = without_lists_of_one(given(values))
     options, method = run_options(values), read_method(values, measure, command)
+    budget = read_budget(values)
+    if places := cells_of(values):
+        refuse_trials(options.trials or not method.is_built_in)
+        if "gpus" not in values and not budget.deadline:
+            raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")
+        return comparison_of(values, budget, places).run(places, options)
     request = read_request(values, detect=options.launcher == "local")
     if method.command:
         request = narrowed(request, method.placeholders)
-    return _Search(make_plan(request), options, method).run(
+        if not targets_in(method.placeholders):
+            held = {k: v for k, v in UNSEARCHED.items() if k not in method.placeholders}
+            request = replace(request, held=held)
+    return _Search(make_plan(request), options, method, budget=budget).run(
         asked=not method.is_built_in, own_trials=method.is_built_in, measure_if_able=measure_if_able
     )
 
@@ -71,15 +86,16 @@ class _Search(Search[Option]):
     method: Method
 
     def predictions(self, also: Sequence[Option] = ()) -> Predictions:
-        stored = problem.worth_storing(self.plan, also)
-        return Predictions(
-            problem.problem_for(self.plan, stored),
-            problem.stored_candidates(self.plan, stored),
-            predicted_answer(self.plan),
-        )
+        return predictions_of(self.plan, also)
 
     def why_no_answer(self) -> str:
         return nothing_fits(self.plan)
+
+    def what_meets_the_deadline(self) -> str | None:
+        job = self.plan.job
+        values = {**self.plan.request.values, "global_batch": job.global_batch}
+        place = {"gpu": job.cluster.gpu.name, "gpus": job.cluster.gpus}
+        return comparison_of(values, self.budget, [place]).what_would_do(place)
 
     def measurable(self, asked: bool) -> tuple[list[Option], str | None]:
         plan = self.plan

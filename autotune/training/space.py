@@ -1,7 +1,8 @@
 """The search space, and the layouts in it that their frameworks run."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from math import isqrt
@@ -20,11 +21,18 @@ from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_
 Settings = dict[str, Any]
 
 ANY = "any"
-WORDS = dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "micro_batch", "accumulation"), (ANY,))
-WORDS_OF_THREADS = {"all": 1, "half": 2}
+ALL, FEWEST = "all", "fewest"
+WORDS_OF_THREADS = {ALL: 1, "half": 2}
+WORDS: dict[str, Collection[str]] = {
+    **dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "micro_batch", "accumulation"), (ANY,)),
+    "expert_tp": ("tp",),
+    "dp_shard": (ALL, "node"),
+    "recompute_layers": (ALL, FEWEST),
+    "threads": WORDS_OF_THREADS,
+}
+UNSEARCHED: Space = {"expert_tp": ["tp"], "dp_shard": [ALL], "recompute_layers": [ALL]}
 LEAST_TOKENS_PER_CP_RANK = 2048
-MAX_LAYOUTS = 500_000
-_ONLY_WHEN_NAMED = ("expert_tp", "dp_shard", "recompute_layers")
+MAX_LAYOUTS = 2_000_000
 
 
 def load_space(path: AnyPath | None = None) -> Space:
@@ -40,20 +48,43 @@ def space_digest(space: Space) -> str | None:
     return None if space == usual else digest(lines)
 
 
-def layouts(
+@dataclass(frozen=True)
+class Branch:
+    """The layouts of one split over ranks: each way to hold its states, at each micro-batch."""
+
+    grid: Settings
+    states: list[Settings]
+    batches: list[Settings]  # the smallest micro-batch first
+
+    def __len__(self) -> int:
+        return len(self.states) * len(self.batches)
+
+    def layouts(self) -> Iterator[Layout]:
+        for states, batch in product(self.states, self.batches):
+            yield Layout(**self.grid, **states, **batch)
+
+
+def branches(
     job: Job, space: Space, pins: Mapping[str, Any] | None = None
-) -> tuple[list[Layout], Counter[str]]:
-    """Every valid layout, and how often each reason ruled out a layout or a branch of them."""
+) -> tuple[list[Branch], Counter[str]]:
+    """Returns the valid layouts, and how often each reason ruled out one or a branch of them."""
     narrowed = {key: _values(key, value) for key, value in (pins or {}).items()}
     walk = _Walk(job, space | narrowed, _insisted(space) | set(narrowed))
-    found = []
-    for layout in walk.layouts():
-        found.append(layout)
-        if len(found) > MAX_LAYOUTS:
+    found, count = [], 0
+    for branch in walk.branches():
+        found.append(branch)
+        if (count := count + len(branch)) > MAX_LAYOUTS:
             raise InvalidInput(
                 f"The space holds over {MAX_LAYOUTS:,} layouts. Pin a setting, such as --framework."
             )
     return found, walk.reasons
+
+
+def layouts(
+    job: Job, space: Space, pins: Mapping[str, Any] | None = None
+) -> tuple[list[Layout], Counter[str]]:
+    found, reasons = branches(job, space, pins)
+    return [layout for branch in found for layout in branch.layouts()], reasons
 
 
 def _read(path: AnyPath) -> Space:
@@ -61,8 +92,7 @@ def _read(path: AnyPath) -> Space:
 
 
 def _values(key: str, given: Any) -> list[Any]:
-    words = WORDS_OF_THREADS if key == "threads" else WORDS.get(key, ())
-    return pinned(declared(Layout)[key], given, words)
+    return pinned(declared(Layout)[key], given, WORDS.get(key, ()))
 
 
 def _insisted(space: Space) -> set[str]:
@@ -87,16 +117,16 @@ class _Walk:
         self.job, self.space, self.pinned = job, space, pinned
         self.reasons: Counter[str] = Counter()
 
-    def layouts(self) -> Iterator[Layout]:
-        named = [key for key in (*declared(Software), *_ONLY_WHEN_NAMED) if key in self.space]
-        for plain, values in product(self._grids(), product(*map(self.space.__getitem__, named))):
-            grid = plain | dict(zip(named, values, strict=True))
+    def branches(self) -> Iterator[Branch]:
+        software = [key for key in declared(Software) if key in self.space]
+        for split, values in product(self._grids(), product(*(self.space[k] for k in software))):
+            grid = split | dict(zip(software, values, strict=True))
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
-            batches = self._batches(grid)
-            for states in self._states(grid) if batches else ():
-                if self._passes(STATE_RULES, Layout(**grid, **states)):
-                    yield from (Layout(**grid, **states, **batch) for batch in batches)
+            if batches := self._batches(grid):
+                states = self._states(grid)
+                valid = [s for s in states if self._passes(STATE_RULES, Layout(**grid, **s))]
+                yield from [Branch(grid, valid, batches)] * bool(valid)
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
         reason = first_refusal(rules, self.job, layout)
@@ -158,11 +188,12 @@ class _Walk:
             ]
             for mode in self._options("tp_mode", name, ["1d"] if tp == 1 else None):
                 plain = mode == "1d" and tp > 1
-                for depth, sequence_parallel, chunks, ep, split in product(
+                for depth, sequence_parallel, chunks, ep, expert_tp, split in product(
                     self._depths(mode, tp),
                     self._options("sequence_parallel", name, None if plain else [False]),
                     self._options("virtual_stages", name, None if pp > 1 else [1]),
                     [ep for ep in experts if ep in offered.get("ep", experts)] or experts,
+                    self._expert_tps(tp),
                     splits,
                 ):
                     even = split and len(set(split)) == 1 and split[0] * pp == model.layers
@@ -173,8 +204,22 @@ class _Walk:
                         "sequence_parallel": sequence_parallel,
                         "virtual_stages": chunks,
                         "ep": ep,
+                        "expert_tp": expert_tp,
                         "stage_layers": None if even and len(split or ()) == pp else split,
                     }
+
+    def _expert_tps(self, tp: int) -> list[int | None]:
+        """None stands for tp itself."""
+        values = self.space["expert_tp"]
+        if self.job.architecture.experts == 1 and ("tp" in values or "expert_tp" in self.pinned):
+            return [None]
+        return list(
+            dict.fromkeys(
+                None if value == "tp" else value
+                for value in values
+                if value != tp or "tp" not in values
+            )
+        )
 
     def _depths(self, mode: str, tp: int) -> list[int]:
         depths = self.space["tp_depth"]
@@ -198,7 +243,29 @@ class _Walk:
                 self._options("recompute", name, ["none", "full"] if same else None),
                 self._threads(offload),
             ):
-                yield {"zero": zero, "offload": offload, "recompute": recompute, "threads": threads}
+                states = {"zero": zero, "offload": offload, "recompute": recompute}
+                for shard, layers in product(self._shards(grid, zero), self._layers(recompute)):
+                    yield states | {
+                        "threads": threads,
+                        "dp_shard": shard,
+                        "recompute_layers": layers,
+                    }
+
+    def _shards(self, grid: Settings, zero: int) -> list[int | None]:
+        """Sharding within a node keeps the weights' gathers off the network. None is all ranks."""
+        values, ranks = self.space["dp_shard"], grid["dp"] * grid["cp"]
+        in_node = self.job.cluster.gpus_per_node // grid["tp"]
+        pays = zero == 3 and grid["pp"] == 1 and 1 < in_node < ranks and ranks % in_node == 0
+        words = {ALL: None, "node": in_node if pays else None}
+        return list(dict.fromkeys(words.get(value, value) for value in values))
+
+    def _layers(self, recompute: str) -> list[int | None]:
+        """None is all of them. The fewest that fit are found later, by prediction."""
+        values = self.space["recompute_layers"]
+        counts = [value for value in values if isinstance(value, int)]
+        if len(counts) == len(values):
+            return [*counts]
+        return [None, *counts] if recompute == "full" else [None]
 
     def _threads(self, offload: str) -> list[int]:
         if offload == "none" and "threads" not in self.pinned:
@@ -218,7 +285,7 @@ class _Walk:
         share = batch // dp
         what = f"a replica's {share} sequence(s) at dp {dp}"
         passes = self._counts("accumulation", share, what)
-        sizes = self._counts("micro_batch", share, what)
+        sizes = sorted(self._counts("micro_batch", share, what))
         batches = [
             {"micro_batch": size, "accumulation": share // size}
             for size in sizes

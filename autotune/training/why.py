@@ -1,8 +1,9 @@
 """Say why one layout beats another. Every sentence comes from the computation."""
 
 from autotune.answers.words import part_name
+from autotune.training.option import setup_steps
 from autotune.training.plan import Option, Plan
-from autotune.training.strategies import strategy_of
+from autotune.training.strategy import strategy_of
 from autotune.training.words import describe_layout
 from autotune.tuning.standings import TIE_TOLERANCE
 
@@ -18,8 +19,10 @@ def why_slower(option: Option, winner: Option) -> str:
         return option.refusal
     if loss < 0 and option.prediction.tight:
         return f"{-loss:.1%} faster, but tight: too near the memory limit"
-    if loss < -TIE_TOLERANCE:
-        return f"{-loss:.1%} faster, which is too little to be worth the doubts about offload"
+    if loss < -TIE_TOLERANCE and option.layout.offload != "none":
+        return f"{-loss:.1%} faster, which is too little to rely on the host for"
+    if loss < TIE_TOLERANCE and setup_steps(option.layout) > setup_steps(winner.layout):
+        return f"level within the model's error ({-loss:+.1%}), and more to set up"
     if loss < TIE_TOLERANCE:
         return "as fast, within what a prediction can tell"
     ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)

@@ -4,8 +4,9 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import optuna
 
@@ -15,6 +16,7 @@ from autotune.tuning.problem import Proposal, Run, Runner, Stop, settings_key
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.trial_store import TrialStore
 
+_T = TypeVar("_T")
 _POLL_SECONDS = 0.25
 _WIND_DOWN_SECONDS = 20.0
 
@@ -28,6 +30,10 @@ class Budget:
 
 class Progress:
     """Told what the loop does, from any of its threads. This one ignores it."""
+
+    def planning(self, clusters: Sequence[_T]) -> Iterable[_T]:
+        """Returns them, to be planned one by one."""
+        return clusters
 
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None: ...
 

@@ -1,0 +1,122 @@
+"""Describe a comparison of clusters, and the days and cost of an answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.answers.description import (
+    Caption,
+    Cell,
+    Item,
+    Note,
+    Point,
+    Row,
+    Section,
+    Table,
+    Tradeoff,
+)
+from autotune.answers.figures import count, figure
+from autotune.answers.sections import Namer, status_cell
+
+Config = Mapping[str, Any]
+
+
+def cost_in_words(budget: Config | None, figures: Config) -> list[str]:
+    if not budget:
+        return []
+    unit = "" if budget["price"] else " GPU-hours"
+    million = f"{figure(figures['cost_per_million_tokens'])}{unit} a million"
+    if not budget["train_tokens"]:
+        return [f"{figure(figures['cost_per_hour'])}{unit} an hour, or {million} tokens."]
+    priced = f", and cost {_likely(figures, 'cost')}" if budget["price"] else ""
+    deadline = f" The deadline is {budget['deadline']:g} days." if budget["deadline"] else ""
+    return [
+        f"{budget['train_tokens']:,} tokens take {_likely(figures, 'train_days', ' days')} and "
+        f"{count(figures['gpu_hours'])} GPU-hours{priced}.{deadline}",
+        "That leaves out restarts, checkpoints and evaluation.",
+    ]
+
+
+def _likely(figures: Config, key: str, unit: str = "") -> str:
+    ends = " to ".join(map(count, figures.get(f"{key}_range", ())))
+    return count(figures[key]) + unit + (f" (likely {ends})" if ends else "")
+
+
+def cluster_sections(config: Config, name: Namer) -> list[Section]:
+    """Returns the table of clusters with the choice among them, and its chart, or nothing."""
+    evidence = config["evidence"]
+    if not (cells := evidence.get("by_cluster")):
+        return []
+    budget = evidence["budget"]
+    columns = _columns(budget, serves="engine" in config)
+    rows = [row for label, cell in cells.items() for row in _rows(label, cell, columns, name)]
+    statuses = {cell["evidence"]["status"] for cell in cells.values()}
+    legend = [
+        "Under each cluster: its best layout, and the likely ranges",
+        "scaling is the speed of a GPU, against that in the smallest cluster",
+        *["cost is in GPU-hours"] * (not budget["price"]),
+        *["~ level with the choice"] * any(c["evidence"]["level"] for c in cells.values()),
+        *["late misses the deadline"] * ("late" in statuses),
+    ]
+    table = Table(["predicted", *columns, ""], rows, legend="; ".join(legend), left=(0, 6))
+    choice = Note("Choice", evidence["why_this_cluster"])
+    return [Section([table]), Section([choice]), *_chart(cells, budget)]
+
+
+def _columns(budget: Config, serves: bool) -> dict[str, str]:
+    columns = {"tokens/s": "output_tokens_per_second" if serves else "tokens_per_second"}
+    columns["scaling"] = "scaling_efficiency"
+    if not budget["train_tokens"]:
+        return columns | {"cost/hour": "cost_per_hour", "cost/M tokens": "cost_per_million_tokens"}
+    columns |= {"days": "train_days", "GPU-h": "gpu_hours"}
+    return columns | ({"cost": "cost"} if budget["price"] else {})
+
+
+def _rows(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> list[Row]:
+    evidence, figures = cell["evidence"], cell["evidence"]["figures"]
+    if evidence["status"] not in ("ok", "late"):
+        blanks = [""] * len(columns)
+        marked = status_cell(evidence["status"], evidence["why"])
+        return [Row([label, marked, *blanks], remark=evidence["why"])]
+    values = [
+        f"{figures[key]:.0%}" if key == "scaling_efficiency" else count(figures[key])
+        for key in columns.values()
+    ]
+    ranges = [
+        Cell("-".join(map(_rough, figures.get(f"{key}_range", ()))), "muted")
+        if key != "gpu_hours" or "cost" not in columns
+        else ""
+        for key in columns.values()
+    ]
+    mark = "late" if evidence["status"] == "late" else "~" * evidence["level"]
+    return [
+        Row([label, *values, mark], evidence["chosen"]),
+        Row([Cell(f"  {name(cell)}", "muted"), *ranges, ""], evidence["chosen"]),
+    ]
+
+
+def _rough(value: float) -> str:
+    """Two significant digits, which is all that the end of a range has."""
+    text = count(float(f"{value:.2g}"))
+    digits = text.rstrip("kMBT")
+    return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + text[len(digits) :]
+
+
+def _chart(cells: Config, budget: Config) -> list[Section]:
+    """Plots cost against time: that of the whole run, or else that of a million tokens."""
+    points, whole = [], bool(budget["train_tokens"])
+    for label, cell in cells.items():
+        if cell["evidence"]["status"] in ("ok", "late"):
+            figures = cell["evidence"]["figures"]
+            speed = figures.get("tokens_per_second") or figures["output_tokens_per_second"]
+            cost = "cost" if whole else "cost_per_million_tokens"
+            low, high = figures.get(f"{cost}_range", (None, None))
+            time, chosen = (
+                figures["train_days"] if whole else 1e6 / speed,
+                cell["evidence"]["chosen"],
+            )
+            points.append(Point(time, figures[cost], label, low, high, "best" if chosen else ""))
+    unit = "cost" if budget["price"] else "GPU-hours"
+    titles = ("days", unit) if whole else ("seconds a million tokens", f"{unit} a million tokens")
+    caption = "The line joins the frontier: the clusters that no other beats in both time and cost."
+    items: list[Item] = [Caption(caption), Tradeoff(points, *titles, budget["deadline"])]
+    return [Section(items, "Cost against time", "predicted", detail=True)]

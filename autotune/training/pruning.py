@@ -1,0 +1,125 @@
+"""Predict the layouts of a space without those that cannot matter, and refine the best."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from math import inf
+
+from autotune.planning.plan import best_of_each
+from autotune.settings.training import Job, Layout
+from autotune.training.option import Option, option_of
+from autotune.training.request import Request
+from autotune.training.rules import refusal
+from autotune.training.space import Branch, Settings
+from autotune.training.strategy import strategy_of
+
+# A layout predicted to need more than this many times the memory is never launched.
+SURELY_TOO_BIG = 1.5
+_MOST_REFINED = 8
+# The parts of a step that no way of holding the states shortens.
+_OF_THE_SPLIT = {
+    *("matmuls", "attention", "experts", "element-wise", "output layer", "pipeline bubble"),
+    *(f"{axis} communication" for axis in ("tp", "pp", "cp", "ep")),
+}
+_CEILING_SLACK = 1.01  # those parts sum gradients too, whose width depends on the states
+
+
+class Pruner:
+    """It never predicts past a micro-batch that is surely too big, as larger ones need no less.
+
+    With `bounded`, it also passes over layouts that would lose to one that fits even if sharding,
+    offload and recomputation cost nothing. It keeps the best of each framework and strategy, or
+    with `best_only` the best of all.
+    """
+
+    def __init__(self, request: Request, *, bounded: bool, best_only: bool) -> None:
+        self._request, self._bounded, self._best_only = request, bounded, best_only
+        self._best: dict[Hashable, float] = defaultdict(float)
+        self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
+
+    def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
+        def option_at(states: Settings, batch: Settings) -> Option:
+            return option_of(
+                self._request, job, Layout(**branch.grid, **states, **batch), objection
+            )
+
+        lightest = min(
+            branch.states, key=lambda s: (s["offload"] != "none", s["recompute"] != "none")
+        )
+        left = [(states, self._rivals(job, branch, states)) for states in branch.states]
+        ceiling = 0.0
+        for done, batch in enumerate(branch.batches, start=1):
+            if not left:
+                return
+            probe, later = option_at(lightest, batch), len(branch.batches) - done
+            ceiling, before = _ceiling(probe) if self._bounded else inf, ceiling
+            # Each larger micro-batch gains less than the last one did.
+            reach = ceiling * max(1, ceiling / before) ** 2 if 0 < before < inf else inf
+            for states, rivals in list(left):
+                if states is not lightest and ceiling < self._best[rivals]:
+                    self.unpredicted["slower"] += 1
+                else:
+                    option = probe if states is lightest else option_at(states, batch)
+                    yield option
+                    if option.prediction.fits:
+                        self._best[rivals] = max(self._best[rivals], option.merit)
+                    elif self._rules_out_the_rest(option, later):
+                        left.remove((states, rivals))
+                        self.unpredicted["oom"] += later
+                        continue
+                if reach < self._best[rivals]:
+                    left.remove((states, rivals))
+                    self.unpredicted["slower"] += later
+
+    def _rivals(self, job: Job, branch: Branch, states: Settings) -> Hashable:
+        if self._best_only or not self._bounded:
+            return job
+        return job, branch.grid["framework"], strategy_of(Layout(**branch.grid, **states))
+
+    def _rules_out_the_rest(self, too_big: Option, later: int) -> bool:
+        """A step of one pass holds no earlier gradients, so the last batch may need less."""
+        surely = too_big.prediction.memory_share > SURELY_TOO_BIG
+        return surely or (self._best_only and later > 1)
+
+
+def _ceiling(option: Option) -> float:
+    """Returns a speed that no way of holding the states reaches at this split and micro-batch."""
+    time = option.prediction.time
+    seconds = sum(time[part] for part in time.keys() & _OF_THE_SPLIT)
+    return _CEILING_SLACK * option.job.global_batch / seconds
+
+
+def with_fewer_recomputed(request: Request, ranked: Iterable[Option]) -> Iterator[Option]:
+    """Yields the best fully recomputed layouts again, each with the fewest layers that are safe."""
+    full = (o for o in ranked if o.can_win and o.layout.recompute == "full")
+    whole = (o for o in full if o.layout.recompute_layers is None and not o.prediction.tight)
+    kinds = best_of_each(islice(whole, 20 * _MOST_REFINED), _split_and_batch)
+    for option in kinds[:_MOST_REFINED]:
+        if found := _fewest_recomputed(request, option):
+            yield found
+
+
+def _split_and_batch(option: Option) -> Hashable:
+    layout = option.layout
+    return option.job, layout.framework, layout.split, layout.pp, layout.micro_batch
+
+
+def _fewest_recomputed(request: Request, option: Option) -> Option | None:
+    job, layout = option.job, option.layout
+
+    def with_layers(count: int) -> Option:
+        return option_of(request, job, replace(layout, recompute_layers=count))
+
+    def is_safe(count: int) -> bool:
+        prediction = with_layers(count).prediction
+        return prediction.fits and not prediction.tight
+
+    most = max(layout.rank_layers(job.architecture.layers))
+    # Where one layer is enough, the layout without recomputation is as good, and simpler.
+    fewest = bisect_left(range(most), True, lo=1, key=is_safe)
+    if not 1 < fewest < most:
+        return None
+    found = with_layers(fewest)
+    return found if found.value > option.value and not refusal(job, found.layout) else None
