@@ -25,6 +25,7 @@ COMMAND = "python .ci/generate.py"
 SIGNATURES, REFERENCE = "autotune/api/signatures.py", "docs/settings.md"
 # These stand in the functions' own signatures, so a TypedDict may not repeat them.
 OWN_ARGUMENTS = {"threads": {"engine"}, "estimate": {"profile"}}
+DERIVED = ("estimate", "suggest")  # these take settings that a search takes too
 Types = dict[str, str]  # each key's annotation
 
 
@@ -45,7 +46,8 @@ def keyword_type(setting: Setting, group: Group) -> str:
     """Any text passes, as it does for a flag, and None means that the setting is not given."""
     if setting.accepts:
         many = f" | Iterable[{setting.accepts}]" * (setting.name in group.compared)
-        return f"{setting.accepts}{many} | None"
+        text = f"{setting.accepts}{many} | None"
+        return repr(text) if "Base" in text else text  # Optuna is slow to import
     if get_origin(setting.kind) is os.PathLike:
         return "AnyPath | None"
     one = stored_type(get_args(setting.kind)[0] if setting.is_list else setting.kind)
@@ -116,10 +118,14 @@ def signatures() -> str:
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from autotune.api.evidence import EstimateFigures, InferenceEvidence, SearchEvidence
 from autotune.inputs.values import AnyPath
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+    from optuna.storages import BaseStorage
 
 _T = TypeVar("_T")
 One: TypeAlias = _T | str | None  # text is read as a flag's is; None means not given
@@ -159,7 +165,7 @@ def reference() -> str:
         "file. `estimate` takes the model, the hardware, a job, and one value for each setting of\n"
         "its layout.",
     ]
-    searches = {name: groups for name, groups in COMMANDS.items() if name != "estimate"}
+    searches = {name: groups for name, groups in COMMANDS.items() if name not in DERIVED}
     for group in dict.fromkeys(group for groups in searches.values() for group in groups):
         users = ", ".join(f"`{name}`" for name, groups in searches.items() if group in groups)
         parts += [f"## {group.title}", f"For {users}.", table(group)]

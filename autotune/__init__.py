@@ -7,6 +7,7 @@ from autotune.api.best import best
 from autotune.api.estimate import estimate
 from autotune.api.export import export
 from autotune.api.searches import inference, search, threads, tune
+from autotune.api.suggest import suggest
 from autotune.errors import InvalidInput, NothingFits
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "export",
     "inference",
     "search",
+    "suggest",
     "threads",
     "tune",
 ]

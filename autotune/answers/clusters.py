@@ -5,7 +5,6 @@ from typing import Any
 
 from autotune.answers.description import (
     Caption,
-    Cell,
     Item,
     Note,
     Point,
@@ -48,16 +47,16 @@ def cluster_sections(config: Config, name: Namer) -> list[Section]:
         return []
     budget = evidence["budget"]
     columns = _columns(budget, serves="engine" in config)
-    rows = [row for label, cell in cells.items() for row in _rows(label, cell, columns, name)]
+    rows = [_row(label, cell, columns, name) for label, cell in cells.items()]
     statuses = {cell["evidence"]["status"] for cell in cells.values()}
     legend = [
-        "Under each cluster: its best layout, and the likely ranges",
+        "Likely ranges are in brackets",
         "scaling is the speed of a GPU, against that in the smallest cluster",
         *["cost is in GPU-hours"] * (not budget["price"]),
         *["~ level with the choice"] * any(c["evidence"]["level"] for c in cells.values()),
-        *["late misses the deadline"] * ("late" in statuses),
+        *["! misses the deadline"] * ("late" in statuses),
     ]
-    table = Table(["predicted", *columns, ""], rows, legend="; ".join(legend), left=(0, 6))
+    table = Table(["predicted", *columns, ""], rows, legend="; ".join(legend), left=(0,))
     choice = Note("Choice", evidence["why_this_cluster"])
     return [Section([table]), Section([choice]), *_chart(cells, budget)]
 
@@ -66,32 +65,25 @@ def _columns(budget: Config, serves: bool) -> dict[str, str]:
     columns = {"tokens/s": "output_tokens_per_second" if serves else "tokens_per_second"}
     columns["scaling"] = "scaling_efficiency"
     if not budget["train_tokens"]:
-        return columns | {"cost/hour": "cost_per_hour", "cost/M tokens": "cost_per_million_tokens"}
+        return columns | {"cost/h": "cost_per_hour", "cost/M tokens": "cost_per_million_tokens"}
     columns |= {"days": "train_days", "GPU-h": "gpu_hours"}
     return columns | ({"cost": "cost"} if budget["price"] else {})
 
 
-def _rows(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> list[Row]:
+def _row(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> Row:
     evidence, figures = cell["evidence"], cell["evidence"]["figures"]
     if evidence["status"] not in ("ok", "late"):
-        blanks = [""] * len(columns)
         marked = status_cell(evidence["status"], evidence["why"])
-        return [Row([label, marked, *blanks], remark=evidence["why"])]
-    values = [
-        f"{figures[key]:.0%}" if key == "scaling_efficiency" else count(figures[key])
-        for key in columns.values()
-    ]
-    ranges = [
-        Cell("-".join(map(_rough, figures.get(f"{key}_range", ()))), "muted")
-        if key != "gpu_hours" or "cost" not in columns
-        else ""
-        for key in columns.values()
-    ]
-    mark = "late" if evidence["status"] == "late" else "~" * evidence["level"]
-    return [
-        Row([label, *values, mark], evidence["chosen"]),
-        Row([Cell(f"  {name(cell)}", "muted"), *ranges, ""], evidence["chosen"]),
-    ]
+        return Row([label, marked, *[""] * len(columns)], below=evidence["why"])
+    values = []
+    for key in columns.values():
+        value = f"{figures[key]:.0%}" if key == "scaling_efficiency" else count(figures[key])
+        ends = "-".join(map(_rough, figures.get(f"{key}_range", ())))
+        values.append(
+            f"{value} ({ends})" if ends and (key != "gpu_hours" or "cost" not in columns) else value
+        )
+    mark = "!" if evidence["status"] == "late" else "~" * evidence["level"]
+    return Row([label, *values, mark], evidence["chosen"], below=name(cell))
 
 
 def _rough(value: float) -> str:

@@ -67,6 +67,7 @@ class Row:
     cells: Sequence[str | Cell | Bar]
     best: bool = False
     remark: str = ""  # the report adds it after the cells
+    below: str = ""  # a second line, as wide as the table
     detail: bool = False
 
 

@@ -9,20 +9,20 @@ from autotune.errors import InvalidInput, NothingFits
 from autotune.inputs.values import AnyPath
 
 if TYPE_CHECKING:
-    from autotune.tuning.studies import Record
+    from autotune.tuning.studies import Address, Record
 
 
-def best(study: AnyPath, storage: AnyPath | None = None) -> dict[str, Any]:
+def best(study: AnyPath, storage: "Address | None" = None) -> dict[str, Any]:
     """Returns the config that a stored study answered with.
 
     Args:
         study: Its name, or the path of a journal file that holds only it.
-        storage: The file or database URL that holds it, if not `studies/`.
+        storage: The file, database URL or Optuna storage that holds it, if not `studies/`.
     """
     return answer_of(read_study(study, storage))
 
 
-def read_study(study: AnyPath, storage: AnyPath | None = None) -> "Record":
+def read_study(study: AnyPath, storage: "Address | None" = None) -> "Record":
     from autotune.tuning import studies
 
     return studies.read(studies.find(study, storage))

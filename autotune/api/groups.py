@@ -43,6 +43,9 @@ TRAINING_JOB = Group(
     compared=("global_batch", "seq_len", "optimizer", "weight_bits", "mtp_layers"),
 )
 SERVING_JOB = Group("Serving", (serving.Job, serving.Synonyms, job.Profile))
+SOFTWARE = Group("Software (a list is searched)", (training.Software,), pinned=True)
+TRAINING_PINS = Group(_PINS, (training.Layout,), pinned=True)
+SAMPLER = Group("Sampler", (running.OwnSampler,))
 SCOPE = Group("Scope", (job.Scope,))
 TOLERANCE = Group("Options", (criteria.Tolerance,))
 
@@ -52,11 +55,12 @@ COMMANDS = {
         CLUSTERS,
         TRAINING_JOB,
         Group("Time and cost", (budget.Budget,)),
-        Group("Software (a list is searched)", (training.Software,), pinned=True),
-        Group(_PINS, (training.Layout,), pinned=True),
+        SOFTWARE,
+        TRAINING_PINS,
         SCOPE,
         STUDY,
         Group("Trials", (job.Comparison, training.Trials)),
+        SAMPLER,
         SLURM,
     ),
     "inference": (
@@ -67,7 +71,8 @@ COMMANDS = {
         Group(_PINS, (serving.Layout,), pinned=True),
         SCOPE,
         STUDY,
-        Group("Trials", (serving.Trials,)),
+        Group("Trials", (job.Comparison, serving.Trials)),
+        SAMPLER,
         SLURM,
     ),
     "threads": (
@@ -79,7 +84,8 @@ COMMANDS = {
         STUDY,
         SLURM,
     ),
-    "tune": (Group("Keys of a space", (tune.SpaceKeys,)), TOLERANCE, STUDY, SLURM),
+    "tune": (Group("Keys of a space", (tune.SpaceKeys,)), TOLERANCE, STUDY, SAMPLER, SLURM),
+    "suggest": (MODEL, HARDWARE, TRAINING_JOB, SOFTWARE, TRAINING_PINS, SCOPE),
     "estimate": (
         MODEL,
         HARDWARE,

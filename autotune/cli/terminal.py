@@ -9,7 +9,17 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
-from autotune.answers.description import Bar, Cell, Description, Headline, Item, Note, Paste, Table
+from autotune.answers.description import (
+    Bar,
+    Cell,
+    Description,
+    Headline,
+    Item,
+    Note,
+    Paste,
+    Row,
+    Table,
+)
 
 _COLOURS = {"": "", "good": "green", "warning": "yellow", "bad": "red"}
 _BAR_WIDTH = 16
@@ -115,9 +125,28 @@ def _draw_table(table: Table, console: Console) -> None:
         for cells, bar in zip(rows, bars, strict=True):
             cells[-1] = full * round(bar.share * room)
     best = next((index for index, row in enumerate(shown) if row.best), None)
-    print_table(console, columns, rows, left=table.left, bold_row=best)
+    if any(row.below for row in shown):
+        _print_with_second_lines(console, table, shown)
+    else:
+        print_table(console, columns, rows, left=table.left, bold_row=best)
     for line in filter(None, (table.legend, table.abridged)):
         console.print(line, style="dim")
+
+
+def _print_with_second_lines(console: Console, table: Table, rows: Sequence[Row]) -> None:
+    """Rich has no cell that spans columns."""
+    header, *cells = [table.columns, *([*map(_text, row.cells)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+
+    def show(texts: Sequence[str], style: str) -> None:
+        sides = [str.ljust if index in table.left else str.rjust for index in range(len(texts))]
+        padded = (side(*each) for side, *each in zip(sides, texts, widths, strict=True))
+        console.print("  ".join(padded).rstrip(), style=style, soft_wrap=True)
+
+    show(header, "dim")
+    for row, texts in zip(rows, cells, strict=True):
+        show(texts, "bold" * row.best)
+        console.print(f"  {row.below}", style="dim")
 
 
 def _text(cell: str | Cell | Bar) -> str:

@@ -172,8 +172,7 @@ class Tuning(RacedJob):
             listed = self.space.grid.listed
             of = f"{len(listed):,}" if listed else "its many"
             notes.append(
-                f"The space is too large to race: {len(standings)} of {of} settings were tried, "
-                "and the best of those were raced."
+                f"{len(standings)} of {of} settings were sampled, and the best of those were raced."
             )
         return notes
 

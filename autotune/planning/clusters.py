@@ -27,6 +27,7 @@ Plan = BasePlan[Any, Any, Any]
 
 COMPARED = ("instance", "gpu", "gpus", "seq_len")
 MAX_CELLS = 64
+_MOST_NAMED = 3
 _LAYOUTS_STORED = 8  # of each cell
 _STORED = (
     "tokens_per_second",
@@ -252,6 +253,7 @@ class Comparison(ABC):
             sentences.append(f"{chosen.cluster_name} is the {best}{among}.")
         if level := [cell for cell in able[1:] if self._is_level(cell, chosen)]:
             names = ", ".join(cell.cluster_name for cell in level)
+            names = names if len(level) <= _MOST_NAMED else f"the {len(level)} marked ~"
             sentences.append(f"Level with it, within the model's error: {names}.")
             other = max(level, key=lambda cell: cell.figures[self.speed])
             gain = other.figures[self.speed] / chosen.figures[self.speed]
@@ -263,7 +265,7 @@ class Comparison(ABC):
             sentences.append(f"The next, {able[1].cluster_name}, {behind}.")
         latest = chosen.figures.get("train_days_range", [0])[-1]
         if self.budget.deadline and latest > self.budget.deadline:
-            sentences.append(f"It may take {figure(latest)} days, and so miss the deadline.")
+            sentences.append(f"The choice may take {figure(latest)} days, and miss the deadline.")
         return sentences
 
     def _why_none(self, cells: Sequence[Cell]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from autotune.planning.plan import BasePlan, OptionT, best_of_each
+from autotune.settings.job import BaseJob
 from autotune.tuning.problem import Run
 from autotune.tuning.standings import TIE_TOLERANCE, Standing, standings, ties
 
@@ -95,10 +96,16 @@ class Ranking(Generic[OptionT]):
         }
         if winner.measured is not None:
             usual["predicted"] = winner.option.figures()
-        if hf := winner.option.job.model.hf_config:
-            # For the exports, should the file move. A study's strict JSON has no Infinity.
-            usual["hf_config"] = json.loads(json.dumps(dict(hf)), parse_constant=str)
+        usual |= model_evidence(winner.option.job)
         return winner.option.config() | {"evidence": usual | evidence}
+
+
+def model_evidence(job: BaseJob) -> Config:
+    """Returns what the exports need of the model's file, should it move."""
+    if not (hf := job.model.hf_config):
+        return {}
+    # A study's strict JSON has no Infinity.
+    return {"hf_config": json.loads(json.dumps(dict(hf)), parse_constant=str)}
 
 
 def by_prediction(plan: BasePlan[Any, Any, OptionT]) -> Ranking[OptionT] | None:

@@ -14,6 +14,8 @@ from autotune.settings.budget import Budget
 from autotune.settings.job import BaseJob
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, Predictions, RunOptions, run_measured, store_predicted
+from autotune.tuning.sampler import Sampler
+from autotune.tuning.suggesting import ForeignSampler
 
 _DEFAULT_TIMEOUT_SECONDS = 3600
 
@@ -71,6 +73,8 @@ class Search(ABC, Generic[OptionT]):
         """With `measure_if_able`, as on the command line, hardware at hand is used unasked."""
         job, asked = self.plan.job, asked or bool(self.options.trials)
         price_of(self.budget, job.config)  # a missing price is refused before any trial
+        if self.options.sampler and not asked:
+            raise InvalidInput("A sampler chooses what to measure. Add `measure` or `trials`.")
         if self.options.trials == 0 or not (asked or measure_if_able):
             return self._predict(None)
         advice = "--trials 0 only predicts"
@@ -113,14 +117,21 @@ class Search(ABC, Generic[OptionT]):
         plan, options = self.plan, self.options
         baseline = plan.baseline and plan.option(plan.settings(plan.baseline))
         measurable = list(dict.fromkeys([baseline, *measurable] if baseline else measurable))
-        sampler = GuidedSampler(
-            self.candidates(measurable),
-            "maximize",
-            seed=options.seed,
-            baseline=plan.trial_settings(baseline) if baseline else None,
-            needs_more_memory=self.needs_more_memory,
-            group=self.group,
-        )
+        first = plan.trial_settings(baseline) if baseline else None
+        sampler: Sampler
+        if options.sampler:
+            likely = [each for each in measurable if each.can_win] or measurable
+            settings = [plan.trial_settings(each) for each in likely]
+            sampler = ForeignSampler(options.sampler, settings, first, self.needs_more_memory)
+        else:
+            sampler = GuidedSampler(
+                self.candidates(measurable),
+                "maximize",
+                seed=options.seed,
+                baseline=first,
+                needs_more_memory=self.needs_more_memory,
+                group=self.group,
+            )
         # A queue's delays are not ours to bound, nor a number of trials that was asked for.
         bounded = not options.trials and options.launcher == "local"
         timeout = _DEFAULT_TIMEOUT_SECONDS if bounded else None

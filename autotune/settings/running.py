@@ -36,6 +36,7 @@ class Study:
         None,
         help="A journal file or a database URL. Default: a file under studies/.",
         read=lambda address: address,  # tuning/address.py checks it without showing its password
+        accepts="AnyPath | BaseStorage",
         metavar="FILE|URL",
     )
     trials: int | None = setting(
@@ -49,6 +50,27 @@ class Study:
     )
     seed: int = setting(0, help="Seeds the order of trials.", low=0, high=2**32 - 1)
     jobs: int = setting(1, help="Trials side by side, on separate GPUs or cores.", high=256)
+
+
+def _sampler(value: Any) -> Any:
+    from optuna.samplers import BaseSampler
+
+    if not isinstance(value, BaseSampler):
+        raise InvalidInput(
+            f"sampler must be one of Optuna's, such as optuna.samplers.TPESampler(), not {value!r:.60}."
+        )
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnSampler:
+    sampler: Any = setting(
+        None,
+        help="An Optuna sampler, to choose the trials in place of ours.",
+        read=_sampler,
+        accepts="BaseSampler",
+        flag=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,5 +51,5 @@ class RacedJob(ABC):
         )
 
     def run(self, problem: Problem, options: RunOptions) -> Config:
-        sampler = RacingSampler(self.race, options.seed)
+        sampler = RacingSampler(self.race, options.seed, options.sampler)
         return run_measured(problem, self.runner(), sampler, self.answer, options)

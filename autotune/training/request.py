@@ -20,6 +20,7 @@ from autotune.training.space import load_space, space_digest
 
 Request = any_job.Request[Job, Layout]
 
+PLAN_KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile))
 MAX_JOBS = 8
 _COMPARED = ("global_batch", "optimizer", "weight_bits", "mtp_layers")
 _READER = any_job.Reader(job_keys=JOB_KEYS, layout=Layout, layout_from=layout_from)

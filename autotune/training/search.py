@@ -15,7 +15,7 @@ from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of
 from autotune.planning.plan import best_of_each
 from autotune.planning.search import Search, why_no_gpus
 from autotune.settings.budget import Budget
-from autotune.settings.job import Comparison, Profile, Scope
+from autotune.settings.job import Comparison
 from autotune.settings.training import Layout, Trials
 from autotune.training import problem
 from autotune.training.advice import nothing_fits
@@ -26,13 +26,13 @@ from autotune.training.layout import needs_more_memory
 from autotune.training.method import Method, read_method
 from autotune.training.narrowing import narrowed
 from autotune.training.plan import Option, Plan, make_plan
-from autotune.training.request import read_request
+from autotune.training.request import PLAN_KEYS, read_request
 from autotune.training.space import UNSEARCHED
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
 
-KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile, Comparison, Trials, Budget), *RUN_KEYS)
+KEYS = (*PLAN_KEYS, *declared(Comparison, Trials, Budget), *RUN_KEYS)
 
 
 def run(
@@ -120,9 +120,9 @@ class _Search(Search[Option]):
         return problem.guiding_candidates(self.plan, options)
 
     def needs_more_memory(self, a: Settings, b: Settings) -> bool:
-        return all(a[key] == b[key] for key in self.plan.varied_job_keys) and needs_more_memory(
-            a, b
-        )
+        return all(
+            a.get(key) == b.get(key) for key in self.plan.varied_job_keys
+        ) and needs_more_memory(a, b)
 
     def group(self, settings: Settings) -> Hashable:
         return settings.get("global_batch")

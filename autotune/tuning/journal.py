@@ -2,23 +2,26 @@
 
 import json
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from optuna import Study
-from optuna.storages import JournalStorage
+from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, writing
-from autotune.tuning.address import checked_address
+from autotune.tuning.address import checked_address, without_password
 from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage, file_lock
 
 
-def open_storage(address: AnyPath, *, create: bool) -> Storage:
+def open_storage(address: AnyPath | BaseStorage, *, create: bool) -> Storage:
+    if isinstance(address, BaseStorage):
+        return _Given(address)
     text = checked_address(address)
     if "://" not in text:
         return _Journal(text, create)
@@ -30,6 +33,19 @@ def open_storage(address: AnyPath, *, create: bool) -> Storage:
 def journals() -> list[Path]:
     """The default storages that exist, the last written last."""
     return sorted(STUDIES_FOLDER.glob("*" + JOURNAL_SUFFIX), key=lambda path: path.lstat().st_mtime)
+
+
+class _Given(Storage):
+    """A storage that the caller has opened. Tuners that share it must be in this process."""
+
+    _lock = threading.RLock()
+
+    def __init__(self, storage: BaseStorage) -> None:
+        self.optuna, self.folder = storage, STUDIES_FOLDER.absolute()
+        self.address = without_password(getattr(storage, "url", type(storage).__name__))
+
+    def lock(self) -> AbstractContextManager[Any]:
+        return self._lock
 
 
 class _JournalBackend(JournalFileBackend):

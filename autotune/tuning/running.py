@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.errors import NothingFits
 from autotune.inputs.settings import declared, stated
-from autotune.settings.running import Slurm, Study
+from autotune.settings.running import OwnSampler, Slurm, Study
 from autotune.trials.outcome import Status
 from autotune.tuning import studies
 from autotune.tuning.loop import Budget, Loop, Progress, SameFailure
@@ -28,7 +28,7 @@ progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Slurm, Study):
+class RunOptions(Slurm, OwnSampler, Study):
     def with_defaults(self, **defaults: float | None) -> "RunOptions":
         """A job's own `trials`, `timeout` and `trial_timeout`, where the user gave none."""
         unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}

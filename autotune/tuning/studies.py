@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autotune.errors import InvalidInput
@@ -24,6 +25,8 @@ from autotune.tuning.journal import open_storage
 from autotune.tuning.parameters import as_before, distributions, parameters
 from autotune.tuning.problem import Candidate, Problem, Run, settings_key
 from autotune.tuning.storage import JOURNAL_SUFFIX, STUDIES_FOLDER, Storage
+
+Address = AnyPath | BaseStorage
 
 FORMAT_VERSION = 1
 PREDICTED_SUFFIX = ".predicted"
@@ -71,7 +74,7 @@ def default_address(name: str) -> Path:
     return STUDIES_FOLDER / (name.removesuffix(PREDICTED_SUFFIX) + JOURNAL_SUFFIX)
 
 
-def place_for(problem: Problem, name: str | None, storage: AnyPath | None) -> Place:
+def place_for(problem: Problem, name: str | None, storage: Address | None) -> Place:
     if name is None:
         stem = re.sub(r"[^\w.]+", "-", problem.name).strip("-.")[-40:].lstrip("-.") or problem.kind
         name = f"{stem}-{time.strftime('%m%d')}-{secrets.token_hex(3)}"
@@ -90,12 +93,14 @@ def _study_text(study: object) -> str:
     return text
 
 
-def _address(name: str, storage: AnyPath | None) -> AnyPath:
+def _address(name: str, storage: Address | None) -> Address:
+    if isinstance(storage, BaseStorage):
+        return storage
     given = "" if storage is None else checked_address(storage)
     return given or os.path.join(os.curdir, default_address(name))
 
 
-def find(study: AnyPath, storage: AnyPath | None) -> Place:
+def find(study: AnyPath, storage: Address | None) -> Place:
     """An existing study, by its name or by the path of a journal file that holds only it."""
     name = _study_text(study)
     if storage is None and not os.path.isfile(default_address(name)):
@@ -187,7 +192,8 @@ def _predicted_trial(candidate: Candidate, known: Mapping[str, Any]) -> FrozenTr
             "figures": candidate.figures,
         },
         # This keeps Optuna's own `best_trial` from naming one that we would not recommend.
-        constraints={"not_recommended": 0 if candidate.eligible else 1} if runs else None,
+        # Optuna reads this form of a constraint as well as its own, and its dashboard only this.
+        system_attrs={"constraints": [0 if candidate.eligible else 1]} if runs else None,
     )
 
 

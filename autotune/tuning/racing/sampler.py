@@ -3,8 +3,12 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from statistics import median_low
 
+from optuna.samplers import BaseSampler
+
+from autotune.errors import InvalidInput
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
 from autotune.tuning.racing.contest import group_contests
@@ -15,6 +19,7 @@ from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Race
 from autotune.tuning.racing.rounds import LEAST_RUNS, worth_repeating
 from autotune.tuning.racing.standings import Standings
 from autotune.tuning.sampler import Sampler
+from autotune.tuning.suggesting import Asker, sample_knobs
 
 RUNS_PER_SETTING = 5
 LEAST_BUDGET = 36
@@ -37,8 +42,12 @@ def before_confirming(runs: Sequence[Run]) -> Sequence[Run]:
 
 
 class RacingSampler(Sampler):
-    def __init__(self, race: Race, seed: int) -> None:
+    def __init__(self, race: Race, seed: int, foreign: BaseSampler | None = None) -> None:
+        """`foreign` is the user's own sampler. It explores the grid, whose best are then raced."""
+        if foreign and not isinstance(race.entrants, Grid):
+            raise InvalidInput("Every thread setting is raced, so there is no use for a sampler.")
         self.race, self.seed = race, seed
+        self._asker = Asker(foreign, race.direction) if foreign else None
         # A space may well hold many settings that all fail alike, beside others that run.
         self.alike_failures_to_stop = min(len(self._listed(None) or ()) or MOST_ALIKE, MOST_ALIKE)
         self._planned: tuple[object, dict[str, Settings]] = (None, {})
@@ -72,7 +81,7 @@ class RacingSampler(Sampler):
         grid = self.race.entrants
         if not isinstance(grid, Grid):
             return grid
-        if grid.listed is None:
+        if self._asker or grid.listed is None:
             return None
         if cap is not None:
             return grid.listed if len(grid.listed) <= max(cap // 2, min(cap, 12)) else None
@@ -104,7 +113,13 @@ class RacingSampler(Sampler):
         found = any(run.outcome and run.outcome.status is Status.OK for run in runs)
         if len(runs) >= (SAMPLED_SHARE * budget if found else budget):
             return None
-        settings = self._explorer.next_sample(runs)
+        if self._asker and isinstance(grid := self.race.entrants, Grid):
+            samples = [run for run in runs if run.purpose == SAMPLE]
+            raced = any(run.purpose.startswith(ROUND) for run in runs)
+            ask = partial(self._asker.ask, samples, *sample_knobs(grid.knobs), grid.allows)
+            settings = None if raced else ask()
+        else:
+            settings = self._explorer.next_sample(runs)
         return None if settings is None else self._proposal(settings, SAMPLE, runs[-RECENT_RUNS:])
 
     def _repeat(

@@ -1,0 +1,37 @@
+"""Compare the clusters that could serve a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.errors import InvalidInput
+from autotune.hardware.cluster import MAX_GPUS, Cluster
+from autotune.planning.clusters import Comparison, Values
+from autotune.serving.answer import predicted_answer
+from autotune.serving.plan import Plan, make_plan
+from autotune.serving.problem import problem_for
+from autotune.serving.request import read_request
+from autotune.settings.budget import Budget
+from autotune.tuning.running import Predictions
+
+
+class ServingComparison(Comparison):
+    speed = "output_tokens_per_second"
+
+    def plan(self, values: Values) -> Plan:
+        return make_plan(read_request(values, detect=False))
+
+    def predictions(self, plan: Plan) -> Predictions:  # type: ignore[override]
+        return Predictions(problem_for(plan), (), predicted_answer(plan))
+
+    def sizes(self, cluster: Cluster) -> Sequence[int]:
+        return range(1, min(MAX_GPUS, 512 * cluster.gpus) + 1)
+
+
+def comparison_of(values: Values, budget: Budget) -> Comparison:
+    """Without `gpus`, each kind of GPU gets the fewest that hold the request rate."""
+    if "gpus" not in values and "request_rate" not in values:
+        raise InvalidInput(
+            "Say how many GPUs to compare, as in --gpus 4,8, or give --request-rate."
+        )
+    objective = budget.objective or ("cost" if "request_rate" in values else "speed")
+    return ServingComparison(values, replace(budget, objective=objective))
