@@ -4,10 +4,14 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from autotune.api.evidence import EstimateFigures, InferenceEvidence, SearchEvidence
 from autotune.inputs.values import AnyPath
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+    from optuna.storages import BaseStorage
 
 _T = TypeVar("_T")
 One: TypeAlias = _T | str | None  # text is read as a flag's is; None means not given
@@ -33,19 +37,6 @@ class ModelSettings(TypedDict, total=False):
     sliding_window: One[int]
 
 
-class HardwareSettings(TypedDict, total=False):
-    gpu: AnyPath | None
-    gpus: One[int]
-    gpus_per_node: One[int]
-    inter_node_gbps: One[float]
-    node_memory_gib: One[float]
-    node_cores: One[int]
-    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
-    nvlink_domain: One[int]
-    device: One[Literal["cuda", "cpu"]]
-    memory_limit: float | str | None
-
-
 class ScopeSettings(TypedDict, total=False):
     space: AnyPath | None
     layouts: Sequence[Mapping[str, Any]] | None
@@ -53,12 +44,16 @@ class ScopeSettings(TypedDict, total=False):
 
 class StudySettings(TypedDict, total=False):
     study: str | None
-    storage: AnyPath | None
+    storage: "AnyPath | BaseStorage | None"
     trials: One[int]
     timeout: One[float]
     trial_timeout: One[float]
     seed: One[int]
     jobs: One[int]
+
+
+class SamplerSettings(TypedDict, total=False):
+    sampler: "BaseSampler | None"
 
 
 class ClusterSettings(TypedDict, total=False):
@@ -91,27 +86,52 @@ class OptionsSettings(TypedDict, total=False):
     tolerance: float | str | None
 
 
+class HardwareSettings(TypedDict, total=False):
+    gpu: AnyPath | None
+    gpus: One[int]
+    gpus_per_node: One[int]
+    inter_node_gbps: One[float]
+    node_memory_gib: One[float]
+    node_cores: One[int]
+    nvlink_domain: One[int]
+    device: One[Literal["cuda", "cpu"]]
+    memory_limit: float | str | None
+
+
 class SearchSettings(
     ModelSettings,
-    HardwareSettings,
     ScopeSettings,
     StudySettings,
+    SamplerSettings,
     ClusterSettings,
     IgnoredKeys,
     total=False,
 ):
+    gpu: AnyPath | Iterable[AnyPath] | None
+    gpus: Several[int]
+    gpus_per_node: One[int]
+    inter_node_gbps: One[float]
+    node_memory_gib: One[float]
+    node_cores: One[int]
+    nvlink_domain: One[int]
+    device: One[Literal["cuda", "cpu"]]
+    memory_limit: float | str | None
     precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
-    seq_len: One[int]
+    seq_len: Several[int]
     global_batch: Several[int]
     attention: One[Literal["flash", "eager"]]
-    optimizer: One[
+    optimizer: Several[
         Literal["adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"]
     ]
     lora_rank: One[int]
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
-    weight_bits: One[int]
-    mtp_layers: One[int]
+    weight_bits: Several[int]
+    mtp_layers: Several[int]
     profile: AnyPath | None
+    price: float | str | Mapping[str, float] | None
+    train_tokens: One[int]
+    deadline: One[float]
+    objective: One[Literal["speed", "cost"]]
     implementation: Several[Literal["transformers", "native"]]
     fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy"]]
     attention_kernel: Several[Literal["sdpa", "fa2", "fa3", "fa4"]]
@@ -168,13 +188,22 @@ class SearchSettings(
 
 class InferenceSettings(
     ModelSettings,
-    HardwareSettings,
     ScopeSettings,
     StudySettings,
+    SamplerSettings,
     ClusterSettings,
     IgnoredKeys,
     total=False,
 ):
+    gpu: AnyPath | Iterable[AnyPath] | None
+    gpus: Several[int]
+    gpus_per_node: One[int]
+    inter_node_gbps: One[float]
+    node_memory_gib: One[float]
+    node_cores: One[int]
+    nvlink_domain: One[int]
+    device: One[Literal["cuda", "cpu"]]
+    memory_limit: float | str | None
     precision: One[Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"]]
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
@@ -188,11 +217,14 @@ class InferenceSettings(
     checkpoint_precision: str | None
     weight_bits: One[int]
     profile: AnyPath | None
+    price: float | str | Mapping[str, float] | None
+    objective: One[Literal["speed", "cost"]]
     tp: Several[int]
     pp: Several[int]
     replicas: Several[int]
     max_batch: Several[int]
     concurrency: Several[int]
+    baseline: AnyPath | Mapping[str, Any] | None
     benchmark: One[Literal["auto", "engine", "builtin"]]
     metric_regex: str | None
 
@@ -213,7 +245,7 @@ class ThreadsSettings(OptionsSettings, ModelSettings, StudySettings, ClusterSett
     decimal: One[Literal["point", "comma"]]
 
 
-class TuneSettings(OptionsSettings, StudySettings, ClusterSettings, total=False):
+class TuneSettings(OptionsSettings, StudySettings, SamplerSettings, ClusterSettings, total=False):
     env: Mapping[str, Any] | None
     constraints: (
         str
@@ -230,6 +262,67 @@ class TuneSettings(OptionsSettings, StudySettings, ClusterSettings, total=False)
     by: str | None
 
 
+class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=False):
+    precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
+    seq_len: Several[int]
+    global_batch: Several[int]
+    attention: One[Literal["flash", "eager"]]
+    optimizer: Several[
+        Literal["adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"]
+    ]
+    lora_rank: One[int]
+    lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
+    weight_bits: Several[int]
+    mtp_layers: Several[int]
+    profile: AnyPath | None
+    implementation: Several[Literal["transformers", "native"]]
+    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    attention_kernel: Several[Literal["sdpa", "fa2", "fa3", "fa4"]]
+    compile: Several[bool]
+    grad_precision: Several[Literal["fp32", "bf16"]]
+    cp_mode: Several[Literal["ring", "ulysses"]]
+    fp8_recipe: Several[Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"]]
+    cuda_graphs: Several[Literal["none", "partial", "full"]]
+    recompute_modules: Several[str]
+    activation_offload: Several[bool]
+    dispatcher: Several[Literal["alltoall", "deepep", "hybridep"]]
+    routing: Several[Literal["learned", "balanced"]]
+    tp_overlap: Several[bool]
+    dp_overlap: Several[bool]
+    ep_overlap: Several[bool]
+    framework: Several[
+        Literal[
+            "colossalai",
+            "deepspeed",
+            "megatron",
+            "megatron-deepspeed",
+            "nanotron",
+            "other",
+            "patrickstar",
+            "torch",
+        ]
+    ]
+    dp: Several[int]
+    tp: Several[int]
+    tp_mode: Several[Literal["1d", "2d", "2.5d", "3d"]]
+    tp_depth: Several[int]
+    pp: Several[int]
+    virtual_stages: Several[int]
+    stage_layers: Several[int]
+    cp: Several[int]
+    ep: Several[int]
+    expert_tp: Several[int]
+    micro_batch: Several[int]
+    accumulation: Several[int]
+    zero: Several[int]
+    dp_shard: Several[int]
+    offload: Several[Literal["none", "optimizer", "full"]]
+    recompute: Several[Literal["none", "selective", "full"]]
+    recompute_layers: Several[int]
+    sequence_parallel: Several[bool]
+    threads: Several[int]
+
+
 class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False):
     precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
     seq_len: One[int]
@@ -242,6 +335,8 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
     mtp_layers: One[int]
+    train_tokens: One[int]
+    price: float | str | Mapping[str, float] | None
     implementation: One[Literal["transformers", "native"]]
     fused_loss: One[Literal["none", "cross_entropy", "linear_cross_entropy"]]
     attention_kernel: One[Literal["sdpa", "fa2", "fa3", "fa4"]]
@@ -333,7 +428,6 @@ class ClusterKeys(TypedDict):
     inter_node_gbps: float
     node_memory_gib: float
     node_cores: int
-    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"] | None
     nvlink_domain: int | None
     device: Literal["cuda", "cpu"]
     memory_limit: float | None

@@ -140,7 +140,7 @@ def _print_with_second_lines(console: Console, table: Table, rows: Sequence[Row]
 
     def show(texts: Sequence[str], style: str) -> None:
         sides = [str.ljust if index in table.left else str.rjust for index in range(len(texts))]
-        padded = (side(*each) for side, *each in zip(sides, texts, widths, strict=True))
+        padded = (side(text, width) for side, text, width in zip(sides, texts, widths, strict=True))
         console.print("  ".join(padded).rstrip(), style=style, soft_wrap=True)
 
     show(header, "dim")

@@ -88,7 +88,7 @@ class Cell:
     @cached_property
     def option(self) -> BaseOption[Any, Any, Any] | None:
         """The best layout, or else the one that came nearest."""
-        return self.plan and (self.plan.winner() or self.plan.options[0])
+        return (self.plan.winner() or self.plan.options[0]) if self.plan else None
 
     @cached_property
     def figures(self) -> Config:

@@ -57,7 +57,7 @@ def _sampler(value: Any) -> Any:
 
     if not isinstance(value, BaseSampler):
         raise InvalidInput(
-            f"sampler must be one of Optuna's, such as optuna.samplers.TPESampler(), not {value!r:.60}."
+            f"sampler must be one of Optuna's, such as TPESampler(), not {value!r:.60}."
         )
     return value
 

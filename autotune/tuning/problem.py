@@ -43,6 +43,15 @@ class Runner:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """What a candidate would do if something that the prediction assumed were otherwise."""
+
+    odds: float  # against the assumption, before any trial
+    value: float
+    memory_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     """Settings with their prediction."""
 
@@ -54,6 +63,8 @@ class Candidate:
     # For a rate that may be misstated (the network's), the metric at each of WHAT_IF_FACTORS. A
     # share cannot show what a slower link would cost while its time hides behind other work.
     what_ifs: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # By assumption and its other value, as in ("fused_loss", "none"). One holds for all candidates.
+    alternatives: Mapping[tuple[str, str], Alternative] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)  # JSON-ready, stored with the trial
     reason: str = ""  # why it cannot run, where it is predicted not to
     eligible: bool = True  # False for one that is shown but may not be the answer

@@ -24,7 +24,7 @@ def dimensions_of(candidates: Sequence[Settings]) -> Distributions:
     """Returns one fixed distribution for each setting that differs, as most samplers need."""
     found: Distributions = {}
     for key in dict.fromkeys(key for each in candidates for key in each):
-        values = [each.get(key) for each in candidates]
+        values: list[Any] = [each.get(key) for each in candidates]
         if any(isinstance(value, list) for value in values) or len(set(values)) == 1:
             continue
         if all(type(value) is int for value in values):
@@ -87,7 +87,7 @@ class _Moving(optuna.samplers.RandomSampler):
     def __init__(self, study: optuna.Study, move: Callable[[Any], Any]) -> None:
         self._study, self._move = study, move
 
-    def sample_independent(self, study: Any, trial: Any, *parameter: Any) -> Any:  # type: ignore[override]
+    def sample_independent(self, study: Any, trial: Any, *parameter: Any) -> Any:
         return self._move(self._study.sampler.sample_independent(self._study, trial, *parameter))
 
 
