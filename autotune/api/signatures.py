@@ -93,6 +93,7 @@ class HardwareSettings(TypedDict, total=False):
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -113,6 +114,7 @@ class SearchSettings(
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -201,6 +203,7 @@ class InferenceSettings(
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -428,6 +431,7 @@ class ClusterKeys(TypedDict):
     inter_node_gbps: float
     node_memory_gib: float
     node_cores: int
+    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"] | None
     nvlink_domain: int | None
     device: Literal["cuda", "cpu"]
     memory_limit: float | None

@@ -196,7 +196,7 @@ class Comparison(ABC):
             return cells[gpus].status == "ok"
 
         sizes = self.sizes(self._cluster({**place, "gpus": max(above, 8)}))
-        gpus = fewest_gpus([size for size in sizes if size > above], enough)
+        gpus = fewest_gpus(sizes, enough, above)
         return cells[gpus] if gpus else None
 
     @property
@@ -274,7 +274,9 @@ class Comparison(ABC):
         statuses = {cell.status for cell in cells}
         lines = ["Nothing is predicted to fit on any of these clusters."]
         if "late" in statuses:
-            lines = [f"No cluster is predicted to finish within {self.budget.deadline:g} days."]
+            lines = [
+                f"No cluster is predicted to finish within {figure(self.budget.deadline or 0)} days."
+            ]
         elif "rejected" in statuses:
             lines = ["No cluster is predicted to keep the limits."]
         lines += [f"  {self._name(cell, cells)}: {cell.why.rstrip('.')}" for cell in cells]

@@ -1,6 +1,6 @@
 """Find the fewest GPUs that are enough: to fit a model, hold a rate or meet a deadline."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
 from autotune.hardware.cluster import MAX_GPUS, Cluster
@@ -17,16 +17,14 @@ def usual_sizes(cluster: Cluster) -> list[int]:
     return [size for size in small + [node * count for count in nodes] if size <= most]
 
 
-def fewest_gpus(sizes: Sequence[int], enough: Callable[[int], bool]) -> int | None:
-    """Returns the smallest of these ascending sizes that is enough.
+def fewest_gpus(sizes: Sequence[int], enough: Callable[[int], bool], above: int = 0) -> int | None:
+    """Returns the smallest of these ascending sizes that is enough, where `above` was not.
 
     It doubles the size until one is, and then halves the gap to the last that was not. So where
     more GPUs can be worse, because they do not divide a model, its answer may not be the least.
     """
-    missed, tried = -1, 0
-    while tried < len(sizes):
-        if enough(sizes[tried]):
-            return sizes[bisect_left(sizes, True, missed + 1, tried, key=enough)]
-        missed = tried
-        tried = max(tried + 1, min(bisect_left(sizes, 2 * sizes[tried]), len(sizes) - 1))
+    while (first := bisect_right(sizes, above)) < len(sizes):
+        doubled = max(first, min(bisect_left(sizes, 2 * above), len(sizes) - 1))
+        if enough(above := sizes[doubled]):
+            return sizes[bisect_left(sizes, True, first, doubled, key=enough)]
     return None

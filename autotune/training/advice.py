@@ -89,10 +89,10 @@ def _fewest_gpus(request: Request, job: Job, above: int) -> int | None:
     def fits(gpus: int) -> bool:
         return _fits(request, _on_gpus(request, job, gpus))
 
-    sizes, node = [n for n in usual_sizes(job.cluster) if n > above], job.cluster.gpus_per_node
-    if (found := fewest_gpus(sizes, fits)) is None:
+    sizes, node = usual_sizes(job.cluster), job.cluster.gpus_per_node
+    if (found := fewest_gpus(sizes, fits, above)) is None:
         return None
-    missed = max((n for n in sizes if n < found), default=above)
+    missed = max([above, *(n for n in sizes if n < found)])
     return next(
         filter(fits, range(missed // node * node + node, found, node)[-_MOST_BETWEEN:]), found
     )
