@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import mul
 
-from autotune.costs.operations import Operation
+from autotune.costs.operations import Elementwise, Operation
 from autotune.models.execution import Execution, Split, Tokens
+from autotune.models.parts.attention import CrossAttention
+from autotune.models.parts.linear import Linear
 from autotune.models.parts.norm import Norm
-from autotune.models.parts.part import Linear, Part
+from autotune.models.parts.part import Part
+from autotune.models.parts.projection import Projection
 
 Counts = tuple[int, ...]  # how many blocks of each of an architecture's kinds
 
@@ -20,13 +23,34 @@ class Block:
     """Usually a mixer and a feed-forward part, each behind its norm."""
 
     parts: tuple[Part, ...]
+    encodes: bool = False  # it belongs to an encoder, which reads the prompt and writes no token
+
+    def __hash__(self) -> int:
+        return self.parameters  # formulas cache by block, and hashing every part would be slow
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(part.parameters for part in self.parts)
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
         return tuple(linear for part in self.parts for linear in part.linears)
 
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
-        return [each for part in self.parts for each in part.operations(run, tokens)]
+        parts = self.parts
+        if self.encodes and tokens.decoding:
+            return [Elementwise(0)]
+        if not (run.trains or tokens.decoding):  # of a decoder, only cross-attention sees a prompt
+            parts = tuple(part for part in parts if isinstance(part, CrossAttention)) or parts
+        return [each for part in parts for each in part.operations(run, tokens)]
+
+    def weight_bytes(self, run: Execution) -> float:
+        """Returns what a rank holds of it while serving."""
+        return sum(part.weight_bytes(run) for part in self.parts)
+
+    def cache_bytes(self, run: Execution, length: float, paged: bool = True) -> float:
+        """Returns what one sequence takes on a rank that holds it."""
+        return sum(part.cache_bytes(run, length, paged) for part in self.parts)
 
     def parameters_on_rank(self, split: Split) -> float:
         return sum(part.parameters_on_rank(split) for part in self.parts)
@@ -56,6 +80,29 @@ class Architecture:
     vocab: int
     tied_embeddings: bool
     learned_positions: int = 0  # rows of the position table
+    tower_parameters: int = 0  # of vision and audio encoders, whose work is not priced
+    extra_parameters: int = 0  # of the language model, outside its blocks, tables and norms
+    stated_prediction_layers: int = 0  # extra ones in the checkpoint; `parameters` leaves them out
+    prediction_layers: int = 0  # the last so many blocks each predict a further token
+    labels: int = 0  # the columns of a classifier that stands in place of the output layer
+
+    def __hash__(self) -> int:
+        return self.parameters
+
+    def with_prediction_layers(self, count: int) -> "Architecture":
+        """Returns it with so many extra prediction (MTP) layers after its last block.
+
+        Each joins the stream to the next token's embedding, runs a block like the last, and then
+        uses the model's own output layer. Source: DeepSeek-V3, arXiv 2412.19437, section 2.2.
+        """
+        if not count:
+            return self
+        *earlier, last = self.stacks
+        joining = Linear("join", 2 * self.hidden, self.hidden)
+        join = Projection(hidden=self.hidden, stated_linears=(joining,))
+        block = Block((last.norm, last.norm, join, *last.blocks[-1].parts, last.norm))
+        stack = replace(last, blocks=last.blocks + (block,) * count)
+        return replace(self, stacks=(*earlier, stack), prediction_layers=count)
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
@@ -96,23 +143,50 @@ class Architecture:
         """Of the token table. An untied output layer has as many."""
         return self.vocab * self.hidden
 
+    @property
+    def output_columns(self) -> int:
+        return self.labels or self.vocab
+
     @cached_property
     def parameters(self) -> int:
-        blocks = weighted(self.counts, (sum(p.parameters for p in b.parts) for b in self.kinds))
+        blocks = sum(block.parameters for block in self.blocks)
         tables = self.table_parameters * (1 if self.tied_embeddings else 2)
         norms = sum(stack.norm.parameters for stack in self.stacks)
-        return round(blocks) + tables + self.learned_positions * self.hidden + norms
+        return blocks + tables + norms + self.input_parameters
+
+    @property
+    def input_parameters(self) -> int:
+        """Those beside the token table that the first stage holds, whole on each of its ranks."""
+        return self.learned_positions * self.hidden + self.tower_parameters + self.extra_parameters
+
+    def table_bytes(self, run: Execution, *, first: bool = True, last: bool = True) -> float:
+        """Returns what a rank of a serving stage holds outside the blocks, all of it wide."""
+        tables = max(first, last) if self.tied_embeddings else first + last
+        split = tables * self.table_parameters + first * self.tower_parameters
+        whole = first * (self.input_parameters - self.tower_parameters)
+        return run.value_bytes * (split / run.split.tp + whole)
 
     @cached_property
     def active_parameters(self) -> int:
         """Those that one token passes through."""
         idle = (sum(p.parameters - p.active_parameters for p in b.parts) for b in self.kinds)
-        return self.parameters - round(weighted(self.counts, idle))
+        return self.parameters - self.tower_parameters - round(weighted(self.counts, idle))
 
     @cached_property
     def experts(self) -> int:
         """Of a block that has any, else 1."""
-        return max(linear.experts for block in self.kinds for linear in block.linears)
+        return max((each.experts for block in self.kinds for each in block.linears), default=1)
+
+    @property
+    def generates(self) -> bool:
+        """An encoder alone writes no tokens."""
+        return not self.blocks[-1].encodes
+
+    @cached_property
+    def cache_heads(self) -> int:
+        """The most tensor ranks that divide every layer's cache. Further ones repeat some of it."""
+        heads = (part.cache_heads for block in self.kinds for part in block.parts)
+        return min(filter(None, heads), default=0)
 
     @cached_property
     def widths(self) -> list[tuple[str, int]]:

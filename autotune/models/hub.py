@@ -1,4 +1,4 @@
-"""Fetch a model's config.json, and nothing else, from the Hugging Face Hub."""
+"""Fetch a model's config files, and nothing else, from the Hugging Face Hub."""
 
 from autotune.errors import InvalidInput
 
@@ -27,3 +27,13 @@ def download_config(name: str, preset: str | None) -> str:
             "If it is gated, run `hf auth login`; or give the path of its config.json."
         )
     raise InvalidInput(f"{cause} The preset --model {preset} needs no login." if preset else cause)
+
+
+def download_quant_config(name: str) -> str | None:
+    """The path of the hf_quant_config.json that NVIDIA's quantised checkpoints have, if any."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return hf_hub_download(name, "hf_quant_config.json")
+    except (errors.EntryNotFoundError, OSError):
+        return None

@@ -1,143 +1,186 @@
 """Turn a transformers config.json into a model. It is read as data: no code of its own runs."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.inputs.files import package_data
-from autotune.inputs.values import given, integer
+from autotune.models.architecture import Architecture
+from autotune.models.config_blocks import architecture_of
+from autotune.models.config_keys import (
+    LENGTH_KEYS,
+    PREDICTION_KEYS,
+    Keys,
+    first_size,
+    table_entry,
+    unread_keys,
+)
+from autotune.models.inspection import CannotBuild, Reading, inspected, keys_in_use
+from autotune.models.quantisation_config import read_quantisation
 from autotune.models.shape import Model
-from autotune.models.shape_keys import shape_from_keys
+from autotune.models.summary import shape_of
+from autotune.models.towers import tower_parameters
 
-# Each shape key's names in config.json, the preferred one first.
-_ALIASES = {
-    "layers": ("num_hidden_layers", "n_layer"),
-    "hidden": ("hidden_size", "n_embd", "n_embed"),
-    "heads": ("num_attention_heads", "n_head"),
-    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
-    "head_dim": ("head_dim",),
-    "ffn_hidden": (
-        "moe_intermediate_size",
-        "intermediate_size",
-        "ffn_dim",
-        "ffn_hidden_size",
-        "n_inner",
-    ),
-    "vocab": ("vocab_size",),
-    "tied_embeddings": ("tie_word_embeddings",),
-    "experts": ("num_local_experts", "num_experts"),
-    "experts_per_token": ("num_experts_per_tok",),
-    "sliding_window": ("sliding_window",),
-}
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length")
+_WRITES_TOKENS = re.compile("CausalLM|LMHead|ConditionalGeneration|MaskedLM|PreTraining")
+_MOST_KEYS_NAMED = 6
 
 
-def model_from_config(config: Any, *, name: str, source: str, hub_name: str) -> Model:
+def model_from_config(
+    config: Any,
+    *,
+    name: str,
+    source: str,
+    hub_name: str | None,
+    quant_config: Any = None,
+    reading: Reading | None = None,
+) -> Model:
+    """`quant_config` is hf_quant_config.json, and `reading` what the real model showed before."""
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise InvalidInput(f"{name} is not a transformers config.json: it has no model_type.")
-    architectures = package_data("models", "architectures.yaml")
-    model_type = config["model_type"]
-    features = list(_unmodelled_features(config))
-    if features or model_type not in architectures:
-        cause = (
-            f"has {', '.join(features)}, which autotune does not model"
-            if features
-            else f"is not an architecture that autotune knows ({', '.join(architectures)})"
-        )
-        raise InvalidInput(
-            f"{name} ({model_type}) {cause}. To plan for a plain decoder of about its size, "
-            "give --family, --layers, --hidden, --heads, --ffn-hidden and --vocab instead."
-        )
-    architecture = architectures[model_type]
-    values = given(architecture["defaults"] | config)
     try:
-        length = _first(values, _LENGTH_KEYS)
-        max_seq_len = None if length is None else integer("max_position_embeddings", length)
-        keys = _shape_keys(values, architecture["shape"])
-        if architecture.get("learned_positions"):
-            keys["learned_positions"] = max_seq_len
-        shape, _ = shape_from_keys(given(keys))
+        quantisation = read_quantisation(config, quant_config)
+        architecture, notes, reading = _read(config, reading)
+        text = language_config(config)
+        entry = table_entry(_language_type(config)) or {"defaults": {}}
+        max_seq_len = first_size(entry["defaults"] | text, LENGTH_KEYS)
+        predictions = first_size(text, PREDICTION_KEYS)
+        architecture = replace(architecture, stated_prediction_layers=predictions)
+        shape = shape_of(architecture)
     except InvalidInput as error:
         raise InvalidInput(f"{name}: {error}") from None
-    notes = [f"{model_type}: {architecture['note']}"] if "note" in architecture else []
-    if values.get("use_sliding_window"):
-        notes.append(f"{model_type}: its sliding-window layers are priced as full attention.")
+    if towers := architecture.tower_parameters:
+        notes.append(
+            f"It is planned by its language model. The {towers / 1e6:,.0f}M parameters of its "
+            "vision or audio towers are counted, but their work and activations are not."
+        )
     if "auto_map" in config:
-        notes.append(f"The config names remote code, which is not run: it is read as {model_type}.")
+        notes.append(
+            f"The config names remote code, which is not run: it is read as {native_type(config)}."
+        )
     return Model(
         name=name,
         source=source,
         shape=shape,
-        architecture=shape.decoder,
-        max_seq_len=max_seq_len,
+        architecture=architecture,
+        max_seq_len=max_seq_len or None,
         hub_name=hub_name,
-        model_type=model_type,
+        model_type=config["model_type"],
         hf_config=config,
-        weight_precision=_weight_precision(name, config.get("quantization_config")),
+        quant_config=quant_config,
+        quantisation=quantisation,
+        reading=reading,
         notes=tuple(notes),
     )
 
 
-def _first(values: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    return next((values[name] for name in names if name in values), None)
+def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of a config that describes the language model."""
+    for key in ("text_config", "llm_config", "language_config", "thinker_config"):
+        if isinstance(config.get(key), dict):
+            return language_config(config[key])
+    return dict(config)
 
 
-def _shape_keys(values: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {key: _first(values, names) for key, names in _ALIASES.items()}
-    required = ["layers", "hidden", "heads", "vocab"]
-    for key in required + (["ffn_hidden"] if fixed["family"] == "llama" else []):
-        if keys[key] is None:
-            wanted = "intermediate_size" if key == "ffn_hidden" else _ALIASES[key][0]
-            raise InvalidInput(f"it has no {wanted}.")
-    if "multi_query" in values and not values.get("new_decoder_architecture"):
-        keys["kv_heads"] = 1 if values["multi_query"] else keys["heads"]
-    if "use_sliding_window" in values:
-        keys["sliding_window"] = 0
-    if fixed["family"] == "llama" and values.get("attention_bias"):
-        keys["bias"] = "all" if values.get("mlp_bias") else "qkv"
-    return keys | dict(fixed)
+def native_type(config: Mapping[str, Any]) -> str:
+    """Returns the `model_type`, unless that is a new name for a class that is known.
+
+    Kimi K2 is `kimi_k2`, which transformers lacks, but its class is DeepseekV3ForCausalLM.
+    """
+    model_type = str(config.get("model_type"))
+    stem = _class_name(config).lower().removesuffix("forcausallm")
+    known = {each.replace("_", ""): each for each in package_data("models", "architectures.yaml")}
+    return model_type if table_entry(model_type) else known.get(stem, model_type)
 
 
-def _unmodelled_features(config: Mapping[str, Any]) -> Iterator[str]:
-    if config.get("is_encoder_decoder") or config.get("add_cross_attention"):
-        yield "an encoder-decoder design with cross-attention"
-    if config.get("vision_config") or config.get("audio_config"):
-        yield "a vision or audio tower (multimodal)"
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    if text.get("kv_lora_rank"):
-        yield "multi-head latent attention (MLA)"
-    if text.get("n_shared_experts") or text.get("shared_expert_intermediate_size"):
-        yield "shared experts"
-    sparse_step = text.get("decoder_sparse_step", 1)
-    if text.get("first_k_dense_replace") or text.get("mlp_only_layers") or sparse_step != 1:
-        yield "dense layers among expert layers"
-    if text.get("global_head_dim") not in (None, text.get("head_dim")):
-        yield "two head sizes"
-    if text.get("word_embed_proj_dim") not in (None, text.get("hidden_size")):
-        yield "embeddings narrower than its layers"
+def _class_name(config: Mapping[str, Any]) -> str:
+    classes = config.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
 
 
-def _weight_precision(name: str, quantization: Any) -> str | None:
-    """The format of the stored weights, as transformers' quantization configs state it."""
-    if not quantization:
-        return None
-    scheme = quantization if isinstance(quantization, dict) else {}
-    method = str(scheme.get("quant_method", "")).lower()
-    if "fp8" in method or str(scheme.get("quant_algo", "")).lower() == "fp8":
-        return "fp8"
-    if scheme.get("load_in_4bit") or "fp4" in method + str(scheme.get("quant_algo")).lower():
-        return "int4"
-    if scheme.get("load_in_8bit"):
-        return "int8"
-    if isinstance(groups := scheme.get("config_groups"), dict) and groups:  # compressed-tensors
-        group = next(iter(groups.values()))
-        scheme = (group.get("weights") if isinstance(group, dict) else None) or {}
-    bits = _first(scheme, ("bits", "num_bits", "w_bit"))
-    if bits == 8:
-        return "fp8" if scheme.get("type") == "float" else "int8"
-    if bits == 4:
-        return "int4"
-    raise InvalidInput(
-        f"{name} is quantised in a way that autotune does not model ({method or 'no method'}, "
-        f"{bits or 'unknown'} bits). It models fp8, 8-bit and 4-bit weights."
-    )
+def _language_type(config: Mapping[str, Any]) -> str:
+    wrapper = table_entry(native_type(config)) or {}
+    return wrapper.get("text") or native_type(language_config(config))
+
+
+def _read(
+    config: dict[str, Any], reading: Reading | None
+) -> tuple[Architecture, list[str], Reading | None]:
+    """The table is trusted unless the config has a key that only transformers understands."""
+    model_type = native_type(config)
+    known = table_entry(model_type) is not None
+    unread = _unread(config) if known else []
+    failure = ""
+    if reading is None and (not known or keys_in_use(unread, model_type, _language_type(config))):
+        try:
+            reading = inspected(config | {"model_type": model_type})
+        except CannotBuild as error:
+            failure = str(error)
+    if reading and not known:
+        return reading.architecture, list(reading.notes), reading
+    if not known and table_entry(_language_type(config)) is None:
+        raise InvalidInput(
+            f"{model_type:.60} is not an architecture that autotune knows, and {failure}. "
+            "To plan for a plain decoder of about its size, give --family, --layers, --hidden, "
+            "--heads, --ffn-hidden and --vocab instead."
+        )
+    architecture, notes = _from_table(config)
+    if reading and abs(reading.architecture.parameters / architecture.parameters - 1) > 1e-4:
+        return reading.architecture, list(reading.notes), reading
+    if not known:
+        notes.append(
+            f"Only its language model is counted, and no vision or audio tower, because {failure}."
+        )
+    if unread and not reading:
+        listed = ", ".join(f"{key:.40}" for key in unread[:_MOST_KEYS_NAMED])
+        cause = f"and {failure}" if failure else "nor does transformers"
+        notes.append(
+            f"autotune does not read {listed}{' and more' * (len(unread) > _MOST_KEYS_NAMED)} in "
+            f"a {model_type} config, {cause}. If that changes the model, the figures are off."
+        )
+    return architecture, notes, None
+
+
+def _unread(config: Mapping[str, Any]) -> list[str]:
+    wrapper, entry = table_entry(native_type(config)), table_entry(_language_type(config))
+    assert wrapper and entry
+    if "text" not in wrapper:
+        return unread_keys(config, entry)
+    outer = [k for k in unread_keys(config, wrapper) if k not in ("text_config", "vision_config")]
+    if not isinstance(config.get("text_config"), dict):
+        return ["text_config"]
+    return outer + unread_keys(config["text_config"], entry)
+
+
+def _from_table(config: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
+    model_type = _language_type(config)
+    entry, wrapper = table_entry(model_type) or {}, table_entry(native_type(config)) or {}
+    text = language_config(config)
+    if "text" in wrapper and wrapper["tower"] != "llama4":  # the outer model has the output layer
+        tied = (wrapper["defaults"] | dict(config))["tie_word_embeddings"]
+        text["tie_word_embeddings"] = tied
+    architecture = architecture_of(Keys(text, entry))
+    notes = [f"{model_type}: {entry['note']}"] if "note" in entry else []
+    vision = config.get("vision_config")
+    if "tower" in wrapper and (vision or wrapper["tower"] != "gemma4"):
+        vision = vision if isinstance(vision, dict) else {}
+        towers = tower_parameters(wrapper["tower"], vision, architecture.hidden)
+        architecture = replace(architecture, tower_parameters=towers)
+    class_name = _class_name(config)
+    if class_name and not _WRITES_TOKENS.search(class_name) and not class_name.endswith("LM"):
+        architecture = _without_output_layer(architecture, class_name, config)
+    return architecture, notes
+
+
+def _without_output_layer(
+    architecture: Architecture, class_name: str, config: Mapping[str, Any]
+) -> Architecture:
+    """A classifier, a reward model or an embedding model has no layer over the vocabulary."""
+    if not re.search("(Model|Classification|QuestionAnswering|MultipleChoice)$", class_name):
+        return architecture
+    if "EncoderModel" in class_name:
+        architecture = replace(architecture, stacks=architecture.stacks[:1])
+    names = config.get("id2label")
+    labels = len(names) if isinstance(names, dict) and names else 2
+    return replace(architecture, tied_embeddings=True, labels=labels)

@@ -3,24 +3,38 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotune.costs.operations import PRECISION_BYTES
 from autotune.errors import InvalidInput
 from autotune.inputs.files import package_data, read_json
-from autotune.inputs.settings import declared, stated
-from autotune.inputs.values import fold, given, suggestion
-from autotune.models.hub import download_config
+from autotune.inputs.settings import declared, plain, stated
+from autotune.inputs.values import choice, fold, given, suggestion
+from autotune.models.hub import download_config, download_quant_config
 from autotune.models.hugging_face import model_from_config
-from autotune.models.shape import SHAPE_KEYS, Model, ModelName, Shape
+from autotune.models.inspection import Reading
+from autotune.models.quantisation import Quantisation, Scheme
+from autotune.models.reshaping import reshaped
+from autotune.models.shape import SHAPE_KEYS, Model, ModelName, Shape, json_ready
 from autotune.models.shape_keys import shape_from_keys
 
 MODEL_KEYS = tuple(declared(ModelName, Shape))
 
 
 def presets() -> dict[str, dict[str, Any]]:
+    """Returns those that are shapes."""
     return package_data("models", "presets.yaml")
+
+
+def config_presets() -> dict[str, dict[str, Any]]:
+    """Returns those that are transformers configs."""
+    return package_data("models", "config_presets.yaml")
+
+
+def preset_names() -> list[str]:
+    return [*presets(), *config_presets()]
 
 
 def resolve_model(values: Mapping[str, Any]) -> Model:
@@ -40,23 +54,48 @@ def resolve_model(values: Mapping[str, Any]) -> Model:
         return Model(
             name=None, source="shape", shape=shape, architecture=shape.decoder, notes=notes
         )
-    if not isinstance(name, str | os.PathLike):
-        raise InvalidInput(f"model must be a name or a path, not {name!r:.60}.")
-    model = _named(os.fspath(name).strip())
-    return _reshaped(model, keys) if keys else model
+    if isinstance(name, str | os.PathLike):
+        return reshaped(_named(os.fspath(name).strip()), keys)
+    if callable(to_dict := getattr(name, "to_dict", None)):  # a transformers config object
+        name = to_dict()
+    if not isinstance(name, Mapping):
+        raise InvalidInput(
+            f"model must be a name, a path or a transformers config, not {name!r:.60}."
+        )
+    return reshaped(_of_dict(name), keys)
 
 
-def hub_name(name: str | None) -> str | None:
+def hub_name(name: str | Mapping[str, Any] | None) -> str | None:
     """What `from_pretrained` takes for a config's `model`. None where there are no such weights."""
     if name is None:
         return None
+    if isinstance(name, Mapping):
+        return str(name.get("_name_or_path") or "") or None
     if preset := _preset_named(name):
-        return presets()[preset].get("hub_name")
+        return (presets().get(preset) or config_presets()[preset]).get("hub_name")
     return str(Path(name).parent) if name.lower().endswith(".json") else name
 
 
+def _of_dict(config: Mapping[str, Any], reading: Reading | None = None) -> Model:
+    try:
+        own, weights = json_ready(config), hub_name(config)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"model is not a transformers config: {error}.") from None
+    name = weights or str(own.get("model_type") or "The given model")
+    return model_from_config(own, name=name, source="dict", hub_name=weights, reading=reading)
+
+
+def _preset_config(preset: str) -> dict[str, Any]:
+    entry = config_presets()[preset]
+    return (_preset_config(entry["like"]) if "like" in entry else {}) | entry.get("config", {})
+
+
 def _named(name: str) -> Model:
-    if preset := _preset_named(name):
+    preset = _preset_named(name)
+    if preset in config_presets():
+        config = json_ready(_preset_config(preset))
+        return model_from_config(config, name=preset, source="preset", hub_name=hub_name(preset))
+    if preset:
         entry = presets()[preset]
         shape, _ = shape_from_keys(entry)
         return Model(
@@ -71,15 +110,21 @@ def _named(name: str) -> Model:
     path = Path(name).expanduser()
     if os.path.exists(path) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
         file = path / "config.json" if os.path.isdir(path) else path
-        config = read_json(file)
-        return model_from_config(config, name=name, source="file", hub_name=str(file.parent))
+        config, beside = read_json(file), file.with_name("hf_quant_config.json")
+        # A folder may hold several models' configs. This file belongs to its config.json alone.
+        quant = read_json(beside) if file.name == "config.json" and beside.exists() else None
+        folder = str(file.parent)
+        return model_from_config(
+            config, name=name, source="file", hub_name=folder, quant_config=quant
+        )
     if "/" not in name:
         raise InvalidInput(
-            f"Unknown model {name!r:.80}. {suggestion(name, presets())} "
+            f"Unknown model {name!r:.80}. {suggestion(name, preset_names())} "
             "A Hub model goes by its full name, as in Qwen/Qwen3-8B."
         )
     config = read_json(download_config(name, _preset_like(name)))
-    return model_from_config(config, name=name, source="hub", hub_name=name)
+    quant = read_json(fetched) if (fetched := download_quant_config(name)) else None
+    return model_from_config(config, name=name, source="hub", hub_name=name, quant_config=quant)
 
 
 def _squeezed(name: str) -> str:
@@ -89,51 +134,26 @@ def _squeezed(name: str) -> str:
 
 def _preset_named(name: str) -> str | None:
     wanted = _squeezed(name)
-    return next((preset for preset in presets() if _squeezed(preset) == wanted), None)
+    return next((preset for preset in preset_names() if _squeezed(preset) == wanted), None)
 
 
 def _preset_like(hub_name: str) -> str | None:
     """The preset that a Hub name holds, as meta-llama/Llama-2-7b-chat-hf holds llama-2-7b."""
     stem = _squeezed(hub_name.rpartition("/")[2])
-    return max((name for name in presets() if _squeezed(name) in stem), key=len, default=None)
-
-
-def _reshaped(model: Model, keys: Mapping[str, Any]) -> Model:
-    own = asdict(model.shape)
-    base = dict(own)
-    # What followed from a replaced key follows from its new value.
-    if own["head_dim"] * own["heads"] == own["hidden"]:
-        del base["head_dim"]
-    if own["kv_heads"] == own["heads"]:
-        del base["kv_heads"]
-    if own["family"] == "gpt" and own["ffn_hidden"] == 4 * own["hidden"]:
-        del base["ffn_hidden"]
-    shape, _ = shape_from_keys(base | dict(keys))
-    changes = [f"{key} {new}" for key, new in asdict(shape).items() if new != own[key]]
-    if not changes:
-        return model
-    note = f"{model.name} is changed to {', '.join(changes)}."
-    # It is no longer the model that transformers would load.
-    return replace(
-        model,
-        source="shape",
-        shape=shape,
-        architecture=shape.decoder,
-        model_type=None,
-        hf_config=None,
-        notes=(*model.notes, note),
-    )
+    return max((name for name in preset_names() if _squeezed(name) in stem), key=len, default=None)
 
 
 def model_of_config(config: Mapping[str, Any]) -> Model:
     """Returns the model that a config was made for. It reads no file, and asks no server."""
+    evidence, shape = config.get("evidence") or {}, Shape(**stated(Shape, config))
+    reading = Reading.from_json(evidence.get("inspected_model"))
+    if isinstance(config.get("model"), Mapping):
+        return _of_dict(config["model"], reading)
     name, model_type = (stated(ModelName, config).get(key) for key in ("model", "model_type"))
-    shape, hf_config = (
-        Shape(**stated(Shape, config)),
-        (config.get("evidence") or {}).get("hf_config"),
-    )
-    preset = presets().get(name or "", {})
-    return Model(
+    preset, hf_config = presets().get(name or "", {}), evidence.get("hf_config")
+    if model_type and name in config_presets():
+        return reshaped(_named(name), plain(shape))
+    model = Model(
         name=name,
         source="file" if model_type else "preset" if preset else "shape",
         shape=shape,
@@ -142,5 +162,18 @@ def model_of_config(config: Mapping[str, Any]) -> Model:
         hub_name=hub_name(name),
         model_type=model_type,
         hf_config=hf_config,
-        weight_precision=config.get("checkpoint_precision"),
     )
+    if model_type and hf_config:
+        read = model_from_config(
+            dict(hf_config),
+            name=name or model_type,
+            source="file",
+            hub_name=model.hub_name,
+            quant_config=evidence.get("hf_quant_config"),
+            reading=reading,
+        )
+        return replace(read, shape=shape)
+    if stored := config.get("checkpoint_precision"):
+        scheme = Scheme(choice("checkpoint_precision", stored, PRECISION_BYTES))
+        return replace(model, quantisation=Quantisation(schemes=(scheme,)))
+    return model

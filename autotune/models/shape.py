@@ -1,5 +1,7 @@
 """The shape keys of a plain decoder, the blocks that they stand for, and a named model."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,10 +9,15 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from autotune.inputs.settings import AnyPath, declared, plain, setting
+from autotune.inputs.values import given
 from autotune.models.architecture import Architecture, Block, Stack
+from autotune.models.inspection import Reading
 from autotune.models.parts.attention import SelfAttention
 from autotune.models.parts.feed_forward import FeedForward
+from autotune.models.parts.linear import WIDE
 from autotune.models.parts.norm import Norm
+from autotune.models.parts.part import Part
+from autotune.models.quantisation import Quantisation, quantised
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +85,7 @@ class Shape:
             window=self.sliding_window,
             bias=self.bias,
             qk_norm=Norm(hidden=self.head_dim, rms=True) if self.qk_norm else None,
-            rotary=self.gated,
+            rotary=not self.learned_positions,
             packed_qkv=not self.gated,
         )
         mlp = FeedForward(
@@ -99,6 +106,7 @@ class Shape:
 
 
 SHAPE_KEYS = tuple(declared(Shape))
+_PRECISIONS = {"fp8-block": "fp8", "mxfp8": "fp8", "w8a16": "int8"}  # as the setting calls them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,20 +114,69 @@ class Model:
     """The formulas read its architecture. Its shape is the summary that stands in a config."""
 
     name: str | None  # as the user gave it; None for shape keys alone
-    source: str  # preset, hub, file or shape
+    source: str  # preset, hub, file, dict or shape
     shape: Shape
     architecture: Architecture
     max_seq_len: int | None = None
     global_batch: int | None = None  # a preset's customary one
     hub_name: str | None = None  # what `from_pretrained` takes: a Hub name or a folder
     model_type: str | None = None  # transformers' name for the architecture
-    hf_config: Mapping[str, Any] | None = None  # config.json as read, for hub and file models
-    weight_precision: str | None = None  # fp8, int8 or int4, from a `quantization_config`
+    hf_config: Mapping[str, Any] | None = None  # config.json as read, or a preset's
+    quant_config: Mapping[str, Any] | None = None  # the hf_quant_config.json beside it
+    quantisation: Quantisation | None = None
+    reading: Reading | None = None  # where the architecture was read off the real model
     notes: tuple[str, ...] = ()  # defaults taken and simplifications made, for the user to see
 
     def config(self) -> dict[str, Any]:
         """Returns its part of a config."""
-        return {"model": self.name, "model_type": self.model_type, **plain(self.shape)}
+        model = self.hf_config if self.source == "dict" else self.name
+        return {"model": model, "model_type": self.model_type, **plain(self.shape)}
+
+    def evidence(self) -> dict[str, Any]:
+        """Returns what a config's evidence has to hold for `model_of_config` to rebuild it."""
+        found = {
+            "hf_config": self.hf_config,
+            "hf_quant_config": self.quant_config,
+            "inspected_model": self.reading and self.reading.as_json(),
+        }
+        return json_ready(given(found))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is a plain decoder that its shape describes, norms and biases apart."""
+        return _outline(self.shape.decoder) == _outline(self.architecture)
+
+    @cached_property
+    def weight_precision(self) -> str | None:
+        """How most of a quantised checkpoint is stored: fp8, int8, int4, nvfp4 or mxfp4."""
+        if not (self.quantisation and self.quantisation.schemes):
+            return None
+        stored, weights = self._as_stored, Counter[str]()
+        for block, count in zip(stored.kinds, stored.counts, strict=True):
+            for each in block.linears:
+                weights[each.stored] += count * each.experts * each.weights
+        del weights[WIDE]
+        return next((_PRECISIONS.get(name, name) for name, _ in weights.most_common()), None)
+
+    @property
+    def fp8_block(self) -> int:
+        """The side of the squares of fp8 weights that share a scale, or 0."""
+        return self.quantisation.block if self.quantisation else 0
+
+    def served_in(self, precision: str) -> Architecture:
+        """Returns its architecture with each linear layer at its own width.
+
+        In the checkpoint's own precision those are the checkpoint's widths.
+        """
+        if precision in ("bf16", "fp16", "fp32"):
+            return self.architecture
+        if precision == self.weight_precision:
+            return self._as_stored
+        return quantised(self.architecture, precision)
+
+    @cached_property
+    def _as_stored(self) -> Architecture:
+        return (self.quantisation or Quantisation(schemes=())).applied(self.architecture)
 
     @property
     def short_name(self) -> str:
@@ -135,4 +192,19 @@ class Model:
 
     @property
     def is_hugging_face(self) -> bool:
-        return self.source in ("hub", "file")
+        return self.source in ("hub", "file", "dict")
+
+
+def json_ready(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy that strict JSON holds. Some configs have `Infinity`, or dtypes as values."""
+    return json.loads(json.dumps(dict(config), default=str), parse_constant=str)
+
+
+def _outline(model: Architecture) -> Any:
+    def outline(part: Part) -> Any:
+        linears = [(e.name, e.inputs, e.outputs, e.experts) for e in part.linears]
+        masks = isinstance(part, SelfAttention) and (part.window, part.chunked, part.causal)
+        return type(part), linears, masks
+
+    blocks = [[outline(p) for p in kind.parts if not isinstance(p, Norm)] for kind in model.kinds]
+    return blocks, model.tower_parameters, model.labels

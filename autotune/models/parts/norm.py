@@ -10,21 +10,27 @@ from autotune.models.parts.part import Part, Saved
 @dataclass(frozen=True, kw_only=True)
 class Norm(Part):
     rms: bool
+    feeds_linear: bool = True  # False where its output is added to the stream
 
     @property
     def other_parameters(self) -> int:
-        return self.hidden * (1 if self.rms else 2)
+        return self.hidden * (1 if self.rms else 2) + self.extra_parameters
 
-    def parameters_on_rank(self, split: Split) -> float:
+    def others_on_rank(self, split: Split) -> float:
         return self.other_parameters
 
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
-        trips = 2 if self._is_fused(run) else 18
         values = tokens.count * self.hidden / run.split.stream_parts
-        return [Elementwise(trips * values * run.stream_bytes)]
+        return [Elementwise(self.trips(run) * values * run.stream_bytes)]
+
+    def trips(self, run: Execution) -> int:
+        """Returns how often a value travels to or from the memory."""
+        return 2 if self._is_fused(run) else 18
 
     def saved(self, run: Execution, seq_len: int) -> Saved:
-        return Saved(self.kept_bytes(run, run.stream_bytes) * self.hidden / run.split.stream_parts)
+        kept = self.kept_bytes(run, run.stream_bytes) * self.hidden / run.split.stream_parts
+        # Recomputing a norm drops its output, which the linear layer after it would keep.
+        return Saved(kept, modules={"layernorm": self.feeds_linear * run.input_bytes(self.hidden)})
 
     def kept_bytes(self, run: Execution, input_bytes: int) -> int:
         """Returns what it keeps for each value that it normalises."""

@@ -1,41 +1,18 @@
 """What every part of a block answers, with the answers that follow from its linear layers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Literal, NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple
 
-from autotune.costs.operations import Elementwise, Matmul, Operation
+from autotune.costs.operations import Elementwise, Operation
 from autotune.models.execution import Execution, Split, Tokens
+from autotune.models.parts.linear import Linear
 
 _ADAPTER_LAUNCHES = 0.15  # of a GPT block's host time; benchmarks/host_time.py measures it
-
-
-class Linear(NamedTuple):
-    """One linear layer, whole."""
-
-    name: str  # as in `lora_targets`
-    inputs: int
-    outputs: int
-    # Tensor parallelism cuts the first matrix of a pair by its outputs, the second by its inputs.
-    cut: Literal["outputs", "inputs", "none"] = "outputs"
-    bias: bool = False
-    fused: str = ""  # neighbours with the same word here run as one matmul
-    experts: int = 1
-    experts_per_token: int = 1
-    least_outputs: int = 0  # a rank keeps a whole head, even if others keep it too
-
-    @property
-    def weights(self) -> int:
-        """Of one expert, without the bias."""
-        return self.inputs * self.outputs
-
-    def parameters_on_rank(self, split: Split) -> float:
-        parts = 1 if self.cut == "none" else split.weight_parts
-        outputs = max(self.outputs / parts, self.least_outputs if split.tp_mode == "1d" else 0)
-        held = self.experts / split.ep if self.experts > 1 else 1
-        return held * (self.inputs * outputs + self.bias * self.outputs / parts)
 
 
 class Saved(NamedTuple):
@@ -45,6 +22,8 @@ class Saved(NamedTuple):
     scores: float = 0.0  # those among them that recomputing attention drops
     per_operator: float = 0.0  # all that is kept under torchtitan's selective policy
     gradients: float = 0.0  # what its backward pass holds on top
+    # What recomputing each of Megatron's modules drops. `moe` includes `moe_act`.
+    modules: Mapping[str, float] = MappingProxyType({})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +31,21 @@ class Part(ABC):
     """A mixer, a feed-forward part or a norm. The figures of a pass are those of one rank."""
 
     hidden: int
+    extra_parameters: int = 0  # beyond those that its other fields imply, such as scales
+    # In place of the usual ones, where a checkpoint or the real module says more about them.
+    stated_linears: tuple[Linear, ...] | None = None
 
-    @property
+    @cached_property
     def linears(self) -> tuple[Linear, ...]:
+        return self.usual_linears() if self.stated_linears is None else self.stated_linears
+
+    def usual_linears(self) -> tuple[Linear, ...]:
         return ()
 
     @property
     def other_parameters(self) -> int:
         """Those outside its linear layers."""
-        return 0
+        return self.extra_parameters
 
     @abstractmethod
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
@@ -76,6 +61,11 @@ class Part(ABC):
     def cache_bytes(self, run: Execution, length: float, paged: bool = True) -> float:
         """Returns what it keeps of a sequence while serving. Only a paged cache drops tokens."""
         return 0.0
+
+    @property
+    def cache_heads(self) -> int:
+        """The most ranks that can divide its cache, or 0 without one. Further ranks repeat it."""
+        return 0
 
     def widths(self) -> dict[str, int]:
         """Returns what tensor parallelism has to divide, by the name that a refusal gives it."""
@@ -104,65 +94,49 @@ class Part(ABC):
 
     def parameters_on_rank(self, split: Split) -> float:
         linears = sum(each.parameters_on_rank(split) for each in self.linears)
-        return linears + self.other_parameters / split.weight_parts
+        return linears + self.others_on_rank(split)
+
+    def others_on_rank(self, split: Split) -> float:
+        return self.other_parameters / split.weight_parts
+
+    def weight_bytes(self, run: Execution) -> float:
+        """Returns what a rank holds of it while serving, each weight at its own width."""
+        linears = sum(each.bytes_on_rank(run) for each in self.linears)
+        return linears + self.others_on_rank(run.split) * run.value_bytes
 
     def adapted(self, targets: tuple[str, ...]) -> list[Linear]:
         return [each for each in self.linears if each.name in targets]
 
     def fused_linears(self, split: Split | None = None) -> list[Linear]:
         """Returns its matmuls. Given a split, a head that ranks repeat counts on each of them."""
-        found = []
-        for _, group in groupby(self.linears, lambda each: each.fused or each.name):
+        found, ranks = [], split.tp if split else 0
+        for _, group in groupby(self.linears, lambda e: (e.fused or id(e), e.stored, e.inputs)):
             linears = list(group)
-            outputs = sum(
-                max(e.outputs, e.least_outputs * split.tp if split else 0) for e in linears
-            )
+            outputs = sum(max(each.outputs, each.least_outputs * ranks) for each in linears)
             found.append(linears[0]._replace(outputs=outputs))
         return found
 
+    def matmul_linears(self, run: Execution) -> Iterable[Linear]:
+        """Returns its linear layers, joined as this code joins them."""
+        if not run.trains:  # Engines repeat a shared head's projection. Trainers gather its output.
+            return self.fused_linears(run.split)
+        return self.fused_linears() if run.code.fused_qkv else self.linears
+
     def linear_operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
         """Returns its matmuls, their adapters, and the sum of its output into the stream."""
+        matmuls = [each.matmul(run, tokens.count) for each in self.matmul_linears(run)]
+        return [*matmuls, self.stream_traffic(run, tokens)]
+
+    def stream_traffic(self, run: Execution, tokens: Tokens) -> Elementwise:
         split = run.split
-        # Trainers shard a repeated head's projection and gather its output. Engines repeat it.
-        linears = self.fused_linears(None if run.trains else split)
         # An adapter reads its layer's input, and writes, scales and adds an output as wide.
         adapters = sum(each.inputs + 6 * each.outputs for each in self.adapted(run.lora_targets))
         residual = (3 + 2.5 * run.code.dropout) * self.hidden / split.stream_parts
         moved = run.stream_bytes * residual + run.value_bytes * adapters / split.tp
-        return [
-            # The constants of training were fitted without the routers' small matmuls.
-            *(
-                _matmul(e, run, tokens.count)
-                for e in linears
-                if not (run.trains and e.cut == "none")
-            ),
-            Elementwise(tokens.count * moved),
-        ]
+        return Elementwise(tokens.count * moved)
 
     def saved_around(self, run: Execution, *readers: str) -> float:
         """Returns the input that these linear layers keep, the adapters' values and the mask."""
         adapters = run.value_bytes * run.lora_rank * len(self.adapted(run.lora_targets))
         mask = run.code.dropout * run.mask_bytes * self.hidden / run.split.stream_parts
         return run.copies_kept(*readers) * run.input_bytes(self.hidden) + adapters + mask
-
-
-def _matmul(linear: Linear, run: Execution, tokens: float) -> Matmul:
-    split, copies = run.split, 1.0
-    m: float = tokens
-    n: float = linear.outputs
-    k: float = linear.inputs
-    if linear.experts > 1:
-        # With even routing, an expert is idle only if every token of the group passes it over.
-        idle = (1 - linear.experts_per_token / linear.experts) ** (tokens * split.ep)
-        copies = linear.experts / split.ep * (1 - idle)
-        m *= linear.experts_per_token / copies
-    side = split.grid_side
-    if split.tp_mode == "3d":
-        m, n, k = m / side, n / side, k / side
-    elif split.tp_mode != "1d":
-        m, n = m / (side * split.tp_depth), n / side
-    elif linear.cut == "inputs":
-        k /= split.tp
-    elif linear.cut == "outputs":
-        n /= split.tp
-    return Matmul(m, n, k, run.precision, copies, frozen=run.lora_rank > 0)
