@@ -32,6 +32,8 @@ class TrainingFigures(Figures, total=False):
     mfu: float
     trained_parameters: int
     tight: bool
+    traced: bool
+    trace: dict[str, Any]
     memory_share: float
     tensor_memory_gib: float
     host_memory_gib: float
@@ -87,6 +89,7 @@ class SearchEvidence(Evidence):
     predicted: NotRequired[TrainingFigures]
     by_batch: NotRequired[dict[str, dict[str, Any]]]
     baseline: NotRequired[dict[str, Any]]
+    tracing: NotRequired[dict[str, Any]]
     hf_config: NotRequired[dict[str, Any]]
 
 

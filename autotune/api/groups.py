@@ -9,6 +9,7 @@ from autotune.hardware.cluster import Cluster
 from autotune.inputs.settings import Setting, declared
 from autotune.models.shape import ModelName, Shape
 from autotune.settings import budget, criteria, job, running, serving, threads, training, tune
+from autotune.tracing.settings import Tracing
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ COMMANDS = {
         TRAINING_PINS,
         SCOPE,
         STUDY,
-        Group("Trials", (job.Comparison, training.Trials)),
+        Group("Trials", (job.Comparison, Tracing, training.Trials)),
         SAMPLER,
         SLURM,
     ),
@@ -92,7 +93,7 @@ COMMANDS = {
         Group(TRAINING_JOB.title, TRAINING_JOB.classes),
         Group("Time and cost", (budget.Tokens, budget.Price)),
         Group("Software", (training.Software,)),
-        Group("Layout", (training.Layout,)),
+        Group("Layout", (training.Layout, Tracing)),
         SERVING_JOB,
         Group("Serving layout", (serving.Layout,)),
     ),

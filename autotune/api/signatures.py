@@ -181,6 +181,7 @@ class SearchSettings(
     sequence_parallel: Several[bool]
     threads: Several[int]
     baseline: AnyPath | Mapping[str, Any] | None
+    trace: One[bool]
     steps: One[int]
     warmup: One[int]
     timed_micro_batches: One[int]
@@ -386,6 +387,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     recompute_layers: One[int]
     sequence_parallel: One[bool]
     threads: One[int]
+    trace: One[bool]
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
     ]

@@ -37,16 +37,17 @@ def with_flags(*groups: Group, only: Collection[str] = ()) -> Callable[[_Command
 
 
 def option(setting: Setting, panel: str | None = None) -> Any:
+    flag = setting.name.replace("_", "-")
     return typer.Option(
-        "--" + setting.name.replace("_", "-"),
-        metavar=setting.placeholder,
+        f"--{flag}/--no-{flag}" if setting.switch else f"--{flag}",
+        metavar=None if setting.switch else setting.placeholder,
         help=setting.description,
         rich_help_panel=panel,
     )
 
 
 def _parameter(setting: Setting, panel: str) -> inspect.Parameter:
-    text: Any = list[str] if setting.repeats else str
+    text: Any = list[str] if setting.repeats else bool if setting.switch else str
     annotation = Annotated[text | None, option(setting, panel)]
     return inspect.Parameter(
         setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

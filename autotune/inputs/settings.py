@@ -31,6 +31,7 @@ class Setting:
     accepts: str | None = None  # its type in Python, where that is more than the annotation
     metavar: str | None = None
     flag: bool = True  # False keeps it off the command line
+    switch: bool = False  # its flag takes no value, and has a --no- form
 
     @property
     def kind(self) -> Any:

@@ -11,4 +11,5 @@ class Tracing:
         None,
         help="Runs the real code on this CPU, with no arithmetic, for its memory and operations. "
         "Default: only before built-in trials on GPUs.",
+        switch=True,
     )

@@ -15,6 +15,7 @@ from autotune.training.predict import throughput
 from autotune.training.rules import refusal
 from autotune.training.strategies import comparison
 from autotune.training.strategy import strategy_of
+from autotune.training.traced import tracing_evidence
 from autotune.training.why import why_it_wins, why_slower
 from autotune.training.words import describe_layout
 from autotune.tuning.problem import Run
@@ -99,6 +100,7 @@ def _answer(
         comparison=comparison(plan),
         faster_software=faster_software(plan, winner.option),
         **more,
+        **tracing_evidence(plan),
     )
 
 

@@ -21,6 +21,7 @@ from autotune.answers.sections import breakdowns, status_cell, study_command, st
 from autotune.answers.words import part_name, status_word
 from autotune.inputs.settings import declared
 from autotune.settings.training import Software
+from autotune.tracing.summary import trace_sections, tracing_notes
 from autotune.training.words import (
     ABBREVIATIONS,
     describe_layout,
@@ -52,6 +53,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
         Note("Baseline", _baseline(evidence)),
         Note("Layouts", _tally(evidence)),
+        *tracing_notes(evidence, describe_layout),
         Note("Warning", evidence["warnings"], "warning"),
         study_command("Next", "export", evidence),
     ]
@@ -60,7 +62,8 @@ def describe(config: Config, record: Record | None = None) -> Description:
     field = Section(
         [_field(config)], "The best layouts there" * bool(clusters), detail=bool(clusters)
     )
-    answer = [*clusters, Section([_headline(config)]), field, Section(notes)]
+    answer = [*clusters, Section([_headline(config)]), field]
+    answer += [*trace_sections(evidence.get("predicted", evidence["figures"])), Section(notes)]
     sections = [
         Section([Note("Assumed", evidence["assumptions"])]),
         *([*answer, comparison] if comparison.detail else [comparison, *answer]),
@@ -76,7 +79,8 @@ def _headline(config: Config) -> Headline:
     speed = f"{figure(figures['step_seconds'])} s a step"
     if evidence["basis"] == "predicted":
         low, high = map(figure, figures["step_seconds_range"])
-        speed += f" (likely {low} to {high}), predicted and not measured"
+        speed += f" (likely {low} to {high}), predicted"
+        speed += " from a trace" * figures.get("traced", False) + " and not measured"
     else:
         speed += ", measured" + (f" {figures['runs']} times" if figures["runs"] > 1 else "")
         if timed := figures.get("timed_micro_batches"):
@@ -244,6 +248,7 @@ def describe_estimate(estimate: Config) -> Description:
         Section([layout, Note("Assumed", estimate["assumptions"])]),
         Section([memory, Note("Speed", [speed if fits else f"If it fitted: {speed}"]), cost]),
         Section([Table(("fullest GPU", "GiB", "", "  a step", "s", ""), rows, left=(0, 3))]),
+        *trace_sections(estimate),
     ]
     if warnings := [*estimate["warnings"], *estimate["unvalidated"]]:
         sections.append(Section([Note("Warning", warnings, "warning")]))

@@ -8,7 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.frameworks.profile import framework
 from autotune.frameworks.targets import targets_in
 from autotune.inputs.columns import IGNORED_KEYS
-from autotune.inputs.settings import declared
+from autotune.inputs.settings import declared, stated
 from autotune.inputs.values import given, reject_unknown
 from autotune.planning.budget import read_budget
 from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of_one
@@ -17,6 +17,7 @@ from autotune.planning.search import Search, why_no_gpus
 from autotune.settings.budget import Budget
 from autotune.settings.job import Comparison
 from autotune.settings.training import Layout, Trials
+from autotune.tracing.settings import Tracing
 from autotune.training import problem
 from autotune.training.advice import nothing_fits
 from autotune.training.answer import measured_answer, predictions_of
@@ -28,11 +29,12 @@ from autotune.training.narrowing import narrowed
 from autotune.training.plan import Option, Plan, make_plan
 from autotune.training.request import PLAN_KEYS, read_request
 from autotune.training.space import UNSEARCHED
+from autotune.training.traced import is_dropped, traced_plan
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
 
-KEYS = (*PLAN_KEYS, *declared(Comparison, Trials, Budget), *RUN_KEYS)
+KEYS = (*PLAN_KEYS, *declared(Comparison, Tracing, Trials, Budget), *RUN_KEYS)
 
 
 def run(
@@ -48,6 +50,10 @@ def run(
     budget = read_budget(values)
     if places := cells_of(values):
         refuse_trials(options.trials or not method.is_built_in)
+        if stated(Tracing, values).get("trace"):
+            raise InvalidInput(
+                "Clusters are compared by formulas. To trace, name just one of them."
+            )
         if "gpus" not in values and not budget.deadline:
             raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")
         return comparison_of(values, budget, places).run(places, options)
@@ -57,7 +63,13 @@ def run(
         if not targets_in(method.placeholders):
             held = {k: v for k, v in UNSEARCHED.items() if k not in method.placeholders}
             request = replace(request, held=held)
-    return _Search(make_plan(request), options, method, budget=budget).run(
+    plan = make_plan(request)
+    # A trace runs our own code, so unasked it spares only our own trials, and only a GPU's time.
+    tries = options.trials != 0 and bool(options.trials or measure_if_able) and method.is_built_in
+    spares = tries and not (plan.job.on_cpu or why_no_gpus(plan.job, options))
+    if stated(Tracing, values).get("trace", spares):
+        plan = traced_plan(plan)
+    return _Search(plan, options, method, budget=budget).run(
         asked=not method.is_built_in, own_trials=method.is_built_in, measure_if_able=measure_if_able
     )
 
@@ -109,7 +121,7 @@ class _Search(Search[Option]):
             # A stand-in for another framework runs only where the pins leave nothing else.
             real = [o for o in plan.options if framework(o.layout.framework).runs_unported]
             plan = replace(plan, options=real or plan.options)
-        found = problem.worth_measuring(plan, lambda option: not refusal(option))
+        found = problem.worth_measuring(plan, lambda o: not (refusal(o) or is_dropped(plan, o)))
         if found or not self.plan.winner():
             return found, None
         able = (option for option in self.plan.options if option.can_win)

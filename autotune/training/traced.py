@@ -10,7 +10,8 @@ from autotune.planning.plan import BasePlan, best_of_each
 from autotune.settings.training import Job, Layout
 from autotune.tracing.process import Tracer
 from autotune.tracing.record import NoTrace
-from autotune.training.plan import Option, Plan, preference
+from autotune.training.option import preference
+from autotune.training.plan import Option, Plan
 from autotune.training.predict import TIGHT_SHARE, Prediction
 from autotune.training.traced_prediction import (
     TracedOption,
