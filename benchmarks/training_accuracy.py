@@ -1,63 +1,170 @@
 """Score each table of training runs by a fit that has seen no run of its site.
 
-Beside it stand the unfitted priors and a plain rule, 40% MFU. A fit takes half a minute a site.
+Beside it stand the unfitted priors and a plain rule, 40% MFU. The held-out predictions use no
+inferred software. `--write` saves the fit to all the sites as the shipped one.
 
-    python benchmarks/training_accuracy.py ../shared/measured-runs/training/*.csv
+    python benchmarks/training_accuracy.py [FOLDER or TABLE.csv ...] [--write] [--rows FILE.csv]
 """
 
-import sys
-from statistics import median
+import argparse
+import csv
+import time
+from math import inf, log
+from pathlib import Path
+from statistics import median, quantiles
 
-from autotune.calibration.fit import fit
-from autotune.calibration.runs import Run, grouped, read_runs
-from autotune.calibration.scores import estimate_all, score
+from sites import HIGH_TRUST, SITES, WEIGHTS, is_fitted, published_runs
+
+import autotune.training
+from autotune.calibration.fit import SharedFit
+from autotune.calibration.runs import grouped
+from autotune.calibration.scores import error, estimate_all, score
 from autotune.costs.constants import unfitted
-from autotune.inputs.files import package_data
+from autotune.costs.profile import write_sections
+from autotune.fitting.observations import grouped_by
 from autotune.training.predict import throughput
 
-# Those of the shipped fit.
-WEIGHTS = {
-    "nanotron": 0.25,
-    "colossalai-gemini": 0.25,
-    "bigscience-v100": 0.5,
-    "colossalai-issue-124": 0,
-}
 PLAIN_MFU = 0.4
-COUNTS = ("missed_oom", "false_oom", "failed_fit", "good_picks", "in_range")
+COUNTS = {"missed_oom": "10%", "false_oom": "3%", "good_picks": "75%", "in_range": "80-90%"}
+MEMORY = {"allocated memory": "5%", "reserved memory": "8%", "device memory": "8%"}
 
 
-def site_of(table: str) -> str:
-    return table.partition("-")[0]
+def held_out_constants(runs):
+    """Returns the shared fit, and for each site its runs and the constants fitted without it."""
+    kind = runs[0].kind
+    priors = unfitted(kind.constants.priors)
+    fit = SharedFit(kind, list(filter(is_fitted, runs)), priors, WEIGHTS, SITES)
+    sites = grouped_by(runs, lambda run: SITES.get(run.table, run.table))
+    return fit, [(rows, fit.constants(without=set(rows))) for rows in sites.values()]
 
 
-def plain_error(rows: list[Run]) -> float:
+def plain_error(rows):
     return median(
         abs(throughput(run.case.subject[0], run.measured["time"])["mfu"] / PLAIN_MFU - 1)
+        if run.case
+        else inf
         for run in rows
-        if run.case and "time" in run.measured
+        if "time" in run.measured
     )
 
 
-def main(paths: list[str]) -> None:
-    # torchtitan's published runs are older than its chunked loss.
-    package_data("frameworks", "model_code.yaml")["torchtitan"]["loss_chunks"] = 1
-    runs = read_runs(paths)
+def bias(rows, estimates, quantity):
+    return median(error(run, estimates, quantity) for run in rows if quantity in run.measured)
+
+
+def print_tables(tables, held, others):
+    titles = ["time", "bias", *others, "40% MFU", "missed", "false", "picks", "in range"]
+    print(f"{'':22}" + "".join(f"{title:>9}" for title in titles) + "  memory (bias)")
+    for name, rows in tables.items():
+        scores = score(rows, held)
+        times = [score(rows, each).errors["time"] for each in others.values()]
+        cells = [f"{scores.errors['time']:.1%}", f"{bias(rows, held, 'time'):+.0%}"]
+        cells += [f"{each:.1%}" for each in (*times, plain_error(rows))]
+        cells += [f"{c.hits}/{c.of}" if (c := getattr(scores, key)).of else "-" for key in COUNTS]
+        memory = [
+            f"{quantity.split()[0]} {size:.1%} ({bias(rows, held, quantity):+.0%})"
+            for quantity, size in scores.errors.items()
+            if quantity in MEMORY
+        ]
+        memory += [f"{scores.unpredicted} unpredicted"] * bool(scores.unpredicted)
+        print(f"{name:22}" + "".join(f"{cell:>9}" for cell in cells) + "  " + ", ".join(memory))
+
+
+def print_totals(tables, methods):
+    scores = [
+        {name: score(rows, each) for name, rows in tables.items()} for each in methods.values()
+    ]
+
+    def line(title, target, of_method):
+        print(f"{title:34}{target:>9}" + "".join(f"{of_method(each):>10.1%}" for each in scores))
+
+    def errors(own, quantity, names=tables):
+        return [s.errors[quantity] for n, s in own.items() if n in names and quantity in s.errors]
+
+    def share(own, key):
+        counts = [getattr(each, key) for each in own.values()]
+        return sum(c.hits for c in counts) / max(1, sum(c.of for c in counts))
+
+    print(f"\n{'':34}{'target':>9}" + "".join(f"{title:>10}" for title in methods))
+    line("time, median over tables", "10%", lambda own: median(errors(own, "time")))
+    line(
+        "  worst of high trust", "20%", lambda own: max(errors(own, "time", HIGH_TRUST), default=0)
+    )
+    for quantity, target in MEMORY.items():
+        if errors(scores[0], quantity):
+            line(f"{quantity}, median", target, lambda own, q=quantity: median(errors(own, q)))
+    for key, target in COUNTS.items():
+        line(key.replace("_", " "), target, lambda own, key=key: share(own, key))
+    print(f"Time by {PLAIN_MFU:.0%} MFU: {median(map(plain_error, tables.values())):.1%}.")
+
+
+def print_range(held):
+    """By how much the stated range would have to be stretched."""
+    stretches = []
+    for run, estimate in held.items():
+        if seconds := run.measured.get("time"):
+            predicted = estimate.values["time"]
+            end = estimate.range[seconds > predicted]
+            stretches.append(log(seconds / predicted) / log(end / predicted))
+    print(f"A range {quantiles(stretches, n=20)[16]:.2f} times as wide would hold 85% of the rows.")
+
+
+def print_fit(fit):
+    print("\nSoftware inferred for the fit:")
+    for name, inferred in fit.inferred.items():
+        if inferred:
+            print(f"  {name}: " + ", ".join(f"{e.setting} {e.value}" for e in inferred))
+    print("Held near their priors, since one site alone informs them:")
+    for site, names in fit.informed_by_one_site().items():
+        print(f"  {site}: {', '.join(names)}")
+
+
+def write_rows(held, path):
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["where", "run", "status", "share", "quantity", "measured", "predicted"])
+        for run, estimate in held.items():
+            about = [Path(run.where).name, run.case.label, run.status, estimate.memory_share]
+            pairs = [[q, value, estimate.values[q]] for q, value in run.measured.items()]
+            writer.writerows([*about, *pair] for pair in pairs or [[]])
+
+
+def write_shipped(kind, constants):
+    priors = kind.constants.priors
+    moved = {
+        name: changed
+        for name, scopes in constants.values.items()
+        if (changed := {s: v for s, v in scopes.items() if v != priors[name].values.get(s)})
+    }
+    path = Path(autotune.training.__file__).with_name("fitted.yaml")
+    print("Wrote", write_sections(path, {"training": (moved, constants.fitted_on)}))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tables", nargs="*")
+    parser.add_argument("--write", action="store_true", help="save training/fitted.yaml")
+    parser.add_argument("--rows", metavar="FILE.csv", help="save every held-out prediction")
+    arguments = parser.parse_args()
+    runs = published_runs(arguments.tables)
     kind, tables = runs[0].kind, grouped(runs, "table")
-    priors = unfitted(kind.constants.priors)
-    for site in dict.fromkeys(map(site_of, tables)):
-        fitted = fit(kind, [run for run in runs if site_of(run.table) != site], priors, WEIGHTS)
-        for name, rows in tables.items():
-            if site_of(name) == site:
-                held, bare = (score(rows, estimate_all(rows, each)) for each in (fitted, priors))
-                shares = {key: getattr(held, key) for key in COUNTS}
-                parts = [
-                    *(f"{quantity} {error:.1%}" for quantity, error in held.errors.items()),
-                    *(f"{key} {s.hits}/{s.of}" for key, s in shares.items() if s.of),
-                    f"time by the priors {bare.errors['time']:.1%}",
-                    f"by {PLAIN_MFU:.0%} MFU {plain_error(rows):.1%}",
-                ]
-                print(f"{name}: {', '.join(parts)}", flush=True)
+    fit, sites = held_out_constants(runs)
+    held = {run: e for rows, each in sites for run, e in estimate_all(rows, each).items()}
+    fitted = fit.constants()
+    others = {
+        "in fit": estimate_all(runs, fitted),
+        "priors": estimate_all(runs, unfitted(kind.constants.priors)),
+    }
+    print_tables(tables, held, others)
+    print_totals(tables, {"held out": held, **others})
+    print_range(held)
+    print_fit(fit)
+    if arguments.rows:
+        write_rows(held, arguments.rows)
+    if arguments.write:
+        write_shipped(kind, fitted)
+    print(f"{time.process_time():.0f} s of CPU.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

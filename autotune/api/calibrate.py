@@ -1,15 +1,17 @@
 """Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from math import isclose, isfinite
 from typing import Any
 
 from autotune.calibration.fit import fit
-from autotune.calibration.runs import by_kind, grouped, read_runs, table_weights
+from autotune.calibration.runs import by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import estimate_all, score
 from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
 from autotune.costs.profile import Section, check_writable, write_sections
 from autotune.errors import InvalidInput
+from autotune.fitting.site import Learned, learn_site
 from autotune.inputs.files import AnyPath, check_output
 
 
@@ -21,24 +23,36 @@ def calibrate_to_runs(
     profile: AnyPath | None = None,
     from_priors: bool = False,
     weights: Sequence[str] = (),
+    sites: Sequence[str] = (),
 ) -> dict[str, Any]:
     if from_priors and profile:
         raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
+    if sites and not from_priors:
+        raise InvalidInput("--site is for --from-priors. Without it, all the runs are one site's.")
     runs = read_runs(paths, warn)
-    weight_of = table_weights(weights, runs)
+    weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs)
     if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.refusal}")
     check_output(out, paths)
     check_writable(out)
     sections: dict[str, Section] = {}
     tables, changes = [], []
+    inferred: list[dict[str, Any]] = []
     for kind, own in by_kind(runs):
         base = unfitted(kind.constants.priors) if from_priors else kind.constants.shipped
         start = kind.constants.load(profile) if profile else base
-        fitted = fit(kind, own, start, weight_of, one_site=not from_priors)
+        if from_priors:
+            learned = Learned(fit(kind, own, start, weight_of, site_of))
+        else:
+            learned = learn_site(
+                kind, [r for r in own if weight_of.get(r.table) != 0], start, weight_of
+            )
+        fitted = learned.constants
+        inferred += map(asdict, learned.inferred)
         sections[kind.constants.section] = (
             _differing(fitted, base),
             fitted.fitted_on - base.fitted_on,
+            fitted.software,
         )
         cases = [run.case for run in own if run.case]
         scopes = {s for case in cases for s in (case.generation, case.software, case.kernels)}
@@ -50,7 +64,12 @@ def calibrate_to_runs(
                 for q in before
                 if isfinite(before[q])
             ]
-    return {"profile": str(write_sections(out, sections)), "errors": tables, "changes": changes}
+    return {
+        "profile": str(write_sections(out, sections)),
+        "errors": tables,
+        "inferred": inferred,
+        "changes": changes,
+    }
 
 
 def calibrate_to_machine(

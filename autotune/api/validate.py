@@ -5,7 +5,7 @@ from dataclasses import asdict
 from math import isfinite, log
 from typing import Any
 
-from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_weights
+from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import Estimates, error, estimate_all, score
 from autotune.errors import InvalidInput
 from autotune.inputs.files import WEB_PAGE, AnyPath, check_output
@@ -19,18 +19,20 @@ def validate(
     profile: AnyPath | None = None,
     leave_out: bool = False,
     weights: Sequence[str] = (),
+    sites: Sequence[str] = (),
     worst: Any = 5,
     plot: AnyPath | None = None,
 ) -> dict[str, Any]:
     worst = integer("worst", worst, low=0)
     if leave_out and profile:
         raise InvalidInput("--leave-out fits its own constants, so it takes no --profile.")
-    if weights and not leave_out:
-        raise InvalidInput("--weight applies to the fits of --leave-out. Add that, or drop it.")
+    if (weights or sites) and not leave_out:
+        flag = "--weight" if weights else "--site"
+        raise InvalidInput(f"{flag} applies to the fits of --leave-out. Add that, or drop it.")
     if plot:
         check_output(plot, [*paths, profile], begins=WEB_PAGE)
     runs = read_runs(paths, warn)
-    weight_of = table_weights(weights, runs)
+    weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs) or None
     estimates: dict[Run, Any] = {}
     tables = []
     for kind, own in by_kind(runs):
@@ -38,7 +40,7 @@ def validate(
         if leave_out:
             from autotune.calibration.holdout import hold_out
 
-            held = hold_out(kind, own, weight_of)
+            held = hold_out(kind, own, weight_of, site_of)
             estimates, halved = estimates | held.estimates, held.halved
         else:
             estimates |= estimate_all(own, kind.constants.load(profile))

@@ -1,51 +1,111 @@
-"""Fit constants to measured runs.
+"""Fit the constants that every site shares, as the shipped ones were.
 
 Each constant gets one factor for all runs, and one for each GPU generation or framework among
 them. Every factor has a log-normal prior around 1, so what the runs say little about stays where
 physics put it, and an unseen GPU inherits only what the seen ones agree on.
 
-A site can be fast or slow as a whole. A fit across sites allows each table such an offset and then
-throws it away, so that one site's level does not pass for a property of its GPU or framework.
+Three things keep one site's ways out of the constants. A table may be fast or slow as a whole, and
+that offset is thrown away. The software that a table leaves unknown is inferred once, from that
+table alone. And a factor that only one site informs is held near its prior.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from math import copysign, exp, log1p, sqrt, tanh
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.optimize import least_squares
 
-from autotune.calibration.kind import Case, Kind
+from autotune.calibration.kind import Kind
 from autotune.calibration.runs import Run, grouped
-from autotune.costs.constants import DEFAULT, Constants, Prior
+from autotune.costs.constants import Constants
+from autotune.fitting.observations import Observation, observe, say_of
+from autotune.fitting.site import by_software, fitted_on, infer_software
+from autotune.fitting.slopes import Array
+from autotune.fitting.solver import Factor, Fit, begin, scopes_of
 
-Vector = NDArray[np.float64]
-
-MOST_ROWS_OF_A_TABLE = 80  # spread evenly; more of one cluster's runs add time and little else
-# The runs of a table share a cluster and its software, so n of them count as this times sqrt(n).
-INDEPENDENT_ROWS = 3
-VERDICT_NOISE = 0.04  # of a memory share, where all that is known is whether the run fitted
-OUTLIER_NOISES = 2.0  # the scale of a Cauchy loss: errors beyond this many count less and less
-SITE_SPREAD = 3  # how much further one site may lie from the shipped constants than priors allow
-VERDICTS = {"ok": 1.0, "oom": 1.0, "failed": 0.5}  # a run that failed near the limit was likely OOM
-_STEP = 0.01
-_MOST_EVALUATIONS = 12
+MOST_LAYOUTS = 40  # of a table; more of one cluster's runs add time and little else
+_LAYOUTS_TO_INFER = 12
+_SECOND_OPINION = 0.5  # what other sites must know of a factor, in units of what its prior knows
+_LONE_SITE_PULL = 0.25  # without that, its one site knows at most this much
 
 
-@dataclass(frozen=True)
-class _Factor:
-    name: str
-    scope: str | None  # None is every scope
-    spread: float
+class SharedFit:
+    """Fits to any choice of these runs, all from one pass over their slopes at `start`.
 
+    Args:
+        weights: The say of whole tables. One of weight 0 is ignored.
+        sites: The site of each table that shares one with others.
+        uninferred: The tables whose software is not to be inferred.
+    """
 
-@dataclass(frozen=True)
-class _Observation:
-    run: Run
-    case: Case
-    quantity: str | None  # None is the verdict: it fitted, or it did not
-    weight: float
+    def __init__(
+        self,
+        kind: Kind,
+        runs: Sequence[Run],
+        start: Constants,
+        weights: Mapping[str, float] | None = None,
+        sites: Mapping[str, str] | None = None,
+        uninferred: Collection[str] = (),
+    ) -> None:
+        self._start, self._weights, self._sites = start, weights or {}, sites or {}
+        self._runs = [run for run in runs if run.case and self._weights.get(run.table, 1.0) > 0]
+        tables = grouped(self._runs, "table")
+        self.inferred = {
+            name: () if name in uninferred else infer_software(kind, rows, start, _LAYOUTS_TO_INFER)
+            for name, rows in tables.items()
+        }
+        self._observations = [
+            observation
+            for name, rows in tables.items()
+            for observation in observe(
+                kind,
+                rows,
+                start.updated({}, software=by_software(self.inferred[name])),
+                MOST_LAYOUTS,
+            )
+        ]
+        factors = list(_factors(kind, self._observations))
+        say = say_of(self._observations, self._sites, self._weights)
+        self._fit = begin(kind, start, self._observations, factors, say) if say else None
+
+    def constants(self, without: Collection[Run] = ()) -> Constants:
+        """Returns the constants that the other runs give."""
+        if not self._fit:
+            return self._start
+        fitted = self._without(self._fit, without).solved().anchored().solved()
+        seen = fitted_on([run for run in self._runs if run not in without])
+        return fitted.constants.updated({}, seen)
+
+    def informed_by_one_site(self) -> dict[str, list[str]]:
+        """Returns, for each site, the constants that are held because it alone informs them."""
+        found: dict[str, list[str]] = {}
+        if self._fit:
+            sites, known = self._knowledge(self._fit)
+            for factor, own in zip(self._fit.factors, known.T, strict=True):
+                if factor.constant and own.sum() - own.max() < _SECOND_OPINION < own.max():
+                    name = factor.constant + f" ({factor.scope})" * bool(factor.scope)
+                    found.setdefault(sites[own.argmax()], []).append(name)
+        return found
+
+    def _without(self, fit: Fit, runs: Collection[Run]) -> Fit:
+        cases = {id(run.case) for run in runs}
+        kept = [id(each.case) not in cases for each in self._observations]
+        rest = [each for each, keep in zip(self._observations, kept, strict=True) if keep]
+        say = np.zeros(len(kept))
+        say[kept] = say_of(rest, self._sites, self._weights)
+        fit = replace(fit, say=say)
+        known = self._knowledge(fit)[1]
+        most = known.max(axis=0)
+        lone = (known.sum(axis=0) - most < _SECOND_OPINION) & [
+            bool(f.constant) for f in fit.factors
+        ]
+        held = np.sqrt(_LONE_SITE_PULL / most.clip(_LONE_SITE_PULL))
+        return replace(fit, spreads=fit.spreads * np.where(lone, held, 1))
+
+    def _knowledge(self, fit: Fit) -> tuple[list[str], Array]:
+        """Returns the sites, and how much each tells of each factor."""
+        own = [self._sites.get(each.table, each.table) for each in self._observations]
+        sites = list(dict.fromkeys(own))
+        return sites, np.equal.outer(sites, own) @ fit.information()
 
 
 def fit(
@@ -53,167 +113,19 @@ def fit(
     runs: Sequence[Run],
     start: Constants,
     weights: Mapping[str, float] | None = None,
-    *,
-    one_site: bool = False,
+    sites: Mapping[str, str] | None = None,
 ) -> Constants:
-    """`weights` scales the say of whole tables, and one of weight 0 is ignored.
-
-    A fit for `one_site` follows its runs further, however unlike other sites it is.
-    """
-    weights = weights or {}
-    runs = [run for run in runs if run.case and weights.get(run.table, 1.0) > 0]
-    constants = start
-    for affects in ("memory", "time"):
-        priors = {name: p for name, p in kind.constants.priors.items() if p.affects == affects}
-        observations = [
-            observation
-            for table, rows in grouped(runs, "table").items()
-            for observation in _observations(kind, rows, affects, weights.get(table, 1.0))
-        ]
-        if observations:
-            constants = _Problem(kind, priors, observations, constants, one_site).solve()
-    seen = {f"{r.case.generation}/{r.case.software}" for r in runs if r.case and r.measured}
-    return constants.updated({}, frozenset(seen))
+    return SharedFit(kind, runs, start, weights, sites).constants()
 
 
-def _observations(kind: Kind, runs: list[Run], affects: str, weight: float) -> list[_Observation]:
-    evidence: list[tuple[str | None, float, list[Run]]] = [
-        (name, quantity.weight, [run for run in runs if name in run.measured])
-        for name, quantity in kind.quantities.items()
-        if quantity.affects == affects
-    ]
-    if affects == "memory":
-        evidence += [(None, say, [r for r in runs if r.status == s]) for s, say in VERDICTS.items()]
-    observations = []
-    for name, own_weight, rows in evidence:
-        count = min(len(rows), MOST_ROWS_OF_A_TABLE)
-        say = weight * own_weight * min(len(rows), INDEPENDENT_ROWS * sqrt(len(rows)))
-        for index in range(count):
-            run = rows[index * len(rows) // count]
-            assert run.case
-            observations.append(_Observation(run, run.case, name, say / count))
-    return observations
-
-
-class _Problem:
-    def __init__(
-        self,
-        kind: Kind,
-        priors: Mapping[str, Prior],
-        observations: list[_Observation],
-        start: Constants,
-        one_site: bool,
-    ) -> None:
-        self.one_site = one_site
-        self.kind, self.priors, self.observations, self.start = kind, priors, observations, start
-        loosened = SITE_SPREAD if one_site else 1
-        self.factors = [
-            _Factor(name, None, (one_site and prior.site_spread) or prior.spread * loosened)
-            for name, prior in priors.items()
-            if prior.spread
-        ]
-        self.scopes = {
-            name: np.array([getattr(each.case, prior.by) for each in observations])
-            for name, prior in priors.items()
-            if prior.by and prior.scope_spread
-        }
-        for name, scopes in self.scopes.items():
-            self.factors += [
-                _Factor(name, s, priors[name].scope_spread * loosened) for s in sorted(set(scopes))
-            ]
-        site_noise = 0.0 if one_site else kind.quantities[kind.main].site_noise
-        self.tables = np.array(
-            [e.run.table if e.quantity == kind.main else "" for e in observations]
-        )
-        self.sites = sorted(set(self.tables) - {""}) if site_noise else []
-        spreads = [factor.spread for factor in self.factors] + [site_noise] * len(self.sites)
-        self.spreads = np.array(spreads)
-        self.reach = OUTLIER_NOISES
-
-    def solve(self) -> Constants:
-        if not self.factors:
-            return self.start
-        logs = np.zeros(len(self.spreads))
-        if self.one_site:
-            # At first all of a site's runs may be far off, and none of them is an outlier.
-            self.reach = 10 * OUTLIER_NOISES
-            logs = self._descend(logs)
-            self.reach = OUTLIER_NOISES
-        return self._constants(self._descend(logs))
-
-    def _descend(self, logs: Vector) -> Vector:
-        solution = least_squares(
-            self._residuals,
-            logs,
-            self._jacobian,
-            x_scale=self.spreads * 3,
-            ftol=1e-3,
-            max_nfev=_MOST_EVALUATIONS,
-        )
-        return np.asarray(solution.x)
-
-    def _constants(self, logs: Vector, nudged: str | None = None) -> Constants:
-        values = {name: dict(self.start.values[name]) for name in self.priors}
-        for factor in self.factors:
-            if factor.scope:
-                values[factor.name].setdefault(str(factor.scope), values[factor.name][DEFAULT])
-        for factor, size in zip(self.factors, logs, strict=False):
-            for scope in [str(factor.scope)] if factor.scope else list(values[factor.name]):
-                values[factor.name][scope] *= exp(size)
-        for name, scopes in values.items():
-            nudge = exp(-_STEP) if name == nudged else 1.0
-            values[name] = {
-                s: min(v, self.priors[name].most_for(s)) * nudge for s, v in scopes.items()
-            }
-        return self.start.updated(values)
-
-    def _log_ratios(self, constants: Constants) -> Vector:
-        """Of predicted to measured, or for a verdict, of the memory needed to the memory there."""
-        cases = {each.run: each.case for each in self.observations}
-        estimates = {run: self.kind.estimate(c.subject, constants) for run, c in cases.items()}
-        return np.log(
-            [
-                estimates[each.run].values[each.quantity] / each.run.measured[each.quantity]
-                if each.quantity
-                else estimates[each.run].memory_share
-                for each in self.observations
-            ]
-        )
-
-    def _misfits(self, log_ratios: Vector, logs: Vector) -> Vector:
-        offsets = dict(zip(self.sites, logs[len(self.factors) :], strict=True))
-        misfits = []
-        for each, table, size in zip(self.observations, self.tables, log_ratios, strict=True):
-            if each.quantity is None:
-                excess = size * (1 if each.run.status == "ok" else -1) / VERDICT_NOISE
-                # A verdict that is far off has a cause outside the model, and is given up.
-                misfit = 2 * tanh(max(0.0, excess + 0.5) / 2)
-            else:
-                size = (size + offsets.get(table, 0.0)) / self.kind.quantities[each.quantity].noise
-                misfit = copysign(self.reach * sqrt(log1p((size / self.reach) ** 2)), size)
-            misfits.append(sqrt(each.weight) * misfit)
-        return np.array(misfits)
-
-    def _residuals(self, logs: Vector) -> Vector:
-        misfits = self._misfits(self._log_ratios(self._constants(logs)), logs)
-        return np.concatenate([misfits, logs / self.spreads])
-
-    def _jacobian(self, logs: Vector) -> Vector:
-        log_ratios = self._log_ratios(self._constants(logs))
-        here = self._misfits(log_ratios, logs)
-
-        def slope(lowered: Vector) -> Vector:
-            return (here - self._misfits(lowered, logs)) / _STEP
-
-        # A run feels its scope's factor just as it feels the shared one, so one pass over the
-        # runs gives every column of a constant.
-        slopes = {
-            name: slope(self._log_ratios(self._constants(logs, nudged=name)))
-            for name in dict.fromkeys(factor.name for factor in self.factors)
-        }
-        columns = [
-            slopes[f.name] * (self.scopes[f.name] == f.scope if f.scope else 1.0)
-            for f in self.factors
-        ]
-        columns += [slope(log_ratios - _STEP) * (self.tables == site) for site in self.sites]
-        return np.vstack([np.column_stack(columns), np.diag(1 / self.spreads)])
+def _factors(kind: Kind, observations: Sequence[Observation]) -> Iterator[Factor]:
+    for name, prior in kind.constants.priors.items():
+        if prior.spread:
+            yield Factor(name, None, prior.spread, (True,) * len(observations))
+        if prior.scope_spread:
+            for scope, rows in scopes_of(observations, prior.by).items():
+                yield Factor(name, scope, prior.scope_spread, rows)
+    groups = [(each.table, each.quantity) for each in observations]
+    for table, quantity in dict.fromkeys(groups):
+        if quantity and (spread := kind.quantities[quantity].site_noise):
+            yield Factor(None, table, spread, tuple(each == (table, quantity) for each in groups))

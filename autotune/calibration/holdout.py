@@ -1,43 +1,47 @@
-"""Predict each table with constants that were fitted, from the priors, without it."""
+"""Predict each site with constants that were fitted, from the priors, without it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from autotune.calibration.fit import fit
-from autotune.calibration.kind import Estimate, Kind
+from autotune.calibration.fit import SharedFit
+from autotune.calibration.kind import Kind
 from autotune.calibration.runs import Run, grouped
 from autotune.calibration.scores import estimate_all
 from autotune.costs.constants import unfitted
+from autotune.fitting.observations import grouped_by
+from autotune.fitting.predictor import Estimate
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    estimates: dict[Run, Estimate]
+    estimates: dict[Run, Estimate]  # made with no inferred software
     halved: dict[str, list[str]]  # tables left out half at a time, and what only they have
+    fit: SharedFit
 
 
 def hold_out(
     kind: Kind,
     runs: Sequence[Run],
     weights: Mapping[str, float],
+    sites: Mapping[str, str] | None = None,
 ) -> HeldOut:
-    tables = grouped(runs, "table")
+    """With `sites`, even an empty one, every site is left out whole.
+
+    Without, each table is a site, and one that alone has its GPU is left out half at a time.
+    """
+    fitted = [run for run in runs if weights.get(run.table) != 0]
+    halved = {
+        name: sorted(own)
+        for name, rows in grouped(fitted if sites is None else (), "table").items()
+        if (own := _marks(rows) - _marks([run for run in fitted if run.table != name]))
+    }
     start = unfitted(kind.constants.priors)
-    held = HeldOut({}, {})
-    fitted_to_all = None
-    for name, rows in tables.items():
-        if weights.get(name) == 0:  # it is in no fit
-            fitted_to_all = fitted_to_all or fit(kind, runs, start, weights)
-            held.estimates.update(estimate_all(rows, fitted_to_all))
-            continue
-        others = [run for run in runs if run.table != name and weights.get(run.table) != 0]
-        if own := _marks(rows) - _marks(others):
-            held.halved[name] = sorted(own)
-        for part in _halves(rows) if own else [rows]:
-            scored = set(part)
-            rest = [run for run in runs if run not in scored]
-            held.estimates.update(estimate_all(part, fit(kind, rest, start, weights)))
-    return held
+    fit = SharedFit(kind, runs, start, weights, sites, uninferred=halved)
+    estimates = {}
+    for name, rows in grouped_by(runs, lambda r: (sites or {}).get(r.table, r.table)).items():
+        for part in _halves(rows) if name in halved else [rows]:
+            estimates |= estimate_all(part, fit.constants(without=set(part)))
+    return HeldOut(estimates, halved, fit)
 
 
 def _marks(runs: Sequence[Run]) -> set[str]:

@@ -2,31 +2,31 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from unicodedata import normalize
 
 from autotune.calibration import serving, training
-from autotune.calibration.kind import Case, Kind
+from autotune.calibration.kind import Kind
 from autotune.errors import InvalidInput
-from autotune.inputs.columns import LABELS, check_columns
+from autotune.fitting.observations import grouped_by
+from autotune.fitting.predictor import Measurement
+from autotune.inputs.columns import IGNORED_KEYS, LABELS, check_columns
 from autotune.inputs.files import AnyPath
 from autotune.inputs.tables import Row, read_table
-from autotune.inputs.values import choice, number
+from autotune.inputs.values import choice, number, several
 
 STATUSES = ("ok", "oom", "failed")
 _OWN_COLUMNS = ("source", "sweep", "status")
+_MEMORY_COLUMNS = ("peak_memory_gib", "memory_kind")  # of an OOM: what it needed at the least
 _SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Run:
+class Run(Measurement):
     kind: Kind
-    table: str
     sweep: str | None  # rows of one sweep ran the same job, and compete
     where: str  # the file and line
-    status: str
-    measured: dict[str, float]  # by quantity
-    case: Case | None
     refusal: str | None  # why there is no case to predict
 
 
@@ -50,11 +50,8 @@ def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: 
 
 def grouped(runs: Sequence[Run], key: str) -> dict[str, list[Run]]:
     """By `table` or `sweep`, in order of appearance."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        if (name := getattr(run, key)) is not None:
-            groups.setdefault(name, []).append(run)
-    return groups
+    groups = grouped_by(runs, attrgetter(key))
+    return {name: own for name, own in groups.items() if name is not None}
 
 
 def by_kind(runs: Sequence[Run]) -> list[tuple[Kind, list[Run]]]:
@@ -74,10 +71,23 @@ def table_weights(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, float]
     return weights
 
 
+def table_sites(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, str]:
+    """Returns each named table's site, from texts such as "dgxc,megatron-bridge"."""
+    sites: dict[str, str] = {}
+    for text in texts:
+        tables = [choice("table", name, list(grouped(runs, "table"))) for name in several(text)]
+        if twice := next((table for table in tables if table in sites), None):
+            raise InvalidInput(f"The table {twice} is in two sites. Name it in one --site.")
+        sites |= {table: tables[0] for table in tables}
+    return sites
+
+
 def _run(kind: Kind, row: Row, file_name: str) -> Run:
     with row.blamed():
         status = choice("status", row.get("status", "ok"), STATUSES)
         measured = kind.measured(row) if status == "ok" else {}
+        asked = {key: row[key] for key in _MEMORY_COLUMNS if key in row}
+        at_least = kind.measured(asked) if status == "oom" else {}
         if status == "ok" and not measured:
             raise InvalidInput(
                 "this run has no measurement, such as step_seconds or output_tokens_per_second. "
@@ -97,6 +107,8 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
         where=row.where,
         status=status,
         measured=measured,
+        at_least=at_least,
+        repeats=frozenset(item for item in row.items() if item[0] not in IGNORED_KEYS),
         case=case,
         refusal=refusal,
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import inf
 from statistics import median
 
-from autotune.calibration.kind import Estimate
 from autotune.calibration.runs import Run, grouped
 from autotune.costs.constants import Constants
+from autotune.fitting.predictor import Estimate
 
 Estimates = Mapping[Run, Estimate]
 
@@ -35,7 +35,11 @@ class Scores:
 
 
 def estimate_all(runs: Sequence[Run], constants: Constants) -> dict[Run, Estimate]:
-    return {run: run.kind.estimate(run.case.subject, constants) for run in runs if run.case}
+    return {
+        run: run.kind.estimate(run.kind.subject_of(run.case, constants), constants)
+        for run in runs
+        if run.case
+    }
 
 
 def error(run: Run, estimates: Estimates, quantity: str) -> float:

@@ -4,7 +4,7 @@ import typer
 
 from autotune.api.groups import HARDWARE, Group
 from autotune.cli.options import Json, with_flags
-from autotune.cli.validate import Weights, warn
+from autotune.cli.validate import Sites, Weights, warn
 
 _OUT = "profile.yaml"
 
@@ -13,7 +13,9 @@ _OUT = "profile.yaml"
 def command(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RUNS.csv...]", help="Measured runs. Without, this machine."),
+        typer.Argument(
+            metavar="[RUNS.csv | STUDY ...]", help="Measured runs. Without, this machine."
+        ),
     ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help=f"The profile to write. Default: {_OUT}.")
@@ -25,6 +27,7 @@ def command(
         bool, typer.Option("--from-priors", help="Start from the priors, as the shipped fit does.")
     ] = False,
     weights: Weights = None,
+    sites: Sites = None,
     as_json: Json = False,
     **hardware: Any,
 ) -> None:
@@ -40,14 +43,20 @@ def command(
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
-    if not files and (from_priors or weights):
-        raise InvalidInput("--from-priors and --weight are for a fit to runs. Name a CSV file.")
+    if not files and (from_priors or weights or sites):
+        raise InvalidInput("--from-priors, --weight and --site are for runs. Name a CSV file.")
     if out is None:  # a profile is updated in place only where --out names it
         check_output(out := _OUT, [profile])
     with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
         if files:
             result = calibrate_to_runs(
-                files, out, warn, profile=profile, from_priors=from_priors, weights=weights or ()
+                files,
+                out,
+                warn,
+                profile=profile,
+                from_priors=from_priors,
+                weights=weights or (),
+                sites=sites or (),
             )
         else:
             result = calibrate_to_machine(out, hardware, profile=profile)

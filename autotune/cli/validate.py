@@ -10,6 +10,12 @@ Weights = Annotated[
     list[str] | None,
     typer.Option("--weight", metavar="TABLE=X", help="A table's say in a fit. 1 unless given."),
 ]
+Sites = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--site", metavar="TABLE,TABLE", help="Tables of one site, weighed and left out together."
+    ),
+]
 Profile = Annotated[str | None, option(TRAINING_JOB.settings["profile"])]
 
 
@@ -21,12 +27,19 @@ def command(
     files: Annotated[
         list[str], typer.Argument(metavar="RUNS.csv...", help="Measured runs, one a row.")
     ],
-    profile: Profile = None,
+    profile: Sites = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--site", metavar="TABLE,TABLE", help="Tables of one site, weighed and left out together."
+    ),
+]
+Profile = None,
     leave_out: Annotated[
         bool,
-        typer.Option("--leave-out", help="Score each table by a fit to the others. Takes minutes."),
+        typer.Option("--leave-out", help="Score each table by a fit to the others."),
     ] = False,
     weights: Weights = None,
+    sites: Sites = None,
     worst: Annotated[str, typer.Option(metavar="N", help="Worst rows to list.")] = "5",
     plot: Annotated[
         str, typer.Option(metavar="FILE", help="Where the plot goes, or none.")
@@ -48,6 +61,7 @@ def command(
             profile=profile,
             leave_out=leave_out,
             weights=weights or (),
+            sites=sites or (),
             worst=worst,
             plot=None if plot.lower() == "none" else plot,
         )

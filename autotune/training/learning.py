@@ -1,0 +1,116 @@
+"""Learn from measured training runs: what they may say of their software, and its use afterwards."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune.costs.constants import Constants
+from autotune.fitting.predictor import Case, Estimate, Predictor, Quantity
+from autotune.frameworks.profile import kernels_of
+from autotune.frameworks.software import software_of
+from autotune.inputs.settings import declared, stated
+from autotune.settings.training import Job, Layout, Software
+from autotune.training.constants import CONSTANTS
+from autotune.training.predict import predict
+
+Subject = tuple[Job, Layout]
+
+MEMORY_KINDS = ("allocated", "reserved", "device")
+# The settings that runs can reveal, with the chance that a site which does not name one has
+# something other than our export's. These are estimates. The other settings describe a layout or a
+# benchmark rather than a site.
+_CHANCE_OF_ANOTHER = {
+    "implementation": 0.1,
+    "fused_loss": 0.35,
+    "attention_kernel": 0.25,
+    "compile": 0.2,
+    "grad_precision": 0.3,
+    "cuda_graphs": 0.1,
+    "dispatcher": 0.3,
+    "tp_overlap": 0.2,
+    "dp_overlap": 0.25,
+    "ep_overlap": 0.15,
+}
+_ONLY_ON = {"fa3": "hopper", "fa4": "blackwell"}  # Source: Dao-AILab/flash-attention, README.
+_SHOWN = ("dp", "tp", "pp", "cp", "ep")
+
+
+def alternatives(subject: Subject) -> dict[str, dict[Any, float]]:
+    """Returns the other values that each unnamed setting may have, and their odds against ours."""
+    job, layout = subject
+    launched, found = software_of(job, layout), {}
+    for key, chance in _CHANCE_OF_ANOTHER.items():
+        values = declared(Software)[key].choices or (False, True)
+        others = [
+            value
+            for value in values
+            if value != getattr(launched, key) and _may_have(job, layout, key, value)
+        ]
+        if others:
+            found[key] = dict.fromkeys(others, chance / (1 - chance) / len(others))
+    return found
+
+
+def assume(subject: Subject, settings: Mapping[str, Any]) -> Subject:
+    """Fills in those of the settings that the layout leaves unnamed, and could have."""
+    job, layout = subject
+    parsed = stated(Software, settings)
+    own = {key: value for key, value in parsed.items() if _may_have(job, layout, key, value)}
+    return (job, replace(layout, **own)) if own else subject
+
+
+def with_learned(job: Job, layout: Layout, constants: Constants) -> Layout:
+    """Returns the layout with the software that a profile inferred for its framework."""
+    inferred = constants.software.get(layout.framework)
+    return assume((job, layout), inferred)[1] if inferred else layout
+
+
+def case_of(job: Job, layout: Layout) -> Case:
+    degrees = [f"{key}{getattr(layout, key)}" for key in _SHOWN if getattr(layout, key) > 1]
+    size = f"{job.architecture.parameters / 1e9:.3g}B"
+    return Case(
+        subject=(job, layout),
+        generation=job.cluster.gpu.generation,
+        software=layout.framework,
+        kernels=kernels_of(job, layout.framework),
+        label=" ".join([size, *degrees, f"mb{layout.micro_batch}"]),
+    )
+
+
+def _may_have(job: Job, layout: Layout, key: str, value: Any) -> bool:
+    if getattr(layout, key) is not None or getattr(software_of(job, layout), key) is None:
+        return False
+    generation = job.cluster.gpu.generation
+    return _ONLY_ON.get(value, generation) == generation
+
+
+def _estimate(subject: Subject, constants: Constants) -> Estimate:
+    prediction = predict(*subject, constants)
+    return Estimate(
+        values={
+            "time": prediction.step_seconds,
+            "allocated memory": prediction.tensor_memory_gib,
+            "reserved memory": prediction.peak_memory_gib,
+            "device memory": prediction.peak_memory_gib,
+        },
+        memory_share=prediction.memory_share,
+        range=prediction.step_seconds_range,
+    )
+
+
+def _memory(noise: float) -> Quantity:
+    return Quantity(unit="GiB", noise=noise, affects="memory", site_noise=noise)
+
+
+PREDICTOR = Predictor(
+    constants=CONSTANTS,
+    quantities={
+        "time": Quantity(unit="s", noise=0.05, site_noise=0.06),
+        "allocated memory": _memory(0.03),
+        "reserved memory": _memory(0.05),
+        "device memory": _memory(0.05),
+    },
+    estimate=_estimate,
+    alternatives=alternatives,
+    assume=assume,
+)
