@@ -8,6 +8,7 @@ from typing import Any
 from autotune.calibration.fit import fit
 from autotune.calibration.runs import by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import estimate_all, score
+from autotune.calibration.studies import is_study, read_study_runs
 from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
 from autotune.costs.profile import Section, check_writable, write_sections
 from autotune.errors import InvalidInput
@@ -24,12 +25,15 @@ def calibrate_to_runs(
     from_priors: bool = False,
     weights: Sequence[str] = (),
     sites: Sequence[str] = (),
+    storage: AnyPath | None = None,
 ) -> dict[str, Any]:
     if from_priors and profile:
         raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
     if sites and not from_priors:
         raise InvalidInput("--site is for --from-priors. Without it, all the runs are one site's.")
-    runs = read_runs(paths, warn)
+    studies = [path for path in dict.fromkeys(paths) if is_study(path)]
+    runs = read_runs([path for path in paths if path not in studies], warn)
+    runs += [run for study in studies for run in read_study_runs(study, storage, warn)]
     weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs)
     if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.refusal}")

@@ -126,6 +126,8 @@ def describe_calibration(result: Result) -> Description:
             result["errors"], {"table": "table", "quantity": "quantity"}, ".1%"
         )
     sections = [Section([table])]
+    if inferred := result.get("inferred"):
+        sections.append(Section(_inferred(inferred), "The software that these runs point to"))
     changes = sorted(result["changes"], key=lambda row: -abs(log(row["after"] / row["before"])))
     if changes:
         titles = {"constant": "constant", "scope": "for"}
@@ -134,6 +136,21 @@ def describe_calibration(result: Result) -> Description:
     flag = shell_line(["--profile", result["profile"]])
     saved = Paste("Saved", [f"{result['profile']}. Use it with {flag}"])
     return Description(title, [*sections, Section([saved])])
+
+
+def _inferred(inferred: Sequence[Result]) -> list[Table | Note]:
+    rows = [
+        Row([e["software"], e["setting"], str(e["value"]).lower(), f"{min(e['chance'], 0.99):.0%}"])
+        for e in inferred
+    ]
+    note = (
+        "With this profile, predictions and exports use these settings unless you name others. "
+        "If one is wrong, state it in a column of the runs and calibrate again."
+    )
+    return [
+        Table(["framework", "setting", "value", "chance"], rows, left=(0, 1, 2)),
+        Note("Note", [note]),
+    ]
 
 
 def _before_and_after(entries: Sequence[Result], titles: Mapping[str, str], spec: str) -> Table:

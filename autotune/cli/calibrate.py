@@ -28,6 +28,9 @@ def command(
     ] = False,
     weights: Weights = None,
     sites: Sites = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="Holds the studies, if not studies/.")
+    ] = None,
     as_json: Json = False,
     **hardware: Any,
 ) -> None:
@@ -57,6 +60,7 @@ def command(
                 from_priors=from_priors,
                 weights=weights or (),
                 sites=sites or (),
+                storage=storage,
             )
         else:
             result = calibrate_to_machine(out, hardware, profile=profile)

@@ -5,13 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.costs.constants import Constants
-from autotune.fitting.predictor import Case, Estimate, Predictor, Quantity
+from autotune.fitting.predictor import Case, Estimate, Measurement, Predictor, Quantity
+from autotune.fitting.site import Learned, learn_site
 from autotune.frameworks.profile import kernels_of
 from autotune.frameworks.software import software_of
 from autotune.inputs.settings import declared, stated
 from autotune.settings.training import Job, Layout, Software
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
+from autotune.trials.outcome import Outcome, Status
 
 Subject = tuple[Job, Layout]
 
@@ -32,6 +34,7 @@ _CHANCE_OF_ANOTHER = {
     "ep_overlap": 0.15,
 }
 _ONLY_ON = {"fa3": "hopper", "fa4": "blackwell"}  # Source: Dao-AILab/flash-attention, README.
+_FIGURES = {"tensor_memory_gib": "allocated memory", "peak_memory_gib": "reserved memory"}
 _SHOWN = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -75,6 +78,23 @@ def case_of(job: Job, layout: Layout) -> Case:
         kernels=kernels_of(job, layout.framework),
         label=" ".join([size, *degrees, f"mb{layout.micro_batch}"]),
     )
+
+
+def measurement_of(case: Case, outcome: Outcome) -> Measurement:
+    """Returns what a trial or a log tells. The memory figures of an OOM are what it asked for."""
+    ran = outcome.status is not Status.OOM
+    found = {name: gib for key, name in _FIGURES.items() if (gib := outcome.figures.get(key))}
+    if not ran:
+        return Measurement(case=case, status="oom", at_least=found)
+    seconds = outcome.figures.get("step_seconds")
+    return Measurement(
+        case=case, status="ok", measured=found | ({"time": seconds} if seconds else {})
+    )
+
+
+def learn(job: Job, layout: Layout, outcome: Outcome, constants: Constants) -> Learned:
+    """Returns the constants and the software that one run points to, such as the user's own."""
+    return learn_site(PREDICTOR, [measurement_of(case_of(job, layout), outcome)], constants)
 
 
 def _may_have(job: Job, layout: Layout, key: str, value: Any) -> bool:
