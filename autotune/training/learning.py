@@ -1,12 +1,11 @@
 """Learn from measured training runs: what they may say of their software, and its use afterwards."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.costs.constants import Constants
 from autotune.fitting.predictor import Case, Estimate, Measurement, Predictor, Quantity
-from autotune.fitting.site import Learned, learn_site
 from autotune.frameworks.profile import kernels_of
 from autotune.frameworks.software import software_of
 from autotune.inputs.settings import declared, stated
@@ -14,6 +13,9 @@ from autotune.settings.training import Job, Layout, Software
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
 from autotune.trials.outcome import Outcome, Status
+
+if TYPE_CHECKING:
+    from autotune.fitting.site import Learned
 
 Subject = tuple[Job, Layout]
 
@@ -92,9 +94,12 @@ def measurement_of(case: Case, outcome: Outcome) -> Measurement:
     )
 
 
-def learn(job: Job, layout: Layout, outcome: Outcome, constants: Constants) -> Learned:
-    """Returns the constants and the software that one run points to, such as the user's own."""
-    return learn_site(PREDICTOR, [measurement_of(case_of(job, layout), outcome)], constants)
+def learn(runs: Iterable[tuple[Job, Layout, Outcome]], constants: Constants) -> "Learned":
+    """Returns the constants and the software that these runs point to, as `calibrate` would."""
+    from autotune.fitting.site import learn_site  # SciPy, which a plain search need not load
+
+    ended = [measurement_of(case_of(job, layout), outcome) for job, layout, outcome in runs]
+    return learn_site(PREDICTOR, ended, constants)
 
 
 def _may_have(job: Job, layout: Layout, key: str, value: Any) -> bool:
