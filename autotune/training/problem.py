@@ -1,14 +1,16 @@
 """Training as a problem for the search loop: its candidates, and its metric of samples a second."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
 
+from autotune.costs.constants import Constants
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.planning.plan import best_of_each
 from autotune.settings.training import Job
+from autotune.training.learning import alternatives, assume
 from autotune.training.plan import Option, Plan
 from autotune.training.predict import predict
 from autotune.training.request import identity
@@ -17,6 +19,7 @@ from autotune.trials.context import TrialContext
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import (
     WHAT_IF_FACTORS,
+    Alternative,
     Candidate,
     Problem,
     Runner,
@@ -69,8 +72,13 @@ def candidate(plan: Plan, option: Option) -> Candidate:
     )
 
 
-def guiding_candidates(plan: Plan, options: Iterable[Option]) -> list[Candidate]:
-    """With what each would do on links that are slower or faster than stated."""
+def guiding_candidates(
+    plan: Plan, options: Iterable[Option], software_known: bool = False
+) -> list[Candidate]:
+    """With what each would do on links that are slower or faster than stated, and on other software.
+
+    The software is known where our own workload runs the trials.
+    """
     cluster = plan.request.job.cluster
     rates = ["links"] * (cluster.ranks_per_node > 1) + ["network"] * (cluster.nodes > 1)
     misstated = cache(_with_rate_times)
@@ -83,9 +91,25 @@ def guiding_candidates(plan: Plan, options: Iterable[Option]) -> list[Candidate]
         replace(
             candidate(plan, option),
             what_ifs={rate: [what_if(option, rate, f) for f in WHAT_IF_FACTORS] for rate in rates},
+            alternatives=dict(_alternatives(option, plan.request.constants, software_known)),
         )
         for option in options
     ]
+
+
+def _alternatives(
+    option: Option, constants: Constants, software_known: bool
+) -> Iterator[tuple[tuple[str, str], Alternative]]:
+    """These are the settings that `calibrate` infers, with the same odds."""
+    subject = option.job, option.layout
+    for setting, values in ({} if software_known else alternatives(subject)).items():
+        for value, odds in values.items():
+            other = predict(*assume(subject, {setting: value}), constants)
+            speed = option.job.global_batch / other.step_seconds
+            yield (
+                (f"{setting} of {option.layout.framework}", str(value)),
+                Alternative(odds=odds, value=speed, memory_share=other.memory_share),
+            )
 
 
 def _with_rate_times(job: Job, rate: str, factor: float) -> Job:

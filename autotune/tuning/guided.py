@@ -36,6 +36,8 @@ class GuidedSampler(Sampler):
 
     Args:
         baseline: Settings to measure first, and to the end. They must be among the candidates.
+        observed: Runs from outside the study, such as the one in a user's log. They teach as
+            trials do and cost none, but are never the answer. A baseline among them is not run.
         needs_more_memory: Whether the first settings surely need more memory than the second.
         group: Candidates in different groups (global batches, say) do not compete: the best of
             each is sought.
@@ -48,14 +50,17 @@ class GuidedSampler(Sampler):
         *,
         seed: int = 0,
         baseline: Settings | None = None,
+        observed: Sequence[Run] = (),
         needs_more_memory: Callable[[Settings, Settings], bool] = lambda a, b: False,
         group: Callable[[Settings], Hashable] = lambda settings: None,
     ) -> None:
         self._candidates = candidates
         self._direction: Direction = direction
-        self._baseline = baseline
+        is_observed = any(run.settings == baseline for run in observed)
+        self._baseline = None if is_observed else baseline
         self._needs_more_memory = needs_more_memory
         self._index = {settings_key(c.settings): i for i, c in enumerate(candidates)}
+        self._observed = self._among_candidates(observed)
         self._group = group
         self._groups = [group(candidate.settings) for candidate in candidates]
         self._similarity = Similarity(candidates)
@@ -65,11 +70,7 @@ class GuidedSampler(Sampler):
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
         if self._baseline is not None and not any(run.purpose == "baseline" for run in runs):
             return Proposal(settings=self._baseline, purpose="baseline")
-        known = [
-            (self._index[key], run)
-            for run in runs
-            if (key := settings_key(run.settings)) in self._index
-        ]
+        known = self._among_candidates(runs)
         best = self._best_costs(known)
         chances = self._chances_of_running(known)
         anything_left = chances.max() >= _WORTH_A_TRIAL
@@ -84,6 +85,9 @@ class GuidedSampler(Sampler):
         return self._repeat(runs) or Stop(
             "nothing left is likely to win" if anything_left else "nothing is left that might run"
         )
+
+    def _among_candidates(self, runs: Sequence[Run]) -> list[tuple[int, Run]]:
+        return [(self._index[run.key], run) for run in runs if run.key in self._index]
 
     def _cost(self, value: float) -> float:
         """The logarithm of the metric, signed so that lower is better."""
@@ -106,10 +110,11 @@ class GuidedSampler(Sampler):
         surrogate = FeasibilitySurrogate(self._candidates, self._similarity)
         is_open = np.array([candidate.eligible for candidate in self._candidates])
         is_open[[index for index, _ in known]] = False
-        for index, outcome in {index: run.outcome for index, run in known if run.outcome}.items():
+        ended = {index: run.outcome for index, run in (*self._observed, *known) if run.outcome}
+        for index, outcome in ended.items():
             if outcome.status is Status.OOM:
                 surrogate.ran_out_of_memory(index)
-                is_open[self._ruled_out(index)] = False
+                is_open[[index, *self._ruled_out(index)]] = False
             elif outcome.status in (Status.FAILED, Status.HUNG):
                 surrogate.failed(index)
             else:
@@ -131,25 +136,25 @@ class GuidedSampler(Sampler):
         misses = sum(run.outcome is not None and run.outcome.value is None for _, run in known)
         with np.errstate(divide="ignore"):
             scores = np.log(np.where(chances >= _WORTH_A_TRIAL, chances, 0))
-        return int(
-            (scores * (1 + misses) ** 2 - self._speed.predicted / _PREDICTION_SPREAD).argmax()
-        )
+        costs = self._speed.expected(*self._readings(known))
+        return int((scores * (1 + misses) ** 2 - costs / _PREDICTION_SPREAD).argmax())
 
     def _chances_of_winning(
         self, known: Sequence[tuple[int, Run]], best: dict[Hashable, float]
     ) -> Array:
+        bounds = np.array([best.get(group, math.inf) - TIE_TOLERANCE for group in self._groups])
+        return self._speed.chance_below(bounds, *self._readings(known))
+
+    def _readings(self, known: Sequence[tuple[int, Run]]) -> tuple[list[int], Array, Array]:
+        """Returns the candidates that have been timed, their costs, and any added noise."""
         readings: dict[int, list[float]] = {}
         noise = {}
-        for index, run in known:
+        for index, run in (*self._observed, *known):
             if run.outcome and run.outcome.value:
                 readings.setdefault(index, []).append(self._cost(run.outcome.value))
                 noise[index] = _STOPPED_TRIAL_NOISE if run.outcome.status is Status.SLOW else 0.0
-        return self._speed.chance_below(
-            np.array([best.get(group, math.inf) - TIE_TOLERANCE for group in self._groups]),
-            list(readings),
-            np.array([statistics.median(costs) for costs in readings.values()]),
-            np.array(list(noise.values())),
-        )
+        costs = [statistics.median(each) for each in readings.values()]
+        return list(readings), np.array(costs), np.array(list(noise.values()))
 
     def _repeat(self, runs: Sequence[Run]) -> Proposal | None:
         """Another run of a close finalist: the one that has had the fewest."""

@@ -5,7 +5,9 @@ candidates that share settings share errors. The spreads below were chosen on re
 sweeps (benchmarks/search_replay.py).
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtr
 
-from autotune.tuning.problem import WHAT_IF_FACTORS, Candidate
+from autotune.tuning.problem import WHAT_IF_FACTORS, Alternative, Candidate
 
 Array = NDArray[np.float64]
 
@@ -71,7 +73,7 @@ class SpeedSurrogate:
     """Over the logarithm of each candidate's cost, where lower is better.
 
     It is a weighted set of hypotheses. Each is a guess at how far off every cause and rate is,
-    with a Gaussian process over what the guess leaves unexplained.
+    and at which alternatives hold, with a Gaussian process over what the guess leaves unexplained.
     """
 
     def __init__(
@@ -90,6 +92,8 @@ class SpeedSurrogate:
             costs = [[cost_of(value) for value in each.what_ifs[rate]] for each in candidates]
             times += _interpolation(errors) @ np.expm1(np.array(costs).T - self.predicted)
         gaps = self.predicted + np.log(times.clip(0.1)) - self.predicted.min()
+        odds, changes = _alternatives(candidates, lambda each: cost_of(each.value))
+        gaps += _drawn(odds, random) @ changes
         # In a few guesses the predicted differences are overstated, or not there at all.
         trust = (random.uniform(size=(_GUESSES, 1)) / _DISTRUSTING_SHARE).clip(max=1)
         self._guesses = self.predicted.min() + trust * gaps
@@ -99,6 +103,24 @@ class SpeedSurrogate:
         self, bounds: Array, indices: Sequence[int], costs: Array, noise: Array
     ) -> Array:
         """For each candidate, the chance that its cost is under its bound, given those measured."""
+        parts = self._posterior(indices, costs, noise)
+        return (
+            sum(ndtr((bounds - means) / spreads).sum(axis=0) for means, spreads in parts)
+            / _GUESSES_KEPT
+        )
+
+    def expected(self, indices: Sequence[int], costs: Array, noise: Array) -> Array:
+        """Returns each candidate's likeliest cost, given those measured."""
+        if not indices:
+            return self.predicted
+        return np.median(
+            np.vstack([means for means, _ in self._posterior(indices, costs, noise)]), axis=0
+        )
+
+    def _posterior(
+        self, indices: Sequence[int], costs: Array, noise: Array
+    ) -> list[tuple[Array, Array]]:
+        """Returns equally likely costs, a row for each kept guess, with their standard deviations."""
         shared = np.stack([self._similarity.to(index) for index in indices]) * (1 - _OWN_SHARE)
         shared[np.arange(len(indices)), indices] += _OWN_SHARE
         residuals = costs - self._guesses[:, indices]
@@ -119,11 +141,12 @@ class SpeedSurrogate:
             gains = inverse @ across
             left = offset**2 + spread**2 - (gains * across).sum(axis=0)
             processes.append((gains, np.sqrt(left.clip(1e-8))))
-        chances = np.zeros(len(bounds))
-        for (gains, spreads), kept in zip(processes, _resampled(np.array(evidence)), strict=True):
-            means = self._guesses[kept] + residuals[kept] @ gains
-            chances += ndtr((bounds - means) / spreads).sum(axis=0)
-        return chances / _GUESSES_KEPT
+        return [
+            (self._guesses[kept] + residuals[kept] @ gains, spreads)
+            for (gains, spreads), kept in zip(
+                processes, _resampled(np.array(evidence)), strict=True
+            )
+        ]
 
 
 def _time_with_other_causes(candidates: Sequence[Candidate], random: np.random.Generator) -> Array:
@@ -135,6 +158,38 @@ def _time_with_other_causes(candidates: Sequence[Candidate], random: np.random.G
     if causes:
         errors[:, shares.sum(axis=0).argmax()] = 0
     return 1 + np.expm1(errors) @ shares.T
+
+
+def _alternatives(
+    candidates: Sequence[Candidate], figure: Callable[[Candidate | Alternative], float]
+) -> tuple[dict[tuple[str, str], float], Array]:
+    """Returns the odds of each alternative, and how it changes a figure of each candidate."""
+    odds = {key: each.odds for c in candidates for key, each in c.alternatives.items()}
+    changes = [
+        [
+            figure(c.alternatives[key]) - figure(c) if key in c.alternatives else 0
+            for c in candidates
+        ]
+        for key in odds
+    ]
+    return odds, np.array(changes).reshape(len(odds), len(candidates))
+
+
+def _chances(odds: Mapping[tuple[str, str], float]) -> Array:
+    totals: dict[str, float] = defaultdict(float)
+    for (assumption, _), each in odds.items():
+        totals[assumption] += each
+    return np.array([each / (1 + totals[assumption]) for (assumption, _), each in odds.items()])
+
+
+def _drawn(odds: Mapping[tuple[str, str], float], random: np.random.Generator) -> Array:
+    """For each guess, which alternatives hold: at most one of each assumption."""
+    chances, holds = _chances(odds), np.zeros((_GUESSES, len(odds)))
+    for assumption in dict.fromkeys(name for name, _ in odds):
+        own = [column for column, (name, _) in enumerate(odds) if name == assumption]
+        picks = np.searchsorted(chances[own].cumsum(), random.uniform(size=_GUESSES))
+        holds[:, own] = np.equal.outer(picks, range(len(own)))
+    return holds
 
 
 def _interpolation(errors: Array) -> Array:
@@ -157,16 +212,27 @@ def _resampled(evidence: Array) -> list[NDArray[np.intp]]:
 
 
 class _Threshold:
-    """A hidden level for each candidate, which does not run if its level is above zero."""
+    """A hidden level for each candidate, which does not run if its level is above zero.
+
+    Each row of `patterns` is one standard deviation of an error that has a known shape.
+    """
 
     def __init__(
-        self, means: Array, similarity: Similarity, *, offset: float, settings: float, own: float
+        self,
+        means: Array,
+        similarity: Similarity,
+        *,
+        offset: float,
+        settings: float,
+        own: float,
+        patterns: Iterable[Array] = (),
     ) -> None:
         self._means = means.copy()
         self._similarity = similarity
         self._offset, self._settings = offset**2, settings**2
         self._variances = np.full(len(means), offset**2 + settings**2 + own**2)
-        self._updates: list[tuple[Array, float]] = []
+        self._updates: list[tuple[Array, float]] = [(pattern, -1.0) for pattern in patterns]
+        self._variances += sum(pattern**2 for pattern, _ in self._updates)
 
     def margins(self) -> Array:
         """How many standard deviations each level is below zero."""
@@ -201,12 +267,18 @@ class FeasibilitySurrogate:
     """Over whether each candidate runs: it may be out of memory, or fail for another reason."""
 
     def __init__(self, candidates: Sequence[Candidate], similarity: Similarity) -> None:
+        def level(each: Candidate | Alternative) -> float:
+            return math.log(max(each.memory_share, 0.01))
+
+        odds, changes = _alternatives(candidates, level)
+        chances = _chances(odds)
         self._memory = _Threshold(
-            np.log([max(candidate.memory_share, 0.01) for candidate in candidates]),
+            np.array([level(candidate) for candidate in candidates]),
             similarity,
             offset=_MEMORY_OFFSET_SPREAD,
             settings=_MEMORY_SETTINGS_SPREAD,
             own=_MEMORY_OWN_SPREAD,
+            patterns=np.sqrt(chances * (1 - chances))[:, None] * changes,
         )
         self._failure = _Threshold(
             np.full(len(candidates), _FAILURE_MEAN),
