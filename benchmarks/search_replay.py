@@ -1,10 +1,11 @@
-"""Replay published sweeps: how often does a search of 6 trials end within 2% of the best?
+"""Replay published sweeps: how often does a search of 3 trials end within 2% of the best?
 
-A trial "measures" a layout by looking its row up. Beside `autotune.search` run Optuna's TPE, random
-search, and walking down the predicted ranking without learning. The last four columns repeat the
-replay with the links' bandwidth stated wrongly, to show what learning from trials is worth.
+A trial "measures" a layout by looking its row up, and each sweep is predicted with constants that
+were fitted without its site. Beside `autotune.search` run Optuna's TPE, random search, and walking
+down the predicted ranking without learning. `--wrong-links` repeats the replay with the links'
+bandwidth stated wrongly, to show what learning from trials is worth.
 
-    python benchmarks/search_replay.py ../shared/measured-runs/training/*.csv
+    python benchmarks/search_replay.py [FOLDER or TABLE.csv ...] [--trials 3] [--wrong-links]
 """
 
 import argparse
@@ -20,15 +21,18 @@ from pathlib import Path
 
 import optuna
 import yaml
+from sites import published_runs, table_paths
+from training_accuracy import held_out_constants
 
 import autotune
+from autotune.costs.profile import write_sections
 from autotune.hardware.catalogue import find_gpu
 from autotune.inputs.settings import declared
 from autotune.settings.training import Layout
 from autotune.training.job import JOB_KEYS
 
 WITHIN = 1.02
-LINK_ERRORS = (1, 4, 0.25)
+LINK_ERRORS = (4, 0.25)
 
 
 @dataclass
@@ -62,6 +66,16 @@ def read_sweeps(paths):
         if len(kept) >= 20 and sum(row["status"] == "ok" for row in kept) >= 5:
             job = {key: rows[0][key] for key in same if rows[0].get(key)}
             yield Sweep(table, job, [{key: row[key] for key in own} for row in kept], kept)
+
+
+def held_out_profiles(paths, folder):
+    """Returns, for each table, a profile of the constants that were fitted without its site."""
+    profiles = {}
+    for index, (rows, constants) in enumerate(held_out_constants(published_runs(paths))[1]):
+        section = constants.values, constants.fitted_on
+        path = write_sections(folder / f"{index}.yaml", {"training": section})
+        profiles |= {run.table: path for run in rows}
+    return profiles
 
 
 def with_links_times(job, factor, folder):
@@ -125,7 +139,8 @@ def tpe(sweep, trials, seed):
     return sweep.succeeds(tried)
 
 
-def replay(sweep, trials, seeds, folder):
+def replay(sweep, profile, arguments, folder):
+    trials, seeds = arguments.trials, arguments.seeds
     count = len(sweep.layouts)
     draws = (random.Random(seed).sample(range(count), trials) for seed in range(100 * seeds))
     scores = {
@@ -133,8 +148,8 @@ def replay(sweep, trials, seeds, folder):
         "random": statistics.mean(map(sweep.succeeds, draws)),
     }
     gaps = []
-    for factor in LINK_ERRORS:
-        job = with_links_times(sweep.job, factor, folder)
+    for factor in (1, *LINK_ERRORS * arguments.wrong_links):
+        job = with_links_times(sweep.job, factor, folder) | {"profile": profile}
         suffix = "" if factor == 1 else f" x{factor:g}"
         ours, ranking, own_gaps = guided(sweep, job, trials, folder)
         scores |= {"ranking" + suffix: ranking, "autotune" + suffix: ours}
@@ -144,15 +159,17 @@ def replay(sweep, trials, seeds, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tables", nargs="+", type=Path)
-    parser.add_argument("--trials", type=int, default=6)
+    parser.add_argument("tables", nargs="*")
+    parser.add_argument("--wrong-links", action="store_true")
+    parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--seeds", type=int, default=3, help="for TPE; random gets 100 times more")
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     by_table, gaps = defaultdict(list), []
     with tempfile.TemporaryDirectory() as folder:
-        for sweep in read_sweeps(arguments.tables):
-            scores, own_gaps = replay(sweep, arguments.trials, arguments.seeds, Path(folder))
+        profiles = held_out_profiles(arguments.tables, Path(folder))
+        for sweep in read_sweeps(table_paths(arguments.tables)):
+            scores, own_gaps = replay(sweep, profiles[sweep.table], arguments, Path(folder))
             by_table[sweep.table].append(scores)
             gaps += own_gaps
     by_table["all"] = [scores for table in by_table.values() for scores in table]
@@ -161,10 +178,6 @@ def main():
     for table, sweeps in by_table.items():
         rates = (statistics.mean(scores[column] for scores in sweeps) for column in columns)
         print(f"{table:<16}{len(sweeps):>7}" + "".join(f"{rate:>15.0%}" for rate in rates))
-    for method in ("ranking", "autotune"):
-        wrong = [f"{method} x{factor:g}" for factor in LINK_ERRORS[1:]]
-        misses = sum(not scores[column] for scores in by_table["all"] for column in wrong)
-        print(f"Misses of {method} with wrong links: {misses}")
     print(f"Own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s")
 
 
