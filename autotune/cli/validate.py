@@ -27,13 +27,7 @@ def command(
     files: Annotated[
         list[str], typer.Argument(metavar="RUNS.csv...", help="Measured runs, one a row.")
     ],
-    profile: Sites = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--site", metavar="TABLE,TABLE", help="Tables of one site, weighed and left out together."
-    ),
-]
-Profile = None,
+    profile: Profile = None,
     leave_out: Annotated[
         bool,
         typer.Option("--leave-out", help="Score each table by a fit to the others."),
