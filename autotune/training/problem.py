@@ -11,10 +11,12 @@ from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.planning.plan import best_of_each
 from autotune.settings.training import Job
 from autotune.training.learning import alternatives, assume
-from autotune.training.plan import Option, Plan
+from autotune.training.option import Option
+from autotune.training.plan import Plan
 from autotune.training.predict import predict
+from autotune.training.pruning import SURELY_TOO_BIG
 from autotune.training.request import identity
-from autotune.training.strategies import strategy_of
+from autotune.training.strategy import strategy_of
 from autotune.trials.context import TrialContext
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import (
@@ -29,8 +31,6 @@ from autotune.tuning.problem import (
 _BEST_STORED = 200
 _OOM_STORED = 40
 _BEST_MEASURABLE = 1000
-# A layout predicted to need more than this many times the memory is never launched.
-_SURELY_TOO_BIG = 1.5
 _STORED_FIGURES = ("step_seconds", "tokens_per_second", "tflops_per_gpu", "mfu", "peak_memory_gib")
 # These are trial parameters only where a study has them in use.
 _RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, "ep": 1}
@@ -148,7 +148,7 @@ def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Optio
         option
         for option in plan.options
         if not option.refusal
-        and (plan.request.listed or option.prediction.memory_share < _SURELY_TOO_BIG)
+        and (plan.request.listed or option.prediction.memory_share < SURELY_TOO_BIG)
     ]
     leanest = sorted(possible, key=lambda option: option.prediction.memory_share)
     chosen = {*best_of_each(possible, _kind), *best_of_each(leanest, _kind)}

@@ -90,12 +90,12 @@ def test_the_report_fits_80_columns_and_the_plot_keeps_labels_as_text(cli):
 
 
 def test_calibration_finds_a_slow_network_and_predicts_other_runs(cli, validate):
-    truth = CONSTANTS.shipped.updated({"network_efficiency": {"default": 0.05}})
+    truth = CONSTANTS.shipped.updated({"network_speed": {"default": 0.05}})
     unseen = save(runs(truth, global_batch=64, model="gpt-10b"), "unseen.csv")
 
     result = cli("calibrate", save(runs(truth) + runs(truth, global_batch=32)), "--out", "p.yaml")
 
-    assert "network_efficiency" in result.stdout
+    assert "network_speed" in result.stdout
     assert validate(unseen)["tables"][0]["errors"]["time"] > 0.25
     assert validate(unseen, "--profile", "p.yaml")["tables"][0]["errors"]["time"] < 0.08
 
@@ -165,7 +165,7 @@ def test_a_broken_table_gets_its_line_and_exit_2(cli, command, change, message):
     ("text", "message"),
     [
         ("tp: 2", "is not a profile"),
-        ("format: 2", "Upgrade autotune"),
+        ("format: 3", "Upgrade autotune"),
         ("format: 1\ntraining: [1]", "must hold"),
         ("format: 1\ntraining: {constants: {matmul_eficiency: 0.5}}", "mean matmul_efficiency"),
         ("format: 1\ntraining: {constants: {matmul_efficiency: 80}}", "at most 0.95"),
