@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from autotune.launch.export import json_text, present
+from autotune.launch.export import json_text
 from autotune.settings.training import Job
 
 LORA_FILE = "lora_config.json"
 QUANTIZATION_FILE = "quantization_config.json"
-DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "bfloat16"}
+DTYPES = {"fp16": "float16", "fp32": "float32"} | dict.fromkeys(("bf16", "fp8", "fp4"), "bfloat16")
 
 
 def _names(qkv: str, o: str, up: str, down: str, gate: str = "") -> dict[str, str]:
@@ -84,15 +84,3 @@ def adapter_files(job: Job) -> dict[str, str]:
     if job.weight_bits < 16:
         files[QUANTIZATION_FILE] = json_text(quantization_settings(job))
     return files
-
-
-def adapter_notes(job: Job) -> tuple[str, ...]:
-    return present(
-        [
-            job.weight_bits < 16
-            and f"{QUANTIZATION_FILE} holds the arguments of BitsAndBytesConfig: pass it to "
-            "from_pretrained as quantization_config.",
-            job.lora_rank
-            and f"{LORA_FILE} holds the arguments of peft.LoraConfig: pass it to get_peft_model.",
-        ]
-    )

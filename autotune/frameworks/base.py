@@ -11,7 +11,7 @@ from autotune.settings.training import Job, Layout
 @dataclass(frozen=True, kw_only=True)
 class Target:
     export: Callable[[Job, Layout], Export]  # raises a Refusal for what it cannot express
-    suits: Callable[[Job], bool] = lambda job: True  # whether it may be this job's default
+    suits: Callable[[Job, Layout], bool] = lambda job, layout: True  # whether it may be a default
     # In the user's own command, this placeholder becomes the path of the export's first file.
     file_placeholder: str | None = None
     # This one stands alone there, and becomes the words that `flags` takes from the export.

@@ -6,7 +6,7 @@ from autotune.errors import missing_extra
 from autotune.frameworks import deepspeed
 from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.profile import framework
-from autotune.frameworks.transformers import attention_implementation
+from autotune.frameworks.unported import attention_implementation
 from autotune.launch.export import Refusal, refuse
 from autotune.settings.training import Job, Layout
 
@@ -32,7 +32,7 @@ def refusal(job: Job, layout: Layout) -> str | None:
         _check_job(job, layout)
         _check_split(job, layout)
         if runs_on_deepspeed(layout):
-            deepspeed.check(job, layout)
+            deepspeed.checked(job, layout)
     except Refusal as refused:
         return refused.reason
     return None
@@ -58,13 +58,15 @@ def stands_in(job: Job, layout: Layout) -> str | None:
 
 def _check_job(job: Job, layout: Layout) -> None:
     needs_bitsandbytes = job.weight_bits < 16 or job.optimizer == "adamw-8bit"
-    needs_flash_attn = runs_transformers(job, layout) and "flash" in attention_implementation(job)
+    needs_flash_attn = runs_transformers(job, layout) and "flash" in attention_implementation(
+        job, layout
+    )
     refuse(
         (
             needs_flash_attn and (job.on_cpu or not find_spec("flash_attn")),
             f"{job.model.model_type} needs --attention eager, or a GPU and the package flash-attn",
         ),
-        (job.precision == "fp8", "the built-in workload has no fp8"),
+        (job.precision in ("fp8", "fp4"), f"the built-in workload has no {job.precision}"),
         (
             job.lora_rank and not runs_transformers(job, layout),
             "LoRA trials need data parallelism alone",

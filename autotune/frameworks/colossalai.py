@@ -7,10 +7,11 @@ from pprint import pformat
 from typing import Any
 
 from autotune.frameworks.base import Target
-from autotune.frameworks.hyperparameters import MAX_GRAD_NORM, UNPORTED, hyperparameters
+from autotune.frameworks.hyperparameters import MAX_GRAD_NORM, UNPORTED, hyperparameters, model_type
 from autotune.frameworks.profile import Rules
+from autotune.frameworks.support import enforce, fixed_gradients
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.launch.export import Export, json_text, present, refuse
+from autotune.launch.export import Export, Refusal, json_text, present, refuse
 from autotune.settings.training import Job, Layout
 
 BOOSTER_FILE = "colossalai.json"
@@ -26,9 +27,8 @@ def export(job: Job, layout: Layout) -> Export:
         (layout.cp > 1 or layout.ep > 1, "cp and ep are not exported for Colossal-AI"),
         (layout.recompute == "selective", "Colossal-AI recomputes whole layers or nothing"),
         (job.lora_rank, "LoRA is not exported for Colossal-AI"),
-        (job.optimizer != "adamw", f"{job.optimizer} is not exported for Colossal-AI"),
-        (job.precision == "fp8", "fp8 is not exported for Colossal-AI"),
     )
+    layout = enforce(job, layout, "colossalai", fixed_gradients)
     if layout.tensor_grid:
         content = _legacy(job, layout)
         name, text, notes = LEGACY_FILE, _legacy_text(content), _legacy_notes(job, layout)
@@ -52,26 +52,22 @@ def _uses_shardformer(layout: Layout) -> bool:
 
 
 def _check_shardformer(job: Job, layout: Layout) -> None:
-    model, kv_heads = hyperparameters(job), job.shape.kv_heads
-    kind = model.model_type
-    refuse(
-        (kv_heads % layout.tp, f"{kv_heads} KV heads do not split across tp {layout.tp}"),
-        (
-            layout.splits_sequence and kind in _IGNORE_SEQUENCE_PARALLELISM,
-            f"Colossal-AI ignores sequence parallelism for {kind}",
-        ),
-        (
-            layout.splits_sequence and layout.pp > 1 and kind == "mixtral",
-            "Colossal-AI has no sequence parallelism in a pipeline for mixtral",
-        ),
-    )
-    if job.attention == "flash" and kind in _FLASH_IS_PLAIN_CAUSAL:
-        dropping = "Colossal-AI's flash attention would drop the model's"
-        refuse(
-            (model.window, f"{dropping} sliding window"),
-            (model.dropout and model.dropout.attention, f"{dropping} attention dropout"),
-            remedy=UNPORTED,
-        )
+    kv_heads = job.shape.kv_heads
+    refuse((kv_heads % layout.tp, f"{kv_heads} KV heads do not split across tp {layout.tp}"))
+    if reason := _sequence_refusal(job, layout):
+        raise Refusal(reason)
+    check_model(job)
+
+
+def _sequence_refusal(job: Job, layout: Layout) -> str | None:
+    if not layout.splits_sequence:
+        return None
+    kind = model_type(job)
+    if kind in _IGNORE_SEQUENCE_PARALLELISM:
+        return f"Colossal-AI ignores sequence parallelism for {kind}"
+    if layout.pp > 1 and kind == "mixtral":
+        return "Colossal-AI has no sequence parallelism in a pipeline for mixtral"
+    return None
 
 
 def _hybrid(job: Job, layout: Layout) -> dict[str, Any]:
@@ -88,6 +84,8 @@ def _hybrid(job: Job, layout: Layout) -> dict[str, Any]:
         "zero_stage": layout.zero,
         "cpu_offload": layout.offload != "none",
     }
+    if layout.dp_overlap is not None:
+        arguments["overlap_communication"] = layout.dp_overlap
     if layout.splits_sequence:
         arguments["enable_sequence_parallelism"] = True
         arguments |= {"sequence_parallelism_mode": "split_gather", "sp_size": 1}
@@ -109,6 +107,7 @@ def _gemini(job: Job, layout: Layout) -> dict[str, Any]:
         (job.precision == "fp32", "Colossal-AI's Gemini (zero 3) trains in 16 bits only"),
     )
     arguments = _shared_arguments(job, layout) | {
+        **({} if layout.dp_overlap is None else {"enable_async_reduce": layout.dp_overlap}),
         "placement_policy": "static",
         "shard_param_frac": 1.0,
         "offload_optim_frac": float(layout.offload != "none"),
@@ -216,8 +215,20 @@ def _states_refusal(job: Job, layout: Layout) -> str | None:
         return "Colossal-AI's Gemini has no sequence parallelism"
     if layout.zero and job.precision == "fp32":
         return "Colossal-AI's ZeRO trains in 16 bits only"
-    return None
+    return fixed_gradients(job, layout)
 
 
-RULES = Rules(states=_states_refusal)
+def check_model(job: Job) -> None:
+    """Raises where no layout that Shardformer splits would train the model as it is."""
+    model = hyperparameters(job)
+    if job.attention == "flash" and model.model_type in _FLASH_IS_PLAIN_CAUSAL:
+        dropping = "Colossal-AI's flash attention would drop the model's"
+        refuse(
+            (model.window, f"{dropping} sliding window"),
+            (model.dropout and model.dropout.attention, f"{dropping} attention dropout"),
+            remedy=UNPORTED,
+        )
+
+
+RULES = Rules(grid=_sequence_refusal, states=_states_refusal)
 TARGET = Target(export=export, file_placeholder="colossalai_config")

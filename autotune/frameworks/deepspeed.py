@@ -4,12 +4,17 @@ import re
 from datetime import datetime
 from typing import Any
 
-from autotune.frameworks.adapters import adapter_files, adapter_notes
+from autotune.frameworks import unported
+from autotune.frameworks.adapters import adapter_files
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
+from autotune.frameworks.model_notes import model_notes
 from autotune.frameworks.profile import Rules
+from autotune.frameworks.software import software_of
+from autotune.frameworks.support import enforce, recomputed_layers
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
+from autotune.frameworks.traits import traits
 from autotune.launch.export import Export, json_text, present, refuse
 from autotune.settings.training import Job, Layout
 from autotune.trials.command import Line
@@ -25,18 +30,19 @@ OWN_OPTIMIZERS = {
 
 
 def export(job: Job, layout: Layout) -> Export:
-    check(job, layout)
+    layout = checked(job, layout)
     content = settings(job, layout)
     return Export(
         content=content,
         files={FILE: json_text(content)} | adapter_files(job),
         argv=[*torchrun(job), SCRIPT, "--deepspeed_config", FILE],
         env=thread_variables(layout),
-        notes=(*launch_notes(job), *_notes(job, layout), *adapter_notes(job)),
+        notes=(*launch_notes(job), *_notes(job, layout), *model_notes(job, layout)),
     )
 
 
-def check(job: Job, layout: Layout) -> None:
+def checked(job: Job, layout: Layout) -> Layout:
+    """Returns the layout as DeepSpeed runs it, or raises a Refusal."""
     check_engine(job, layout)
     refuse(
         (layout.splits_sequence, "DeepSpeed's AutoTP has no sequence parallelism"),
@@ -46,6 +52,10 @@ def check(job: Job, layout: Layout) -> None:
         ),
         (layout.recompute == "selective", "DeepSpeed recomputes whole layers or nothing"),
     )
+    own = enforce(job, layout, "deepspeed", _job_refusal, _states_refusal)
+    if layout.pp == 1 and unported.holds(job, own):
+        enforce(job, own, "deepspeed", unported.grid_refusal, unported.states_refusal)
+    return own
 
 
 def check_engine(job: Job, layout: Layout) -> None:
@@ -54,11 +64,10 @@ def check_engine(job: Job, layout: Layout) -> None:
         (layout.tensor_grid, f"DeepSpeed has no {layout.tp_mode} tensor parallelism"),
         (layout.chunks_per_rank > 1, "DeepSpeed's pipeline has no virtual stages"),
         (layout.pp > 1 and layout.zero > 1, f"DeepSpeed has no ZeRO-{layout.zero} in a pipeline"),
-        (layout.cp > 1, "DeepSpeed's JSON cannot turn on context parallelism"),
         (layout.ep > 1, "DeepSpeed's expert parallelism needs its own MoE layers"),
         (layout.offload != "none" and layout.zero == 0, "DeepSpeed's offload needs a ZeRO stage"),
         (layout.offload == "full" and layout.zero < 3, "DeepSpeed offloads weights only at ZeRO-3"),
-        (job.precision == "fp8", "DeepSpeed does not train in fp8"),
+        (job.precision in ("fp8", "fp4"), f"DeepSpeed does not train in {job.precision}"),
         (job.precision == "fp16" and job.on_cpu, "DeepSpeed has no fp16 on CPU"),
     )
 
@@ -84,7 +93,7 @@ def settings(job: Job, layout: Layout) -> dict[str, Any]:
 
 def engine_settings(job: Job, layout: Layout) -> dict[str, Any]:
     """All but the optimizer and the model's split."""
-    return {
+    content: dict[str, Any] = {
         "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": layout.micro_batch,
         "gradient_accumulation_steps": layout.accumulation,
@@ -93,12 +102,23 @@ def engine_settings(job: Job, layout: Layout) -> dict[str, Any]:
         "fp16": {"enabled": job.precision == "fp16"},
         "zero_optimization": _zero(job, layout),
     }
+    if job.optimizer == "adamw-bf16":
+        content["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+    wide = software_of(job, layout).grad_precision == "fp32"
+    if wide and job.precision != "fp32" and layout.zero:
+        content["data_types"] = {"grad_accum_dtype": "fp32"}
+        content["communication_data_type"] = "fp32"
+    if layout.cp > 1:
+        content["sequence_parallel_size"] = layout.cp
+    return content
 
 
 def optimizer_settings(job: Job, layout: Layout) -> dict[str, Any]:
-    if job.optimizer != "adamw":
+    if job.optimizer in OWN_OPTIMIZERS:
         return {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     params: dict[str, Any] = {"lr": LEARNING_RATE, "betas": [0.9, 0.999], "weight_decay": 0.0}
+    if job.optimizer == "muon":
+        return {"optimizer": {"type": "Muon", "params": params | {"torch_adam": True}}}
     if not compiles_cpu_adam(job, layout):
         # torch's fused kernel is built already. DeepSpeed's own needs nvcc and minutes.
         params |= {"torch_adam": True, "fused": True}
@@ -106,7 +126,7 @@ def optimizer_settings(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def compiles_cpu_adam(job: Job, layout: Layout) -> bool:
-    return layout.offload != "none" and job.optimizer == "adamw" and not job.on_cpu
+    return layout.offload != "none" and job.optimizer in ("adamw", "adamw-bf16") and not job.on_cpu
 
 
 def _zero(job: Job, layout: Layout) -> dict[str, Any]:
@@ -115,7 +135,9 @@ def _zero(job: Job, layout: Layout) -> dict[str, Any]:
         return zero
     # Buckets are allocated whole, so none is made larger than the model.
     bucket = min(BUCKET_ELEMENTS, job.architecture.parameters)
-    zero |= {"overlap_comm": layout.zero > 1, "reduce_bucket_size": bucket}
+    zero |= {"overlap_comm": software_of(job, layout).dp_overlap, "reduce_bucket_size": bucket}
+    if layout.zero == 3 and job.optimizer == "muon":
+        zero["reduce_scatter"] = False  # Muon needs each matrix's whole gradient
     if layout.zero == 3:
         zero["stage3_prefetch_bucket_size"] = min(PREFETCH_ELEMENTS, bucket)
         zero["stage3_gather_16bit_weights_on_model_save"] = True
@@ -130,21 +152,20 @@ def _zero(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
-    layers = ", ".join(map(str, layout.rank_layers(job.shape.layers)))
-    recomputing = (
-        "model.gradient_checkpointing_enable()"
-        if job.model.model_type
-        else "torch.utils.checkpoint around each layer"
-    )
+    layers = ", ".join(map(str, layout.rank_layers(job.architecture.layers)))
     return present(
         [
-            job.model.model_type and "With the Trainer, export to transformers instead.",
-            f"Set your own learning rate in {FILE}."
-            if job.optimizer == "adamw"
-            else f"Pass {OWN_OPTIMIZERS[job.optimizer]} to deepspeed.initialize.",
-            layout.recompute == "full"
-            and layout.pp == 1
-            and f"The JSON cannot turn on recomputation: use {recomputing}.",
+            job.model.model_type
+            and f"With the Trainer, export to {'accelerate' if layout.cp > 1 else 'transformers'} "
+            "instead.",
+            f"Pass {OWN_OPTIMIZERS[job.optimizer]} to deepspeed.initialize."
+            if job.optimizer in OWN_OPTIMIZERS
+            else f"Set your own learning rate in {FILE}.",
+            layout.cp > 1
+            and "Pass deepspeed.initialize the mpu that UlyssesSPAttentionHF."
+            f"register_with_transformers returns for sequence_parallel_size={layout.cp}, and wrap "
+            "the DataLoader in UlyssesSPDataLoaderAdapter.",
+            layout.compile and "Call engine.compile().",
             layout.zero == 3
             and "Build the model under deepspeed.zero.Init, or each rank loads all of it.",
             uses_autotp(layout)
@@ -197,17 +218,49 @@ class Log(Reader):
         return Step(number=number, seconds=seconds, count=count, skipped=skipped)
 
 
+def _job_refusal(job: Job, layout: Layout) -> str | None:
+    if layout.cp > 1 and not (unported.holds(job, layout) and layout.tp * layout.pp == 1):
+        return "DeepSpeed's context parallelism is for transformers models, without tp or pp"
+    if job.weight_bits == 32 and job.lora_rank and job.precision != "fp32":
+        return "DeepSpeed casts frozen weights to 16 bits"
+    if layout.activation_offload and layout.pp > 1:
+        return "activation_offload is not exported for DeepSpeed's pipeline"
+    return None
+
+
+def overlap_refusal(layout: Layout) -> str | None:
+    if layout.dp_overlap and layout.zero < 2:
+        return "DeepSpeed overlaps its reductions only from ZeRO-2 on"
+    return None
+
+
+def _states_refusal(job: Job, layout: Layout) -> str | None:
+    if job.optimizer in ("adamw-bf16", "muon") and not layout.zero:
+        return f"DeepSpeed runs {job.optimizer} only under ZeRO"
+    if layout.grad_precision == "fp32" and job.precision != "fp32":
+        if job.optimizer == "adamw-bf16":
+            return "adamw-bf16 keeps nothing in fp32, so its gradients are bf16"
+        if not layout.zero:
+            return "DeepSpeed sums gradients in fp32 only under ZeRO"
+    if layout.pp > 1 and recomputed_layers(job, layout):
+        return "DeepSpeed's pipeline recomputes every layer or none"
+    return overlap_refusal(layout)
+
+
 def _grid_refusal(job: Job, layout: Layout) -> str | None:
+    if reason := _job_refusal(job, layout):
+        return reason
     if layout.tp == 1:
         return None
-    if job.runs_transformers and (not job.shape.gated or job.shape.is_moe):
+    llama = job.shape.gated and not job.shape.is_moe and traits(job).splits_as_llama
+    if unported.holds(job, layout) and not llama:
         return "DeepSpeed's AutoTP is planned for dense Llama-family models only"
     if job.model.model_type in BEYOND_AUTOTP:
         return f"DeepSpeed's AutoTP cannot split {job.model.model_type}"
     return "tp inside a DeepSpeed pipeline is Megatron-DeepSpeed" if layout.pp > 1 else None
 
 
-RULES = Rules(grid=_grid_refusal)
+RULES = Rules(grid=_grid_refusal, states=_states_refusal)
 TARGET = Target(
     export=export,
     file_placeholder="deepspeed_config",

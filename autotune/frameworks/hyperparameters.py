@@ -150,6 +150,12 @@ def hyperparameters(job: Job) -> Hyperparameters:
     return replace(read, config=config) if config and unchanged else read
 
 
+def model_type(job: Job) -> str | None:
+    """transformers' name for the architecture, a preset's too. It reads no file."""
+    preset = _data()["presets"].get(job.model.name) or {}
+    return job.model.model_type or preset.get("model_type")
+
+
 def _config_of(name: str | None, shape: Shape, *, unchanged: bool) -> Mapping[str, Any] | None:
     if name is None:
         return None

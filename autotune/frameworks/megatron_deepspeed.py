@@ -8,6 +8,7 @@ from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.megatron_model import SHARED_FEATURES, shared_model_options, whole
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rotary import USUAL_BASE
+from autotune.frameworks.support import enforce, fixed_gradients
 from autotune.frameworks.torchrun import flags_after, launch_notes, torchrun
 from autotune.launch.export import Export, flags, json_text, refuse
 from autotune.settings.training import Job, Layout
@@ -17,10 +18,9 @@ FILE = "deepspeed_megatron.json"
 
 def export(job: Job, layout: Layout) -> Export:
     _check(job, layout)
+    layout = enforce(job, layout, "megatron-deepspeed", _states_refusal)
     # Megatron makes the optimizer and the tensor groups, so the JSON names neither.
     settings = deepspeed.engine_settings(job, layout)
-    if job.precision == "bf16" and layout.zero == 1 and layout.offload == "none":
-        settings["data_types"] = {"grad_accum_dtype": "fp32"}
     words = flags(megatron.shared_options(job, layout) | _model(job) | _options(job, layout))
     notes = [
         "Run it in a checkout of Megatron-DeepSpeed, with your data, tokenizer and --lr flags.",
@@ -40,6 +40,7 @@ def _check(job: Job, layout: Layout) -> None:
     shape = job.shape
     refuse(
         (shape.is_moe, "Megatron-DeepSpeed's experts do not start from this export"),
+        (layout.cp > 1, "context parallelism is not exported for Megatron-DeepSpeed"),
         remedy="search again with --framework megatron",
     )
     megatron.check_job(job, layout, "Megatron-DeepSpeed")
@@ -65,7 +66,12 @@ def _check(job: Job, layout: Layout) -> None:
         ),
         remedy="search again in 16 bits or with --attention eager",
     )
+    check_model(job)
+
+
+def check_model(job: Job) -> None:
     hyperparameters(job).check_buildable("Megatron-DeepSpeed", SHARED_FEATURES)
+    _model(job)
 
 
 def _model(job: Job) -> dict[str, Any]:
@@ -108,7 +114,11 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
     return None
 
 
-RULES = Rules(grid=_grid_refusal)
+def _states_refusal(job: Job, layout: Layout) -> str | None:
+    return deepspeed.overlap_refusal(layout) or fixed_gradients(job, layout)
+
+
+RULES = Rules(grid=_grid_refusal, states=_states_refusal)
 TARGET = Target(
     export=export,
     flags_placeholder="megatron_deepspeed_args",

@@ -3,7 +3,9 @@
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.frameworks.profile import Rules
+from autotune.frameworks.support import enforce, fixed_gradients
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
+from autotune.frameworks.traits import traits
 from autotune.launch.export import Export, json_text, present, refuse
 from autotune.models.architecture import Architecture
 from autotune.settings.training import Job, Layout
@@ -27,6 +29,7 @@ def export(job: Job, layout: Layout) -> Export:
         (job.precision not in ("fp16", "bf16"), "PatrickStar trains in fp16 only"),
         (job.lora_rank or job.optimizer != "adamw", "PatrickStar trains all weights, with Adam"),
     )
+    layout = enforce(job, layout, "patrickstar", fixed_gradients)
     adam = {"lr": LEARNING_RATE, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
     scaling = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000}
     content = {
@@ -70,10 +73,10 @@ def _chunk_elements(model: Architecture) -> int:
 def _grid_refusal(job: Job, layout: Layout) -> str | None:
     if job.precision == "fp32":
         return "PatrickStar trains in fp16 only"
-    if job.shape.gated or job.shape.is_moe:
+    if not traits(job).dense_gpt:
         return "PatrickStar has layers for dense GPT-family models only"
     return None
 
 
-RULES = Rules(grid=_grid_refusal)
+RULES = Rules(grid=_grid_refusal, states=fixed_gradients)
 TARGET = Target(export=export, file_placeholder="patrickstar_config")

@@ -6,13 +6,13 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from autotune.frameworks import transformers
 from autotune.frameworks.adapters import DTYPES
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import UNPORTED, hyperparameters
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
-from autotune.frameworks.torch import pipeline_schedule
+from autotune.frameworks.torch import check_fsdp, pipeline_schedule
 from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
-from autotune.frameworks.transformers import check_fsdp
 from autotune.inputs.files import package_data
 from autotune.launch.export import HERE, Export, present, refuse
 from autotune.models.resolve import resolve_model
@@ -215,7 +215,7 @@ class Log(Reader):
 
 TARGET = Target(
     export=export,
-    suits=lambda job: not job.model.model_type and can_build(job.shape),
+    suits=lambda job, layout: not transformers.suits(job, layout) and can_build(job.shape),
     file_placeholder="torchtitan_recipe",
     reader=Log,
 )

@@ -55,7 +55,9 @@ def flags(options: Mapping[str, Any]) -> list[str]:
     """`--name value` for each option. True gives the bare flag; False and None give nothing."""
     words: list[str] = []
     for name, value in options.items():
-        if value is not None and value is not False:
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None and value is not False:
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
     return words
 

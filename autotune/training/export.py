@@ -52,7 +52,7 @@ def _defaults(job: Job, layout: Layout) -> list[str]:
     """Returns the targets that run the layout as it was planned, the most usual first."""
     profile = framework(layout.framework)
     names = profile.default_targets or profile.targets
-    return [name for name in names if registry.targets()[name].suits(job)]
+    return [name for name in names if registry.targets()[name].suits(job, layout)]
 
 
 def _export(job: Job, layout: Layout, target: str) -> Export:

@@ -4,17 +4,51 @@ The rules come in the order in which a search chooses the settings, so that it c
 branch at once. A rule that only one framework has is in that framework's module.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from autotune.frameworks.profile import framework, frameworks, own_rules, runs_unported
+from autotune.frameworks import unported
+from autotune.frameworks.profile import (
+    Rule,
+    framework,
+    frameworks,
+    module_of,
+    own_rules,
+)
+from autotune.frameworks.software import software_of
+from autotune.frameworks.support import (
+    expert_tp,
+    job_refusal,
+    lacking,
+    partial_refusal,
+    software_refusal,
+)
+from autotune.frameworks.traits import traits
+from autotune.launch.export import Refusal
 from autotune.settings.training import Job, Layout
 
-Rule = Callable[[Job, Layout], str | None]
+# These optimizers work on whole matrices or come from other packages, unless Megatron has them.
+_DATA_PARALLEL_OPTIMIZERS = ("adamw-8bit", "adafactor", "muon")
 
 
 def refusal(job: Job, layout: Layout) -> str | None:
     return first_refusal((*GRID_RULES, *STATE_RULES, *BATCH_RULES), job, layout)
+
+
+@lru_cache(maxsize=256)
+def needs_porting(job: Job, name: str) -> str | None:
+    """Why the framework's own export could not build this model, whatever the layout.
+
+    A user who names the framework may have their own model code, so this is not a refusal.
+    """
+    check = getattr(module_of(name), "check_model", None)
+    try:
+        if check:
+            check(job)
+    except Refusal as refused:
+        return refused.reason
+    return None
 
 
 def first_refusal(rules: Sequence[Rule], job: Job, layout: Layout) -> str | None:
@@ -48,16 +82,7 @@ def impossible_grid(layout: Layout) -> str | None:
 
 
 def _lacks(*keys: str) -> Rule:
-    def rule(job: Job, layout: Layout) -> str | None:
-        profile = framework(layout.framework)
-        for key in keys:
-            value, offered = getattr(layout, key), profile.runs.get(key)
-            if offered is not None and value not in offered:
-                listed = " or ".join(str(each).lower() for each in offered)
-                return f"{profile.title} takes {key} {listed}, not {str(value).lower()}"
-        return None
-
-    return rule
+    return lambda job, layout: lacking(layout.framework, layout, keys)
 
 
 def _tensor_grid(job: Job, layout: Layout) -> str | None:
@@ -69,55 +94,66 @@ def _tensor_grid(job: Job, layout: Layout) -> str | None:
 
 
 def _job_kind(job: Job, layout: Layout) -> str | None:
-    profile = framework(layout.framework)
-    if job.precision == "fp8" and not profile.fp8:
-        return f"{profile.title} does not train in fp8"
-    if layout.tp_mode != "1d" and (job.shape.gated or job.shape.is_moe):
+    if layout.tp_mode != "1d" and not traits(job).dense_gpt:
         return f"{layout.tp_mode} has layers for dense GPT-family models only"
-    if job.lora_rank or job.optimizer != "adamw":
-        what = "LoRA" if job.lora_rank else job.optimizer
-        if not profile.runs_unported:
-            return f"{what} is planned for DeepSpeed and native torch only"
-        if layout.tp * layout.pp * layout.cp * layout.ep > 1:
-            return f"{what} is planned with data parallelism only"
-    return None
-
-
-def _unported(job: Job, layout: Layout) -> str | None:
-    if not runs_unported(job, layout.framework):
+    if not framework(layout.framework).runs_unported:
         return None
-    if layout.pp * layout.cp * layout.ep > 1 or layout.sequence_parallel:
-        return "a transformers model must be ported for pp, cp, ep or sequence parallelism"
+    if job.lora_rank and layout.implementation == "native":
+        return "LoRA is planned for transformers' own model code, with peft"
+    if job.lora_rank or job.optimizer in _DATA_PARALLEL_OPTIMIZERS:
+        what = "LoRA" if job.lora_rank else job.optimizer
+        if layout.tp * layout.pp * layout.ep > 1:
+            return f"{what} is planned with data and context parallelism only"
     return None
 
 
 def _tensor_split(job: Job, layout: Layout) -> str | None:
-    shape, tp = job.shape, layout.tp
+    tp = layout.tp
     if layout.tp_mode == "1d":
-        widths = {"heads": (shape.heads, tp), "FFN columns": (shape.ffn_hidden, tp)}
-        if not (framework(layout.framework).repeats_kv_heads and tp % shape.kv_heads == 0):
-            widths["KV heads"] = (shape.kv_heads, tp)
+        repeats = framework(layout.framework).repeats_kv_heads
+        splits = [
+            (name, width, tp)
+            for name, width in traits(job).widths
+            if not (name == "KV heads" and repeats and tp % width == 0)
+        ]
     else:
         side = layout.grid_side
-        widths = {"heads": (shape.heads, side), "FFN columns": (shape.ffn_hidden, side**2)}
-        widths["hidden columns"] = (shape.hidden, side**2)
-    for name, (width, parts) in widths.items():
+        widths = [*traits(job).widths, ("hidden columns", job.architecture.hidden)]
+        splits = [(name, width, side if "heads" in name else side**2) for name, width in widths]
+        splits = [split for split in splits if split[0] != "KV heads"]
+    for name, width, parts in splits:
         if width % parts:
             return f"{width} {name} do not split across {parts} tensor ranks"
     return None
 
 
 def _sequence_split(job: Job, layout: Layout) -> str | None:
-    if layout.cp > 1 and job.seq_len % (2 * layout.cp):
-        return f"cp {layout.cp} cuts a sequence in {2 * layout.cp}, and {job.seq_len} does not cut"
-    if layout.cp > 1 and job.attention != "flash":
-        return "context parallelism needs flash attention"
+    if layout.cp > 1 and (reason := _context_split(job, layout)):
+        return reason
     if not layout.sequence_parallel:
         return None
     if layout.tp == 1 or layout.tp_mode != "1d":
         return "sequence parallelism needs 1d tensor parallelism"
     if (job.seq_len // layout.cp) % layout.tp:
         return f"{job.seq_len // layout.cp} tokens do not split across {layout.tp} tensor ranks"
+    return None
+
+
+def _context_split(job: Job, layout: Layout) -> str | None:
+    cp, ulysses = layout.cp, software_of(job, layout).cp_mode == "ulysses"
+    # Megatron balances its causal attention over two chunks a rank, in either mode.
+    pieces = cp if ulysses and framework(layout.framework).runs_unported else 2 * cp
+    if job.seq_len % pieces:
+        return f"cp {cp} cuts a sequence in {pieces}, and {job.seq_len} does not cut"
+    if job.attention != "flash":
+        return "context parallelism needs flash attention"
+    if not traits(job).causal:
+        return "context parallelism is planned for causal decoders only"
+    ranks = cp * layout.tp
+    for name, heads in traits(job).widths if ulysses else ():
+        repeated = name == "KV heads" and layout.framework == "deepspeed" and ranks % heads == 0
+        if "heads" in name and heads % ranks and not repeated:
+            return f"Ulysses cannot split {heads} {name} across {ranks} ranks"
     return None
 
 
@@ -136,24 +172,31 @@ def _pipeline_split(job: Job, layout: Layout) -> str | None:
     if layout.tp_mode != "1d":
         return f"{layout.tp_mode} has no virtual stages"
     chunks = layout.virtual_stages
-    # Megatron's pipeline layout may leave some chunks a layer short, as Llama 3's ends were.
-    uneven = framework(layout.framework).uneven_chunks
-    if split and uneven and max(split) % chunks == 0 and min(split) >= chunks:
-        return None
-    if split or layers % (pp * chunks):
+    if framework(layout.framework).uneven_chunks:
+        fewest = min(split) if split else layers // pp
+        if fewest < chunks:
+            return f"a stage of {fewest} layer(s) cannot fill {chunks} virtual stages"
+    elif split or layers % (pp * chunks):
         return f"{layers} layers do not split evenly into {pp * chunks} chunks"
     return None
 
 
 def _expert_split(job: Job, layout: Layout) -> str | None:
-    experts, ep = job.architecture.experts, layout.ep
+    """Experts are folded over all the ranks of a stage, whatever attention does with them."""
+    experts, ep, tensor = job.architecture.experts, layout.ep, expert_tp(layout)
     if experts % ep:
         return f"{experts} expert(s) do not split across {ep} ranks"
-    if layout.dp % ep:
-        return f"ep {ep} does not divide dp {layout.dp}"
-    needs_sequence_parallel = (
-        experts > 1 and framework(layout.framework).experts_need_sequence_parallel
-    )
+    if experts == 1:
+        return None
+    profile, ranks = framework(layout.framework), layout.shards * layout.tp
+    if tensor != layout.tp and "ep" in profile.runs:
+        return f"{profile.title} splits its experts as it does attention, so expert_tp must be tp"
+    if ranks % (ep * tensor):
+        return f"ep {ep} x expert_tp {tensor} does not divide the {ranks} GPUs of a stage"
+    for width in traits(job).expert_widths:
+        if width % tensor:
+            return f"{width} expert columns do not split across {tensor} tensor ranks"
+    needs_sequence_parallel = profile.experts_need_sequence_parallel or tensor != layout.tp
     if needs_sequence_parallel and layout.tp > 1 and not layout.sequence_parallel:
         return "experts under tensor parallelism need sequence parallelism"
     return None
@@ -175,19 +218,20 @@ def _sharding(job: Job, layout: Layout) -> str | None:
 def _offload(job: Job, layout: Layout) -> str | None:
     if layout.offload == "none":
         return None
-    if job.optimizer != "adamw" or job.weight_bits < 16:
-        return "offload needs plain AdamW and unquantised weights"
+    profile = framework(layout.framework)
+    if job.optimizer not in ("adamw", "adamw-bf16"):
+        return f"{job.optimizer} has no kernel for the host, so it cannot be offloaded"
+    if job.weight_bits < 16 and not profile.fsdp:
+        return "only FSDP offloads quantised weights"
     if layout.zero == 0:
         return "offload needs a ZeRO stage"
-    if layout.offload == "full" and layout.zero < 3 and not framework(layout.framework).fsdp:
+    if layout.offload == "full" and layout.zero < 3 and not profile.fsdp:
         return "offloading the weights needs ZeRO-3"
     return None
 
 
-def _recompute(job: Job, layout: Layout) -> str | None:
-    if runs_unported(job, layout.framework) and layout.recompute == "selective":
-        return "transformers recomputes whole layers or nothing"
-    return None
+def _if_unported(rule: Rule) -> Rule:
+    return lambda job, layout: rule(job, layout) if unported.holds(job, layout) else None
 
 
 def _batch_split(job: Job, layout: Layout) -> str | None:
@@ -212,8 +256,10 @@ def _batch_split(job: Job, layout: Layout) -> str | None:
 GRID_RULES: tuple[Rule, ...] = (
     _tensor_grid,
     _lacks("tp_mode", "tp", "pp", "virtual_stages", "cp", "ep", "sequence_parallel"),
+    job_refusal,
     _job_kind,
-    _unported,
+    software_refusal,
+    _if_unported(unported.grid_refusal),
     _tensor_split,
     _sequence_split,
     _pipeline_split,
@@ -222,9 +268,10 @@ GRID_RULES: tuple[Rule, ...] = (
 )
 STATE_RULES: tuple[Rule, ...] = (
     _lacks("zero", "offload", "recompute"),
+    partial_refusal,
     _sharding,
     lambda job, layout: own_rules(layout.framework).states(job, layout),
     _offload,
-    _recompute,
+    _if_unported(unported.states_refusal),
 )
 BATCH_RULES: tuple[Rule, ...] = (_batch_split, _lacks("accumulation"))

@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from autotune.frameworks.transformers import attention_implementation
+from autotune.frameworks.unported import attention_implementation
 from autotune.inputs.files import package_data
 from autotune.training.config import read_config
 from autotune.training.export import export_for
@@ -164,7 +164,7 @@ def test_planned_attention_and_tensor_split_are_ones_that_the_architecture_has(m
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[model_type]]
     plan = CONFIG_MAPPING[model_type].base_model_tp_plan or {}
 
-    attention = attention_implementation(read_config(config)[0])
+    attention = attention_implementation(*read_config(config))
 
     assert (attention == "sdpa") == model_class._supports_sdpa
     assert "flash" not in attention or model_class._supports_flash_attn

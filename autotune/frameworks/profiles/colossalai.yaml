@@ -6,6 +6,19 @@ runs:
   cp: [1]
   ep: [1]
   recompute: [none, full]
+  precision: [bf16, fp16, fp32]
+  optimizer: [adamw]
+  mtp_layers: []
+  dp_shard: []
+  recompute_layers: []
+  implementation: [native]
+  compile: [false]
+  cuda_graphs: [none]
+  activation_offload: [false]
+  routing: [learned]
+  tp_overlap: [false]
+  fused_loss: [none]
+  attention_kernel: [fa2]
 states:
   - {when: {precision: [fp32]}, weights: 4, gradients: 4}
   # Gemini writes each gradient over its 16-bit weight, unless it has to accumulate them.

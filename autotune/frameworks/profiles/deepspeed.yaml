@@ -8,10 +8,17 @@ code: {gpt: plain, llama: plain}
 runs:
   tp_mode: [1d]
   virtual_stages: [1]
-  cp: [1]
   ep: [1]
   recompute: [none, full]
   sequence_parallel: [false]
+  precision: [bf16, fp16, fp32]
+  optimizer: [adamw, adamw-bf16, adamw-8bit, adafactor, muon]
+  mtp_layers: []
+  dp_shard: []  # MiCS is gone from 0.20, and ZeRO++ still shards the optimizer over all ranks
+  cp_mode: [ulysses]
+  cuda_graphs: [none]
+  routing: [learned]
+  tp_overlap: [false]
 states:
   - {when: {precision: [fp32], zero: [0]}, weights: 4, gradients: 4}
   - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}

@@ -7,6 +7,19 @@ runs:
   virtual_stages: [1]
   cp: [1]
   ep: [1]
+  precision: [bf16, fp16, fp32]
+  optimizer: [adamw]
+  mtp_layers: []
+  dp_shard: []
+  recompute_layers: []
+  implementation: [native]
+  compile: [false]
+  cuda_graphs: [none]
+  activation_offload: [false]
+  routing: [learned]
+  tp_overlap: [false]
+  fused_loss: [none]
+  attention_kernel: [fa2]
 states:
   - {when: {precision: [fp32], zero: [0]}, weights: 4, gradients: 4}
   - {when: {precision: [fp32]}, weights: 4, gradients: 4, master: 4}

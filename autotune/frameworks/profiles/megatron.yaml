@@ -1,11 +1,16 @@
 title: Megatron
-source: NVIDIA/Megatron-LM d98e8a64, training/arguments.py, docs/user-guide/features
-fp8: true
+source: Megatron Core 0.21.0, training/arguments.py, core/transformer/transformer_config.py
 code: {gpt: megatron, llama: transformer-engine}
 runs:
   tp_mode: [1d]
   zero: [0, 1]
   offload: [none, optimizer]
+  optimizer: [adamw, adamw-bf16-moments, muon]
+  implementation: [native]
+  fused_loss: [none, cross_entropy]
+  attention_kernel: [fa2, fa3, fa4]
+  compile: [false]
+  fp8_recipe: [tensorwise, delayed, blockwise, mxfp8]
 states:
   - {when: {precision: [fp32]}, weights: 4, gradients: 4}
   - {when: {precision: [fp16]}, weights: 2, gradients: 2, master: 4, step: 4}

@@ -1,7 +1,6 @@
 title: a Megatron-like framework
 source: as Megatron
 searched: false
-fp8: true
 code: {gpt: megatron, llama: megatron}
 states:
   - {when: {precision: [fp32]}, weights: 4, gradients: 4}

@@ -15,6 +15,19 @@ runs:
   accumulation: [1]  # gradients overwrite the weights
   recompute: [none, full]
   sequence_parallel: [false]
+  precision: [bf16, fp16, fp32]
+  optimizer: [adamw]
+  mtp_layers: []
+  dp_shard: []
+  recompute_layers: []
+  implementation: [native]
+  compile: [false]
+  cuda_graphs: [none]
+  activation_offload: [false]
+  routing: [learned]
+  dp_overlap: [true]
+  fused_loss: [none]
+  attention_kernel: [sdpa]
 states:
   - {weights: 2, master: 4}
 fills_gpu: true

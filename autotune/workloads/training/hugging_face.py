@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from autotune.frameworks.adapters import architecture, lora_settings, quantization_settings
-from autotune.frameworks.transformers import attention_implementation, weight_dtype
+from autotune.frameworks.unported import attention_implementation, weight_dtype
 from autotune.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid
@@ -81,7 +81,7 @@ def plain_model(job: Job, layout: Layout, config: Any) -> nn.Module:
     model = AutoModelForCausalLM.from_config(
         config,
         dtype=getattr(torch, weight_dtype(job, layout)),
-        attn_implementation=attention_implementation(job),
+        attn_implementation=attention_implementation(job, layout),
         trust_remote_code=False,
     )
     # Under FSDP the Trainer leaves this to wrappers inside each unit.
