@@ -246,9 +246,9 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
         return f"the columns of q, k and v do not split across tp {layout.tp}"
     if traits(job).expert_bias and expert_tp(layout) > 1:
         return "Megatron's experts have biases only at expert_tp 1"
-    if layout.pp > 1 and (extra := _prediction_layers(job)):
-        if len(layout.chunk_layers(job.architecture.layers)[-1]) < extra:
-            return f"Megatron keeps all {extra} prediction layers on the last stage"
+    extra = _prediction_layers(job)
+    if extra > 1 and len(layout.chunk_layers(job.architecture.layers)[-1]) < extra:
+        return f"Megatron keeps all {extra} prediction layers on the last stage"
     if layout.ep_overlap and layout.ep > 1:
         if layout.pp > 1 and layout.virtual_stages == 1:
             return "Megatron's ep_overlap needs virtual stages in a pipeline"
@@ -287,9 +287,9 @@ def _modules_refusal(job: Job, layout: Layout, modules: set[str]) -> str | None:
         return "mla_up_proj belongs to latent attention, which the model lacks"
     if "moe_act" in modules and (job.architecture.experts == 1 or job.value_bytes > 2):
         return "moe_act belongs to experts in 16 bits or fewer"
-    if job.precision == "fp8" and layout.fp8_recipe == "delayed":
-        if modules & {"moe_act", "layernorm"}:
-            return "Megatron cannot recompute moe_act or layernorm under delayed scaling"
+    delayed = job.precision == "fp8" and layout.fp8_recipe == "delayed"
+    if delayed and modules & {"moe_act", "layernorm"}:
+        return "Megatron cannot recompute moe_act or layernorm under delayed scaling"
     if "moe" in modules and (layout.ep_overlap or layout.cuda_graphs == "partial"):
         return "Megatron cannot recompute moe with ep_overlap or cuda_graphs partial"
     return None

@@ -19,10 +19,11 @@ def model_notes(job: Job, layout: Layout, *, recomputes: bool = False) -> tuple[
     if not unported.holds(job, layout):
         return (*_native_notes(job, layout, recomputing), *adapter_notes(job, layout))
     liger = unported.liger_kernels(job, layout)
+    partly = unported.checkpointing(job, layout)
+    checkpointing = ", ".join(f"{name}={value}" for name, value in partly.items())
     notes = [
         f"Load the model with {loading_arguments(job, layout)}.",
-        recomputing
-        and f"Call model.gradient_checkpointing_enable({_call(unported.checkpointing(job, layout))}).",
+        recomputing and f"Call model.gradient_checkpointing_enable({checkpointing}).",
         liger is not None
         and f"Call transformers.integrations.liger.apply_liger_kernel(model, {liger}), which "
         "needs the package liger-kernel.",
@@ -57,11 +58,11 @@ def adapter_notes(job: Job, layout: Layout) -> tuple[str, ...]:
 
 def _native_notes(job: Job, layout: Layout, recomputing: bool) -> tuple[str, ...]:
     software, some = software_of(job, layout), recomputed_layers(job, layout)
+    layers = f"{some} of the layers" if some else "each layer"
     kernel = software.attention_kernel or "sdpa"
     return present(
         [
-            recomputing
-            and f"Put torch.utils.checkpoint around {f'{some} of the layers' if some else 'each layer'}.",
+            recomputing and f"Put torch.utils.checkpoint around {layers}.",
             layout.activation_offload
             and "Keep the layers' saved activations on the host, with "
             "torch.autograd.graph.save_on_cpu.",
@@ -70,7 +71,3 @@ def _native_notes(job: Job, layout: Layout, recomputing: bool) -> tuple[str, ...
             kernel != "sdpa" and f"The plan counts on FlashAttention {kernel.removeprefix('fa')}.",
         ]
     )
-
-
-def _call(arguments: dict[str, object]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in arguments.items())

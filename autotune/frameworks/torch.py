@@ -137,9 +137,9 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
     if layout.tp > 1 and unported.holds(job, layout):
         return "only DeepSpeed's AutoTP splits a transformers model unported"
     tensor = expert_tp(layout)
-    if job.architecture.experts > 1 and tensor != layout.tp:
-        if tensor > 1 or layout.ep % layout.tp:
-            return f"on native torch expert_tp is tp, or 1 with ep a multiple of tp {layout.tp}"
+    folded = job.architecture.experts > 1 and tensor != layout.tp
+    if folded and (tensor > 1 or layout.ep % layout.tp):
+        return f"on native torch expert_tp is tp, or 1 with ep a multiple of tp {layout.tp}"
     if layout.cuda_graphs == "full" and job.architecture.experts > 1:
         return "experts that drop no token wait for the host, which a CUDA graph cannot"
     if job.optimizer == "adamw-bf16-moments" and job.on_cpu:
