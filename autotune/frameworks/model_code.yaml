@@ -1,13 +1,14 @@
 # The habits of each model implementation. `ModelCode`, in models/execution.py, explains the keys.
 megatron: &megatron_code  # 16-bit logits, and an fp32 copy that is softmaxed in place
   {fused_softmax: true, dropout: true, attention_dropout: true, regathers: true, logit_bytes: 6,
-   split_logit_bytes: 6}
+   split_logit_bytes: 6, fused_permute: true, fused_rotary: true, saves_narrow: true}
 transformer-engine:
   {<<: *megatron_code, fused_gate: true}
-torchtitan:
-  {autocast: true, split_logit_bytes: 12, loss_chunks: 8}
-foundry:  # mosaicml/llm-foundry: logits and their gradient, through a fused cross-entropy
-  {autocast: true, fused_softmax: true, logit_bytes: 4, split_logit_bytes: 4}
+torchtitan:  # it compiles SwiGLU and the rotation even where the blocks are not compiled
+  {casts_by_layer: true, split_logit_bytes: 12, fused_gate: true, fused_rotary: true,
+   fused_qkv: false}
+foundry:  # a GPT of ordinary modules under autocast, as in mosaicml/llm-foundry
+  {autocast: true, fused_softmax: true, split_logit_bytes: 6}
 nanotron:
   {fused_softmax: true, keeps_unrotated: true, logit_bytes: 10, split_logit_bytes: 10}
 colossalai:
@@ -16,5 +17,7 @@ plain: &plain  # ordinary PyTorch modules, as in the built-in workload
   {fused_softmax: true, regathers: true, split_logit_bytes: 6}
 plain-on-cpu:
   {<<: *plain, rms_norm: composite}
-transformers:  # its config.json says which GELU and dropout it has
-  {rms_norm: written, autocast: true, tables_in_root: true}
+# Its config.json says which GELU and dropout it has. accelerate makes an fp32 copy of any logits
+# that the model returns. benchmarks/host_time.py measures its operators.
+transformers:
+  {rms_norm: written, autocast: true, tables_in_root: true, fused_logit_bytes: 6, operators: 1.45}

@@ -70,6 +70,11 @@ class Framework:
     splits_sends: bool = False  # each tensor rank sends only its share between stages
     fills_gpu: bool = False  # keeps offloaded state on the GPU while there is room
 
+    @property
+    def runs_zero_engine(self) -> bool:
+        """Whether DeepSpeed's engine reduces its gradients."""
+        return self.bucket_elements > 0
+
     def state_bytes(self, **facts: Any) -> StateBytes:
         case = next(
             case

@@ -18,6 +18,7 @@ _deciding = attrgetter(*_DECIDING)
 
 _GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
 _FUSED_BLOCKS: dict[str, Any] = {"rms_norm": "fused", "fused_gate": True, "fused_rotary": True}
+_COMPILED_OPERATORS = 0.6  # a compiled block launches its kernels without autograd or dispatch
 
 
 def software_of(job: Job, layout: Layout) -> Software:
@@ -118,6 +119,7 @@ def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: b
             code = replace(code, dropout=False, attention_dropout=False)
     if compiled:
         code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)
+        code = replace(code, operators=_COMPILED_OPERATORS)
     return code
 
 

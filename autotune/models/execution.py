@@ -57,6 +57,7 @@ class ModelCode:
     fused_rotary: bool = False  # rotary positions are one kernel
     fused_qkv: bool = True  # q, k and v are one matmul, and so are gate and up
     looped_experts: bool = False  # each expert is its own matmul, not one grouped kernel
+    fused_permute: bool = False  # the router's weights are applied before the experts' last matmul
     fused_softmax: bool = False  # eager attention's softmax keeps no fp32 copy
     keeps_unrotated: bool = False  # the values are a view of one q, k and v tensor, and keep it all
     written_gelu: bool = False  # GELU is several operators, each of which keeps its input
@@ -64,10 +65,13 @@ class ModelCode:
     attention_dropout: bool = False  # likewise out of the attention scores
     regathers: bool = False  # under sequence parallelism a linear layer keeps only its input shard
     autocast: bool = False  # with fp32 weights the stream is fp32, and each layer casts its input
+    casts_by_layer: bool = False  # fp32 weights are cast as FSDP does it, even where none is sharded
+    saves_narrow: bool = False  # in fp8 or fp4, a linear layer keeps its input in that format
     tables_in_root: bool = False  # FSDP gathers the embedding and output layer for the whole pass
     logit_bytes: float = 12  # at the peak of the loss; 12 is fp32 log-softmax and two gradients
     split_logit_bytes: float | None = None  # the same where tp splits the vocabulary, if it does
-    loss_chunks: int = 1  # the output layer and the loss take the tokens in this many turns
+    fused_logit_bytes: float = 4  # the same with a fused cross-entropy
+    operators: float = 1  # that the host runs for a block, over those of plain PyTorch modules
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

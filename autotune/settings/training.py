@@ -127,8 +127,13 @@ class Layout(Software):
 
     @property
     def shards(self) -> int:
-        """The ranks that hold the same weights, over which ZeRO shards them."""
+        """The ranks that compute with the same weights."""
         return self.dp * self.cp
+
+    @property
+    def zero_ranks(self) -> int:
+        """Those among them over which ZeRO or FSDP shards one copy of the state."""
+        return min(self.dp_shard, self.shards) if self.dp_shard else self.shards
 
     @property
     def unsharded(self) -> bool:
@@ -137,6 +142,14 @@ class Layout(Software):
     @property
     def accumulates(self) -> bool:
         return self.accumulation > 1
+
+    @property
+    def pipelined(self) -> bool:
+        return self.pp > 1
+
+    @property
+    def recomputes_fully(self) -> bool:
+        return self.recompute == "full" and self.recompute_layers is None
 
     @property
     def split(self) -> Split:

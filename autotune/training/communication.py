@@ -1,4 +1,8 @@
-"""Seconds that one GPU communicates. Ranks are laid out as tp, then cp, then dp, then pp."""
+"""Seconds that one GPU communicates.
+
+Ranks are laid out as tp, then cp, then dp, then pp. For the experts, a stage's ranks are laid out
+again as expert_tp, then ep, then their replicas.
+"""
 
 from dataclasses import dataclass
 
@@ -7,77 +11,141 @@ from autotune.costs.collectives import (
     all_gather_seconds,
     all_reduce_seconds,
     all_to_all_seconds,
+    dispatch_seconds,
     group_of,
     send_seconds,
 )
 from autotune.costs.operations import Costs
 from autotune.frameworks.profile import framework
-from autotune.frameworks.software import model_code
+from autotune.frameworks.software import model_code, software_of
 from autotune.models.architecture import Block
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
-from autotune.training.stages import GRID, Stage, share_of, stages_of
-from autotune.training.states import SETTINGS, bytes_per_parameter, frozen_bytes
+from autotune.training.kernels import imbalance
+from autotune.training.stages import GRID, Stage, expert_replicas, share_of, split_of, stages_of
+from autotune.training.states import SETTINGS, bytes_per_parameter, gathered_bytes
 
 LEAST_BUCKET_BYTES = 25 * 2**20  # DDP's default
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Communication:
-    """Of one block and one micro-batch."""
+    """Of one block and one micro-batch, before any of it is hidden."""
 
-    tensor: float
-    context: float
-    expert: float
-    calls: float
+    tensor: float = 0.0
+    tensor_beside: float = 0.0  # which runs beside matmuls
+    context: float = 0.0
+    context_beside: float = 0.0  # beside attention
+    expert: float = 0.0
+    expert_beside: float = 0.0  # beside another micro-batch
+    calls: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Reduction:
-    """Traffic among the replicas of one stage, before any of it is hidden."""
+    """Traffic among the replicas of one stage, by the passes that it can run beside."""
 
-    each_pass: float
-    each_step: float
-    after_step: float  # updated weights, which nothing is left to hide behind
+    each_forward: float = 0.0
+    each_backward: float = 0.0
+    first_forward: float = 0.0
+    last_backward: float = 0.0
+    after_step: float = 0.0
 
 
-@reads(*GRID, "cp", "micro_batch", "sequence_parallel", "recompute")
-def block_communication(job: Job, layout: Layout, costs: Costs) -> list[Communication]:
+@reads(*GRID, "cp", "micro_batch", "sequence_parallel")
+def block_communication(
+    job: Job, layout: Layout, costs: Costs, recompute: str
+) -> list[Communication]:
     """Returns that of a block of each kind."""
-    kinds = zip(job.architecture.kinds, share_of(job, layout).blocks, strict=True)
-    return [_of_block(job, layout, costs, block, held) for block, held in kinds]
-
-
-def _of_block(job: Job, layout: Layout, costs: Costs, block: Block, held: float) -> Communication:
-    cluster, split = job.cluster, layout.split
+    split, software, found = split_of(job, layout), software_of(job, layout), []
     token_bytes = job.value_bytes * layout.micro_batch * job.seq_len / layout.cp
-    passes = 3 if layout.recompute == "full" else 2
-    tensor = context = expert = calls = 0.0
-    if layout.tp_mode != "1d":
-        one_pass, matmuls = _grid_pass(job, layout, costs, block, token_bytes, held)
-        tensor, calls = (passes + 1) * one_pass, (passes + 1) * matmuls
-    elif layout.tp > 1:
-        group = group_of(cluster, layout.tp, 1, costs.links)
-        for width in block.exchanged(split, "tp"):
-            if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
-                tensor += 2 * passes * all_gather_seconds(token_bytes * width, group)
-                # The gather of a sharded input is hidden behind that input's gradient.
-                calls += 2 * passes + model_code(job, layout).regathers
-            else:
-                tensor += passes * all_reduce_seconds(token_bytes * width, group)
-                calls += passes
-    if layout.cp > 1:
+    passes = 3 if recompute == "full" else 2
+    modules = (software.recompute_modules or ()) if recompute == "selective" else ()
+    for block, held in zip(job.architecture.kinds, share_of(job, layout).blocks, strict=True):
+        sent = Communication()
+        found.append(sent)
+        if layout.tp_mode != "1d":
+            one_pass, matmuls = _grid_pass(job, layout, costs, block, token_bytes, held)
+            sent.tensor, sent.calls = (passes + 1) * one_pass, (passes + 1) * matmuls
+            continue
+        for part in block.parts:
+            widths = part.exchanged(split)
+            if "ep" in widths:
+                per_token = max(each.experts_per_token for each in part.linears)
+                payload, repeats = token_bytes * widths["ep"], passes + ("moe" in modules)
+                _add_experts(sent, job, layout, costs, payload, per_token, repeats)
+            elif "tp" in widths and layout.tp > 1:
+                _add_tensor(sent, job, layout, costs, token_bytes * widths["tp"], passes)
+            if "cp" in widths and layout.cp > 1:
+                repeats = passes + ("core_attn" in modules)
+                _add_context(sent, job, layout, costs, token_bytes * widths["cp"], repeats)
+    return found
+
+
+def _add_tensor(
+    sent: Communication, job: Job, layout: Layout, costs: Costs, payload: float, passes: int
+) -> None:
+    group = group_of(job.cluster, layout.tp, 1, costs.links)
+    # Megatron's linear layers send their input's gradient while they compute their weights'.
+    asynchronous = model_code(job, layout).regathers and not job.lora_rank
+    if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
+        each, calls = all_gather_seconds(payload, group), 2 * passes
+    else:
+        each, calls = all_reduce_seconds(payload, group), passes
+    beside = calls if software_of(job, layout).tp_overlap else asynchronous
+    sent.tensor += each * (calls - beside)
+    sent.tensor_beside += each * beside
+    # The second gather of a sharded input is hidden behind that input's gradient.
+    sent.calls += calls + (asynchronous and layout.sequence_parallel)
+
+
+def _add_context(
+    sent: Communication, job: Job, layout: Layout, costs: Costs, payload: float, passes: int
+) -> None:
+    group = group_of(job.cluster, layout.cp, layout.tp, costs.links)
+    if software_of(job, layout).cp_mode == "ulysses":
+        # Queries, keys, values and the output each go through an all-to-all (arXiv 2309.14509).
+        sent.context += passes * 4 * all_to_all_seconds(payload / 4, group)
+        sent.calls += passes * 4
+    else:
         # Keys and values go round a ring, and in the backward pass their gradients go with them.
-        group = group_of(cluster, layout.cp, layout.tp, costs.links)
-        for width in block.exchanged(split, "cp"):
-            context += (passes + 1) * all_gather_seconds(token_bytes * layout.cp * width, group)
-            calls += (passes + 1) * (layout.cp - 1)
+        sent.context_beside += (passes + 1) * all_gather_seconds(payload * layout.cp, group)
+        sent.calls += (passes + 1) * (layout.cp - 1)
+
+
+def _add_experts(
+    sent: Communication,
+    job: Job,
+    layout: Layout,
+    costs: Costs,
+    payload: float,
+    per_token: int,
+    passes: int,
+) -> None:
+    """The payload has a copy of each of a rank's tokens for each expert that it visits."""
+    software, parts = software_of(job, layout), split_of(job, layout).expert_parts
+    payload *= imbalance(job, layout, costs)
     if layout.ep > 1:
-        group = group_of(cluster, layout.ep, layout.tp, costs.links)
-        for width in block.exchanged(split, "ep"):
-            expert += 2 * passes * all_to_all_seconds(token_bytes * width, group)
-            calls += 2 * passes
-    return Communication(tensor=tensor, context=context, expert=expert, calls=calls)
+        group = group_of(job.cluster, layout.ep, parts, costs.links)
+        if software.dispatcher == "alltoall":
+            each = all_to_all_seconds(payload, group)
+        else:
+            token_bytes = job.value_bytes * job.architecture.hidden
+            tokens = payload / (token_bytes * per_token)
+            each = dispatch_seconds(tokens, token_bytes, per_token, group)
+        if software.ep_overlap:
+            sent.expert_beside += 2 * passes * each
+        else:
+            sent.expert += 2 * passes * each
+        sent.calls += 2 * passes
+    if parts > 1:
+        # The ranks that cut an expert gather its tokens: Megatron's after they are copied for each
+        # expert, and the others' before.
+        copied = layout.ep > 1 or model_code(job, layout).fused_permute
+        gathered = payload * parts / (1 if copied else per_token)
+        group = group_of(job.cluster, parts, 1, costs.links)
+        sent.tensor += 2 * passes * all_gather_seconds(gathered, group)
+        sent.calls += 2 * passes
 
 
 def _grid_pass(
@@ -128,29 +196,77 @@ def tied_table_seconds(job: Job, layout: Layout, costs: Costs) -> float:
 @reads(*SETTINGS)
 def reductions_of(job: Job, layout: Layout, costs: Costs) -> list[Reduction]:
     """In the order of `stages_of`."""
-    group = group_of(job.cluster, layout.shards, layout.tp, costs.links)
-    return [_reduction(job, layout, stage, group) for stage in stages_of(job, layout)]
+    return [_reduction(job, layout, costs, stage) for stage in stages_of(job, layout)]
 
 
-def _reduction(job: Job, layout: Layout, stage: Stage, group: Group) -> Reduction:
-    fsdp, zero = framework(layout.framework).fsdp, layout.zero
-    gradient_bytes = max(2, min(4, bytes_per_parameter(job, layout).gradients))
-    gradients = gradient_bytes * stage.trained
-    weights = job.value_bytes * stage.trained
-    buckets = max(1.0, min(stage.layers, gradients / LEAST_BUCKET_BYTES))
+def _reduction(job: Job, layout: Layout, costs: Costs, stage: Stage) -> Reduction:
+    """Experts have fewer replicas than the other weights, so each has its own groups."""
+    traffic, sharded = Reduction(), layout.zero_ranks if layout.zero else layout.shards
+    trained = stage.trained - stage.trained_experts
+    frozen = gathered_bytes(job, stage.blocks - stage.experts, stage.tables)
+    groups = _replica_groups(job, costs, sharded, layout.shards, layout.tp)
+    _add_reduction(traffic, job, layout, trained, frozen, stage.layers, *groups)
+    if stage.experts:
+        shards, replicas = (
+            round(expert_replicas(job, layout, n)) for n in (sharded, layout.shards)
+        )
+        stride = layout.ep * split_of(job, layout).expert_parts
+        groups = _replica_groups(job, costs, shards, replicas, stride)
+        frozen = gathered_bytes(job, stage.experts, 0.0)
+        _add_reduction(traffic, job, layout, stage.trained_experts, frozen, stage.layers, *groups)
+    return traffic
+
+
+def _replica_groups(
+    job: Job, costs: Costs, shards: int, replicas: int, stride: int
+) -> tuple[Group, Group]:
+    """Returns the ranks that shard one copy of the state, and those that hold the same shard."""
+    return (
+        group_of(job.cluster, shards, stride, costs.links),
+        group_of(job.cluster, max(1, replicas // shards), stride * shards, costs.links),
+    )
+
+
+def _add_reduction(
+    traffic: Reduction,
+    job: Job,
+    layout: Layout,
+    trained: float,
+    frozen: float,
+    layers: int,
+    group: Group,
+    copies: Group,
+) -> None:
+    profile, software, zero = framework(layout.framework), software_of(job, layout), layout.zero
+    # accelerate has FSDP reduce in the type that it computes in.
+    narrow = profile.fsdp and zero and software.implementation == "transformers"
+    wide = software.grad_precision == "fp32" and not narrow
+    if profile.fsdp and not zero:  # DDP reduces the gradients as they are
+        wide = bytes_per_parameter(job, layout).gradients == 4
+    gradients, weights = (4 if wide else job.value_bytes) * trained, job.value_bytes * trained
+    buckets = max(1.0, min(layers, gradients / LEAST_BUCKET_BYTES))
+    # Below stage 3 DeepSpeed all-reduces whole buckets, of which each rank keeps its part.
+    whole = zero == 0 or (zero < 3 and profile.runs_zero_engine)
+    reduce = all_reduce_seconds if whole else all_gather_seconds
+    reduction = buckets * reduce(gradients / buckets, group)
+    if copies.ranks > 1:
+        reduction += buckets * all_reduce_seconds(gradients / buckets / group.ranks, copies)
+    if zero < 2 or layout.pp > 1:
+        traffic.last_backward += reduction
+    else:
+        traffic.each_backward += reduction
     if zero == 0:
-        reduction = buckets * all_reduce_seconds(gradients / buckets, group)
-        return Reduction(each_pass=0.0, each_step=reduction, after_step=0.0)
-    if zero < 3 and not fsdp:
-        scatter = buckets * all_gather_seconds(gradients / buckets, group)
-        gather = all_gather_seconds(weights, group)
-        if zero == 1:
-            return Reduction(each_pass=0.0, each_step=scatter, after_step=gather)
-        return Reduction(each_pass=scatter, each_step=0.0, after_step=gather)
-    weights += frozen_bytes(job, stage.blocks, stage.tables)
-    units = max(1, stage.layers)
-    scatter = units * all_gather_seconds(gradients / units, group)
-    gather = units * all_gather_seconds(weights / units, group)
+        return
+    if zero < 3 and not profile.fsdp:
+        if profile.runs_zero_engine:
+            traffic.after_step += all_gather_seconds(weights, group)
+        else:
+            traffic.first_forward += all_gather_seconds(weights, group)
+        return
+    units = max(1, layers)
+    gather = units * all_gather_seconds((weights + frozen) / units, group)
     if layout.pp > 1:
-        return Reduction(each_pass=0.0, each_step=scatter + gather, after_step=0.0)
-    return Reduction(each_pass=scatter + (zero - 1) * gather, each_step=0.0, after_step=0.0)
+        traffic.first_forward += gather
+    else:
+        traffic.each_forward += gather
+        traffic.each_backward += (zero == 3) * gather

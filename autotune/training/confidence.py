@@ -1,11 +1,12 @@
-"""How far to trust a prediction: its range, and what no published run has checked."""
+"""How far to trust a prediction: its ranges, and what no published run has checked."""
 
 from collections.abc import Mapping
 
-from autotune.costs.constants import Constants
+from autotune.costs.constants import Constants, Rates
 from autotune.frameworks.profile import framework
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
+from autotune.training.memory import Memory
 
 # A step's range is wider the more of it goes to what differs between sites: the network and the
 # host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
@@ -13,18 +14,39 @@ _STEADY_PARTS = ("matmuls", "attention", "element-wise", "recompute", "output la
 _STEADY_SPREAD = 0.18
 _SITE_SPREAD = 0.47
 _SLOW_SIDE = 1.1
-_HOST_BOUND_SHARE = 0.6  # a host that sets the pace sets it for all the other parts too
+_EXPERT_SPREAD = 0.1  # their kernels and their routing differ more than dense layers' do
 _UNVALIDATED_SPREAD = 0.08
 
+# Weights and optimizer state are counted nearly exactly. Activations depend on the model's code.
+_STATE_SPREAD = 0.04
+_PASSING_SPREAD = 0.15
+_UNKNOWN_FRAMEWORK = 2.0  # times those
+_UNEVEN_ROUTING = 1.5  # times the second, where a rank may get more than its share of tokens
 
-def time_spread(time: Mapping[str, float], seconds: float, unchecked: bool) -> tuple[float, float]:
-    """Factors by which a step may be faster, and slower."""
-    steady = sum(time.get(name, 0.0) for name in _STEADY_PARTS)
-    site_share = 1 - steady / (seconds - time.get("pipeline bubble", 0.0))
-    if "kernel launches" in time:
-        site_share = max(site_share, _HOST_BOUND_SHARE)
+
+def time_spread(
+    job: Job, layout: Layout, time: Mapping[str, float], unchecked: bool, rates: Rates
+) -> tuple[float, float]:
+    """Returns the factors by which a step may be faster, and slower."""
+    steady = sum([time.get(name, 0.0) for name in _STEADY_PARTS])
+    site_share = 1 - steady / (sum(time.values()) - time.get("pipeline bubble", 0.0))
     spread = _STEADY_SPREAD + _SITE_SPREAD * site_share + unchecked * _UNVALIDATED_SPREAD
+    spread += (job.architecture.experts > 1) * _EXPERT_SPREAD
+    spread *= rates.time_range_factor
     return 1 + spread, 1 + _SLOW_SIDE * spread
+
+
+def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tuple[float, float]:
+    """Returns the GiB between which the peak should lie. A layout is tight if the GPU's does too."""
+    passing = _PASSING_SPREAD * memory.passing_gib
+    if layout.ep > 1 and layout.routing != "balanced":
+        passing *= _UNEVEN_ROUTING
+    spread = (_STATE_SPREAD * memory.least_gib + passing) * rates.memory_range_factor
+    if layout.framework == "other":
+        spread *= _UNKNOWN_FRAMEWORK
+    # torch's own readings leave out the CUDA context.
+    low = max(0.0, memory.least_gib - memory.parts["context"] - spread)
+    return low, max(memory.peak_gib, memory.least_gib + spread)
 
 
 @reads("framework", "tp_mode", "offload")
@@ -32,23 +54,20 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> tuple[str, ..
     gpu = job.cluster.gpu
     generations = {pair.partition("/")[0] for pair in constants.fitted_on}
     software = {pair.partition("/")[2] for pair in constants.fitted_on}
-    title = framework(layout.framework).title
+    title, offloads = framework(layout.framework).title, layout.offload != "none"
     sentences = {
-        "No measured run checks the figures for a mixture of experts.": job.architecture.experts
-        > 1,
         f"Few measured runs check {layout.tp_mode} tensor parallelism.": layout.tp_mode != "1d",
-        "Few measured runs check offload, whose speed depends on the host.": layout.offload
-        != "none",
-        "Few measured runs check fp8.": job.precision == "fp8",
+        "Few measured runs check offload, whose speed depends on the host.": offloads,
         "No measured run checks fp32 on a GPU.": job.precision == "fp32" and not job.on_cpu,
-        "LoRA's time is unvalidated, and its memory was checked on CPU only.": job.lora_rank > 0,
-        f"{job.weight_bits}-bit weights are unvalidated, in memory and time.": job.weight_bits < 16,
-        f"The memory and time of {job.optimizer} are unvalidated.": job.optimizer != "adamw",
+        "8-bit weights are unvalidated, in memory and time.": job.weight_bits == 8,
+        f"The memory and time of {job.optimizer} are unvalidated.": (
+            job.optimizer in ("adamw-8bit", "adafactor")
+        ),
         f"No run on {gpu.generation} hardware was fitted. `autotune calibrate` measures yours.": (
             gpu.generation not in generations
         ),
         f"No run of {title} was fitted.": layout.framework not in software and not job.on_cpu,
-        "No measured run checks GPUs that talk over PCIe.": (
+        "How fast GPUs talk over PCIe depends on the host. `autotune calibrate` measures yours.": (
             gpu.link == "pcie" and job.cluster.gpus > 1 and not job.on_cpu
         ),
     }

@@ -1,11 +1,10 @@
-"""The constants of the training model, and what one framework reaches with them on one GPU."""
+"""The constants of the training model, and what a whole job reaches with them on one GPU."""
 
 from functools import lru_cache
 
 from autotune.costs.constants import Constants, Rates
-from autotune.costs.operations import Costs
+from autotune.costs.model import Derating, KernelCosts
 from autotune.costs.profile import ConstantSet
-from autotune.costs.tiles import TileCosts
 from autotune.frameworks.profile import frameworks, kernels_of
 from autotune.settings.training import Job
 
@@ -22,9 +21,22 @@ CONSTANTS = ConstantSet("training", _scopes)
 
 
 @lru_cache(maxsize=64)
-def costs_for(job: Job, framework: str, constants: Constants) -> Costs:
+def costs_for(job: Job, framework: str, constants: Constants) -> KernelCosts:
     gpu = job.cluster.gpu
     values = CONSTANTS.values(
         constants, generation=gpu.generation, software=framework, kernels=kernels_of(job, framework)
     )
-    return TileCosts(gpu, job.precision, Rates(values | _ON_CPU if job.on_cpu else values))
+    rates = Rates(values | _ON_CPU if job.on_cpu else values)
+    derating = Derating(
+        clock=1.0 if job.on_cpu else rates.sustained_clock,
+        link=1.0 if job.on_cpu else rates.link_share,
+        network=1.0 if job.on_cpu else rates.network_share,
+        traffic={
+            "layer": rates.traffic_factor,
+            "scores": rates.score_traffic_factor,
+            "loss": rates.loss_traffic_factor,
+            "summing": rates.summing_traffic_factor,
+            "update": rates.update_traffic_factor,
+        },
+    )
+    return KernelCosts(gpu, constants, rates, derating)

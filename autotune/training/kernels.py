@@ -1,17 +1,44 @@
 """Seconds that one GPU computes for one micro-batch, forward and backward."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from math import log, sqrt
 
-from autotune.costs.operations import Costs, Elementwise, Matmul, Seconds, backward_of, total
-from autotune.costs.tiles import TENSOR_CORE_MULTIPLE
+from autotune.costs.operations import (
+    TENSOR_CORE_MULTIPLE,
+    Attention,
+    Costs,
+    Elementwise,
+    Experts,
+    Matmul,
+    Operation,
+    Seconds,
+    as_matmuls,
+    backward_of,
+    total,
+)
 from autotune.frameworks.profile import framework
+from autotune.frameworks.software import software_of
 from autotune.models.architecture import Block
+from autotune.models.execution import Execution, Tokens
+from autotune.models.parts.linear import Linear
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
+from autotune.training.loss import loss_of
 from autotune.training.stages import GRID, execution_of, share_of, tokens_of
 from autotune.training.states import QUANTISED_BYTES, STATES, bytes_per_parameter
 
 SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
+CAUSES = ("matmuls", "attention", "element-wise")
+
+_FP8_FORMATS = {"blockwise": "fp8-block", "mxfp8": "mxfp8"}
+# Bytes moved to narrow one value for training, beyond the one cast that a matmul's price includes.
+# Every recipe also writes a transposed copy. Scaling by the current maximum reads the tensor once
+# more, rowwise scaling does all that twice, and NVFP4 rotates the values as well.
+_CAST_BYTES = {"delayed": 1, "mxfp8": 1, "blockwise": 1, "tensorwise": 3, "rowwise": 7, None: 5}
+_MOST_IMBALANCE = 2.0
+# About how much of a block's element-wise traffic each of Megatron's modules has.
+_MODULE_TRAFFIC = {"layernorm": 0.15, "moe_act": 0.2, "mla_up_proj": 0.2, "mlp": 0.3, "moe": 0.6}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,19 +47,57 @@ class Passes:
     backward: Seconds
 
 
-@reads(*SETTINGS, "unsharded")
+def imbalance(job: Job, layout: Layout, costs: Costs) -> float:
+    """Returns the busiest expert-parallel rank's tokens over the mean, which all others wait for.
+
+    The largest of n sums lies about sqrt(2 ln n) deviations above their mean.
+    """
+    if layout.ep == 1 or software_of(job, layout).routing != "learned":
+        return 1.0
+    held = job.architecture.experts / layout.ep
+    return min(_MOST_IMBALANCE, 1 + costs.rates.routing_spread * sqrt(2 * log(layout.ep) / held))
+
+
+@reads(*SETTINGS, "zero")
 def block_passes(job: Job, layout: Layout, costs: Costs) -> list[Passes]:
     """Returns those of a block of each kind, apart from the summing of its gradients."""
-    run, tokens, found = execution_of(job, layout), tokens_of(job, layout), []
-    for block, held in zip(job.architecture.kinds, share_of(job, layout).blocks, strict=True):
-        forward = block.operations(run, tokens)
+    run, tokens = execution_of(job, layout), tokens_of(job, layout)
+    return _block_passes(job, run, tokens.count, imbalance(job, layout, costs), costs)
+
+
+@lru_cache(maxsize=4096)
+def _block_passes(
+    job: Job, run: Execution, tokens: float, busiest: float, costs: Costs
+) -> list[Passes]:
+    found = []
+    for block in job.architecture.kinds:
+        listed = block.operations(run, Tokens(tokens, 0, job.seq_len))
+        forward = [_as_run(each, run, busiest) for each in listed]
         backward = backward_of(forward)
         if job.weight_bits < 16:  # each pass unpacks the weights
-            unpacked = held * (QUANTISED_BYTES[job.weight_bits] + job.value_bytes)
-            forward.append(Elementwise(unpacked, "copy"))
-            backward.append(Elementwise(unpacked, "copy"))
+            each_weight = QUANTISED_BYTES[job.weight_bits] + job.value_bytes
+            unpacking = Elementwise(block.parameters_on_rank(run.split) * each_weight, "copy")
+            forward.append(unpacking)
+            backward.append(unpacking)
+        if job.precision in ("fp8", "fp4"):
+            cast = _CAST_BYTES[run.fp8_recipe] * costs.rates.cast_traffic_factor
+            narrow = [e for e in as_matmuls(forward) if isinstance(e, Matmul)]
+            forward.append(Elementwise(cast * sum(e.copies * e.m * e.k for e in narrow), "copy"))
+            backward.append(Elementwise(cast * sum(e.copies * e.m * e.n for e in narrow), "copy"))
         found.append(Passes(costs.seconds(forward), costs.seconds(backward)))
     return found
+
+
+def _as_run(each: Operation, run: Execution, busiest: float) -> Operation:
+    """Names the kernel and the format that this run's software uses for an operation."""
+    if isinstance(each, Attention):
+        kernel = run.attention_kernel or "cudnn" if run.flash else "eager"
+        return each._replace(kernel=kernel, precision="fp32" if run.precision == "fp32" else "bf16")
+    if isinstance(each, Experts):
+        each = each._replace(imbalance=busiest)
+    if isinstance(each, Matmul | Experts) and each.precision == "fp8":
+        return each._replace(precision=_FP8_FORMATS.get(run.fp8_recipe or "", "fp8"))
+    return each
 
 
 @reads(*GRID, *STATES)
@@ -44,15 +109,17 @@ def summing_seconds(job: Job, layout: Layout, costs: Costs) -> list[float]:
 
 @reads(*SETTINGS)
 def output_layer_seconds(job: Job, layout: Layout, costs: Costs) -> float:
-    tokens, share = tokens_of(job, layout).count / layout.tp_depth, share_of(job, layout)
+    """With those of the prediction layers, each of which runs it once more."""
+    loss, share = loss_of(job, layout), share_of(job, layout)
     # GPT-2's 50,257 columns, unpadded, keep cuBLAS from its fast kernels.
-    aligned = share.vocab * layout.tp % TENSOR_CORE_MULTIPLE == 0
-    precision = "bf16" if job.precision == "fp8" else job.precision
-    head = Matmul(tokens, share.vocab, job.architecture.hidden, precision)
+    aligned = round(share.vocab * layout.tp) % TENSOR_CORE_MULTIPLE == 0
+    precision = "bf16" if job.precision in ("fp8", "fp4") else job.precision
+    head = Matmul(loss.tokens / loss.chunks, share.vocab, job.architecture.hidden, precision)
     head = head._replace(frozen=job.lora_rank > 0, output_layer=True, aligned=aligned)
-    # Each copy of the logits that the loss holds is written once and read about twice.
-    loss = Elementwise(3 * tokens * share.vocab * share.logit_bytes, "loss")
-    return total(costs, head, *head.backward(), loss)
+    # Each chunk after the first adds its weight gradient to the sum.
+    summed = 0.0 if job.lora_rank else (loss.chunks - 1) * 3 * job.value_bytes * share.head
+    traffic = total(costs, Elementwise(loss.moved_bytes, "loss"), Elementwise(summed, "copy"))
+    return (1 + job.mtp_layers) * (loss.chunks * total(costs, head, *head.backward()) + traffic)
 
 
 @reads(*GRID, *STATES)
@@ -67,24 +134,35 @@ def _summing(job: Job, layout: Layout, parameters: float) -> Elementwise:
     return Elementwise(parameters * (job.value_bytes + 2 * held), "summing")
 
 
-@reads("framework", "recompute")
-def recomputed(job: Job, layout: Layout) -> list[Seconds]:
+@reads("framework")
+def recomputed(job: Job, layout: Layout, recompute: str) -> list[Seconds]:
     """Returns the shares of each kind of block's forward pass that run twice, by cause."""
-    causes = ("matmuls", "attention", "element-wise")
-    shares = (_recomputed(block, layout) for block in job.architecture.kinds)
-    return [dict(zip(causes, each, strict=True)) for each in shares]
+    shares = (_recomputed(job, layout, block, recompute) for block in job.architecture.kinds)
+    return [dict(zip(CAUSES, each, strict=True)) for each in shares]
 
 
-def _recomputed(block: Block, layout: Layout) -> tuple[float, float, float]:
-    profile = framework(layout.framework)
-    if layout.recompute == "none":
+def _recomputed(
+    job: Job, layout: Layout, block: Block, recompute: str
+) -> tuple[float, float, float]:
+    if recompute == "none":
         return 0.0, 0.0, 0.0
-    if layout.recompute == "selective" and profile.selective == "attention":
-        return 0.0, 1.0, 0.0
     linears = [each for each in block.linears if each.name != "router"]
     weights = [each.experts_per_token * each.weights for each in linears]
     whole = sum(weights) + sum(e.experts_per_token * e.bias * e.outputs for e in linears)
-    if layout.recompute == "selective":  # torchtitan keeps the output of every other matmul
+    if recompute == "full":
+        # torch's checkpoint stops once it has what the backward pass needs: before the last matmul.
+        stops_early = framework(layout.framework).stops_recomputing_early
+        return 1 - stops_early * weights[-1] / whole, 1.0, 1.0
+    modules = software_of(job, layout).recompute_modules or ()
+    if "per_op" in modules:  # torchtitan keeps the output of every other matmul
         return sum(weights[1::2]) / whole, 0.0, 1.0
-    # torch's checkpoint stops once it has what the backward pass needs: before the last matmul.
-    return 1 - profile.stops_recomputing_early * weights[-1] / whole, 1.0, 1.0
+    again = sum(w for e, w in zip(linears, weights, strict=True) if _module_of(e, block) in modules)
+    traffic = sum(_MODULE_TRAFFIC.get(name, 0.0) for name in modules)
+    return again / whole, float("core_attn" in modules), min(1.0, traffic)
+
+
+def _module_of(linear: Linear, block: Block) -> str | None:
+    """Returns Megatron's name for the module that holds a linear layer, if it can recompute it."""
+    if linear.name in ("gate", "up", "down"):
+        return "moe" if any(each.experts > 1 for each in block.linears) else "mlp"
+    return "mla_up_proj" if linear.name in ("q_b", "kv_b") else None

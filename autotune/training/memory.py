@@ -6,9 +6,10 @@ from autotune.costs.constants import Rates
 from autotune.frameworks.profile import framework
 from autotune.hardware.cluster import GIB
 from autotune.settings.training import Job, Layout
-from autotune.training.activations import TokenBytes, kept_by_stage, token_bytes
+from autotune.training.activations import bytes_by_stage, token_bytes
+from autotune.training.loss import loss_of
 from autotune.training.stages import passes_in_flight
-from autotune.training.states import States, states_of
+from autotune.training.states import states_of
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers")
 _Bytes = tuple[float, float, float, float, float, float]  # in the order of PARTS
@@ -18,6 +19,7 @@ _Bytes = tuple[float, float, float, float, float, float]  # in the order of PART
 class Memory:
     parts: dict[str, float]  # GiB, summing to `peak_gib`
     tensor_gib: float
+    passing_gib: float  # the most that is held in tensors which come and go
     least_gib: float  # below this the run is out of memory
     peak_gib: float
     host_gib: float  # of one node
@@ -26,36 +28,41 @@ class Memory:
 
 
 def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
-    all_states, each_token = states_of(job, layout), token_bytes(job, layout)
-    moments: list[_Bytes] = []
-    for states, kept in zip(all_states, kept_by_stage(job, layout), strict=True):
-        moments += _moments(job, layout, states, each_token, kept)
+    moments, state_on_host, activations_on_host = _moments(job, layout)
+    state, active = rates.site_state_factor, rates.site_activation_factor
+    if state != 1 or active != 1:
+        moments = [
+            (w * state, g * state, o * state, a * active, logits * active, b * state)
+            for w, g, o, a, logits, b in moments
+        ]
     fullest = max(moments, key=sum)
     parts = {name: size / GIB for name, size in zip(PARTS, fullest, strict=True)}
-    offloaded = max(states.host for states in all_states) / GIB
+    offloaded = state_on_host / GIB
     capacity = job.cluster.gpu.memory_gib
     context = rates.context_gib + rates.group_gib * _groups(layout)
     resident = 0.0
     if job.on_cpu:
         parts["optimizer"] += offloaded
         offloaded = 0.0
-    elif framework(layout.framework).fills_gpu:
+    elif offloaded and framework(layout.framework).fills_gpu:
         room = rates.gpu_fill * capacity - context - sum(fullest) / GIB
         resident = min(1.0, max(0.0, room / offloaded))
         parts["optimizer"] += resident * offloaded
     tensors = sum(parts.values())
     # Blocks that come and go leave holes. Torch's allocator keeps whatever it once took while the
     # GPU has room, and gives back all but the split blocks before it fails.
-    passing = max([activations + logits + rest for *_, activations, logits, rest in moments]) / GIB
+    passing = max([each[3] + each[4] + each[5] for each in moments]) / GIB
     least = tensors + context + rates.fragmentation * passing + rates.rounding * tensors
     cached = rates.cached_passing * passing + rates.cached_share * tensors
     peak = max(least, min(least + cached, capacity))
     parts["context"] = context
     parts["allocator slack"] = peak - tensors - context
-    host = rates.process_gib + rates.host_slack * offloaded * (1 - resident)
+    host = offloaded * (1 - resident) + activations_on_host / GIB
+    host = rates.process_gib + rates.host_slack * host
     return Memory(
         parts=parts,
         tensor_gib=tensors,
+        passing_gib=passing,
         least_gib=least,
         peak_gib=peak,
         host_gib=job.cluster.ranks_per_node * (host + peak if job.on_cpu else host),
@@ -69,29 +76,36 @@ def _groups(layout: Layout) -> int:
     return (layout.dp > 1) + (layout.tp > 1) + (layout.pp > 1) + (layout.cp > 1) + (layout.ep > 1)
 
 
-def _moments(
-    job: Job, layout: Layout, states: States, each: TokenBytes, kept: float
-) -> list[_Bytes]:
-    """A rank's memory at each moment of a step at which it can peak."""
-    stage = states.stage
-    tokens = layout.micro_batch * job.seq_len / layout.cp
-    passes = passes_in_flight(layout, stage.rank)
-    kept *= tokens * passes
-    weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
-    early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
-    # In a pipeline the next forward pass takes the place of each one that is done.
-    working, others = tokens * each.working, kept if layout.pp > 1 else 0.0
-    # Each layer's backward pass frees its activations and leaves a gradient to reduce.
-    freed = tokens * each.most_kept if layout.pp == 1 else 0.0
-    first_layers = states.in_backward + max(0.0, states.reducing - freed)
-    last_layer = max(others, tokens * each.most_kept) + working
-    moments: list[_Bytes] = [
-        (weights, early, optimizer, kept + working, 0.0, first_layers),
-        (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),
-        (weights, gradients, optimizer, others, 0.0, states.at_embedding),
-        (weights, gradients, optimizer, 0.0, 0.0, states.in_update),
-    ]
-    if stage.last:
-        at_loss = kept + tokens * each.head
-        moments.append((weights, early, optimizer, at_loss, tokens * each.loss, states.at_loss))
-    return moments
+def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
+    """Returns each rank's memory at each moment at which it can peak.
+
+    With it come the most bytes of state, and of activations, that a rank keeps on the host.
+    """
+    each, tokens = token_bytes(job, layout), layout.micro_batch * job.seq_len / layout.cp
+    working, one_layer, piped = tokens * each.working, tokens * each.most_kept, layout.pp > 1
+    moments: list[_Bytes] = []
+    state_on_host = activations_on_host = 0.0
+    for states, held in zip(states_of(job, layout), bytes_by_stage(job, layout), strict=True):
+        in_flight = tokens * passes_in_flight(layout, states.stage.rank)
+        kept = in_flight * held.kept
+        weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
+        early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
+        # In a pipeline the next forward pass takes the place of each one that is done.
+        others = kept if piped else 0.0
+        # Each layer's backward pass frees its activations and leaves a gradient to reduce.
+        first_layers = states.in_backward + max(0.0, states.reducing - (not piped) * one_layer)
+        last_layer = max(others, one_layer, tokens * held.lingering) + working
+        moments += [
+            (weights, early, optimizer, kept + working, 0.0, first_layers),
+            (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),
+            (weights, gradients, optimizer, others, 0.0, states.at_embedding),
+            (weights, gradients, optimizer, 0.0, 0.0, states.in_update),
+        ]
+        if states.stage.last:
+            at_loss, logits = kept + tokens * each.head, loss_of(job, layout).peak_bytes
+            moments.append((weights, early, optimizer, at_loss, logits, states.at_loss))
+        if states.host > state_on_host:
+            state_on_host = states.host
+        if held.offloaded:
+            activations_on_host = max(activations_on_host, in_flight * held.offloaded)
+    return moments, state_on_host, activations_on_host

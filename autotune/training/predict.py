@@ -9,26 +9,26 @@ from autotune.costs.operations import Attention
 from autotune.models.architecture import weighted
 from autotune.models.execution import Execution, Tokens
 from autotune.settings.training import Job, Layout
-from autotune.training.confidence import time_spread, unvalidated
+from autotune.training.confidence import memory_range, time_spread, unvalidated
 from autotune.training.constants import costs_for
 from autotune.training.memory import Memory, memory_of
 from autotune.training.stages import adapter_parameters
 from autotune.training.timing import time_of
 
-# The memory model's error on published runs reaches about this far.
-TIGHT_SHARE = 0.9
-BRIMFUL = 0.97  # with the allocator's cache
+TIGHT_SHARE = 0.9  # of the host's memory, which has no range of its own
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Prediction:
     fits: bool
     tight: bool  # fits, but so narrowly that our error could undo it
+    tightness: float  # from 0 where the memory's range just reaches the limit, to 1 at the limit
     reason: str | None  # why it does not fit
     memory_share: float  # of the GPU or of the host, whichever is fuller; above 1 it does not fit
     step_seconds: float
     step_seconds_range: tuple[float, float]
     peak_memory_gib: float
+    peak_memory_gib_range: tuple[float, float]
     tensor_memory_gib: float
     host_memory_gib: float  # of one node
     time: dict[str, float]  # seconds, summing to step_seconds
@@ -41,21 +41,26 @@ def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
     memory = memory_of(job, layout, costs.rates)
     time = time_of(job, layout, costs, memory)
     seconds = sum(time.values())
-    cluster = job.cluster
-    share = max(
-        memory.least_gib / cluster.gpu.memory_gib, memory.host_gib / cluster.node_memory_gib
-    )
+    capacity = job.cluster.gpu.memory_gib
+    host_share = memory.host_gib / job.cluster.node_memory_gib
+    share = max(memory.least_gib / capacity, host_share)
     unchecked = unvalidated(job, layout, constants)
-    faster, slower = time_spread(time, seconds, bool(unchecked))
+    faster, slower = time_spread(job, layout, time, bool(unchecked), costs.rates)
+    low, high = memory_range(job, layout, memory, costs.rates)
+    tightness = max(
+        (high - capacity) / (high - memory.least_gib),
+        (host_share - TIGHT_SHARE) / (1 - TIGHT_SHARE),
+    )
     return Prediction(
         fits=share <= 1,
-        tight=share <= 1
-        and (share > TIGHT_SHARE or memory.peak_gib > BRIMFUL * cluster.gpu.memory_gib),
+        tight=share <= 1 and tightness > 0,
+        tightness=min(1.0, max(0.0, tightness)),
         reason=_shortage(job, memory) if share > 1 else None,
         memory_share=share,
         step_seconds=seconds,
         step_seconds_range=(seconds / faster, seconds * slower),
         peak_memory_gib=memory.peak_gib,
+        peak_memory_gib_range=(low, high),
         tensor_memory_gib=memory.tensor_gib,
         host_memory_gib=memory.host_gib,
         time=time,
@@ -66,8 +71,8 @@ def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
 
 def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
     """JSON-ready."""
-    own = {key: getattr(prediction, key) for key in Prediction.__slots__}
-    lists = {key: list(own[key]) for key in ("step_seconds_range", "unvalidated")}
+    own = {key: getattr(prediction, key) for key in Prediction.__slots__ if key != "tightness"}
+    lists = {key: list(value) for key, value in own.items() if isinstance(value, tuple)}
     model = job.architecture
     return {
         "parameters": model.parameters,

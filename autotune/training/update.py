@@ -1,0 +1,69 @@
+"""Seconds of the optimizer's update, and of moving state and activations to the host and back."""
+
+from dataclasses import dataclass
+
+from autotune.costs.model import KernelCosts
+from autotune.costs.operations import Elementwise, Matmul, total
+from autotune.frameworks.profile import framework
+from autotune.settings.training import Job, Layout
+from autotune.training.caching import reads
+from autotune.training.layout import cores_per_rank
+from autotune.training.stages import stages_of
+from autotune.training.states import MOMENT_BYTES, SETTINGS, bytes_per_parameter, frozen_shard_bytes
+
+CROWDED_SLOWDOWN = 1.3  # when ranks share cores (DeepSpeed pull request 7474)
+_NEWTON_SCHULZ_MATMULS = 15  # five steps of three, for each of Muon's matrices
+_GPUS_WITH_OWN_UPLINK = 4  # in a node with more, pairs of GPUs share a PCIe switch
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Update:
+    on_gpu: float
+    on_host: float = 0.0  # in its place, for offloaded state
+    # Copies between the host and the GPU:
+    each_pass: float = 0.0  # which run beside a micro-batch
+    each_step: float = 0.0  # which nothing runs beside
+
+
+def host_bytes_per_second(job: Job, costs: KernelCosts) -> float:
+    """Of one GPU's copies, while the others of its node copy too."""
+    shared = job.cluster.ranks_per_node > _GPUS_WITH_OWN_UPLINK
+    return costs.host_bytes_per_second * costs.rates.host_link_share / (1 + shared)
+
+
+@reads(*SETTINGS, "threads", "accumulation")
+def update_of(job: Job, layout: Layout, costs: KernelCosts) -> Update:
+    stage = max(stages_of(job, layout), key=lambda stage: stage.trained)
+    rates, each, value = costs.rates, bytes_per_parameter(job, layout), job.value_bytes
+    updated = stage.trained_shard if layout.zero else stage.trained
+    # Gradients are unscaled, clipped, read and cleared. The rest is read and written.
+    state = max(each.master, each.weights) + MOMENT_BYTES[job.optimizer]
+    per_parameter = 4 * max(each.gradients, each.step) + 2 * (state + each.step) + each.weights
+    on_gpu = total(costs, Elementwise(updated * per_parameter, "update"))
+    if job.optimizer == "muon":
+        side = job.lora_rank or job.architecture.hidden
+        on_gpu += _NEWTON_SCHULZ_MATMULS * total(costs, Matmul(updated / side, side, side, "bf16"))
+    if layout.offload == "none":
+        return Update(on_gpu=on_gpu)
+    cores = cores_per_rank(job)
+    threads = min(layout.threads, cores)
+    node_share = rates.host_adam_node_rate * 1e9 / job.cluster.ranks_per_node
+    on_host = updated / (threads * rates.host_adam_thread_rate * 1e9) + updated / node_share
+    on_host *= CROWDED_SLOWDOWN if layout.threads > cores else 1.0
+    profile = framework(layout.framework)
+    weights = (each.weights if profile.fsdp else value) * updated
+    if profile.fsdp:
+        each_pass, each_step = each.gradients * updated, 0.0
+    else:
+        # The optimizer gets fp32 gradients. Until then DeepSpeed keeps their sum on the host, and
+        # fetches it for each micro-batch to add to (runtime/zero/stage3.py, partition_grads).
+        sums = 2 * layout.accumulation - 1 if layout.zero >= 2 else 0
+        each_pass, each_step = 0.0, (4 * profile.runs_zero_engine + value * sums or 4) * updated
+    if layout.offload == "full":
+        each_pass += max(1, layout.zero - 1) * (weights + frozen_shard_bytes(job, layout, stage))
+    else:
+        each_step += weights
+    speed = host_bytes_per_second(job, costs)
+    return Update(
+        on_gpu=on_gpu, on_host=on_host, each_pass=each_pass / speed, each_step=each_step / speed
+    )
