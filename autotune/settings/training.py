@@ -120,7 +120,7 @@ class Layout(Software):
         "none", help="What the backward pass computes again."
     )
     recompute_layers: int | None = setting(
-        None, help="Layers of each stage that full recomputation covers. Default: all."
+        None, help="Layers of each virtual stage that full recomputation covers. Default: all."
     )
     sequence_parallel: bool = setting(False, help="Splits norms and residuals over tensor ranks.")
     threads: int = setting(1, help="CPU threads for each rank.")

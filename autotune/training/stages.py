@@ -48,14 +48,8 @@ class Stage:
 
 
 def split_of(job: Job, layout: Layout) -> Split:
-    """Returns the layout's split, with what its framework chooses for the settings left out."""
-    # torchtitan cuts experts either by expert or by tensor parallelism, never by both.
-    whole_experts = layout.ep > 1 and framework(layout.framework).fsdp
-    return replace(
-        layout.split,
-        cp_mode=software_of(job, layout).cp_mode or "ring",
-        expert_tp=layout.expert_tp or (1 if whole_experts else None),
-    )
+    """Returns the layout's split, with the kind of context parallelism that its software has."""
+    return replace(layout.split, cp_mode=software_of(job, layout).cp_mode or "ring")
 
 
 def upcasts(job: Job, layout: Layout) -> bool:
@@ -154,7 +148,7 @@ def recomputed_share(layout: Layout, stage: Stage) -> float:
     """Returns the share of a stage's layers that `recompute` applies to."""
     if layout.recompute_layers is None or layout.recompute != "full" or not stage.layers:
         return 1.0
-    return min(1.0, layout.recompute_layers / stage.layers)
+    return min(1.0, layout.recompute_layers * layout.chunks_per_rank / stage.layers)
 
 
 def expert_replicas(job: Job, layout: Layout, ranks: int) -> float:
