@@ -39,13 +39,13 @@ def _launched(job: Job, layout: Layout) -> dict[str, Any]:
     titan = name == "torch" and not unported and job.shape.gated and not job.on_cpu
     routed = job.architecture.experts > 1
     graphed = titan and not routed and layout.pp == 1 and layout.offload == "none"
-    megatron = name in ("megatron", "other")
+    loss = "linear_cross_entropy" if titan else "cross_entropy" if name == "megatron" else "none"
     # DeepSpeed's overlap_comm works from ZeRO-2 on.
     overlaps = layout.zero >= 2 or "deepspeed" not in name
     selective = ("per_op",) if profile.selective == "operators" else ("core_attn",)
     return {
         "implementation": "transformers" if unported else "native",
-        "fused_loss": "linear_cross_entropy" if titan else "cross_entropy" if megatron else "none",
+        "fused_loss": loss,
         "attention_kernel": _attention_kernel(job, layout, titan),
         "compile": False,
         "grad_precision": _grad_precision(job, layout),
@@ -110,13 +110,13 @@ def model_code(job: Job, layout: Layout) -> ModelCode:
 def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: bool) -> ModelCode:
     if runs_unported(job, name, implementation):
         code = _transformers_code(job)
-        # Liger, which gives transformers its fused loss, fuses these too.
-        code = code if loss == "none" else replace(code, **_FUSED_BLOCKS)
     else:
         # Only the built-in workload runs on CPU ranks.
         code = _code("plain-on-cpu" if job.on_cpu else framework(name).code[job.shape.family])
         if job.shape.gated:
             code = replace(code, dropout=False, attention_dropout=False)
+    if loss != "none" and not job.on_cpu:  # the libraries that fuse a loss, such as Liger, fuse these
+        code = replace(code, **_FUSED_BLOCKS)
     if compiled:
         code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)
         code = replace(code, operators=_COMPILED_OPERATORS)

@@ -13,9 +13,9 @@ from autotune.training.stages import GRID, PIPELINE, execution_of, recomputed_sh
 
 _SETTINGS = (*GRID, "cp", "sequence_parallel", "recompute", "zero")
 _NARROW_BYTES = {"fp8": 1.0, "fp4": 0.5625}
-# Offloading checkpoints moves them all. Without them, Megatron's recipes move about half of what
+# Offloading checkpoints moves them all. Without them, Megatron's recipes move over half of what
 # the layers keep, since the link to the host carries no more during a forward pass.
-_OFFLOADED_SHARE = 0.5
+_OFFLOADED_SHARE = 0.6
 _RESIDENT_CHECKPOINTS = 2  # one in use, and one on its way
 
 
@@ -58,6 +58,8 @@ def token_bytes(job: Job, layout: Layout) -> TokenBytes:
             dropped = sum(_dropped_bytes(each, modules) for each in saved)
             kept.append(max(boundary, (wide - dropped) * narrowed))
         gradients = max(each.gradients for each in saved)
+        if job.lora_rank and layout.recompute == "full":
+            gradients += _unsaved_inputs(block, run)
         working = max(working, wholes[-1] - kept[-1] + boundary + gradients)
     head_input = 0 if job.lora_rank else run.input_bytes(model.hidden)
     return TokenBytes(
@@ -67,6 +69,12 @@ def token_bytes(job: Job, layout: Layout) -> TokenBytes:
         working=working,
         head=model.norm.saved(run, job.seq_len).whole + head_input,
     )
+
+
+def _unsaved_inputs(block: Block, run: Execution) -> float:
+    """Returns the inputs of its matmuls, which a frozen layer makes again though it saves none."""
+    values = sum(each.experts_per_token * each.inputs for each in block.linears)
+    return run.value_bytes * values / run.split.tp
 
 
 def _dropped_bytes(saved: Saved, modules: tuple[str, ...]) -> float:

@@ -91,8 +91,8 @@ def _block_passes(
 def _as_run(each: Operation, run: Execution, busiest: float) -> Operation:
     """Names the kernel and the format that this run's software uses for an operation."""
     if isinstance(each, Attention):
-        kernel = run.attention_kernel or "cudnn" if run.flash else "eager"
-        return each._replace(kernel=kernel, precision="fp32" if run.precision == "fp32" else "bf16")
+        # Transformer Engine takes cuDNN's kernel where none is named.
+        return each._replace(kernel="cudnn") if each.kernel == "best" else each
     if isinstance(each, Experts):
         each = each._replace(imbalance=busiest)
     if isinstance(each, Matmul | Experts) and each.precision == "fp8":
@@ -163,6 +163,11 @@ def _recomputed(
 
 def _module_of(linear: Linear, block: Block) -> str | None:
     """Returns Megatron's name for the module that holds a linear layer, if it can recompute it."""
+    names = [each.name for each in block.linears]
     if linear.name in ("gate", "up", "down"):
         return "moe" if any(each.experts > 1 for each in block.linears) else "mlp"
-    return "mla_up_proj" if linear.name in ("q_b", "kv_b") else None
+    return (
+        "mla_up_proj"
+        if linear.name == "kv_up" or (linear.name == "q" and "kv_up" in names)
+        else None
+    )

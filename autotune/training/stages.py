@@ -109,8 +109,8 @@ def share_of(job: Job, layout: Layout) -> Share:
         trained=[each / parts for each in adapter_parameters(job)] if job.lora_rank else blocks,
         trained_experts=[0.0] * len(blocks) if job.lora_rank else experts,
         embedding=table + model.learned_positions * model.hidden,
-        head=table,
-        vocab=vocab / table_parts,
+        head=model.labels * model.hidden or table,
+        vocab=model.labels or vocab / table_parts,
     )
 
 
@@ -168,7 +168,10 @@ def _stage(job: Job, layout: Layout, rank: int, counts: Counts, ranks: int) -> S
     embeds = first or (last and job.mtp_layers > 0 and not job.architecture.tied_embeddings)
     tables = embeds * share.embedding + own_head * share.head
     blocks, experts = weighted(counts, share.blocks), weighted(counts, share.experts)
-    trained = weighted(counts, share.trained) + (0.0 if job.lora_rank else tables)
+    # Vision towers and the like are held and trained with the first stage, but are not priced.
+    others = first * (job.architecture.tower_parameters + job.architecture.extra_parameters)
+    blocks += others
+    trained = weighted(counts, share.trained) + (0.0 if job.lora_rank else tables + others)
     trained_experts = weighted(counts, share.trained_experts)
     expert_shards = expert_replicas(job, layout, shards) if experts else 1.0
     return Stage(
