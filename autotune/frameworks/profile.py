@@ -52,7 +52,6 @@ class Framework:
     runs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     runs_unported: bool = False  # takes a transformers model as it is
     runs_on_cpu: bool = False
-    fp8: bool = False  # trains in it
     repeats_kv_heads: bool = False  # so tp may be a multiple of the KV heads
     uneven_chunks: bool = False  # some virtual stages may be a layer short
     experts_need_sequence_parallel: bool = False  # under tensor parallelism

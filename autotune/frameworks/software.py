@@ -50,7 +50,7 @@ def _launched(job: Job, layout: Layout) -> dict[str, Any]:
         "compile": False,
         "grad_precision": _grad_precision(job, layout),
         "cp_mode": None if layout.cp == 1 else "ulysses" if name == "deepspeed" else "ring",
-        "fp8_recipe": _fp8_recipe(job),
+        "fp8_recipe": _fp8_recipe(job, unported),
         "cuda_graphs": "full" if graphed else "none",
         "recompute_modules": selective if layout.recompute == "selective" else None,
         "activation_offload": False,
@@ -92,10 +92,10 @@ def _grad_precision(job: Job, layout: Layout) -> str:
     return "fp32" if each.gradients >= 4 else "bf16"
 
 
-def _fp8_recipe(job: Job) -> str | None:
+def _fp8_recipe(job: Job, unported: bool) -> str | None:
     if job.precision != "fp8":
         return None
-    return "mxfp8" if job.cluster.gpu.generation == "blackwell" else "tensorwise"
+    return "mxfp8" if job.cluster.gpu.generation == "blackwell" and not unported else "tensorwise"
 
 
 def model_code(job: Job, layout: Layout) -> ModelCode:
@@ -115,7 +115,9 @@ def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: b
         code = _code("plain-on-cpu" if job.on_cpu else framework(name).code[job.shape.family])
         if job.shape.gated:
             code = replace(code, dropout=False, attention_dropout=False)
-    if loss != "none" and not job.on_cpu:  # the libraries that fuse a loss, such as Liger, fuse these
+    if (
+        loss != "none" and not job.on_cpu
+    ):  # the libraries that fuse a loss, such as Liger, fuse these
         code = replace(code, **_FUSED_BLOCKS)
     if compiled:
         code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)

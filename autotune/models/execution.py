@@ -16,17 +16,11 @@ class Split:
     cp_mode: str = "ring"  # passes keys and values round; `ulysses` trades tokens for heads
     ep: int = 1
     expert_tp: int | None = None  # ranks that cut one routed expert; None for the same as `tp`
-    attention_dp: int = 1  # in serving, attention runs in this many copies within the tp group
 
     @property
     def expert_parts(self) -> int:
         """Ranks over which one routed expert's weights are cut."""
         return self.expert_tp or self.weight_parts
-
-    @property
-    def attention_tp(self) -> int:
-        """Ranks among which one copy of attention divides its heads."""
-        return max(1, self.tp // self.attention_dp)
 
     @property
     def weight_parts(self) -> int:
@@ -85,7 +79,6 @@ class Execution:
     flash: bool = True
     attention_kernel: str | None = None  # sdpa, fa2, fa3 or fa4; None for the GPU's best
     fp8_recipe: str | None = None
-    recomputed_modules: tuple[str, ...] = ()  # by Megatron's names, under selective recomputation
     on_cpu: bool = False
     autocasts: bool = False
     lora_rank: int = 0  # 0 trains every weight

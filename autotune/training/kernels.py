@@ -31,7 +31,6 @@ from autotune.training.states import QUANTISED_BYTES, STATES, bytes_per_paramete
 SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
 CAUSES = ("matmuls", "attention", "element-wise")
 
-_FP8_FORMATS = {"blockwise": "fp8-block", "mxfp8": "mxfp8"}
 # Bytes moved to narrow one value for training, beyond the one cast that a matmul's price includes.
 # Every recipe also writes a transposed copy. Scaling by the current maximum reads the tensor once
 # more, rowwise scaling does all that twice, and NVFP4 rotates the values as well.
@@ -72,7 +71,7 @@ def _block_passes(
     found = []
     for block in job.architecture.kinds:
         listed = block.operations(run, Tokens(tokens, 0, job.seq_len))
-        forward = [_as_run(each, run, busiest) for each in listed]
+        forward = [_as_trained(each, busiest) for each in listed]
         backward = backward_of(forward)
         if job.weight_bits < 16:  # each pass unpacks the weights
             each_weight = QUANTISED_BYTES[job.weight_bits] + job.value_bytes
@@ -88,16 +87,11 @@ def _block_passes(
     return found
 
 
-def _as_run(each: Operation, run: Execution, busiest: float) -> Operation:
-    """Names the kernel and the format that this run's software uses for an operation."""
+def _as_trained(each: Operation, busiest: float) -> Operation:
     if isinstance(each, Attention):
         # Transformer Engine takes cuDNN's kernel where none is named.
         return each._replace(kernel="cudnn") if each.kernel == "best" else each
-    if isinstance(each, Experts):
-        each = each._replace(imbalance=busiest)
-    if isinstance(each, Matmul | Experts) and each.precision == "fp8":
-        return each._replace(precision=_FP8_FORMATS.get(run.fp8_recipe or "", "fp8"))
-    return each
+    return each._replace(imbalance=busiest) if isinstance(each, Experts) else each
 
 
 @reads(*GRID, *STATES)

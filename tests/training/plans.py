@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from autotune.inputs.files import package_data
 from autotune.training.constants import CONSTANTS
 from autotune.training.job import resolve_job
 from autotune.training.layout import layout_from
@@ -24,9 +23,3 @@ def predicted(**values):
 def listed(job_values, **pins):
     """The valid layouts, and the reasons against the rest."""
     return layouts(resolve_job(job_values, detect=False), load_space(), pins)
-
-
-def unchunk_torchtitan(monkeypatch):
-    """The published runs of torchtitan are older than its chunked loss."""
-    code = package_data("frameworks", "model_code.yaml")["torchtitan"]
-    monkeypatch.setitem(code, "loss_chunks", 1)

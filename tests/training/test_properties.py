@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune.costs.tiles import peak_flops
+from autotune.costs.model import peak_flops
 from autotune.training.constants import CONSTANTS
 from autotune.training.export import export_for
 from autotune.training.job import resolve_job

@@ -3,7 +3,7 @@
 import pytest
 
 from autotune.training.layout import needs_more_memory
-from tests.training.plans import listed, plan, predicted, unchunk_torchtitan
+from tests.training.plans import listed, plan, predicted
 
 LLAMA_33B = {"family": "llama", "layers": 60, "hidden": 6656, "heads": 52, "ffn_hidden": 17920}
 GIB_PER_GB = 1e9 / 2**30
@@ -37,11 +37,13 @@ def test_openrlhf_698_an_8b_model_on_one_gpu_needs_offload(offload, fits):
     assert prediction.fits == fits
 
 
-def test_torchtitan_929_reserves_about_48_gib(monkeypatch):
-    unchunk_torchtitan(monkeypatch)
+def test_torchtitan_929_reserves_about_48_gib():
     job = {"model": "llama-3-8b", "gpu": "h100-80gb", "gpus": 8, "seq_len": 8192, "global_batch": 8}
 
-    prediction = predicted(**job, framework="torch", zero=3, recompute="selective")
+    # The report is older than torchtitan's chunked loss.
+    prediction = predicted(
+        **job, framework="torch", zero=3, recompute="selective", fused_loss="none"
+    )
 
     assert prediction.peak_memory_gib == pytest.approx(47.7, rel=0.1)
 
