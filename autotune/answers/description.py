@@ -49,8 +49,8 @@ class Paste:
 @dataclass(frozen=True)
 class Cell:
     text: str
-    style: str = ""  # best, oom, invalid or muted
-    hint: str = ""  # shown on hover
+    style: str = ""  # best, tie, oom, invalid or muted
+    hint: str = ""  # the report shows it under the text
     short: str = ""  # what the terminal prints, where it lacks room for the text
 
 

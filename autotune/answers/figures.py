@@ -21,5 +21,7 @@ def count(value: float) -> str:
 
 
 def unit_of(metric: str) -> str:
-    """As in samples/s for samples_per_second."""
+    """As in samples/s for samples_per_second. A metric that the user did not name has none."""
+    if metric == "metric":
+        return "(no unit)"
     return metric.replace("_per_second", "/s").replace("_", " ")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from autotune.answers.description import (
@@ -9,6 +10,7 @@ from autotune.answers.description import (
     Breakdowns,
     Caption,
     Cell,
+    Item,
     Paste,
     Point,
     Row,
@@ -41,16 +43,34 @@ def study_command(label: str, verb: str, evidence: Entry) -> Paste:
     return Paste(label, [shell_line(words)])
 
 
-def breakdowns(figures_by_name: Sequence[tuple[str, Entry]], time_unit: str) -> Section:
-    def chart(key: str, unit: str) -> Breakdowns:
+def breakdowns(
+    figures_by_name: Sequence[tuple[str, Entry]],
+    time_unit: str,
+    capacity_gib: float | None = None,
+    measured: Entry | None = None,
+) -> Section:
+    """Takes predicted figures, the winner's first. `measured` are the winner's, if trials ran."""
+
+    def chart(key: str, unit: str, capacity: float | None = None) -> Breakdowns:
         bars = [
             (name, {part_name(part): size for part, size in figures[key].items()})
             for name, figures in figures_by_name
         ]
-        return Breakdowns(bars, unit)
+        return Breakdowns(bars, unit, capacity)
 
-    charts = [chart("time", time_unit), chart("memory", "GiB on the fullest GPU")]
-    return Section(charts, "Where time and memory go", "predicted", detail=True)
+    items: list[Item] = [
+        chart("time", time_unit),
+        chart("memory", "GiB on the fullest GPU", capacity_gib),
+    ]
+    if measured is not None:
+        text = "Trials measure only totals, so these parts are predictions."
+        if peak := measured.get("peak_memory_gib"):
+            predicted = figure(figures_by_name[0][1]["peak_memory_gib"])
+            text += (
+                f" The winner's peak was {figure(peak)} GiB measured, and {predicted} predicted."
+            )
+        items.insert(0, Caption(text))
+    return Section(items, "Where time and memory go", "predicted", detail=True)
 
 
 def study_sections(record: Record | None, evidence: Entry, name: Namer) -> list[Section]:
@@ -86,7 +106,13 @@ def _predicted_against_measured(record: Record, name: Namer) -> list[Section]:
 def _outcome(outcome: Outcome) -> str | Cell:
     if outcome.status is Status.OK and outcome.value is not None:
         return figure(outcome.value)
-    return status_cell(outcome.status, outcome.reason)
+    return _ended(outcome.status, outcome.value)
+
+
+def _ended(status: str, reached: float | None) -> Cell:
+    """A trial that was stopped shows the speed that it had reached."""
+    cell = status_cell(status)
+    return replace(cell, text=f"{figure(reached)} ({cell.text})") if reached else cell
 
 
 def _losers(entries: Sequence[Entry], metric: str, name: Namer) -> list[Section]:
@@ -98,14 +124,14 @@ def _losers(entries: Sequence[Entry], metric: str, name: Namer) -> list[Section]
 def _result(entry: Entry, metric: str) -> str | Cell:
     status, value = entry.get("status", "ok"), entry["figures"].get(metric)
     if status != "ok":
-        return status_cell(status)
+        return _ended(status, value if entry["basis"] == "measured" else None)
     return "" if value is None else figure(value)
 
 
 def _trials(record: Record, name: Namer) -> Section:
     runs = record.runs[:_MOST_TRIALS_LISTED]
-    rows = [Row((str(run.number), name(run.settings), *_ending(run))) for run in runs]
-    table = Table(("trial", "settings", unit_of(record.metric), "note"), rows, left=(1, 3))
+    rows = [Row((name(run.settings), str(run.number), *_ending(run))) for run in runs]
+    table = Table(("settings", "trial", unit_of(record.metric), "note"), rows, left=(0, 3))
     more = len(record.runs) - len(runs)
     caption = Caption(f"{more:,} more are left out here: `autotune show --csv` prints them.")
     title = f"All {len(record.runs):,} trials"

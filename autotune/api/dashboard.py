@@ -9,6 +9,7 @@ import optuna_dashboard
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath
 from autotune.inputs.values import integer
+from autotune.reports.dashboard import as_shown
 from autotune.tuning import studies
 from autotune.tuning.journal import journals, open_storage
 from autotune.tuning.storage import STUDIES_FOLDER
@@ -38,7 +39,7 @@ def open_dashboard(
         page = f"/studies/{opened.optuna.get_study_id_from_name(place.name)}"
     try:
         server = make_server(
-            _HOST, port, optuna_dashboard.wsgi(opened.optuna), _Server, _QuietHandler
+            _HOST, port, optuna_dashboard.wsgi(as_shown(opened.optuna)), _Server, _QuietHandler
         )
     except OSError as error:
         raise InvalidInput(

@@ -60,7 +60,11 @@ class Ranking(Generic[OptionT]):
         return self.entries[0]
 
     def described(self, entry: Entry[OptionT], why: str) -> dict[str, Any]:
+        measured = entry.measured is not None
+        if measured and entry.option in self.tied:
+            why = "tied with the best: the trials could not tell them apart"
         return {
+            **({"predicted": entry.option.figures()} if measured else {}),
             "settings": self.plan.settings(entry.option),
             "basis": entry.basis,
             "status": entry.status,
@@ -96,6 +100,7 @@ class Ranking(Generic[OptionT]):
         }
         if winner.measured is not None:
             usual["predicted"] = winner.option.figures()
+        usual["memory_limit_gib"] = winner.option.job.cluster.gpu.memory_gib
         usual |= model_evidence(winner.option.job)
         return winner.option.config() | {"evidence": usual | evidence}
 

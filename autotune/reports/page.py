@@ -1,15 +1,18 @@
 """One self-contained HTML page for a stored study."""
 
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import jinja2
 from markupsafe import Markup
+from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from autotune.answers import description as kinds
-from autotune.answers.description import Chart, Description, Headline
-from autotune.reports.charts import plot
+from autotune.answers.description import Breakdowns, Description, Headline, Row, Table
+from autotune.answers.figures import figure
+from autotune.reports.charts import legend_of, plot, visible_parts
 from autotune.tuning.studies import Record
 
 
@@ -25,7 +28,8 @@ def html_page(
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["drawn"] = _drawn
+    environment.filters |= {"plot": plot, "legend": legend_of, "drawn": _drawn}
+    environment.filters |= {"figures": _figures_of, "flags": _flags}
     environment.tests["a"] = isinstance
     environment.globals.update(vars(kinds))
     items = (item for section in description.sections for item in section.items)
@@ -41,13 +45,23 @@ def html_page(
     )
 
 
-def _drawn(chart: Chart) -> Markup:
+def _drawn(drawn: Figure) -> Markup:
     # Plotly writes <, > and / in its JSON as escapes, so no label can end the script.
-    drawn = plot(chart)
-    options = {"displayModeBar": False, "responsive": True}
+    options = {"displayModeBar": False, "responsive": True, "doubleClick": False}
     height = f"{drawn.layout.height}px"
     return Markup(
         drawn.to_html(
             full_html=False, include_plotlyjs=False, config=options, default_height=height
         )
     )
+
+
+def _figures_of(chart: Breakdowns) -> Table:
+    parts = visible_parts(chart)
+    rows = [Row([name, *(figure(own.get(p, 0)) for p in parts)]) for name, own in chart.bars]
+    return Table([chart.unit, *parts], rows)
+
+
+def _flags(line: str) -> list[str]:
+    """Cuts a command before each flag. The page wraps it only there, or inside a long piece."""
+    return re.split(r"(?<= )(?=--?[a-zA-Z]|[A-Z_]+=)", line)

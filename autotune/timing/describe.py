@@ -72,8 +72,10 @@ def _headline(evidence: Config, best: str) -> Headline:
     spread = " to ".join(map(figure, interval)) if interval and None not in interval else ""
     tiles = [(median, f"{unit} (95% interval {spread})" if spread else unit)]
     tiles.append((str(figures["runs"]), "runs"))
-    if gain := evidence["gain_over_default"]:
-        tiles.append((f"{gain['ratio']:.2f}x", "the default"))
+    # A doubtful ratio needs its sentence, or it would seem to contradict the table.
+    if (gain := evidence["gain_over_default"]) and (gain["low"] or 0) > 1:
+        fresh = ", on fresh runs" * bool(gain["fresh_runs"])
+        tiles.append((f"{gain['ratio']:.2f}x", f"the default{fresh}"))
     score = f"{median} {unit}" + (f" ({spread})" if spread else "")
     return Headline(best, score, evidence["basis"], tiles, one_line=True)
 
@@ -118,7 +120,7 @@ def _table(evidence: Config, points: Sequence[Config], name: Namer) -> Table:
 def _cells(point: Config, name: Namer) -> list[str | Cell]:
     median, low, high, verdict = (point[key] for key in ("median", "low", "high", "verdict"))
     label = name(point["settings"])
-    style = status_cell(verdict).style if median is None else "best" * (verdict == "tie")
+    style = status_cell(verdict).style if median is None else "tie" * (verdict == "tie")
     return [
         label + " (default)" * (point["default"] and "default" not in label),
         "" if median is None else figure(median),
@@ -137,7 +139,8 @@ def _chart(curve: Sequence[Config], unit: str) -> Chart:
         return ", ".join(f"{key} {'default' if v is None else v}" for key, v in values.items())
 
     def point(entry: Config, x: float = 0) -> Point:
-        return Point(x, entry["median"], label(entry, varied), entry["low"], entry["high"])
+        mark = entry["verdict"] if entry["verdict"] in ("best", "tie") else ""
+        return Point(x, entry["median"], label(entry, varied), entry["low"], entry["high"], mark)
 
     def numbers(key: str) -> set[float]:
         return {v for entry in scored if type(v := entry["settings"].get(key)) in (int, float)}
@@ -150,7 +153,8 @@ def _chart(curve: Sequence[Config], unit: str) -> Chart:
     on_axis = [entry for entry in scored if entry["settings"].get(along) in ticks]
     for entry in sorted(on_axis, key=lambda entry: entry["settings"][along]):
         series.setdefault(label(entry, others), []).append(point(entry, entry["settings"][along]))
-    if len(ticks) < 2 or len(series) > len(on_axis) / 1.5:
+    best_is_off = any(e["verdict"] == "best" and e not in on_axis for e in scored)
+    if len(ticks) < 2 or len(series) > len(on_axis) / 1.5 or best_is_off:
         return Intervals([point(entry) for entry in scored[:_MOST_ROWS]], unit)
     return Curves(series, along, unit, ticks if len(ticks) <= _MOST_TICKS else ())
 

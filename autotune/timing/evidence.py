@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from autotune.answers.figures import figure
 from autotune.errors import NothingFits
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
@@ -152,14 +153,18 @@ def _on_ties(
     if not ties:
         beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
         raced = " raced" * any(s.verdict == Verdict.SAMPLED for s in group.standings)
+        if any(standing.verdict == Verdict.TIE for standing in group.standings):
+            return ["Only the default ties with it."]
         return [f"No other{raced} setting ties with it."] if beaten else []
     spread = _spread([winner, *ties]) if all_within is None else all_within
     if spread is None:
         return ["No setting was repeated, so none can be told apart. Allow more runs."]
     within = _percent(max(spread, race.tolerance))
     if all_within is None:
-        names = "; ".join(wording.name(standing.settings) for standing in ties[:3])
-        more = f" and {len(ties) - 3} more" if len(ties) > 3 else ""
+        # The table marks the default as a tie too, though it is no setting to choose.
+        named = [*ties, *(s for s in group.standings if s.verdict == Verdict.TIE and s not in ties)]
+        names = "; ".join(wording.name(standing.settings) for standing in named[:3])
+        more = f" and {len(named) - 3} more" if len(named) > 3 else ""
         sentences = [f"Tied with it, within {within}: {names}{more}."]
         sentences += ["More runs would narrow that."] * (spread > WIDEST_NO_DIFFERENCE)
     else:
@@ -183,16 +188,19 @@ def _on_gain(wording: Wording, group: Group) -> list[str]:
         failed = default is not None and default.failures
         return [f"The default does not run ({default.verdict})."] if default and failed else []
     runs = f"{gain.fresh_runs} fresh run{'s' * (gain.fresh_runs > 1)} of each"
-    basis = f"on {runs}" if gain.fresh_runs else "not confirmed on fresh runs"
+    medians = " against ".join(map(figure, gain.medians))
+    basis = "not confirmed on fresh runs"
+    if gain.fresh_runs:
+        basis = f"on {runs} ({medians}; the table's medians are of all runs)"
     if gain.low is None or gain.high is None:
         bound = "At least " if gain.low is not None else ""
         return [f"{bound}{gain.ratio:.2f}x the default, {basis}."]
-    figure = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
+    ratio = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
     if gain.high < 1:
-        return [f"The default does better: this is {figure} of it, {basis}."]
+        return [f"The default does better: this is {ratio} of it, {basis}."]
     if gain.low <= 1 + wording.race.tolerance / 2:
-        return [f"No clear gain over the default: {figure}, {basis}."]
-    return [f"Gain over the default: {figure}, {basis}."]
+        return [f"No clear gain over the default: {ratio}, {basis}."]
+    return [f"Gain over the default: {ratio}, {basis}."]
 
 
 def others_cores(runs: Sequence[Run]) -> float | None:

@@ -16,7 +16,7 @@ from autotune.training.rules import refusal
 from autotune.training.strategies import comparison
 from autotune.training.strategy import strategy_of
 from autotune.training.traced import tracing_evidence
-from autotune.training.why import why_it_wins, why_slower
+from autotune.training.why import best_different_split, why_it_wins, why_slower
 from autotune.training.words import describe_layout
 from autotune.tuning.problem import Run
 from autotune.tuning.running import Predictions
@@ -143,7 +143,9 @@ def _runners_up(plan: Plan, winner: Option) -> list[Option]:
         [*by_framework, *(option for option in rivals if option.can_win)],
         lambda option: strategy_of(option.layout).family,
     )
-    others = [option for option in by_strategy if option not in by_framework][:_OTHER_STRATEGIES]
+    named = filter(None, [best_different_split(rivals, winner)])  # in the answer's "why"
+    others = [o for o in dict.fromkeys([*named, *by_strategy]) if o not in by_framework]
+    del others[_OTHER_STRATEGIES:]
     return sorted(by_framework[1:] + others, key=lambda o: (not o.prediction.fits, -o.value))
 
 

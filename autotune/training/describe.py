@@ -35,6 +35,7 @@ from autotune.tuning.studies import Record
 Config = Mapping[str, Any]
 
 _SHORT_NAMES = {"megatron-deepspeed": "megatron-ds"}
+_MOST_BARS = 14
 _TIGHT = "tight: it may not fit"
 _SOFTWARE_SHOWN = ("fused_loss", "attention_kernel", "compile", "grad_precision")
 _SMALLEST_SHARE_SHOWN = 0.0005
@@ -116,8 +117,8 @@ def _field(config: Config) -> Table:
     used |= {"!" for entry in entries if entry["figures"].get("tight")}
     meanings = ABBREVIATIONS | {"*": "unmaintained", "+": "needs porting", "!": _TIGHT}
     notes = [f"{word} {meaning}" for word, meaning in meanings.items() if word in used]
-    columns = (evidence["basis"], "layout", "samples/s", "tokens/s", "TFLOP/s", "MFU", "GiB")
-    return Table(columns, rows, (0, 1), ", ".join(["TFLOP/s and GiB per GPU", *notes]))
+    columns = (f"{evidence['basis']} layout", "samples/s", "tokens/s", "TFLOP/s", "MFU", "GiB")
+    return Table(columns, rows, (0,), ", ".join(["TFLOP/s and GiB per GPU", *notes]))
 
 
 def _mark(entry: Config) -> str:
@@ -127,7 +128,7 @@ def _mark(entry: Config) -> str:
 def _cells(entry: Config, batch: int, compared: Sequence[str]) -> list[str | Cell]:
     settings, figures = entry["settings"], entry["figures"]
     name = _SHORT_NAMES.get(settings["framework"], settings["framework"]) + _mark(entry)
-    split = describe_split(settings)
+    split = f"{name} {describe_split(settings)}"
     if named := software_in_words(settings, compared):
         split += f" ({named})"
     if settings.get("global_batch", batch) != batch:
@@ -135,9 +136,11 @@ def _cells(entry: Config, batch: int, compared: Sequence[str]) -> list[str | Cel
     memory = figures.get("peak_memory_gib")
     gib = "-" if memory is None else figure(memory) + "!" * bool(figures.get("tight"))
     if entry["status"] != "ok":
-        return [name, split, status_cell(entry["status"]), "", "", "", gib]
+        reached = entry["basis"] == "measured" and figures.get("samples_per_second")
+        status = status_cell(entry["status"])
+        return [split, *([figure(reached), status] if reached else [status, ""]), "", "", gib]
     speeds = figure(figures["samples_per_second"]), count(figures["tokens_per_second"])
-    return [name, split, *speeds, figure(figures["tflops_per_gpu"]), f"{figures['mfu']:.0%}", gib]
+    return [split, *speeds, figure(figures["tflops_per_gpu"]), f"{figures['mfu']:.0%}", gib]
 
 
 def _comparison(config: Config) -> Section:
@@ -222,18 +225,20 @@ def _breakdowns(config: Config) -> Section:
     evidence = config["evidence"]
     shown = [(describe_layout(config), evidence.get("predicted", evidence["figures"]))]
     shown += [
-        (describe_layout(entry["settings"]), entry["figures"])
+        (describe_layout(entry["settings"]), entry.get("predicted", entry["figures"]))
         for entry in evidence["alternatives"]
-        if entry["basis"] == "predicted"
+        if entry["basis"] == "predicted" or "predicted" in entry
     ]
-    return breakdowns(shown, "seconds a step")
+    measured = evidence["figures"] if "predicted" in evidence else None
+    capacity = evidence.get("memory_limit_gib")
+    return breakdowns(shown[:_MOST_BARS], "seconds a step", capacity, measured)
 
 
 def _ruled_out(counts: Config) -> Section:
-    rows = [Row((f"{number:,}", reason)) for reason, number in counts["invalid_reasons"].items()]
+    rows = [Row((reason, f"{number:,}")) for reason, number in counts["invalid_reasons"].items()]
     caption = Caption("The commonest reasons why a layout, or a whole branch of them, was invalid.")
     title = f"Ruled out: {counts['oom']:,} layouts predicted OOM, {counts['invalid']:,} invalid"
-    table = Table(("times", "reason"), rows, left=(1,))
+    table = Table(("reason", "times"), rows)
     return Section([caption, table], title, detail=True, folded=True)
 
 

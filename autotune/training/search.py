@@ -52,7 +52,7 @@ def run(
         refuse_trials(options.trials or not method.is_built_in)
         if stated(Tracing, values).get("trace"):
             raise InvalidInput(
-                "Clusters are compared by formulas. To trace, name just one of them."
+                "Clusters are compared by formulas. To trace, name just one."
             )
         if "gpus" not in values and not budget.deadline:
             raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")

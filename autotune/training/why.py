@@ -1,5 +1,7 @@
 """Say why one layout beats another. Every sentence comes from the computation."""
 
+from collections.abc import Iterable
+
 from autotune.answers.words import part_name
 from autotune.training.option import setup_steps
 from autotune.training.plan import Option, Plan
@@ -31,6 +33,11 @@ def why_slower(option: Option, winner: Option) -> str:
     return f"{loss:.0%} slower, with {extra:.2g} s more a step in {part_name(cause)}"
 
 
+def best_different_split(ranked: Iterable[Option], winner: Option) -> Option | None:
+    own = strategy_of(winner.layout).family
+    return next((o for o in ranked if o.can_win and strategy_of(o.layout).family != own), None)
+
+
 def why_it_wins(plan: Plan, winner: Option) -> list[str]:
     time = winner.prediction.time
     shares = {part: seconds / winner.prediction.step_seconds for part, seconds in time.items()}
@@ -39,10 +46,8 @@ def why_it_wins(plan: Plan, winner: Option) -> list[str]:
         f"{shares[p]:.0%} {part_name(p)}" for p in largest if shares[p] > _SMALLEST_SHARE_NAMED
     ]
     sentences = [f"Its step is {', '.join(named)}."]
-    own = strategy_of(winner.layout).family
     rivals = [o for o in plan.options if o.job.global_batch == winner.job.global_batch]
-    behind = (o for o in rivals if o.can_win and strategy_of(o.layout).family != own)
-    if rival := next(behind, None):
+    if rival := best_different_split(rivals, winner):
         name = strategy_of(rival.layout).name
         sentences.append(f"The best different split ({name}) is {why_slower(rival, winner)}.")
     ahead = (o for o in rivals if not o.refusal and o.value > winner.value)

@@ -49,6 +49,7 @@ class Gain:
     low: float | None
     high: float | None  # None also where the default was cut off, and `ratio` is a bound
     fresh_runs: int  # of each; 0 where the race's own runs had to serve
+    medians: list[float]  # of the winner and of the default, in the runs that were compared
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,4 +183,5 @@ def _gain(standings: Standings, winner: Entrant, fresh: Sequence[Entrant]) -> Ga
         half = min(standings.margin(INTERVAL_CONFIDENCE) * math.hypot(*errors), 50)
         low, high = math.exp(lead - half), None if default.cut_off else math.exp(lead + half)
     count = min(len(own), len(theirs)) if confirmed else 0
-    return Gain(ratio=math.exp(lead), low=low, high=high, fresh_runs=count)
+    medians = [median(ours.values), median(default.values)]
+    return Gain(ratio=math.exp(lead), low=low, high=high, fresh_runs=count, medians=medians)
