@@ -120,6 +120,7 @@ def _estimate(subject: Subject, constants: Constants) -> Estimate:
         },
         memory_share=prediction.memory_share,
         range=prediction.step_seconds_range,
+        memory_range=prediction.peak_memory_gib_range,
     )
 
 

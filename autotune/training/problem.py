@@ -75,7 +75,7 @@ def candidate(plan: Plan, option: Option) -> Candidate:
 def guiding_candidates(
     plan: Plan, options: Iterable[Option], software_known: bool = False
 ) -> list[Candidate]:
-    """With what each would do on links that are slower or faster than stated, and on other software.
+    """With what each would do on slower or faster links than stated, and on other software.
 
     The software is known where our own workload runs the trials.
     """

@@ -10,7 +10,7 @@ import yaml
 from autotune.errors import InvalidInput
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
-from tests.training.plans import plan, unchunk_torchtitan
+from tests.training.plans import plan
 
 JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
 LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in (1, 2)]
@@ -179,10 +179,7 @@ def test_a_broken_profile_is_refused(text, message):
         CONSTANTS.load("profile.yaml")
 
 
-def test_the_shipped_constants_meet_the_targets_on_the_published_runs(
-    validate, shared, monkeypatch
-):
-    unchunk_torchtitan(monkeypatch)
+def test_the_shipped_constants_meet_the_targets_on_the_published_runs(validate, shared):
     files = sorted((shared / "measured-runs" / "training").glob("*.csv"))
 
     tables = {table["table"]: table for table in validate(*files)["tables"]}
