@@ -2,6 +2,8 @@
 
 import math
 
+_UNNAMED = "metric"  # the name of one that the user reads from a program's output
+
 
 def figure(value: float) -> str:
     """Three significant digits, or all the whole ones, and never an exponent for a usual size."""
@@ -21,7 +23,11 @@ def count(value: float) -> str:
 
 
 def unit_of(metric: str) -> str:
-    """As in samples/s for samples_per_second. A metric that the user did not name has none."""
-    if metric == "metric":
-        return "(no unit)"
+    """As in samples/s for samples_per_second."""
+    if metric == _UNNAMED:
+        return "score"
     return metric.replace("_per_second", "/s").replace("_", " ")
+
+
+def with_unit(number: str, metric: str) -> str:
+    return number if metric == _UNNAMED else f"{number} {unit_of(metric)}"

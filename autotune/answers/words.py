@@ -8,7 +8,8 @@ from autotune.answers.figures import count
 
 def model_and_hardware(config: Mapping[str, Any]) -> str:
     """As in "gpt-4b (4.20B) on 8 x a100-40gb", from a config or an estimate."""
-    name = config["model"] or f"{config['layers']} layers x {config['hidden']}"
+    name = config["model_type"] if isinstance(config["model"], Mapping) else config["model"]
+    name = name or f"{config['layers']} layers x {config['hidden']}"
     ranks = "CPU ranks" if config["device"] == "cpu" else f"x {config['gpu']}"
     parameters = config.get("parameters") or config["evidence"]["figures"]["parameters"]
     return f"{name} ({count(parameters)}) on {config['gpus']:,} {ranks}"

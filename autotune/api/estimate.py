@@ -33,6 +33,7 @@ def estimate(
     from autotune.serving import estimate as serving
     from autotune.settings.job import Profile
     from autotune.training import estimate as training
+    from autotune.training.synonyms import in_our_words
 
     values = given(python_values({"model": model, **row}))
     path = stated(Profile, {"profile": profile}).get("profile")
@@ -41,7 +42,7 @@ def estimate(
         found = serving.estimate(values, path, detect=True)
     else:
         reject_unknown(values, (*training.KEYS, *IGNORED_KEYS, "price", "train_tokens"))
-        found = training.estimate(values, path, detect=True)
+        found = training.estimate(in_our_words(values), path, detect=True)
     if (budget := read_budget(values)).price or budget.train_tokens:
         found |= cost_figures(budget, found, found) | {"budget": plain(budget)}
     return cast(Estimate, found | profile_config(path))
@@ -59,6 +60,7 @@ def estimate_table(
     from autotune.inputs.tables import read_table
     from autotune.serving import estimate as serving
     from autotune.training import estimate as training
+    from autotune.training.synonyms import in_our_words
 
     defaults = given(defaults)
     rows = read_table(path, dict.fromkeys((*training.KEYS, *serving.KEYS, *IGNORED_KEYS)))
@@ -73,7 +75,7 @@ def estimate_table(
             if _is_serving(values):
                 found = serving.estimate(values, profile, detect=False)
             else:
-                found = training.estimate_row(values, profile)
+                found = training.estimate_row(in_our_words(values), profile)
         labels = {label: row[label] for label in LABELS if label in row}
         estimates.append(labels | found | profile_config(profile))
     return estimates

@@ -21,6 +21,16 @@ class Figures(TypedDict, total=False):
     memory: dict[str, float]
     unvalidated: list[str]
     runs: int
+    peak_memory_gib_range: list[float]
+    cost_per_hour: float
+    cost_per_million_tokens: float
+    cost_per_million_tokens_range: list[float]
+    train_days: float
+    train_days_range: list[float]
+    gpu_hours: float
+    gpu_hours_range: list[float]
+    cost: float
+    cost_range: list[float]
 
 
 class TrainingFigures(Figures, total=False):
@@ -65,6 +75,7 @@ class Alternative(TypedDict):
     status: NotRequired[str]
     figures: dict[str, Any]
     why: str
+    predicted: NotRequired[dict[str, Any]]
 
 
 class Evidence(TypedDict):
@@ -82,18 +93,28 @@ class Evidence(TypedDict):
     slurm_options: NotRequired[list[str]]
 
 
-class SearchEvidence(Evidence):
+class PlanEvidence(Evidence):
+    memory_limit_gib: NotRequired[float]
+    baseline: NotRequired[dict[str, Any]]
+    budget: NotRequired[dict[str, Any]]
+    by_cluster: NotRequired[dict[str, dict[str, Any]]]
+    why_this_cluster: NotRequired[list[str]]
+    hf_config: NotRequired[dict[str, Any]]
+    hf_quant_config: NotRequired[dict[str, Any]]
+    inspected_model: NotRequired[dict[str, Any]]
+
+
+class SearchEvidence(PlanEvidence):
+    faster_software: NotRequired[list[dict[str, Any]]]
     figures: TrainingFigures
     layouts: dict[str, Any]
     comparison: list[dict[str, Any]]
     predicted: NotRequired[TrainingFigures]
     by_batch: NotRequired[dict[str, dict[str, Any]]]
-    baseline: NotRequired[dict[str, Any]]
     tracing: NotRequired[dict[str, Any]]
-    hf_config: NotRequired[dict[str, Any]]
 
 
-class InferenceEvidence(Evidence):
+class InferenceEvidence(PlanEvidence):
     figures: ServingFigures
     splits: list[Alternative]
     frontier: list[Alternative]
@@ -103,7 +124,6 @@ class InferenceEvidence(Evidence):
     predicted: NotRequired[ServingFigures]
     measured_with: NotRequired[str]
     load: NotRequired[dict[str, Any]]
-    hf_config: NotRequired[dict[str, Any]]
 
 
 class RaceEvidence(Evidence):

@@ -31,7 +31,7 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
     """
     from optuna.trial import BaseTrial
 
-    from autotune.planning.ranking import Entry, model_evidence
+    from autotune.planning.ranking import Entry
     from autotune.tuning.suggesting import suggest_among
 
     if not isinstance(trial, BaseTrial):
@@ -44,7 +44,7 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
     options, candidates, dimensions = _planned[key]
     option = options[suggest_among(trial, candidates, dimensions)]
     config = Entry(option).brief()
-    config["evidence"] |= model_evidence(option.job)
+    config["evidence"] |= option.job.model.evidence()
     return cast(SearchConfig, copy.deepcopy(config))
 
 
@@ -53,10 +53,11 @@ def _plan(values: dict[str, Any]) -> tuple[Any, ...]:
     from autotune.training.advice import nothing_fits
     from autotune.training.plan import make_plan
     from autotune.training.request import PLAN_KEYS, read_request
+    from autotune.training.synonyms import in_our_words
     from autotune.tuning.suggesting import dimensions_of
 
     reject_unknown(values, (*PLAN_KEYS, *IGNORED_KEYS))
-    plan = make_plan(read_request(values))
+    plan = make_plan(read_request(in_our_words(values)))
     options = [option for option in plan.options if option.can_win]
     options = [option for option in options if not option.prediction.tight] or options
     if not options:

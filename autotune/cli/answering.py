@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rich.text import Text
 
+from autotune.answers.figures import with_unit
 from autotune.api.jobs import describe
 from autotune.cli.terminal import draw, open_console, print_json, print_to_paste
 from autotune.inputs.shell import shell_line
@@ -90,7 +91,7 @@ class _LiveProgress(Progress):
         return track(clusters, "Planning", console=self._console, transient=True, disable=piped)
 
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None:
-        self._metric = metric.replace("_per_second", "/s").replace("_", " ")
+        self._metric = metric
         self._done = sum(run.outcome is not None for run in runs)
         self._of = f"/{budget.trials}" if budget.trials else ""
         limits = [f"{budget.trials} trials"] if budget.trials else []
@@ -116,9 +117,8 @@ class _LiveProgress(Progress):
             return
         self._last_line = time.monotonic()
         if outcome.status is Status.OK:
-            result = f"{outcome.value:,.4g} {self._metric}"
-            if abs(outcome.value or 0) >= 1000:
-                result = f"{outcome.value:,.0f} {self._metric}"
+            digits = ",.0f" if abs(outcome.value or 0) >= 1000 else ",.4g"
+            result = with_unit(f"{outcome.value:{digits}}", self._metric)
         else:
             first_line = outcome.reason.partition("\n")[0]
             result = f"{outcome.status}, {first_line:.160}"

@@ -99,7 +99,10 @@ class _Command(TyperCommand):
         """Refuses to take a stray word, as in `--tp 2 4`, for a program to run."""
         has_dashes = "--" in args
         _check_storage(args[: args.index("--")] if has_dashes else args)
-        rest = super().parse_args(ctx, args)
+        rest = super().parse_args(ctx, [*args])
+        after = args[args.index("--") + 1 :] if has_dashes else []
+        if after and [ctx.params.get("space"), *(ctx.params.get("program") or ())] == after:
+            ctx.params |= {"space": None, "program": after}  # `tune` was given no file
         if not has_dashes and (words := ctx.params.get("user_command")):
             raise typer.BadParameter(
                 f"{words[0]!r} belongs to no flag. Write a list without spaces, as in --tp 2,4, "

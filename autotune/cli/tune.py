@@ -8,18 +8,18 @@ from autotune.api.groups import COMMANDS
 from autotune.cli.options import Json, UserCommand, with_flags
 
 _Space = Annotated[
-    str,
-    typer.Argument(metavar="SPACE.yaml", help="A space file, or llama2c, matrixmultiply or t5."),
+    str | None,
+    typer.Argument(metavar="[SPACE.yaml]", help="A space file, or llama2c, matrixmultiply or t5."),
 ]
 _Narrowed = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KNOB=LIST", help="Other values for a knob, as in n=1-8,16."),
+    typer.Option("--set", metavar="KNOB=LIST", help="The values of a knob, as in n=1-8,16."),
 ]
 
 
 @with_flags(*COMMANDS["tune"])
 def command(
-    space: _Space,
+    space: _Space = None,
     program: UserCommand = None,
     narrowed: _Narrowed = None,
     as_json: Json = False,
@@ -27,9 +27,10 @@ def command(
 ) -> None:
     """Measure the best flags, variables, build or interpreter for any command.
 
-    A command after two dashes takes the place of the file's.
+    Give the knobs with --set and a command after two dashes, or both in a space file. Beside a file,
+    they take the place of its own.
 
-    Example: autotune tune search_spaces/matrixmultiply.yaml --set batch=32,1024
+    Example: autotune tune --set workers=0,2,4 -- python load.py {workers}
     """
     from autotune.api.searches import tune
     from autotune.cli.answering import answer

@@ -19,6 +19,7 @@ _BOUNDS = {
     "less_than_equal": "may be at most",
 }
 _MOST_CHOICES_LISTED = 12
+_TYPO_LIKENESS = 0.7  # below it, a suggestion is more often another thing than a misspelling
 _SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([km])")
 
 
@@ -119,7 +120,9 @@ def fold(text: str) -> str:
 
 def nearest(value: str, choices: Collection[str]) -> str | None:
     by_folded = {fold(candidate): candidate for candidate in choices}
-    matches = difflib.get_close_matches(fold(value[:200]), by_folded, n=1, cutoff=0.5)
+    wanted = fold(value[:200])
+    matches = difflib.get_close_matches(wanted, by_folded, n=1, cutoff=_TYPO_LIKENESS)
+    matches += [name for name in by_folded if len(wanted) > 2 and name.startswith(wanted)]
     return by_folded[matches[0]] if matches else None
 
 

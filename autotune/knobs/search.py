@@ -40,6 +40,8 @@ def run(
     if not isinstance(narrow, Mapping | None):
         raise InvalidInput("narrow must give values to knobs, as in {'threads': [1, 2]}.")
     path = None
+    if space is None and narrow:  # without a space to narrow, these are the knobs
+        space = dict.fromkeys(narrow, 0)
     described: dict[str, Any] = {"knobs": space}
     if isinstance(space, str | os.PathLike):
         described, path = read_space(space)

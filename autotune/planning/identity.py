@@ -46,8 +46,13 @@ def without_later_defaults(values: Mapping[str, Any], *owners: type) -> dict[str
 def job_identity(request: Request[Any, Any], section: str) -> dict[str, Any]:
     """Holds what the user's files said too, but nothing that ships with autotune."""
     job, profile = request.job, request.profile
-    config = {k: v for k, v in (job.model.hf_config or {}).items() if k not in _NOT_THE_MODEL}
-    constants = (read_yaml(profile).get(section) or {}).get("constants") if profile else None
+    read = job.model.hf_config if job.model.source != "preset" else None
+    config = {k: v for k, v in (read or {}).items() if k not in _NOT_THE_MODEL}
+    config |= {"hf_quant_config": job.model.quant_config} if job.model.quant_config else {}
+    sections = read_yaml(profile) if profile else {}
+    own = sections.get(section) or {}
+    later = [each for each in (own.get("software"), sections.get("kernels")) if each]
+    constants = [own.get("constants"), *later] if later else own.get("constants")
     return {
         **{k: v for k, v in job.config.items() if _is_first(k, job.config) or k in request.values},
         "gpu_figures": job.cluster.own_gpu and asdict(job.cluster.own_gpu),

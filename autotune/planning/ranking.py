@@ -1,13 +1,11 @@
 """Options ranked by prediction or by measurement, and the evidence that every such answer has."""
 
-import json
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from autotune.planning.plan import BasePlan, OptionT, best_of_each
-from autotune.settings.job import BaseJob
 from autotune.tuning.problem import Run
 from autotune.tuning.standings import TIE_TOLERANCE, Standing, standings, ties
 
@@ -101,16 +99,8 @@ class Ranking(Generic[OptionT]):
         if winner.measured is not None:
             usual["predicted"] = winner.option.figures()
         usual["memory_limit_gib"] = winner.option.job.cluster.gpu.memory_gib
-        usual |= model_evidence(winner.option.job)
+        usual |= winner.option.job.model.evidence()
         return winner.option.config() | {"evidence": usual | evidence}
-
-
-def model_evidence(job: BaseJob) -> Config:
-    """Returns what the exports need of the model's file, should it move."""
-    if not (hf := job.model.hf_config):
-        return {}
-    # A study's strict JSON has no Infinity.
-    return {"hf_config": json.loads(json.dumps(dict(hf)), parse_constant=str)}
 
 
 def by_prediction(plan: BasePlan[Any, Any, OptionT]) -> Ranking[OptionT] | None:

@@ -20,7 +20,7 @@ from autotune.answers.description import (
     Table,
     Tone,
 )
-from autotune.answers.figures import figure, unit_of
+from autotune.answers.figures import figure, unit_of, with_unit
 from autotune.answers.sections import Namer, status_cell
 from autotune.answers.words import key_values
 
@@ -76,7 +76,7 @@ def _headline(evidence: Config, best: str) -> Headline:
     if (gain := evidence["gain_over_default"]) and (gain["low"] or 0) > 1:
         fresh = ", on fresh runs" * bool(gain["fresh_runs"])
         tiles.append((f"{gain['ratio']:.2f}x", f"the default{fresh}"))
-    score = f"{median} {unit}" + (f" ({spread})" if spread else "")
+    score = with_unit(median, metric) + (f" ({spread})" if spread else "")
     return Headline(best, score, evidence["basis"], tiles, one_line=True)
 
 
@@ -164,7 +164,7 @@ def describe_check(result: Config) -> Description:
     for label, key in (("Stored", "stored"), ("Now", "measured")):
         if score := result[key]:
             runs = f"the median of {score['runs']} runs" if score["runs"] > 1 else "in one run"
-            text = f"{figure(score['median'])} {unit_of(result['metric'])}, {runs}"
+            text = f"{with_unit(figure(score['median']), result['metric'])}, {runs}"
             notes.append(Note(label, [text]))
     if failure := result["failure"]:
         notes.append(Note("Now", [f"{failure['status']}: {failure['reason']}"], "bad"))

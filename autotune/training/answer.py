@@ -10,9 +10,10 @@ from autotune.settings.training import Job, Layout
 from autotune.training import problem
 from autotune.training.faster import faster_software
 from autotune.training.method import Method
+from autotune.training.option import is_checkpoint
 from autotune.training.plan import Option, Plan
 from autotune.training.predict import throughput
-from autotune.training.rules import refusal
+from autotune.training.rules import needs_porting, refusal
 from autotune.training.strategies import comparison
 from autotune.training.strategy import strategy_of
 from autotune.training.traced import tracing_evidence
@@ -117,8 +118,10 @@ def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]
 def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
     job, profile = winner.job, framework(winner.layout.framework)
     warnings = layout_warnings(job, winner.layout)
-    if job.runs_transformers and not profile.runs_unported:
+    if is_checkpoint(job) and not profile.runs_unported:
         warnings.append(f"The model has to be ported to {profile.title}.")
+    elif reason := needs_porting(job, winner.layout.framework):
+        warnings.append(f"The model has to be ported to {profile.title}: {reason.rstrip('.')}.")
     if job.precision == "fp32" and not job.on_cpu:
         warnings.append("fp32 leaves the tensor cores idle: bf16 or fp16 is several times faster.")
     elif figures["mfu"] > 1 and not job.on_cpu:

@@ -37,6 +37,7 @@ CHANGES = (
     Change("attention_kernel", "fa4", "FlashAttention 4", False),
     Change("compile", True, "torch.compile", False),
     Change("grad_precision", "bf16", "16-bit gradients", True),
+    Change("optimizer", "adamw-bf16-moments", "16-bit moments", True),
     Change("precision", "fp8", "fp8 matmuls", True),
 )
 

@@ -33,7 +33,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     }
     job = Job(model=model, cluster=cluster, notes=tuple(notes), **own)
     integer("lora_rank", job.lora_rank, low=0, high=model.architecture.hidden)
-    if job.weight_bits < 16 and not job.lora_rank:
+    if job.weight_bits != 16 and not job.lora_rank:
         raise InvalidInput(
             f"{job.weight_bits}-bit weights are frozen, so they need a lora_rank, such as 16."
         )
@@ -87,10 +87,12 @@ def _precision(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) ->
         return precision
     precision = values["precision"]
     if cluster.device == "cpu":
-        if precision in ("fp16", "fp8"):
+        if precision in ("fp16", "fp8", "fp4"):
             raise InvalidInput(f"CPU ranks cannot train in {precision}. Use fp32 or bf16.")
     elif precision == "fp8" and not gpu.fp8_tflops:
         raise InvalidInput(f"{gpu.name} has no fp8 units. Use {'bf16' if gpu.bf16 else 'fp16'}.")
+    elif precision == "fp4" and not gpu.fp4_tflops:
+        raise InvalidInput(f"{gpu.name} has no fp4 units. Use {'bf16' if gpu.bf16 else 'fp16'}.")
     elif precision == "bf16" and not gpu.bf16:
         raise InvalidInput(f"{gpu.name} has no bf16 tensor cores. Use fp16.")
     return precision
@@ -108,7 +110,9 @@ def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes:
 
 def _lora_targets(values: Mapping[str, Any], model: Model, notes: list[str]) -> tuple[str, ...]:
     linears = {each.name for block in model.architecture.kinds for each in block.linears}
-    present, named = [name for name in LORA_TARGETS if name in linears], values.get("lora_targets")
+    others = sorted(linears - {*LORA_TARGETS, "router"})  # as latent attention and Mamba have
+    present = [name for name in LORA_TARGETS if name in linears] + others
+    named = values.get("lora_targets")
     if not values.get("lora_rank"):
         if named:
             raise InvalidInput("lora_targets needs a lora_rank, such as 16.")

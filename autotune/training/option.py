@@ -7,8 +7,10 @@ from autotune.frameworks.software import software_of
 from autotune.inputs.settings import plain
 from autotune.planning.plan import BaseOption
 from autotune.settings.training import Job, Layout
-from autotune.training.predict import TIGHT_SHARE, Prediction, figures, predict
+from autotune.training.learning import with_learned
+from autotune.training.predict import Prediction, figures, predict
 from autotune.training.request import Request
+from autotune.training.rules import needs_porting
 
 # How much faster than a safe layout a tight one must be: where tight begins, and at the limit.
 _TIGHT_MUST_GAIN = (0.05, 0.25)
@@ -31,8 +33,7 @@ class Option(BaseOption[Job, Layout, Prediction]):
         prediction, speed = self.prediction, self.value
         if prediction.tight:
             least, most = _TIGHT_MUST_GAIN
-            closeness = max(0.0, prediction.memory_share - TIGHT_SHARE) / (1 - TIGHT_SHARE)
-            speed /= 1 + least + (most - least) * closeness**2
+            speed /= 1 + least + (most - least) * prediction.tightness**2
         if self.layout.offload != "none":
             speed /= 1 + _OFFLOAD_MUST_GAIN
         return speed / (1 + _SETUP_MUST_GAIN * setup_steps(self.layout))
@@ -50,12 +51,18 @@ def setup_steps(layout: Layout) -> int:
 
 
 def option_of(request: Request, job: Job, layout: Layout, refusal: str | None = None) -> Option:
+    layout = with_learned(job, layout, request.constants)
     return Option(job, layout, predict(job, layout, request.constants), refusal, request.profile)
 
 
 def preference(option: Option) -> tuple[float, float]:
     """Those that fit come first, the best leading, and then the rest, the smallest leading."""
     return -option.merit if option.prediction.fits else 0, option.prediction.memory_share
+
+
+def is_checkpoint(job: Job) -> bool:
+    """Whether the user has a transformers model, where a preset names only an architecture."""
+    return job.model.is_hugging_face or job.lora_rank > 0
 
 
 def not_recommended(request: Request, job: Job, layout: Layout) -> str | None:
@@ -65,6 +72,6 @@ def not_recommended(request: Request, job: Job, layout: Layout) -> str | None:
     if not asked and (reason := unmaintained(layout)):
         return reason
     profile = framework(layout.framework)
-    if job.runs_transformers and not (profile.runs_unported or framework_asked):
+    if is_checkpoint(job) and not (profile.runs_unported or framework_asked):
         return f"the model would have to be ported to {profile.title}"
-    return None
+    return None if framework_asked else needs_porting(job, layout.framework)

@@ -3,13 +3,14 @@
 from collections import Counter
 
 from autotune.errors import InvalidInput
-from autotune.planning.plan import BasePlan, commonest
+from autotune.planning.plan import BasePlan
 from autotune.settings.training import Job, Layout
 from autotune.training.option import Option as Option
 from autotune.training.option import not_recommended, option_of, preference
-from autotune.training.pruning import Pruner, with_fewer_recomputed
+from autotune.training.pruning import Pruner
+from autotune.training.refining import with_balanced_stages, with_fewer_recomputed
 from autotune.training.request import Request, baseline_layout
-from autotune.training.space import FEWEST, branches, layouts
+from autotune.training.space import FEWEST, branches, layouts, nearest_refusal
 
 Plan = BasePlan[Job, Layout, Option]
 
@@ -44,7 +45,7 @@ def _searched(
         invalid.update(reasons)
         found += [(job, b, not_recommended(request, job, Layout(**b.grid))) for b in own]
     if not found:
-        raise InvalidInput(_no_valid_layout(request, invalid))
+        raise InvalidInput(_no_valid_layout(request))
     if all(objection for *_, objection in found):  # nothing else is left, so these were asked for
         found = [(job, branch, None) for job, branch, _ in found]
     if best_only:
@@ -52,18 +53,22 @@ def _searched(
     large = sum(len(branch) for _, branch, _ in found) > _MOST_PREDICTED_WHOLE
     pruner = Pruner(request, bounded=large or best_only, best_only=best_only)
     options = [option for each in found for option in pruner.options(*each)]
-    if FEWEST in (space | dict(request.pins))["recompute_layers"]:
+    space |= request.pins
+    if "stage_layers" not in space and not request.held:
+        options += with_balanced_stages(request, options)
+    if FEWEST in space["recompute_layers"]:
         options += with_fewer_recomputed(request, sorted(options, key=preference))
     return options, pruner.unpredicted
 
 
-def _no_valid_layout(request: Request, invalid: Counter[str]) -> str:
+def _no_valid_layout(request: Request) -> str:
     pins = " and ".join(
         f"{key} {' or '.join(map(str, values))}" for key, values in request.pins.items()
     )
+    reason = nearest_refusal(request.job, request.space | request.held, request.pins)
     return (
         f"No layout is valid on {request.job.cluster.gpus} GPUs{f' with {pins}' if pins else ''}: "
-        f"{commonest(invalid)}.{_nearest_valid_pin(request)}"
+        f"{reason}.{_nearest_valid_pin(request)}"
     )
 
 

@@ -1,23 +1,17 @@
-"""Predict the layouts of a space without those that cannot matter, and refine the best."""
+"""Predict the layouts of a space without those that cannot matter."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Hashable, Iterator
 from math import inf
 
-from autotune.planning.plan import best_of_each
 from autotune.settings.training import Job, Layout
 from autotune.training.option import Option, option_of
 from autotune.training.request import Request
-from autotune.training.rules import refusal
 from autotune.training.space import Branch, Settings
 from autotune.training.strategy import strategy_of
 
 # A layout predicted to need more than this many times the memory is never launched.
 SURELY_TOO_BIG = 1.5
-_MOST_REFINED = 8
 # The parts of a step that no way of holding the states shortens.
 _OF_THE_SPLIT = {
     *("matmuls", "attention", "experts", "element-wise", "output layer", "pipeline bubble"),
@@ -89,37 +83,3 @@ def _ceiling(option: Option) -> float:
     time = option.prediction.time
     seconds = sum(time[part] for part in time.keys() & _OF_THE_SPLIT)
     return _CEILING_SLACK * option.job.global_batch / seconds
-
-
-def with_fewer_recomputed(request: Request, ranked: Iterable[Option]) -> Iterator[Option]:
-    """Yields the best fully recomputed layouts again, each with the fewest layers that are safe."""
-    full = (o for o in ranked if o.can_win and o.layout.recompute == "full")
-    whole = (o for o in full if o.layout.recompute_layers is None and not o.prediction.tight)
-    kinds = best_of_each(islice(whole, 20 * _MOST_REFINED), _split_and_batch)
-    for option in kinds[:_MOST_REFINED]:
-        if found := _fewest_recomputed(request, option):
-            yield found
-
-
-def _split_and_batch(option: Option) -> Hashable:
-    layout = option.layout
-    return option.job, layout.framework, layout.split, layout.pp, layout.micro_batch
-
-
-def _fewest_recomputed(request: Request, option: Option) -> Option | None:
-    job, layout = option.job, option.layout
-
-    def with_layers(count: int) -> Option:
-        return option_of(request, job, replace(layout, recompute_layers=count))
-
-    def is_safe(count: int) -> bool:
-        prediction = with_layers(count).prediction
-        return prediction.fits and not prediction.tight
-
-    most = max(layout.rank_layers(job.architecture.layers))
-    # Where one layer is enough, the layout without recomputation is as good, and simpler.
-    fewest = bisect_left(range(most), True, lo=1, key=is_safe)
-    if not 1 < fewest < most:
-        return None
-    found = with_layers(fewest)
-    return found if found.value > option.value and not refusal(job, found.layout) else None

@@ -29,6 +29,7 @@ from autotune.training.narrowing import narrowed
 from autotune.training.plan import Option, Plan, make_plan
 from autotune.training.request import PLAN_KEYS, read_request
 from autotune.training.space import UNSEARCHED
+from autotune.training.synonyms import in_our_words
 from autotune.training.traced import is_dropped, traced_plan
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
@@ -45,15 +46,13 @@ def run(
     measure_if_able: bool = False,
 ) -> Config:
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
-    values = without_lists_of_one(given(values))
+    values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
     budget = read_budget(values)
     if places := cells_of(values):
         refuse_trials(options.trials or not method.is_built_in)
         if stated(Tracing, values).get("trace"):
-            raise InvalidInput(
-                "Clusters are compared by formulas. To trace, name just one."
-            )
+            raise InvalidInput("Clusters are compared by formulas. To trace, name just one.")
         if "gpus" not in values and not budget.deadline:
             raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")
         return comparison_of(values, budget, places).run(places, options)
@@ -129,7 +128,7 @@ class _Search(Search[Option]):
         return [], "; ".join(dict.fromkeys(filter(None, reasons))) or "no trial can run its layouts"
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
-        return problem.guiding_candidates(self.plan, options)
+        return problem.guiding_candidates(self.plan, options, self.method.is_built_in)
 
     def needs_more_memory(self, a: Settings, b: Settings) -> bool:
         return all(

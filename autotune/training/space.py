@@ -16,7 +16,7 @@ from autotune.planning.identity import FIRST_SETTINGS, digest
 from autotune.planning.request import Space, pinned
 from autotune.settings.training import Job, Layout, Software
 from autotune.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
-from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, first_refusal
+from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES
 
 Settings = dict[str, Any]
 
@@ -32,6 +32,8 @@ WORDS: dict[str, Collection[str]] = {
 }
 UNSEARCHED: Space = {"expert_tp": ["tp"], "dp_shard": [ALL], "recompute_layers": [ALL]}
 LEAST_TOKENS_PER_CP_RANK = 2048
+_RULES = (*GRID_RULES, *BATCH_RULES, *STATE_RULES)  # in the order of the walk
+_OF_THE_BATCH = ("micro_batch", "accumulation")
 MAX_LAYOUTS = 2_000_000
 
 
@@ -68,9 +70,7 @@ def branches(
     job: Job, space: Space, pins: Mapping[str, Any] | None = None
 ) -> tuple[list[Branch], Counter[str]]:
     """Returns the valid layouts, and how often each reason ruled out one or a branch of them."""
-    narrowed = {key: _values(key, value) for key, value in (pins or {}).items()}
-    walk = _Walk(job, space | narrowed, _insisted(space) | set(narrowed))
-    found, count = [], 0
+    walk, found, count = _Walk(job, space, pins or {}), [], 0
     for branch in walk.branches():
         found.append(branch)
         if (count := count + len(branch)) > MAX_LAYOUTS:
@@ -85,6 +85,17 @@ def layouts(
 ) -> tuple[list[Layout], Counter[str]]:
     found, reasons = branches(job, space, pins)
     return [layout for branch in found for layout in branch.layouts()], reasons
+
+
+def nearest_refusal(job: Job, space: Space, pins: Mapping[str, Any]) -> str:
+    """Returns what stopped the layouts that passed the most rules, of a space that has no valid one.
+
+    The commonest reason would only be that most frameworks lack the feature.
+    """
+    walk = _Walk(job, space, pins)
+    list(walk.branches())
+    ranked = sorted(walk.reasons, key=lambda r: (-walk.passed.get(r, 0), -walk.reasons[r]))
+    return ranked[0] if ranked else "no framework in the space has these settings"
 
 
 def _read(path: AnyPath) -> Space:
@@ -113,9 +124,11 @@ class _Walk:
     in silence, unless nothing else is left, so that a pin always gets its reason.
     """
 
-    def __init__(self, job: Job, space: Space, pinned: set[str]) -> None:
-        self.job, self.space, self.pinned = job, space, pinned
+    def __init__(self, job: Job, space: Space, pins: Mapping[str, Any]) -> None:
+        self.job, self.pinned = job, _insisted(space) | set(pins)
+        self.space = space | {key: _values(key, value) for key, value in pins.items()}
         self.reasons: Counter[str] = Counter()
+        self.passed: dict[str, int] = {}  # how many rules come before each reason
 
     def branches(self) -> Iterator[Branch]:
         software = [key for key in declared(Software) if key in self.space]
@@ -129,10 +142,12 @@ class _Walk:
                 yield from [Branch(grid, valid, batches)] * bool(valid)
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
-        reason = first_refusal(rules, self.job, layout)
-        if reason:
-            self.reasons[reason] += 1
-        return not reason
+        for rule in rules:
+            if reason := rule(self.job, layout):
+                self.reasons[reason] += 1
+                self.passed[reason] = _RULES.index(rule) + 1
+                return False
+        return True
 
     def _options(self, key: str, framework: str, only: Sequence[Any] | None = None) -> list[Any]:
         values = self.space[key]
@@ -146,7 +161,9 @@ class _Walk:
             return _divisors(whole)
         fitting = [value for value in values if whole % value == 0]
         if not fitting:
-            self.reasons[f"{key} {' or '.join(map(str, values))} does not divide {what}"] += 1
+            reason = f"{key} {' or '.join(map(str, values))} does not divide {what}"
+            self.reasons[reason] += 1
+            self.passed[reason] = len(GRID_RULES) + 1 if key in _OF_THE_BATCH else 0
         return fitting
 
     def _frameworks(self) -> list[str]:
@@ -277,10 +294,14 @@ class _Walk:
         ]
         return list(dict.fromkeys(counts))
 
+    def _refuse_batch(self, reason: str) -> None:
+        self.reasons[reason] += 1
+        self.passed[reason] = len(GRID_RULES) + 1
+
     def _batches(self, grid: Settings) -> list[Settings]:
         batch, dp = self.job.global_batch, grid["dp"]
         if batch % dp:
-            self.reasons[f"a global batch of {batch} does not split across dp {dp}"] += 1
+            self._refuse_batch(f"a global batch of {batch} does not split across dp {dp}")
             return []
         share = batch // dp
         what = f"a replica's {share} sequence(s) at dp {dp}"
@@ -292,5 +313,5 @@ class _Walk:
             if share // size in passes
         ]
         if passes and sizes and not batches:
-            self.reasons[f"micro_batch x accumulation x dp must be the global batch, {batch}"] += 1
+            self._refuse_batch(f"micro_batch x accumulation x dp must be the global batch, {batch}")
         return [each for each in batches if self._passes(BATCH_RULES, Layout(**grid, **each))]

@@ -4,7 +4,7 @@ from typing import Any
 
 from autotune.settings.training import Job
 from autotune.training.plan import Option, Plan
-from autotune.training.space import layouts
+from autotune.training.space import layouts, nearest_refusal
 from autotune.training.strategy import Strategy, strategy_of, tensor_strategy
 
 _GRID_SIZES = (4, 8)  # the tensor grids that get a row even where they are invalid
@@ -64,5 +64,6 @@ def _why_invalid(plan: Plan, job: Job, strategy: Strategy) -> str:
     pins = dict(request.pins) | strategy.pins
     if pins.get("tp_mode", "1d") not in ("1d", ["1d"]):
         pins["framework"] = "colossalai"  # the others' refusal would only be that they lack it
-    _, reasons = layouts(job, request.space, pins)
-    return reasons.most_common(1)[0][0] if reasons else "the pins rule it out"
+    if layouts(job, request.space, pins)[0]:
+        return "the pins rule it out"
+    return nearest_refusal(job, request.space, pins)
