@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 def export(config: Mapping[str, Any], target: str | None = None) -> Any:
     """Returns what a framework or engine takes for a config: a dict of settings, or flags.
 
-    The target `slurm` gives the batch script, as text.
+    The target `slurm` gives the batch script, as text. The target `baseline` gives the files that
+    the search was given as its `baseline`, with the new layout in them: their texts, by name.
 
     Args:
         config: From `search`, `inference` or `best`.
@@ -21,7 +22,15 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
     Raises:
         InvalidInput: The target cannot express the config. The message says why.
     """
+    if is_baseline(target) and isinstance(config, Mapping):
+        from autotune.baselines.export import changed_files
+
+        return changed_files(config).texts
     return export_for(config, target).content
+
+
+def is_baseline(target: str | None) -> bool:
+    return str(target).strip().lower() == "baseline"
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":

@@ -1,12 +1,14 @@
 """Write a stored study's export to files, for `autotune export`."""
 
 import os
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from autotune.api.best import answer_of
-from autotune.api.export import export_for
+from autotune.api.export import export_for, is_baseline
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, check_output, read_bytes, write_text
 from autotune.launch.export import launch_line
@@ -19,6 +21,7 @@ class Exported:
     paths: list[Path]
     launch: list[str]
     notes: tuple[str, ...]
+    difference: Sequence[str] = ()  # from the user's own files, as the lines of a unified diff
 
 
 def export_study(
@@ -30,20 +33,39 @@ def export_study(
         settings = {key: value for key, value in config.items() if key != "evidence"}
         launch = config["evidence"].get("launch", [])
         return Exported(content=settings, paths=[], launch=launch, notes=())
-    export = export_for(config, target)
     folder = Path(output).expanduser() if output else _shortest(place.folder)
-    files = {folder / name: text for name, text in export.files.items()} if write else {}
-    model = config.get("model")
+    model, record = config.get("model"), config["evidence"].get("baseline_files") or {}
     inputs = [place.storage.address, model, config.get("gpu"), config.get("profile")]
-    for path, text in files.items():
-        check_output(path, [*inputs, model and Path(model, "config.json")])
-        if output and os.path.exists(path) and read_bytes(path) != text.encode():
-            raise InvalidInput(
-                f"{path} is already there, and differs. Move it, or change --output."
-            )
+    inputs += [model and Path(model, "config.json"), *record.get("digests", ())]
+
+    def written(texts: Mapping[str, str]) -> list[Path]:
+        files = {folder / name: text for name, text in texts.items()} if write else {}
+        for path, text in files.items():
+            check_output(path, inputs)
+            if output and os.path.exists(path) and read_bytes(path) != text.encode():
+                raise InvalidInput(
+                    f"{path} is already there, and differs. Move it, or change --output."
+                )
+        return [write_text(path, text) for path, text in files.items()]
+
+    if is_baseline(target):
+        from autotune.baselines.export import changed_files
+
+        changed = changed_files(config)
+        paths = written(changed.texts)
+        for name, original in changed.originals.items() if write else ():
+            shutil.copymode(original, folder / name)  # a script still runs, and stays private
+        return Exported(
+            content=changed.texts,
+            paths=paths,
+            launch=[],
+            notes=changed.notes,
+            difference=changed.difference,
+        )
+    export = export_for(config, target)
     return Exported(
         content=export.content,
-        paths=[write_text(path, text) for path, text in files.items()],
+        paths=written(export.files),
         launch=[launch_line(export.at(folder))] if export.argv else [],
         notes=export.notes,
     )

@@ -6,7 +6,10 @@ import typer
 
 from autotune.cli.options import Json, Storage, StudyName
 
-_TARGETS = "A framework or an engine, as in deepspeed or vllm, or slurm. Default: the answer's own."
+_TARGETS = (
+    "A framework or an engine, as in deepspeed or vllm; slurm; or baseline, for your own files "
+    "with the new layout in them. Default: the answer's own."
+)
 
 
 def command(
@@ -31,6 +34,9 @@ def command(
         print_json(exported.content)
         return
     console = open_console()
+    for line in exported.difference:
+        style = "" if line[:3] in ("+++", "---") else {"+": "green", "-": "red"}.get(line[0], "dim")
+        console.print(line, style=style, markup=False, highlight=False, soft_wrap=True)
     for path in exported.paths:
         print_to_paste(console, str(path), "Wrote")
     for note in exported.notes:

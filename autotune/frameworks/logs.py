@@ -104,6 +104,78 @@ class Pattern(Reader):
         return named.get("seconds") or None
 
 
+class Nemo(Reader):
+    """Reads NeMo's progress bar and its printed lines, which both hold its timing callback's."""
+
+    hints = ("train_step_timing",)
+    states_step_time = True
+    _lines = 0
+
+    def read(self, line: Line) -> Step | None:
+        seconds = number_after(r"train_step_timing(?: in s)?['\"]?[:=] *", line)
+        self.global_batch = count_after(r"global_batch_size[:=] *", line) or self.global_batch
+        for name, label in (("peak", "max_memory_reserved"), ("tensor", "peak_memory_usage")):
+            size, attribute = number_after(f"{label}[:=] *", line), f"{name}_memory_gib"
+            setattr(self, attribute, larger(getattr(self, attribute), size and size / 2**30))
+        if not seconds:
+            return None
+        self._lines += 1
+        number = count_after(r"global_step[:=] *", line)
+        number = self._lines if number is None else number + 1  # it counts from 0
+        return Step(number=number, seconds=seconds, count=self._since_last(number, line.at)[0])
+
+
+class MegatronBridge(Reader):
+    """Reads what training/utils/train_utils.py prints beside Megatron's own line."""
+
+    hints = ("Step Time ?:", "mem-max-")
+    states_step_time = True
+    _lines = 0
+
+    def read(self, line: Line) -> Step | None:
+        for name, kind in (("peak_memory_gib", "reserved"), ("tensor_memory_gib", "allocated")):
+            size = number_after(f"mem-max-{kind}-gigabytes: *", line)
+            setattr(self, name, larger(getattr(self, name), size and size * 1e9 / 2**30))
+        if not (seconds := number_after(r"Step Time ?: *", line)):
+            return None
+        self._lines += 1
+        return Step(number=self._lines, seconds=seconds)
+
+
+class ProgressBar(Reader):
+    """Reads a saved log of the Trainer, or of Axolotl or LLaMA-Factory, by the times that it states."""
+
+    hints = (r"%\|", "train_samples_per_second", "Total train batch", "memory/", "current_steps")
+    # The Trainer's bar has no title, unlike those for loading weights and mapping data.
+    _BAR = re.compile(
+        r"(?:^|: |\]:?|\})(?<![a-z]: )(?<!\): ) *\d+%\|[^|]*\| *(\d+)/(\d+) "
+        r"\[[^\]]*?([\d.]+)(s/it|it/s)"
+    )
+    _RECORD = re.compile(r'"current_steps": (\d+),.*"elapsed_time": "(\d+):(\d\d):(\d\d)"')
+    _total: str | None = None
+
+    def read(self, line: Line) -> Step | None:
+        self.global_batch = count_after(r"Total train batch size .*= ", line) or self.global_batch
+        if rate := number_after(r"train_samples_per_second['\"]?\s*[:=] *['\"]?", line):
+            self.whole_run_seconds = self.global_batch / rate
+        for name, label in (("peak", "device_reserved"), ("tensor", "max_allocated")):
+            size = number_after(rf"memory/{label} ?\((?:GiB|gib)\)': *'?", line)
+            setattr(self, f"{name}_memory_gib", larger(getattr(self, f"{name}_memory_gib"), size))
+        if record := self._RECORD.search(line):
+            number, hours, minutes, seconds = map(int, record.groups())
+            count, each = self._since_last(number, 3600 * hours + 60 * minutes + seconds)
+            return Step(number=number, seconds=each, count=count)
+        bar = self._BAR.search(line)
+        if bar is None or self._total not in (None, bar[2]) or not (speed := _parsed(bar[3])):
+            return None  # such as an evaluation's bar
+        self._total = bar[2]
+        return Step(number=int(bar[1]), seconds=speed if bar[4] == "s/it" else 1 / speed)
+
+
+# The formats of programs that we export nothing for, by `log_format`.
+OTHER_READERS: dict[str, type[Reader]] = {"nemo": Nemo, "megatron-bridge": MegatronBridge}
+
+
 def number_after(label: str, line: str) -> float | None:
     match = re.search(f"{label}({_NUMBER})", line)
     return _parsed(match[1]) if match else None

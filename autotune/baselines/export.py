@@ -1,0 +1,125 @@
+"""The export target `baseline`: the user's own files, with the layout of a config in them."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.baselines import serving, training
+from autotune.baselines.files import LINE, Files, open_files, read_exactly
+from autotune.baselines.keys import Config
+from autotune.baselines.merge import digest
+from autotune.baselines.reading import read
+from autotune.baselines.secrets import without_secrets
+from autotune.baselines.writing import Writer
+from autotune.errors import InvalidInput
+from autotune.trials.placeholders import as_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangedFiles:
+    texts: dict[str, str]  # by the names that they are to be written under
+    originals: dict[str, str]  # the path of each that is a file
+    difference: list[str]  # the lines of a unified diff
+    notes: tuple[str, ...]
+
+
+def changed_files(config: Config) -> ChangedFiles:
+    """Raises InvalidInput where the files are not as they were, or cannot express the layout."""
+    record = (config.get("evidence") or {}).get("baseline_files")
+    if not record:
+        raise InvalidInput(
+            "This search was given none of your files. Search again with --baseline FILE, or "
+            "export to a framework."
+        )
+    files = _reopened(record)
+    before = read(files, {"layers": config["layers"]})
+    job = serving if "engine" in config else training
+    job.check_expressible(before, config)
+    writer = Writer(before, record["given"], config | job.launch_settings(config))
+    old, wanted = job.present(before, config), writer.wanted
+    settings = job.written_settings(before, config, record["asked"])
+
+    def differs(setting: str) -> bool:
+        return as_text(job.present(writer.reading, config).get(setting)) != as_text(
+            wanted.get(setting)
+        )
+
+    for setting in settings:
+        changes = as_text(old.get(setting)) != as_text(wanted.get(setting))
+        if changes or differs(setting):
+            writer.update(setting)
+            for _ in (
+                writer.additions(setting)
+                if differs(setting) or job.has_companions(writer.reading)
+                else ()
+            ):
+                if not differs(setting):
+                    break
+    notes = job.notes(writer.reading, old, wanted, list(filter(differs, settings)))
+    if left := [key for key in record["overridden"] if key not in settings]:
+        notes.append(
+            f"The search had another {', '.join(left)} than your files, which keep theirs."
+        )
+    return _result(files, writer.reading.files.texts, record, notes)
+
+
+def _reopened(record: Mapping[str, Any]) -> Files:
+    """A study holds only the files' paths and digests, since scripts may hold passwords."""
+    texts = {LINE: record["line"]} if record["line"] else {}
+    for file, known in record["digests"].items():
+        if not os.path.isfile(file):
+            raise InvalidInput(
+                f"{file} is no longer there, and the study holds no copy of it. Put it back, or "
+                "search again with --baseline."
+            )
+        texts[file] = read_exactly(file)
+        if digest(texts[file]) != known:
+            raise InvalidInput(
+                f"{file} has changed since the search, so the layout may not suit it. Search again "
+                "with --baseline."
+            )
+    return open_files(record["given"], texts, Path(record["folder"]))
+
+
+def _result(
+    files: Files, texts: Mapping[str, str], record: Mapping[str, Any], notes: list[str]
+) -> ChangedFiles:
+    changed = [file for file, text in files.texts.items() if texts[file] != text]
+    kept = list(dict.fromkeys([*record["given"], *(part.file for part in files.parts), *changed]))
+    names = {file: _name(file, kept) for file in kept}
+    difference = [
+        without_secrets(line.rstrip("\r\n"))
+        for file in changed
+        for line in difflib.unified_diff(
+            files.texts[file].splitlines(),
+            texts[file].splitlines(),
+            files.shown(file),
+            names[file],
+            n=0,
+        )
+    ]
+    named = {file for _, file in files.links} | files.sourced
+    if elsewhere := [files.shown(file) for file in changed if file in named]:
+        notes.append(
+            f"Your launch still names {', '.join(elsewhere)}. Put the changed copy in its place, "
+            "or name the copy."
+        )
+    if not changed and not notes:
+        notes.append("Nothing changed: your files already have this layout.")
+    return ChangedFiles(
+        texts={names[file]: texts[file] for file in kept},
+        originals={names[file]: file for file in kept if file != LINE},
+        difference=difference,
+        notes=tuple(notes),
+    )
+
+
+def _name(file: str, files: list[str]) -> str:
+    """Files that share a name keep the folders that tell them apart."""
+    same = [other for other in files if Path(other).name == Path(file).name and other != LINE]
+    if len(same) < 2 or file == LINE:
+        return Path(file).name
+    return Path(file).relative_to(os.path.commonpath(same)).as_posix()

@@ -1,0 +1,23 @@
+"""Keep tokens and passwords out of what is stored or printed of the user's commands."""
+
+import re
+
+_VALUE = r"""("[^"]*"|'[^']*'|[^\s"']+)"""
+_NAMED = re.compile(
+    r"([\w.-]*(?:token|api[-_]?key|access[-_]?key|secret(?:[-_]?key)?|passw(?:or)?d|credentials?)"
+    rf"""\b(?![-.])["']?)(=|:[ \t]*|[ \t]+(?!-)){_VALUE}""",
+    re.I,
+)
+_BY_ITS_LOOK = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,})|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
+)
+
+
+def without_secrets(text: str) -> str:
+    """Puts a variable in place of each, as in `--api-key $API_KEY`, so that the line still runs."""
+
+    def variable(match: re.Match[str]) -> str:
+        name = re.sub(r"\W+", "_", match[1]).strip("_").upper()
+        return match[0] if match[3].strip('"').startswith("$") else f"{match[1]}{match[2]}${name}"
+
+    return _BY_ITS_LOOK.sub("${SECRET}", _NAMED.sub(variable, text))

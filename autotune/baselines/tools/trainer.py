@@ -1,0 +1,178 @@
+"""`TrainingArguments`, as flags, JSON or YAML, with the arguments that scripts usually add to them.
+
+Sources: transformers 5.27.1, training_args.py and the example scripts; TRL 1.20.
+"""
+
+from dataclasses import replace
+
+from autotune.baselines.keys import (
+    Config,
+    Found,
+    Key,
+    Link,
+    Raws,
+    Tool,
+    choice,
+    count,
+    flag,
+    is_on,
+    switch,
+    text,
+    truth,
+    word,
+    words,
+)
+from autotune.baselines.sections import Raw, Value
+from autotune.baselines.tools import deepspeed, fsdp, peft
+from autotune.launch.export import present
+
+_ADAMW = ("torch_fused", "torch", "hf", "apex_fused", "torch_xla", "torch_npu_fused")
+_ADAMW_8BIT = (
+    "adamw_bnb_8bit",
+    "adamw_8bit",
+    "adamw_torch_8bit",
+    "paged_adamw_8bit",
+    "ao_adamw_8bit",
+)
+OPTIMIZERS = {
+    **{f"adamw_{each}": "adamw" for each in _ADAMW},
+    **dict.fromkeys(_ADAMW_8BIT, "adamw-8bit"),
+    "paged_adamw_32bit": "adamw",
+    "adafactor": "adafactor",
+    "muon": "muon",
+}
+_KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}, "eager": None}
+_KERNELS |= {f"kernels-community/flash-attn{n}": f"fa{n or 2}" for n in ("", 2, 3, 4)}
+_KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2"}
+DEFAULTS = {"framework": "torch", "zero": 0, "recompute": "none", "implementation": "transformers"}
+DEFAULTS |= {"fused_loss": "none", "accumulation": 1}
+
+
+def attention(names: str) -> tuple[Key, ...]:
+    return (
+        choice(names, "attention_kernel", _KERNELS),
+        Key(names, "attention", lambda raw: "eager" if word(raw) == "eager" else None),
+    )
+
+
+def _uses_fsdp(raws: Raws) -> bool:
+    return is_on(raws, "fsdp")
+
+
+def _fsdp_zero(raw: Raw) -> int | None:
+    stages = [fsdp.STRATEGIES[each] for each in words(raw) if each in fsdp.STRATEGIES]
+    return stages[0] if stages else 3 if _uses_fsdp({"fsdp": raw}) else None
+
+
+def _fsdp_options(config: Config, raws: Raws) -> Value:
+    """Writes the options as words, which every release takes, unless `fsdp_config` holds them."""
+    old = raws.get("fsdp", "auto_wrap")
+    if config["framework"] != "torch" or not config["zero"]:
+        return None if _uses_fsdp(raws) else raws.get("fsdp")
+    if word(old).lower() == "true" and any(key.startswith("fsdp_config") for key in raws):
+        return True
+    options = [fsdp.strategy(config["zero"], hybrid="hybrid" in word(old)), "auto_wrap"]
+    options += ["offload"] * (config["offload"] != "none")
+    return options if isinstance(old, list) else " ".join(options)
+
+
+FSDP_KEYS = (
+    Key("fsdp", "zero", _fsdp_zero, _fsdp_options, serves="offload"),
+    Key("fsdp", "offload", lambda raw: "full" if "offload" in words(raw) else None),
+    Key("fsdp", "shards_by_node", lambda raw: "hybrid" in word(raw) or None),
+)
+# Those that LLaMA-Factory, whose arguments extend the Trainer's, has too.
+SHARED_KEYS = (
+    count("per_device_train_batch_size per_gpu_train_batch_size", "micro_batch"),
+    count("gradient_accumulation_steps", "accumulation", usual=1),
+    switch("fp16", "precision", "fp16"),
+    switch("bf16", "precision", "bf16"),
+    choice("optim", "optimizer", OPTIMIZERS),
+    flag("torch_compile", "compile"),
+    switch("use_cpu no_cuda", "device", "cpu"),
+    *FSDP_KEYS,
+    *fsdp.keys(_uses_fsdp, prefixed=False, offload="cpu_offload"),
+)
+LINKS = (Link("deepspeed", deepspeed.TOOL), Link("fsdp_config", prefix="fsdp_config."))
+UNMODELLED = (
+    rf"{fsdp.UNMODELLED}|auto_find_batch_size|ddp_(bucket_cap_mb|find_unused_parameters)"
+    r"|torch_empty_cache_steps|group_by_length|full_determinism|use_dora|optim_target_modules"
+    r"|lora_modules_to_save|modules_to_save|freeze_\w+|tune_mm_\w+"
+)
+
+
+def _uses_lora(raws: Raws) -> bool:
+    """Scripts that have a switch for it ignore the rank without that."""
+    switches = [
+        name for name in ("use_peft", "use_lora", "lora_enable", "use_peft_lora") if name in raws
+    ]
+    return is_on(raws, " ".join(switches)) if switches else "lora_r" in raws or "lora_rank" in raws
+
+
+def settle(found: Found) -> list[str]:
+    if found.get("stage", "sft") in ("sft", "pt"):
+        return []
+    return [f"The stage {found['stage']} runs more passes than the plain training that is planned."]
+
+
+def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
+    shards = new["framework"] == "torch" and new["zero"] > 0
+    return present(
+        [
+            shards
+            and new["accumulation"] > 1
+            and not any(
+                key.endswith("sync_each_batch") or key == "accelerator_config" for key in raws
+            )
+            and "While FSDP accumulates, each rank keeps whole gradients. The plan is for "
+            'accelerator_config {"gradient_accumulation_kwargs": {"sync_each_batch": true}}.',
+            shards
+            and not old["zero"]
+            and raws.get("optim", raws.get("optimizer")) in set(_ADAMW_8BIT) - {"adamw_torch_8bit"}
+            and "bitsandbytes cannot update FSDP2's shards: use the optimizer adamw_torch_8bit.",
+        ]
+    )
+
+
+TOOL = Tool(
+    title="TrainingArguments",
+    marks=r"per_(device|gpu)_train_batch_size|gradient_checkpointing|model_name_or_path|output_dir"
+    r"|num_train_epochs|optim|fsdp|use_liger_kernel|gradient_accumulation_steps",
+    defaults=DEFAULTS | {"micro_batch": 8, "precision": "fp32"},
+    keys=(
+        text("model_name_or_path model_name model_id model_path model config_name", "model"),
+        count(
+            "max_length max_seq_length model_max_length block_size seq_length max_seq_len "
+            "seq_len sequence_length context_length",
+            "seq_len",
+        ),
+        *SHARED_KEYS,
+        switch(
+            "gradient_checkpointing activation_checkpointing", "recompute", "full", otherwise="none"
+        ),
+        switch("use_liger_kernel use_liger", "fused_loss", "linear_cross_entropy"),
+        flag("activation_offloading", "activation_offload", adds=False),
+        Key(
+            "use_flash_attn use_flash_attention_2",
+            "attention_kernel",
+            lambda raw: "fa2" if truth(raw) else None,
+        ),
+        *attention("attn_implementation model_init_kwargs.attn_implementation"),
+        switch("use_peft use_lora lora_enable use_peft_lora", "lora_rank", 16),
+        count("lora_r lora_rank", "lora_rank", when=_uses_lora),
+        switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
+        peft.targets("lora_target_modules target_modules", when=_uses_lora),
+        *peft.quantised(),
+        switch("use_4bit_quantization q_lora", "weight_bits", 4),
+    ),
+    links=LINKS,
+    unmodelled=rf"{UNMODELLED}|padding_free|parallelism_config.*|ref_model\w*|use_vllm|num_generations",
+    cautions=cautions,
+)
+# TRL's command has other defaults than the Trainer.
+TRL = replace(
+    TOOL,
+    title="TRL",
+    defaults={**TOOL.defaults, "precision": "bf16", "recompute": "full", "seq_len": 1024},
+    keys=tuple(replace(k, usual=None) if k.otherwise == "none" else k for k in TOOL.keys),
+)

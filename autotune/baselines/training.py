@@ -1,0 +1,212 @@
+"""From what the files say to a training job, its present layout, and the limits of a search."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autotune.baselines.keys import Config, Found
+from autotune.baselines.reading import Reading
+from autotune.errors import InvalidInput
+from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
+from autotune.inputs.settings import declared, stated
+from autotune.inputs.values import given, integer, several
+from autotune.models.resolve import MODEL_KEYS
+from autotune.models.shape import SHAPE_KEYS
+from autotune.settings.training import LORA_TARGETS, Job, Layout, Software
+from autotune.trials.placeholders import as_text
+
+JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
+OWN_KEYS = (*JOB_KEYS, *declared(Layout))
+# What a layout is, for the settings of which the files say nothing.
+PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "sequence_parallel": False}
+PLAIN |= {"zero": 0, "offload": "none", "recompute": "none"}
+# Each of these is possible in some layouts only, so that a search may also do without it.
+_OPTIONAL = ("tp_overlap", "ep_overlap", "activation_offload")
+_LAUNCH = ("nodes", "ranks_per_node", "gpus")
+_GRID = ("tp", "pp", "cp", "ep", "sequence_parallel", "virtual_stages", "stage_layers", "zero")
+_WRITTEN = (*_LAUNCH, *_GRID, "expert_tp", "dp_shard", "offload", "recompute", "recompute_layers")
+_WRITTEN += ("micro_batch", "accumulation", "global_batch")
+_TOLD_APART = (*_LAUNCH, "threads", "global_batch")
+_HINTS = {
+    "micro_batch": "a micro-batch of {value} (per_device_train_batch_size)",
+    "accumulation": "{value} accumulation step(s) (gradient_accumulation_steps)",
+    "recompute": "recompute {value} (gradient_checkpointing)",
+}
+# The pins that keep a search from settings which only Megatron's flags can express.
+_UNSEARCHED = {"expert_tp": "tp", "dp_shard": "all", "recompute_layers": "all"}
+
+
+def job_of(config: Config) -> dict[str, Any]:
+    keys = [k for k in JOB_KEYS if not (k in SHAPE_KEYS and config.get("model"))]
+    return given({key: config.get(key) for key in keys})
+
+
+def settings_of(
+    reading: Reading, values: Config, own: Config, detect: bool
+) -> tuple[Found, Found, Found]:
+    """Returns the job as the files have it, the present layout on the job's GPUs, and the pins."""
+    found = reading.found
+    found |= stated(Layout, own)
+    _settle_adapters(reading, values)
+    their_gpus = reading.gpus
+    gpus = _first(values, "gpus") or their_gpus or resolve_cluster(values, detect=detect).gpus
+    if found.get("nodes", 1) > 1 or "nodes" in reading.unresolved:
+        per_node = found.get("ranks_per_node") or (their_gpus or 0) // found.get("nodes", 1)
+        found["gpus_per_node"] = per_node or None
+    found |= reading.batches(their_gpus or gpus) | {"gpus": their_gpus}
+    job = given({key: found.get(key) for key in JOB_KEYS})
+    _settle_shards(found, their_gpus or gpus)
+    layout = PLAIN | given({key: found.get(key) for key in declared(Layout)})
+    layout.pop("accumulation", None)
+    for each in several(values.get("gpus", gpus)):
+        batch = _first(values, "global_batch") or job.get("global_batch")
+        _fit_batch(reading, layout, integer("gpus", each), batch)
+    left = reading.left_to_others - {*found, *values}
+    if auto := [key for key in ("micro_batch", "accumulation") if key in left]:
+        reading.notes.append(
+            f'"auto" leaves {", ".join(auto)} to the Trainer\'s arguments. Add those with another '
+            "--baseline."
+        )
+    return job, layout, _pins(reading, layout, values)
+
+
+def _first(values: Config, key: str) -> int | None:
+    """Of a list that is compared, the baseline is for the smallest."""
+    return min((integer(key, each) for each in several(values.get(key, ()))), default=None)
+
+
+def _settle_adapters(reading: Reading, values: Config) -> None:
+    found = reading.found
+    named = {*found.get("lora_targets", ()), *found.get("expert_targets", ())}
+    found["lora_targets"] = (
+        ["all"] if "all" in named else [t for t in LORA_TARGETS if t in named] or None
+    )
+    if not stated(Job, {"lora_rank": values.get("lora_rank", found.get("lora_rank"))}).get(
+        "lora_rank"
+    ):
+        found["lora_targets"] = found["weight_bits"] = None
+
+
+def _settle_shards(found: Found, gpus: int) -> None:
+    ranks = gpus // (found.get("tp", 1) * found.get("pp", 1))
+    if found.get("shards_by_node") and found.get("gpus_per_node"):
+        found["dp_shard"] = found["gpus_per_node"]
+    elif "shard_groups" in found:
+        found["dp_shard"] = ranks // found["shard_groups"] or None
+    if found.get("dp_shard") == ranks or not found.get("zero"):
+        found["dp_shard"] = None
+
+
+def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | None) -> None:
+    """On more GPUs, or with a smaller batch, a replica may have less than one micro-batch."""
+    micro_batch, dp = layout.get("micro_batch"), gpus // reading.replica_gpus
+    if not (global_batch and micro_batch and dp) or global_batch % dp:
+        return
+    if global_batch % (dp * micro_batch):
+        share = global_batch // dp
+        layout["micro_batch"] = max(
+            n for n in range(1, min(micro_batch, share) + 1) if share % n == 0
+        )
+        reading.notes.append(
+            f"A global batch of {global_batch} on {gpus} GPUs leaves the baseline a micro-batch of "
+            f"{layout['micro_batch']}."
+        )
+
+
+def _pins(reading: Reading, layout: Found, values: Mapping[str, Any]) -> Found:
+    """Holds a search to what the user's tool can express, and to the software that they run."""
+    framework = layout.get("framework")
+    asked = [
+        declared(Layout)["framework"].parse(name) for name in several(values.get("framework", ()))
+    ]
+    if framework is None or "layouts" in values or asked not in ([], [framework]):
+        return {}
+    pins: Found = {"framework": framework}
+    varies = {key for tool in reading.tools for key in tool.varies}
+    for key in ("tp", "pp", "cp", "ep", "virtual_stages", "sequence_parallel"):
+        if key not in varies:
+            pins[key] = list(dict.fromkeys([PLAIN[key], layout[key]]))
+    pins |= {} if varies else {"recompute": ["none", "full"]}
+    pins |= {key: [layout.get(key, word)] for key, word in _UNSEARCHED.items() if key not in varies}
+    for key in declared(Software):
+        if key in layout:
+            pins[key] = [True, False] if key in _OPTIONAL and layout[key] else [layout[key]]
+    for tool in reading.tools:
+        pins |= tool.limits(reading.found)
+    return pins
+
+
+def launch_settings(config: Config) -> Found:
+    nodes = -(-config["gpus"] // config["gpus_per_node"])
+    groups = config["dp"] * config["cp"] // (config.get("dp_shard") or config["dp"] * config["cp"])
+    return {"nodes": nodes, "ranks_per_node": config["gpus"] // nodes, "optimizer_groups": groups}
+
+
+def present(reading: Reading, config: Config) -> Found:
+    """Returns what the files say now, in a config's terms."""
+    found = PLAIN | reading.found | reading.batches(reading.gpus or config["gpus"])
+    found["gpus"] = reading.gpus or config["gpus"]
+    launch = launch_settings(config)
+    found |= {key: launch[key] for key in ("nodes", "ranks_per_node") if key not in reading.found}
+    found["gpus_per_node"] = config["gpus_per_node"] if launch["nodes"] > 1 else None
+    _settle_shards(found, found["gpus"])
+    if found.get("expert_tp") == found["tp"] and not config.get("expert_tp"):
+        found["expert_tp"] = None
+    return found
+
+
+def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> list[str]:
+    """Returns them in the order of writing. The user's software stays, unless a flag named other."""
+    software = [
+        k for k in declared(Software) if k in asked or (k in _OPTIONAL and reading.found.get(k))
+    ]
+    threads = ["threads"] * (config["offload"] != "none" or "threads" in asked)
+    return [*_WRITTEN, *software, *threads]
+
+
+def has_companions(reading: Reading) -> bool:
+    """Whether a setting may need more keys than those that we read it from, as Megatron's do."""
+    return any(tool.varies for tool in reading.tools)
+
+
+def check_expressible(reading: Reading, config: Config) -> None:
+    theirs = reading.found.get("framework")
+    if theirs not in (None, config["framework"]):
+        raise InvalidInput(
+            f"Your files run on {theirs}, and this layout is for {config['framework']}. Export it "
+            "without --to, or search again without --framework."
+        )
+
+
+def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) -> list[str]:
+    """Returns what the user must still do. Refuses files that would then launch something else."""
+    held = [key for key in unwritten if key in reading.sources and key in _GRID]
+    if held:
+        raise InvalidInput(
+            f"Your files could not be changed to {_listed(held, new)}. Export to a framework instead."
+        )
+    sentences = []
+    if {"gpus", "nodes", "ranks_per_node"} & {*unwritten}:
+        sentences.append(f"Launch it on {new['nodes']} node(s) of {new['ranks_per_node']} GPUs.")
+    if "threads" in unwritten:
+        sentences.append(f"Launch it with OMP_NUM_THREADS={new['threads']}.")
+    hints = [_HINTS.get(key, "{key} {value}") for key in unwritten if key not in _TOLD_APART]
+    keys = [key for key in unwritten if key not in _TOLD_APART]
+    if keys:
+        told = (
+            h.format(key=k, value=as_text(new[k]) or "off")
+            for h, k in zip(hints, keys, strict=True)
+        )
+        sentences.append(
+            f"Your files have no place for these, so set them yourself: {', '.join(told)}."
+        )
+    for tool in reading.tools:
+        sentences += tool.cautions(old, new, reading.raws(tool))
+    if any(old.get(key) != new[key] for key in ("gpus", "tp", "pp", "ep", "zero")):
+        sentences.append(
+            "The sharding changes, so a sharded checkpoint may need converting to resume."
+        )
+    return list(dict.fromkeys(sentences))
+
+
+def _listed(keys: Sequence[str], config: Config) -> str:
+    return ", ".join(f"{key} {as_text(config[key])}" for key in keys)
