@@ -27,6 +27,16 @@ class Group:
         return self.pinned or setting.name in self.compared
 
 
+# A command's help lists these by name alone, so that the usual flags are easy to find.
+RARE = {
+    *declared(Shape, running.Slurm, training.Trials).keys() - {"launcher"},
+    *declared(training.Software).keys() - {"fused_loss", "attention_kernel", "compile"},
+    *("gpus_per_node", "node_memory_gib", "node_cores", "nvlink_domain", "memory_limit"),
+    *("attention", "lora_targets", "mtp_layers", "profile", "space"),
+    *("dp", "tp_mode", "tp_depth", "virtual_stages", "stage_layers", "expert_tp", "accumulation"),
+    *("dp_shard", "recompute_layers", "sequence_parallel"),
+    *("storage", "timeout", "trial_timeout", "seed", "jobs"),
+}
 _PINS = "Pin a setting (--tp 2) or narrow it (--tp 1,2)"
 
 MODEL = Group("Model", (ModelName, Shape))

@@ -42,8 +42,13 @@ _HELP_FLAGS = ["-h", "--help"]
 class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Answers `COMMAND --help` at once: Typer loads pydantic as soon as it reads a value."""
-        if len(args) == 2 and args[1] in _HELP_FLAGS and (command := self.commands.get(args[0])):
-            command.make_context(args[0], args[1:], parent=ctx)  # prints the help and exits
+        command = self.commands.get(args[0]) if len(args) == 2 else None
+        if command and args[1] == "--help-all":
+            command.epilog = None
+            for parameter in command.params:
+                parameter.hidden = False  # type: ignore[attr-defined]
+        if command and args[1] in (*_HELP_FLAGS, "--help-all"):
+            command.make_context(args[0], ["--help"], parent=ctx)  # prints the help and exits
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
@@ -129,7 +134,8 @@ def _help(command: Callable[..., None]) -> str:
 for _panel, _modules in _COMMANDS.items():
     for _module in _modules:
         _name, _command = _module.__name__.rpartition(".")[2], _module.command
-        app.command(_name, cls=_Command, help=_help(_command), rich_help_panel=_panel)(_command)
+        _texts = {"help": _help(_command), "epilog": getattr(_command, "epilog", None)}
+        app.command(_name, cls=_Command, rich_help_panel=_panel, **_texts)(_command)
 
 
 def main() -> None:

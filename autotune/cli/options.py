@@ -10,9 +10,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from autotune.api.groups import STUDY, Group
+from autotune.api.groups import RARE, STUDY, Group
 from autotune.inputs.settings import Setting
 
+_MOST_GROUPS_SHOWN_WHOLE = 5
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -25,10 +26,16 @@ def with_flags(*groups: Group, only: Collection[str] = ()) -> Callable[[_Command
     def decorate(command: _Command) -> _Command:
         signature = inspect.signature(command)
         found = {n: p for n, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+        rare = []
         for group in groups:
             for name, each in group.settings.items():
                 if each.flag and name not in found and (name in only or not only):
-                    found[name] = _parameter(each, group.title)
+                    hidden = name in RARE and len(groups) > _MOST_GROUPS_SHOWN_WHOLE
+                    found[name] = _parameter(each, group.title, hidden)
+                    rare += [f"--{name.replace('_', '-')}"] * hidden
+        if rare:
+            epilog = f"More flags, which --help-all describes: {' '.join(rare)}"
+            command.epilog = epilog  # type: ignore[attr-defined]
         command.__signature__ = signature.replace(parameters=[*found.values()])  # type: ignore[attr-defined]
         command.__annotations__ = {name: p.annotation for name, p in found.items()}
         return command
@@ -36,19 +43,20 @@ def with_flags(*groups: Group, only: Collection[str] = ()) -> Callable[[_Command
     return decorate
 
 
-def option(setting: Setting, panel: str | None = None) -> Any:
+def option(setting: Setting, panel: str | None = None, hidden: bool = False) -> Any:
     flag = setting.name.replace("_", "-")
     return typer.Option(
         f"--{flag}/--no-{flag}" if setting.switch else f"--{flag}",
         metavar=None if setting.switch else setting.placeholder,
         help=setting.description,
         rich_help_panel=panel,
+        hidden=hidden,
     )
 
 
-def _parameter(setting: Setting, panel: str) -> inspect.Parameter:
+def _parameter(setting: Setting, panel: str, hidden: bool) -> inspect.Parameter:
     text: Any = list[str] if setting.repeats else bool if setting.switch else str
-    annotation = Annotated[text | None, option(setting, panel)]
+    annotation = Annotated[text | None, option(setting, panel, hidden)]
     return inspect.Parameter(
         setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -140,13 +140,15 @@ def _exceptions(lines: list[str]) -> list[str]:
     """The last line of each Python traceback, in order. A chain counts as its final exception."""
     found: list[str] = []
     open_tracebacks = 0  # those of several ranks may be interleaved
-    for line in lines:
+    for number, line in enumerate(lines):
         if line.startswith("Traceback (most recent call last)"):
             open_tracebacks += 1
         elif line.startswith(_CHAINED):
             del found[-1:]
         elif _NAMED_ERROR.match(line) or (open_tracebacks and _is_exception(line)):
             open_tracebacks = max(0, open_tracebacks - 1)
+            if line.rstrip().endswith(":"):  # as transformers' ImportError, it goes on below
+                line = " ".join([line.strip(), *filter(str.strip, lines[number + 1 : number + 3])])
             found.append(shortened(line.strip(), _REASON_CHARACTERS))
     return found
 
