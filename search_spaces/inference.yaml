@@ -7,11 +7,16 @@
 tp: any
 pp: any
 
+# For a model with experts: groups of the tp GPUs that each hold their own experts, and groups that
+# each run attention for their own requests. `any` takes 1, all of tp, and what the model calls for.
+ep: any
+attention_dp: any
+
 # Copies of the model. `any` is as many as there is room for.
 replicas: any
 
-# Sequences in flight on one replica, over all its stages. `any` goes up to 1024 or what the KV
-# cache holds, and includes the largest batch that keeps the latency limits.
+# The most sequences that one replica runs. `any` goes up to what the KV cache holds, or 1024 for
+# each copy of attention, and includes the largest batch that keeps the latency limits.
 max_batch: any
 
 # Sequences in flight over all replicas. `any` is replicas x max_batch. Given a list, the best

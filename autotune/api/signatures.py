@@ -208,23 +208,31 @@ class InferenceSettings(
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
-    precision: One[Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"]]
+    precision: One[Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]]
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
     ]
     kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8"]]
     input_tokens: One[int]
     output_tokens: One[int]
+    workload: AnyPath | None
+    prefix_hit_rate: One[float]
+    request_rate: One[float]
     max_ttft_ms: One[float]
     max_tpot_ms: One[float]
-    request_rate: One[float]
+    percentile: int | str | None
+    gpu_memory_utilization: One[float]
+    max_model_len: One[int]
     checkpoint_precision: str | None
+    longest_request: One[int]
     weight_bits: One[int]
     profile: AnyPath | None
     price: float | str | Mapping[str, float] | None
     objective: One[Literal["speed", "cost"]]
     tp: Several[int]
     pp: Several[int]
+    ep: Several[int]
+    attention_dp: Several[int]
     replicas: Several[int]
     max_batch: Several[int]
     concurrency: Several[int]
@@ -394,10 +402,17 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8"]]
     input_tokens: One[int]
     output_tokens: One[int]
+    workload: AnyPath | None
+    prefix_hit_rate: One[float]
+    request_rate: One[float]
     max_ttft_ms: One[float]
     max_tpot_ms: One[float]
-    request_rate: One[float]
+    percentile: int | str | None
+    gpu_memory_utilization: One[float]
+    max_model_len: One[int]
     checkpoint_precision: str | None
+    longest_request: One[int]
+    attention_dp: One[int]
     replicas: One[int]
     max_batch: One[int]
     concurrency: One[int]
@@ -491,17 +506,25 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
 
 
 class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
-    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"]
+    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]
     engine: str
     kv_precision: Literal["bf16", "fp16", "fp32", "fp8"]
     input_tokens: int
     output_tokens: int
+    workload: str | None
+    prefix_hit_rate: float
+    request_rate: float | None
     max_ttft_ms: float | None
     max_tpot_ms: float | None
-    request_rate: float | None
+    percentile: int | None
+    gpu_memory_utilization: float | None
+    max_model_len: int | None
     checkpoint_precision: str | None
+    longest_request: int | None
     tp: int
     pp: int
+    ep: int
+    attention_dp: int
     replicas: int
     max_batch: int
     concurrency: int
@@ -512,7 +535,7 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
 class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     precision: (
         Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
-        | Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"]
+        | Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]
     )
     seq_len: int
     global_batch: int
@@ -563,10 +586,17 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     kv_precision: Literal["bf16", "fp16", "fp32", "fp8"]
     input_tokens: int
     output_tokens: int
+    workload: str | None
+    prefix_hit_rate: float
+    request_rate: float | None
     max_ttft_ms: float | None
     max_tpot_ms: float | None
-    request_rate: float | None
+    percentile: int | None
+    gpu_memory_utilization: float | None
+    max_model_len: int | None
     checkpoint_precision: str | None
+    longest_request: int | None
+    attention_dp: int
     replicas: int
     max_batch: int
     concurrency: int

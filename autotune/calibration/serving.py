@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from autotune.calibration.kind import Case, Estimate, Kind, Quantity
+from autotune.calibration.kind import Kind
 from autotune.costs.constants import Constants
+from autotune.fitting.predictor import Case, Estimate, Quantity
 from autotune.inputs.values import number
 from autotune.serving.confidence import likely_range, unvalidated
 from autotune.serving.constants import CONSTANTS
 from autotune.serving.estimate import KEYS, OUTCOME_KEYS, read_row
 from autotune.serving.predict import predict
+from autotune.serving.words import describe
 from autotune.settings.serving import Job, Layout
 
 _COLUMNS = dict(zip(("throughput", "first token", "later tokens"), OUTCOME_KEYS, strict=True))
@@ -20,7 +22,7 @@ def _case(row: Mapping[str, str]) -> Case:
         subject=(job, layout),
         generation=job.cluster.gpu.generation,
         software=job.engine,
-        label=f"tp{layout.tp} pp{layout.pp} batch {layout.max_batch}",
+        label=f"{describe(layout.settings())}, batch {layout.max_batch}",
         marks=frozenset({job.cluster.gpu.name, job.engine}),
     )
 
@@ -31,8 +33,8 @@ def _measured(row: Mapping[str, str]) -> dict[str, float]:
 
 def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
     job, layout = subject
-    prediction = predict(job, layout, constants)
-    throughput = prediction.output_tokens_per_second
+    prediction = predict(job, layout, constants, job.request_rate)
+    throughput = prediction.served_per_second * job.output_tokens
     figures = {"output_tokens_per_second": throughput, **prediction.latencies}
     return Estimate(
         values={name: figures[key] for name, key in _COLUMNS.items()},
@@ -45,10 +47,10 @@ KIND = Kind(
     constants=CONSTANTS,
     columns=(*KEYS, *OUTCOME_KEYS),
     quantities={
-        "throughput": Quantity(unit="tokens/s", noise=0.06),
+        "throughput": Quantity(unit="tokens/s", noise=0.08, site_noise=0.05),
         # The wait for a first token depends on how the benchmark's requests arrive.
-        "first token": Quantity(unit="ms", noise=0.4, weight=0.2),
-        "later tokens": Quantity(unit="ms", noise=0.08, weight=0.3),
+        "first token": Quantity(unit="ms", noise=0.3, weight=0.4, site_noise=0.1),
+        "later tokens": Quantity(unit="ms", noise=0.1, weight=0.3, site_noise=0.05),
     },
     higher_is_better=True,
     case=_case,

@@ -5,18 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from autotune.engines.memory import Memory
+from autotune.engines.memory import Memory, step_tokens, whole_gpu_gib
 from autotune.engines.profile import Engine, engine
-from autotune.hardware.catalogue import find_gpu
 from autotune.launch.export import Export, present
-from autotune.models.resolve import hub_name, presets, resolve_model
+from autotune.models.resolve import hub_name, preset_names, resolve_model
 from autotune.models.shape import Model
 from autotune.settings.serving import QUANTISED, Job, Layout
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 NO_MODEL = "MODEL"
 FIRST_PORT = 8000
-_LENGTH_STEP = 256  # models' limits are multiples of it, so rounding up never passes one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +22,7 @@ class Deployment:
     job: Job  # with the target as its engine
     layout: Layout
     memory: Memory  # as predicted, and within `memory_limit` where there is one
+    max_length: int | None  # of a request. None leaves it to the engine.
     planned_for: Engine  # the one that the layout was searched for
 
     @property
@@ -35,8 +34,31 @@ class Deployment:
         return _checkpoint(self.job.model) or NO_MODEL
 
     @property
-    def max_length(self) -> int:
-        return -(-self.job.sequence_tokens // _LENGTH_STEP) * _LENGTH_STEP
+    def copy_batch(self) -> int:
+        """The batch of one copy of attention."""
+        return -(-self.layout.max_batch // self.layout.attention_dp)
+
+    @property
+    def step_tokens(self) -> int:
+        """Of one copy of attention."""
+        return step_tokens(self.job, self.layout.sharding)
+
+    @property
+    def memory_flag(self) -> float:
+        """The value of the engine's own memory flag that gives the planned KV cache."""
+        asked, memory = self.job.gpu_memory_utilization, self.memory
+        as_asked = asked and memory.rule.pool_gib(asked) == memory.room_gib
+        return asked if asked and as_asked else memory.rule.flag_for(memory.kv_pool_gib)
+
+    @property
+    def length_note(self) -> str | None:
+        own, length = self.job.model.max_seq_len, self.max_length
+        if not own or not length or length >= own or self.job.max_model_len:
+            return None
+        return (
+            f"The length limit is cut from the model's {own:,} tokens to {length:,}, which the KV "
+            "cache holds. Longer requests are rejected; --max-model-len plans for them."
+        )
 
     @property
     def replica_nodes(self) -> int:
@@ -58,9 +80,7 @@ class Deployment:
     @property
     def gpu_gib(self) -> float:
         """All of the GPU, of which the engines' memory flags are shares."""
-        if self.job.on_cpu:
-            return self.job.cluster.node_memory_gib
-        return find_gpu(self.job.cluster.gpu.name).gpu.memory_gib
+        return whole_gpu_gib(self.job)
 
     def finish(self, export: Export, *, starts: int, loads_checkpoint: bool = True) -> Export:
         """Adds what the user must still do. The launch line `starts` so many of the replicas."""
@@ -76,6 +96,7 @@ class Deployment:
                 loads_checkpoint
                 and needs_other_checkpoint(job)
                 and f"Name a checkpoint whose weights are in {job.precision}.",
+                self.length_note,
                 alone
                 and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
                 "with its own CUDA_VISIBLE_DEVICES and --port.",
@@ -115,7 +136,7 @@ def _checkpoint(model: Model) -> str | None:
     name = model.name
     if name is None:
         return None
-    if name in presets():
+    if name in preset_names():
         return hub_name(name) if resolve_model({"model": name}).shape == model.shape else None
     # A model that shape keys have changed has no model_type, and no checkpoint.
     changed = not model.model_type

@@ -11,7 +11,8 @@ OUT_OF_MEMORY = (
 BENCHMARK = None
 _GGUF = "MODEL.gguf"  # it takes a converted file, whatever the model
 _CACHE_TYPES = {"bf16": "f16", "fp16": "f16", "fp32": "f32", "fp8": "q8_0"}
-_FILE_TYPES = {"fp32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
+_FILE_TYPES = {"fp32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_K_M"}
+_FILE_TYPES |= {"mxfp4": "MXFP4", "nvfp4": "NVFP4"}
 _VARIABLES = {"parallel": "N_PARALLEL"}  # the others are named as their flags
 
 
@@ -30,7 +31,9 @@ def export(deployment: Deployment) -> Export:
         "n-gpu-layers": 0 if job.on_cpu else "all",
         "split-mode": "tensor" if layout.tp > 1 else "layer" if layout.pp > 1 else "none",
         "parallel": layout.max_batch,
-        "ctx-size": layout.max_batch * deployment.max_length,  # shared out between the slots
+        # The slots share one cache, so any of them can take a request as long as all of it.
+        "ctx-size": max(layout.max_batch * job.sequence_tokens, deployment.max_length or 0),
+        "kv-unified": True,
         "cache-type-k": _CACHE_TYPES[job.kv_precision],
         "cache-type-v": _CACHE_TYPES[job.kv_precision],
         "flash-attn": "on",
@@ -41,7 +44,7 @@ def export(deployment: Deployment) -> Export:
     if layout.replica_gpus > 1:
         content["tensor-split"] = ",".join("1" * layout.replica_gpus)
     lines = [
-        f"LLAMA_ARG_{_VARIABLES.get(name, name.replace('-', '_').upper())}={value}\n"
+        f"LLAMA_ARG_{_VARIABLES.get(name, name.replace('-', '_').upper())}={_text(value)}\n"
         for name, value in content.items()
     ]
     file_type = _FILE_TYPES.get(job.precision, "F16")
@@ -57,3 +60,7 @@ def export(deployment: Deployment) -> Export:
         ),
     )
     return deployment.finish(export, starts=1, loads_checkpoint=False)
+
+
+def _text(value: object) -> str:
+    return "1" if value is True else str(value)

@@ -23,7 +23,15 @@ class Engine:
     whole_prefill: bool = False  # without a pipeline, a batch's prompts go through in one pass
     tp_with_pp: bool = True  # one replica may use both
     micro_batches: bool = True  # a pipeline's stages decode different parts of the batch at once
-    most_batch: int = 1024  # the largest max_batch that a search proposes
+    batch_per_stage: bool = False  # max_batch is shared out between the micro-batches beforehand
+    mixed_steps: bool = True  # a pass that carries prompts also decodes the running sequences
+    # How it sizes its KV cache: a key of `POOL_RULES` in memory.py.
+    kv_pool: str = "share_of_free"
+    # What `ep` and `attention_dp` may be: `none` (only 1), `all` (1 or tp) or `any` divisor of tp.
+    ep: str = "none"
+    attention_dp: str = "none"
+    custom_all_reduce: bool = False  # it has a kernel of its own for small all-reduces
+    most_batch: int = 1024  # that a search proposes for each copy of attention
     mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
     worker_flag: str | None = None  # or as one server a node, of which all but the first get this
     nvidia_only: bool = False

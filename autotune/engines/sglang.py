@@ -15,7 +15,6 @@ from autotune.engines.benchmark import (
     traffic_flags,
 )
 from autotune.engines.deployment import DTYPES, Deployment
-from autotune.engines.memory import STEP_TOKENS
 from autotune.inputs.shell import Variable
 from autotune.inputs.values import given
 from autotune.launch.export import MASTER_ADDR, NODE_RANK, Export, flags, present
@@ -30,21 +29,25 @@ _RENDEZVOUS_PORT = 25000
 
 
 def export(deployment: Deployment) -> Export:
-    job, layout, memory = deployment.job, deployment.layout, deployment.memory
+    job, layout = deployment.job, deployment.layout
     nodes = deployment.replica_nodes
-    starts = deployment.replicas_on_a_node
+    # It refuses --dp-size together with --attn-dp-size.
+    starts = 1 if layout.attention_dp > 1 else deployment.replicas_on_a_node
+    shares = layout.pp * layout.attention_dp
     content = given(
         {
             "tp-size": layout.tp,
             "pp-size": layout.pp,
             "dp-size": starts if starts > 1 else None,
-            # Of one replica. Each micro-batch gets this // pp, so a remainder would be lost.
-            "max-running-requests": -(-layout.max_batch // layout.pp) * layout.pp,
-            "chunked-prefill-size": STEP_TOKENS,
-            # The share of the GPU for weights and KV cache together.
-            "mem-fraction-static": round(
-                (memory.weights_gib + memory.kv_pool_gib) / deployment.gpu_gib, 3
-            ),
+            "ep-size": layout.ep if layout.ep > 1 else None,
+            "attn-dp-size": layout.attention_dp if layout.attention_dp > 1 else None,
+            # Each copy of attention then computes its own logits, as it does in the other engines.
+            "enable-dp-lm-head": layout.attention_dp > 1 or None,
+            # Of one replica. Its micro-batches and copies share it, so a remainder would be lost.
+            "max-running-requests": -(-layout.max_batch // shares) * shares,
+            "chunked-prefill-size": deployment.step_tokens * layout.attention_dp,
+            "context-length": deployment.max_length,
+            "mem-fraction-static": deployment.memory_flag,
             "dtype": DTYPES.get(job.precision),
             "quantization": "fp8" if deployment.to_quantise == "fp8" else None,
             "kv-cache-dtype": "fp8_e4m3" if job.kv_precision == "fp8" else None,

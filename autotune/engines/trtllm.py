@@ -1,6 +1,7 @@
 """`trtllm-serve`, and the YAML of LLM API options that it and `trtllm-bench` read."""
 
 from collections.abc import Mapping
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from autotune.engines.benchmark import (
     request_count,
 )
 from autotune.engines.deployment import DTYPES, Deployment
-from autotune.engines.memory import KV_SHARE_OF_FREE, STEP_TOKENS
+from autotune.inputs.values import given
 from autotune.launch.export import Export, flags, present, refuse
 
 FILE = "trtllm.yaml"
@@ -23,6 +24,7 @@ OUT_OF_MEMORY = (  # Source: TensorRT-LLM issues 260 and 5872.
     r"Executor creation failed due to insufficient GPU memory",
     r"CUDA runtime error in .*: out of memory",
 )
+_LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len")
 
 
 def export(deployment: Deployment) -> Export:
@@ -31,25 +33,26 @@ def export(deployment: Deployment) -> Export:
     refuse((job.on_cpu, "it needs NVIDIA GPUs"), remedy="search again with --engine llamacpp")
     gpu = job.cluster.gpu
     refuse((gpu.generation.startswith("cdna"), f"it runs on NVIDIA GPUs only, not on {gpu.name}"))
-    # The engine admits pp times this many sequences.
-    micro_batch = -(-layout.max_batch // layout.pp)
-    # The KV cache's share of what is free once the weights are loaded.
-    fraction = KV_SHARE_OF_FREE
-    if job.cluster.memory_limit:
-        memory = deployment.memory
-        fraction = round(memory.kv_pool_gib / (deployment.gpu_gib - memory.fixed_gib), 3)
-    content: dict[str, Any] = {
-        "tensor_parallel_size": layout.tp,
-        "pipeline_parallel_size": layout.pp,
-        "max_batch_size": micro_batch,
-        "max_num_tokens": max(STEP_TOKENS, micro_batch),
-        "max_seq_len": deployment.max_length,
-        "kv_cache_config": {"free_gpu_memory_fraction": fraction},
-    }
+    # The engine admits pp times this many sequences on each copy of attention.
+    micro_batch = -(-deployment.copy_batch // layout.pp)
+    fraction = deployment.memory_flag  # the KV cache's share of what is free after loading
+    content = given(
+        {
+            "tensor_parallel_size": layout.tp,
+            "pipeline_parallel_size": layout.pp,
+            "moe_expert_parallel_size": layout.ep if job.architecture.experts > 1 else None,
+            "enable_attention_dp": layout.attention_dp > 1 or None,
+            "max_batch_size": micro_batch,
+            "max_num_tokens": max(deployment.step_tokens, micro_batch),
+            "max_seq_len": deployment.max_length,
+            "kv_cache_config": {"free_gpu_memory_fraction": fraction},
+        }
+    )
     on_the_line = {
         "tp_size": layout.tp,
         "pp_size": layout.pp,
-        **{key: content[key] for key in ("max_batch_size", "max_num_tokens", "max_seq_len")},
+        "ep_size": content.get("moe_expert_parallel_size"),
+        **{key: content.get(key) for key in _LIMITS},
         "kv_cache_free_gpu_memory_fraction": fraction,
     }
     # The rest has no flags. Unpadded, only batches of 1 to 32, 64 and 128 run as CUDA graphs.
@@ -58,7 +61,8 @@ def export(deployment: Deployment) -> Export:
         content["dtype"] = DTYPES[job.precision]
     if job.kv_precision == "fp8":
         content["kv_cache_config"]["dtype"] = "fp8"
-    if job.input_tokens + micro_batch > STEP_TOKENS:
+    # Without chunks, it rejects a prompt that is longer than one pass.
+    if (deployment.max_length or inf) + micro_batch > deployment.step_tokens:
         content["enable_chunked_prefill"] = True
 
     argv = ["trtllm-serve", deployment.model, *flags(on_the_line), "--extra_llm_api_options", FILE]
@@ -89,7 +93,8 @@ def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> St
         "dataset": dataset,
         "tp": deployment.layout.tp,
         "pp": deployment.layout.pp,
-        **{key: settings[key] for key in ("max_batch_size", "max_num_tokens", "max_seq_len")},
+        "ep": settings.get("moe_expert_parallel_size"),
+        **{key: settings.get(key) for key in _LIMITS},
         "kv_cache_free_gpu_mem_fraction": settings["kv_cache_config"]["free_gpu_memory_fraction"],
         "extra_llm_api_options": folder / next(iter(export.files)),
         "concurrency": deployment.layout.concurrency,

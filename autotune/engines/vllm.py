@@ -13,7 +13,6 @@ from autotune.engines.benchmark import (
     traffic_flags,
 )
 from autotune.engines.deployment import DTYPES, Deployment
-from autotune.engines.memory import STEP_TOKENS
 from autotune.inputs.values import given
 from autotune.launch.export import MASTER_ADDR, NODE_RANK, Export, flags, present
 
@@ -31,23 +30,27 @@ _QUANTISED_ON_LOADING = {"fp8": "fp8_per_tensor", "int8": "int8_per_channel_weig
 def export(deployment: Deployment) -> Export:
     job, layout = deployment.job, deployment.layout
     nodes = deployment.replica_nodes
-    # With experts, vLLM's data parallelism shards them over all the replicas: another layout.
+    # With experts, vLLM's data parallelism shares them among its ranks: that is `attention_dp`.
     starts = 1 if job.architecture.experts > 1 else deployment.replicas_on_a_node
-    limit = job.cluster.memory_limit
+    data_parallel = starts * layout.attention_dp
+    # The whole engine's share of the GPU. Unset, vLLM measures what it can use.
+    share, limit = job.gpu_memory_utilization, job.cluster.memory_limit
+    if limit:
+        share = min(share or 1.0, round(limit / deployment.gpu_gib, 3))
     quantization = _QUANTISED_ON_LOADING.get(str(deployment.to_quantise))
     content = given(
         {
-            "tensor-parallel-size": layout.tp,
+            "tensor-parallel-size": layout.sharding.attention_tp,
             "pipeline-parallel-size": layout.pp,
-            "data-parallel-size": starts if starts > 1 else None,
-            "max-num-seqs": layout.max_batch,  # of one replica, over all its stages
-            "max-num-batched-tokens": max(STEP_TOKENS, layout.max_batch),
+            "data-parallel-size": data_parallel if data_parallel > 1 else None,
+            "enable-expert-parallel": layout.ep > 1 or None,
+            "max-num-seqs": deployment.copy_batch,  # of one data-parallel rank, over all its stages
+            "max-num-batched-tokens": max(deployment.step_tokens, deployment.copy_batch),
             "max-model-len": deployment.max_length,
             "dtype": DTYPES.get(job.precision),
             "quantization": quantization,
             "kv-cache-dtype": "fp8" if job.kv_precision == "fp8" else None,
-            # The whole engine's share of the GPU. Unset, vLLM measures what it can use.
-            "gpu-memory-utilization": limit and min(1.0, round(limit / deployment.gpu_gib, 3)),
+            "gpu-memory-utilization": share,
             "nnodes": nodes if nodes > 1 else None,
         }
     )

@@ -13,7 +13,7 @@ def why_no_answer(plan: Plan) -> str:
         headline = "No layout keeps the latency limits."
         remedy = "Raise the limit, lower the concurrency, or quantise the weights."
     space, concurrency = plan.request.space, plan.group(nearest)
-    enough = None if job.on_cpu else fewest_gpus(plan.planner, space, concurrency, 1e-9)
+    enough = None if job.on_cpu else fewest_gpus(plan.planner, space, concurrency)
     if enough and enough[0] > job.cluster.gpus:
         gpus, option = enough
         remedy = f"It would take {gpus} GPUs, as {describe(option.layout.settings())}. {remedy}"

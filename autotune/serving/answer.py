@@ -4,14 +4,19 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autotune.launch.export import launch_line
 from autotune.planning.plan import best_of_each
 from autotune.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
 from autotune.serving.estimate import assumptions
-from autotune.serving.explain import explain_splits, queueing, why_slower
-from autotune.serving.export import each_server, export_for, refusal_of, targets
+from autotune.serving.explain import (
+    against_runner_up,
+    lesson,
+    queueing,
+    where_time_goes,
+    why_slower,
+)
+from autotune.serving.export import launch_of
 from autotune.serving.job import length_warning
-from autotune.serving.load import at_load, fewest_gpus
+from autotune.serving.load import fewest_gpus
 from autotune.serving.plan import METRIC, Plan
 from autotune.serving.planner import Option
 from autotune.serving.words import describe
@@ -23,6 +28,7 @@ _BUSY = 0.85  # of capacity; above it, random arrivals build long queues
 
 
 def predicted_answer(plan: Plan) -> Config | None:
+    plan = plan.answerable
     if not (ranking := by_prediction(plan)):
         return None
     group = plan.group(ranking.winner.option)
@@ -65,19 +71,29 @@ def _answer(
     plan: Plan, ranking: Ranking[Option], others: Sequence[Entry[Option]], warnings: list[str]
 ) -> Config:
     winner, planner, space = ranking.winner, plan.planner, plan.request.space
-    alternatives = [ranking.described(entry, _why_behind(entry, winner)) for entry in others]
-    table = planner.one_replica_table(space, plan.group(winner.option))
-    why = explain_splits(planner, table)
+    alternatives = [_described(ranking, entry) for entry in others]
+    table = planner.steady.one_replica_table(space, plan.group(winner.option))
+    teaching = lesson(planner.steady, table)
+    why = [where_time_goes(winner.option, "A request")]
     if winner.measured is not None:
-        why = [f"Predicted: {sentence}" for sentence in why]
+        why, teaching = ([f"Predicted: {each}" for each in text] for text in (why, teaching))
     if others:
+        ratio = others[0].value / winner.value
         why.append(
-            f"The runner-up is {describe(alternatives[0]['settings'])}, at "
-            f"{others[0].value / winner.value:.2f}x: {alternatives[0]['why']}."
+            against_runner_up(winner.option, others[0].option, ratio, alternatives[0]["why"])
         )
-    more, warnings = dict[str, Any](), _warnings(plan, winner) + warnings
+    more: dict[str, Any] = {"lesson": teaching, "compares_pp": _compares_pp(plan)}
+    if more["compares_pp"]:
+        why += teaching[1:]
+    warnings = _warnings(plan, winner) + warnings
     if plan.job.request_rate:
         more["load"] = _load(plan, winner, plan.job.request_rate)
+    if baseline := ranking.baseline():
+        described = _described(ranking, baseline)
+        if baseline.measured is None and baseline.option.prediction.fits:
+            described["status"] = "ok" if _keeps_limits(baseline.option) else "rejected"
+        gain = ranking.gain_over(baseline) if described["status"] == "ok" else None
+        more["baseline"] = described | {"gain": gain}
     if len(counts := space.get("concurrency", [])) > 1:
         best = ranking.best_by(plan.group)
         more["by_batch"] = {str(count): best[count].brief() for count in counts if count in best}
@@ -86,12 +102,12 @@ def _answer(
                 f"Concurrency {', '.join(unanswered)} has no {winner.basis} layout that runs "
                 "within the limits."
             )
-    launch, launch_notes = _launch(winner.option.config())
+    launch, launch_notes = launch_of(winner.option.config())
     return ranking.config(
         why=why,
         alternatives=alternatives + [ranking.described(entry, "") for entry in ranking.failed],
         splits=[_row(option) for option in table],
-        frontier=[_row(option) for option in planner.frontier(space)],
+        frontier=[_row(option) for option in planner.steady.frontier(space)],
         invalid=dict(plan.invalid),
         launch=launch,
         launch_notes=launch_notes,
@@ -99,6 +115,22 @@ def _answer(
         warnings=warnings,
         **more,
     )
+
+
+def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]:
+    described = ranking.described(entry, _why_behind(entry, ranking.winner))
+    return described | ({} if entry.measured is None else {"predicted": entry.option.figures()})
+
+
+def _compares_pp(plan: Plan) -> bool:
+    """Returns whether the user has asked about a pipeline: by a pin, a list or the baseline."""
+    written = [layout for _, layout in plan.request.listed or ()]
+    written += [plan.baseline.layout] if plan.baseline else []
+    return max([1, *plan.request.space.get("pp", ()), *(layout.pp for layout in written)]) > 1
+
+
+def _keeps_limits(option: Option) -> bool:
+    return option.can_win or option.overloaded
 
 
 def _row(option: Option) -> dict[str, Any]:
@@ -112,6 +144,8 @@ def _row(option: Option) -> dict[str, Any]:
 
 
 def _why_behind(entry: Entry[Option], winner: Entry[Option]) -> str:
+    if entry.value >= winner.value:
+        return entry.option.refusal or "it is no slower"
     if entry.measured is None:
         return why_slower(entry.option, winner.option)
     if entry.option.value < winner.option.value:
@@ -119,42 +153,43 @@ def _why_behind(entry: Entry[Option], winner: Entry[Option]) -> str:
     return "it measured slower, against the prediction"
 
 
-def _launch(config: Config) -> tuple[list[str], list[str]]:
-    if config["engine"] not in targets():
-        return [], []
-    if refusal := refusal_of(config, config["engine"]):
-        return [], [f"There is no launch line: {refusal}."]
-    export = export_for(config)
-    notes = [note for note in export.notes if "CUDA_VISIBLE_DEVICES" not in note]
-    notes += [f"`autotune export` writes {name}." for name in export.files if name in export.argv]
-    return [launch_line(server) for server in each_server(export, config)], notes
-
-
 def _warnings(plan: Plan, winner: Entry[Option]) -> list[str]:
     option, job = winner.option, plan.job
     idle = job.cluster.gpus - option.layout.gpus
-    unlimited = not (job.max_tpot_ms or job.max_ttft_ms or plan.request.listed)
+    unlimited = not (job.max_tpot_ms or job.max_ttft_ms or job.request_rate or plan.request.listed)
     free_batch = not plan.request.space.keys() & {"concurrency", "max_batch"}
     warnings = [
         length_warning(job),
         *winner.figures.get("unvalidated", ()),
-        queueing(option),
+        not job.request_rate and queueing(option),
         idle and f"This leaves {idle} of the {job.cluster.gpus} GPUs idle.",
         unlimited
         and free_batch
-        and "Nothing limits the latency, so the batch is as large as will pay. Set --max-tpot-ms "
-        "or --concurrency for another point of the frontier.",
+        and "Nothing limits the latency, so the batch is as large as will pay. Set --max-tpot-ms, "
+        "--concurrency or --request-rate.",
     ]
     return [warning for warning in warnings if isinstance(warning, str)]
 
 
+def _at_its_rate(option: Option) -> dict[str, Any]:
+    """Returns the row of a stream's layout, with what it serves in place of what it could."""
+    row, prediction = _row(option), option.prediction
+    figures = row["figures"]
+    share = prediction.served_per_second / prediction.requests_per_second
+    for key in (METRIC, f"{METRIC}_per_gpu", "requests_per_second"):
+        figures[key] *= share
+    figures[f"{METRIC}_range"] = [figures[METRIC]] * 2
+    in_flight = prediction.served_per_second * figures["request_seconds"]
+    row["settings"]["concurrency"] = max(1, round(in_flight))
+    return row
+
+
 def _load(plan: Plan, winner: Entry[Option], rate: float) -> dict[str, Any]:
     """The capacity is the winner's, measured if it was. The rest is predicted."""
-    planner, option = plan.planner, winner.option
-    capacity = winner.figures["requests_per_second"]
+    option, capacity = winner.option, winner.figures["requests_per_second"]
     # What trials showed of the model's error is taken to hold for the other layouts too.
-    as_predicted = rate * option.prediction.requests_per_second / capacity
-    fewest = fewest_gpus(planner, plan.request.space, plan.group(option), as_predicted)
+    planner = plan.planner.at_rate(rate * (option.prediction.requests_per_second / capacity))
+    fewest = fewest_gpus(planner, plan.request.space, plan.group(option))
     held = capacity >= rate
     return {
         "request_rate": rate,
@@ -162,7 +197,7 @@ def _load(plan: Plan, winner: Entry[Option], rate: float) -> dict[str, Any]:
         "capacity_requests_per_second": capacity,
         "utilisation": rate / capacity,
         "near_capacity": held and rate / capacity > _BUSY,
-        "at_this_rate": _row(at_load(planner, option, as_predicted)) if held else None,
+        "at_this_rate": _at_its_rate(planner.option(option.layout)) if held else None,
         "fewest_gpus": fewest and fewest[0],
         "fewest_gpus_layout": fewest and _row(fewest[1]),
     }

@@ -7,7 +7,7 @@ from typing import Any
 from autotune.engines.benchmark import ROUNDS
 from autotune.engines.memory import STEP_TOKENS
 from autotune.engines.profile import engine
-from autotune.serving.method import Method
+from autotune.serving.method import Method, traffic_notes
 from autotune.serving.planner import Option
 from autotune.settings.serving import QUANTISED
 from autotune.trials.classify import missing
@@ -21,6 +21,7 @@ from autotune.trials.outcome import Outcome, Status
 @dataclass(frozen=True)
 class BuiltIn(Method):
     kind = "builtin"
+    sends_stream = False
     refusal: str | None  # why the engine's own benchmark cannot run
 
     @property
@@ -28,6 +29,19 @@ class BuiltIn(Method):
         if self.plan.job.engine == "builtin":
             return None
         return f"{self.refusal}; with --trials, the built-in decoder stands in"
+
+    @property
+    def cannot_run_because(self) -> str | None:
+        model = self.plan.job.model
+        if model.is_plain:
+            return None
+        return (
+            f"the built-in decoder has only plain layers, which are not those of {model.short_name}; "
+            "install the engine, or give your own command after --"
+        )
+
+    def can_measure(self, option: Option) -> bool:
+        return option.layout.ep == option.layout.attention_dp == 1
 
     @property
     def title(self) -> str:
@@ -41,7 +55,7 @@ class BuiltIn(Method):
         return "fp32" if job.on_cpu else "bf16" if job.cluster.gpu.bf16 else "fp16"
 
     def notes(self, option: Option) -> list[str]:
-        job, notes = option.job, []
+        job, notes = option.job, traffic_notes(option.job)
         if job.engine != "builtin":
             notes.append(
                 f"The built-in torch decoder stood in for {engine(job.engine).title}. It has no "
@@ -56,7 +70,7 @@ class BuiltIn(Method):
         replicas = min(layout.replicas, layout.concurrency)
         most = layout.max_batch
         if engine(job.engine).paged and option.prediction.fits:  # it would make the others wait
-            most = min(most, int(option.prediction.memory.kv_capacity))
+            most = min(most, option.prediction.memory.kv_capacity)
         batches = [min(most, (layout.concurrency + n) // replicas) for n in range(replicas)]
         spec = {
             "config": option.config(),

@@ -22,10 +22,10 @@ from autotune.inputs.files import write_text
 from autotune.inputs.settings import declared
 from autotune.models.resolve import hub_name
 from autotune.serving.export import deployment_of, export_for, refusal_of
-from autotune.serving.method import Method
+from autotune.serving.method import Method, traffic_notes
 from autotune.serving.plan import Plan
 from autotune.serving.planner import Option
-from autotune.settings.serving import Layout
+from autotune.settings.serving import Layout, Sharding
 from autotune.trials import placeholders
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Command, Finished, python_module
@@ -74,7 +74,7 @@ class UserCommand(Method):
             return not any(refusal_of(self.one_replica(option), engine) for engine in engines)
         return "config" in names or all(
             key in names or self.plan.request.space.get(key, [1]) == [getattr(layout, key)]
-            for key in ("tp", "pp")
+            for key in Sharding._fields
         )
 
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
@@ -83,7 +83,10 @@ class UserCommand(Method):
         resources = self.resources(self.ranks(option), launcher)
         folder.mkdir(parents=True, exist_ok=True)
         values = config | NODE_PLACEHOLDERS | {"nodes": resources.nodes, "folder": folder}
-        values["model"] = hub_name(config["model"]) or config["model"]
+        values["model"] = hub_name(config["model"]) or option.job.model.name
+        if not self._names & {"concurrency", "config"}:  # so its batch is all that sets its load
+            share = -(-config["concurrency"] // config["replicas"])
+            values["max_batch"] = min(layout.max_batch, share)
         if "config" in self._names:
             values["config"] = write_text(folder / "config.json", json.dumps(config, indent=2))
         for name in self._names & _FILE_PLACEHOLDERS.keys():
@@ -108,6 +111,7 @@ class UserCommand(Method):
 @dataclass(frozen=True)
 class EngineBenchmark(Method):
     kind = "engine"
+    sends_stream = False
     benchmark: Benchmark
 
     @property
@@ -115,7 +119,7 @@ class EngineBenchmark(Method):
         return self.benchmark.title
 
     def notes(self, option: Option) -> list[str]:
-        return _scaled_note(option)
+        return _scaled_note(option) + traffic_notes(option.job)
 
     def ranks(self, option: Option) -> int:
         return option.layout.replica_gpus
@@ -163,7 +167,7 @@ def checked_command(plan: Plan, command: Any) -> list[str]:
     batch_is_fixed = any(
         len(plan.request.space.get(key, ())) == 1 for key in ("max_batch", "concurrency")
     )
-    if not batch_is_fixed and not names & (own - {"tp", "pp", "replicas"}):
+    if not batch_is_fixed and not names & (own - {*Sharding._fields, "replicas"}):
         raise InvalidInput(
             "The command is not told the batch. Give it {max_batch} or {concurrency}, or pin the "
             "one that it uses with --max-batch or --concurrency."

@@ -17,17 +17,18 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
     features = {
         f"{gpu.generation.capitalize()} GPUs": gpu.generation not in fitted,
         engine.title: job.engine not in fitted,
-        f"{job.precision} weights on this GPU": job.precision in ("int8", "int4", "fp32")
-        or (job.precision == "fp8" and not gpu.fp8_tflops),
-        "tensor parallelism over PCIe": layout.tp > 1 and gpu.link == "pcie",
-        "more than 8 experts": job.architecture.experts > 8,
+        f"{job.precision} weights on this GPU": job.precision in ("int8", "fp32")
+        or (job.precision == "fp8" and not gpu.fp8_tflops)
+        or (job.precision == "nvfp4" and not gpu.fp4_tflops),
+        "tensor parallelism over PCIe": layout.sharding.attention_tp > 1 and gpu.link == "pcie",
+        "experts that span a network": job.architecture.experts > 1
+        and layout.tp > job.cluster.gpus_per_domain,
     }
     unchecked = [name for name, applies in features.items() if applies]
     sentences = [f"No measured run checks the model on {name}." for name in unchecked]
     if layout.pp > 1 and layout.max_batch > 1 and engine.micro_batches:
         sentences.append(
-            "The stages are taken to overlap as designed. Some published pipelines ran at half "
-            "that speed or less, so measure this one."
+            "Some published pipelines ran at half the predicted speed, so measure this one."
         )
     return sentences
 

@@ -30,13 +30,13 @@ def estimate(
     values: Mapping[str, Any], profile: AnyPath | None = None, detect: bool = True
 ) -> dict[str, Any]:
     job, layout = read_row(values, detect)
-    option = Planner(job, CONSTANTS.load(profile), profile).option(layout)
-    refused, fits = refusal(job, layout.tp, layout.pp), option.prediction.fits
+    option = Planner(job, CONSTANTS.load(profile), profile, job.request_rate).option(layout)
+    refused, fits = refusal(job, layout.sharding), option.prediction.fits
     warnings = [
         length_warning(job),
         refused and f"An engine may refuse this layout: {refused}.",
-        fits and option.refusal and f"It breaks a latency limit: {option.refusal}.",
-        fits and queueing(option),
+        fits and option.refusal and f"It misses what was asked: {option.refusal}.",
+        fits and not job.request_rate and queueing(option),
     ]
     return {
         **option.config(),

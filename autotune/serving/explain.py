@@ -1,10 +1,11 @@
-"""Why the splits rank as they do, in words. Every figure is read off the model's own breakdown."""
+"""Why the layouts rank as they do, in words. Every figure is read off the model's own breakdown."""
 
 from collections.abc import Sequence
 
 from autotune.serving.layout import batched
-from autotune.serving.planner import Option, Planner
+from autotune.serving.planner import Option, Planner, at_capacity
 from autotune.serving.words import describe
+from autotune.settings.serving import Sharding
 
 CAUSES = {
     "prefill": "prefilling prompts",
@@ -27,9 +28,31 @@ def token_ms(option: Option) -> dict[str, float]:
     return {name: 1e3 * each / tokens for name, each in option.prediction.timing.parts.items()}
 
 
-def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
-    """What tp and pp each do to the smallest replica that fits, with the same batch."""
-    fitting = [option for option in table if option.prediction.fits]
+def against_runner_up(winner: Option, loser: Option, ratio: float, why: str) -> str:
+    what = "capacity" if winner.job.request_rate else "throughput"
+    return (
+        f"The runner-up is {describe(loser.layout.settings())}, with {ratio:.2f}x the {what}: "
+        f"{why}."
+    )
+
+
+def where_time_goes(option: Option, whose: str) -> str:
+    parts = token_ms(option)
+    total = sum(parts.values())
+    first, second = sorted(parts, key=lambda name: -parts[name])[:2]
+    return (
+        f"{whose} takes {_ms(total)} an output token: {parts[first] / total:.0%} of it is "
+        f"{CAUSES[first]} and {parts[second] / total:.0%} {CAUSES[second]}."
+    )
+
+
+def lesson(planner: Planner, table: Sequence[Option]) -> list[str]:
+    """Says what tp and pp each do to the smallest replica that fits, with the same batch."""
+    plain = [option for option in table if option.layout.attention_dp == 1]
+    # Of a split with and without ep, the faster.
+    by_speed = sorted((o for o in plain if o.prediction.fits), key=lambda option: option.value)
+    fastest = {(option.layout.tp, option.layout.pp): option for option in by_speed}
+    fitting = [option for option in plain if option in fastest.values()]
     if not fitting:
         return []
     usable = [option for option in fitting if not option.refusal] or fitting
@@ -37,46 +60,48 @@ def explain_splits(planner: Planner, table: Sequence[Option]) -> list[str]:
     smallest = [option for option in usable if option.layout.replica_gpus == size]
     base = max(smallest, key=lambda option: option.value)
     tp, pp = base.layout.tp, base.layout.pp
-    sentences = [_where_time_goes(base)]
+    load = f"On {_name(base)} with {base.layout.concurrency:,} in flight, a request"
+    sentences = [where_time_goes(base, load)]
     # Within a node if possible, since that is the comparison that people make.
     most = max(planner.job.cluster.gpus_per_node, 2 * size)
-    splits = [(o.layout.tp, o.layout.pp) for o in fitting if o.layout.replica_gpus <= most]
-    if len(same_size := [split for split in splits if split[0] * split[1] == size]) > 1:
-        widest, *rivals = (_resplit(planner, base, *split) for split in same_size)
+    splits = [o.layout.sharding for o in fitting if o.layout.replica_gpus <= most]
+    if len(same_size := [split for split in splits if split.gpus == size]) > 1:
+        widest, *rivals = (_resplit(planner, base, split) for split in same_size)
         sentences.append(_trade(widest, max(rivals, key=lambda option: option.value)))
-    if wider := [split for split in splits if split[0] > tp and split[1] == pp]:
-        sentences += _tensor_parallelism(base, _resplit(planner, base, *max(wider)))
-    if deeper := [split for split in splits if split[0] == tp and split[1] > pp]:
-        sentences += _pipeline_parallelism(planner, base, *max(deeper))
+    if wider := [split for split in splits if split.tp > tp and split.pp == pp]:
+        sentences += _tensor_parallelism(base, _resplit(planner, base, max(wider)))
+    if deeper := [split for split in splits if split.tp == tp and split.pp > pp]:
+        sentences += _pipeline_parallelism(planner, base, max(deeper))
     return sentences
 
 
 def why_slower(loser: Option, winner: Option) -> str:
     """The one thing that most sets `loser` behind."""
-    if loser.refusal:
+    if loser.refusal and not loser.overloaded:
         return loser.refusal
     ours, theirs = loser.layout, winner.layout
     if ours.gpus < theirs.gpus and loser.value / ours.gpus > winner.value / theirs.gpus:
         return f"it uses only {ours.gpus} of the GPUs"
-    if (ours.tp, ours.pp, ours.replicas) == (theirs.tp, theirs.pp, theirs.replicas):
+    if (ours.sharding, ours.replicas) == (theirs.sharding, theirs.replicas):
         size = "smaller" if ours.max_batch < theirs.max_batch else "larger"
         return f"its batch is {size}, {ours.max_batch:,} against {theirs.max_batch:,}"
+    if loser.job.request_rate:  # they differ in what they do at their capacity
+        loser, winner = at_capacity(loser), at_capacity(winner)
     lost, won = token_ms(loser), token_ms(winner)
-    cause = max(
-        lost, key=lambda name: lost[name] / ours.concurrency - won[name] / theirs.concurrency
-    )
-    if ours.concurrency == theirs.concurrency:
+    flying, rival = loser.layout.concurrency, winner.layout.concurrency
+    cause = max(lost, key=lambda name: lost[name] / flying - won[name] / rival)
+    if flying == rival:
         return f"{_ms(lost[cause])} a token goes to {CAUSES[cause]}, against {_ms(won[cause])}"
     shares = [parts[cause] / sum(parts.values()) for parts in (lost, won)]
     return (
         f"{shares[0]:.0%} of its time goes to {CAUSES[cause]}, against {shares[1]:.0%}, "
-        f"with {ours.concurrency:,} sequences in flight against {theirs.concurrency:,}"
+        f"with {flying:,} sequences in flight against {rival:,}"
     )
 
 
 def queueing(option: Option) -> str | None:
     """Says so where the KV cache holds fewer sequences than are in flight."""
-    layout, capacity = option.layout, int(option.prediction.memory.kv_capacity)
+    layout, capacity = option.layout, option.prediction.memory.kv_capacity
     waiting = layout.concurrency - layout.replicas * capacity
     if waiting <= 0 or capacity > layout.max_batch:
         return None
@@ -86,19 +111,12 @@ def queueing(option: Option) -> str | None:
     )
 
 
-def _resplit(planner: Planner, base: Option, tp: int, pp: int, scale: int = 1) -> Option:
-    return planner.option(batched(tp, pp, 1, None, base.layout.concurrency * scale))
+def _resplit(planner: Planner, base: Option, sharding: Sharding, scale: int = 1) -> Option:
+    return planner.option(batched(sharding, 1, None, base.layout.concurrency * scale))
 
 
-def _where_time_goes(base: Option) -> str:
-    parts = token_ms(base)
-    total = sum(parts.values())
-    first, second = sorted(parts, key=lambda name: -parts[name])[:2]
-    return (
-        f"On {describe(base.layout.settings())} with {base.layout.concurrency:,} in flight, a "
-        f"request takes {_ms(total)} an output token: {parts[first] / total:.0%} of it is "
-        f"{CAUSES[first]} and {parts[second] / total:.0%} {CAUSES[second]}."
-    )
+def _name(option: Option) -> str:
+    return describe(option.layout.settings())
 
 
 def _tensor_parallelism(base: Option, wider: Option) -> list[str]:
@@ -108,20 +126,20 @@ def _tensor_parallelism(base: Option, wider: Option) -> list[str]:
     if wider.layout.tp > wider.job.cluster.gpus_per_node:
         link = "the network"
     return [
-        f"Tensor parallelism splits each layer between GPUs that work at the same time. At tp "
-        f"{wider.layout.tp}, {CAUSES[cause]} falls from {_ms(before[cause])} to "
+        f"Tensor parallelism splits each layer between GPUs that work at the same time. At "
+        f"{_name(wider)}, {CAUSES[cause]} falls from {_ms(before[cause])} to "
         f"{_ms(after[cause])}, all-reduces over {link} take {_ms(after['all_reduce'])}, and "
         f"{_ms(after['overhead'])} of overhead remains: {_gain(wider, base)} the throughput."
     ]
 
 
-def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> list[str]:
-    times = pp // base.layout.pp
-    deeper, fuller = _resplit(planner, base, tp, pp), _resplit(planner, base, tp, pp, times)
+def _pipeline_parallelism(planner: Planner, base: Option, sharding: Sharding) -> list[str]:
+    times = sharding.pp // base.layout.pp
+    deeper, fuller = _resplit(planner, base, sharding), _resplit(planner, base, sharding, times)
     before, after = token_ms(base), token_ms(deeper)
     opening = (
         "Pipeline parallelism splits the layers between GPUs that work one after another, so a "
-        f"token still passes through all the weights. At pp {pp}, reading them takes "
+        f"token still passes through all the weights. At {_name(deeper)}, reading them takes "
         f"{_ms(after['weights'])} against {_ms(before['weights'])}, and hand-overs "
         f"{_ms(after['hand_over'])}: {_gain(deeper, base)} the throughput"
     )
@@ -138,7 +156,7 @@ def _pipeline_parallelism(planner: Planner, base: Option, tp: int, pp: int) -> l
     if fuller.prediction.fits and times > 1:
         sentences.append(
             "Throughput is sequences in flight over the time for a token, so a pipeline pays when "
-            f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, pp {pp} "
+            f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, {_name(fuller)} "
             f"reaches {fuller.value:,.0f} tokens/s, {_gain(fuller, base)} as many."
         )
     return sentences
@@ -148,8 +166,8 @@ def _trade(wide: Option, deep: Option) -> str:
     """On a given number of GPUs, more stages mean less tensor parallelism."""
     before, after = token_ms(wide), token_ms(deep)
     return (
-        f"On as many GPUs, {describe(deep.layout.settings())} has {_gain(deep, wide)} the "
-        f"throughput of {describe(wide.layout.settings())}: its all-reduces take "
+        f"On as many GPUs, {_name(deep)} has {_gain(deep, wide)} the "
+        f"throughput of {_name(wide)}: its all-reduces take "
         f"{_ms(after['all_reduce'])} against {_ms(before['all_reduce'])}, but its stages work one "
         f"after another, so reading weights takes {_ms(after['weights'])} against "
         f"{_ms(before['weights'])}."

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from autotune.costs.constants import Constants
 from autotune.engines.deployment import Deployment
-from autotune.engines.profile import engine, engines
+from autotune.engines.profile import engine
 from autotune.engines.registry import MODULES
 from autotune.errors import InvalidInput
 from autotune.inputs.values import choice
 from autotune.launch import slurm
-from autotune.launch.export import Export, Refusal
+from autotune.launch.export import Export, Refusal, launch_line
 from autotune.serving.config import read_config
 from autotune.serving.constants import CONSTANTS
-from autotune.serving.predict import predict
+from autotune.serving.memory import served_length
+from autotune.serving.predict import memory_of
 from autotune.serving.rules import refusal
+from autotune.settings.serving import Job, Layout
 
 
 def targets() -> list[str]:
@@ -49,23 +53,48 @@ def refusal_of(config: Mapping[str, Any], target: str) -> str | None:
 
 def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deployment:
     """Returns the config as an engine would run it. By default, that is the config's own."""
-    job, layout = read_config({**config, "engine": target or config["engine"]})
-    if reason := refusal(job, layout.tp, layout.pp):
-        raise Refusal(reason)
+    job, layout = read_config(config)
     # A study can still be exported once the profile that it was searched with is gone.
     profile = config.get("profile")
     constants = CONSTANTS.load(profile if profile and os.path.isfile(profile) else None)
+    planned_for = engine(job.engine)
+    if target and target != job.engine:
+        job = _on_other_engine(job, layout, constants, target)
+    if reason := refusal(job, layout.sharding):
+        raise Refusal(reason)
+    memory = memory_of(job, layout.sharding, layout.max_batch, constants)
     return Deployment(
         job=job,
         layout=layout,
-        memory=predict(job, layout, constants).memory,
-        planned_for=engine(choice("engine", config["engine"], engines())),
+        memory=memory,
+        max_length=served_length(job, layout.sharding, memory),
+        planned_for=planned_for,
     )
 
 
-def each_server(export: Export, config: Mapping[str, Any]) -> list[Export]:
-    """Returns the config's export once for each server that has to be started on a node."""
-    return deployment_of(config).each_server(export)
+def _on_other_engine(job: Job, layout: Layout, constants: Constants, name: str) -> Job:
+    """Each engine's memory flag has its own meaning, so one that is set keeps its KV cache."""
+    other = replace(job, engine=name, gpu_memory_utilization=None)
+    if not job.gpu_memory_utilization:
+        return other
+    planned, own = (
+        memory_of(e, layout.sharding, layout.max_batch, constants) for e in (job, other)
+    )
+    return replace(other, gpu_memory_utilization=own.rule.flag_for(planned.kv_pool_gib))
+
+
+def launch_of(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Returns the line of each server that has to be started on a node, and the notes on them."""
+    if config["engine"] not in MODULES:
+        return [], []
+    try:
+        deployment = deployment_of(config)
+        export = MODULES[config["engine"]].export(deployment)
+    except Refusal as refused:
+        return [], [f"There is no launch line: {refused.reason}."]
+    notes = [note for note in export.notes if "CUDA_VISIBLE_DEVICES" not in note]
+    notes += [f"`autotune export` writes {name}." for name in export.files if name in export.argv]
+    return [launch_line(server) for server in deployment.each_server(export)], notes
 
 
 def _batch_script(config: Mapping[str, Any]) -> Export:
@@ -75,7 +104,7 @@ def _batch_script(config: Mapping[str, Any]) -> Export:
     per_node = -(-layout.replica_gpus // nodes) * deployment.replicas_on_a_node
     # Weights on their way to a GPU pass through RAM. CPU ranks also keep their KV cache there.
     cached = layout.max_batch * memory.sequence_gib
-    rank_gib = memory.fixed_gib + cached if job.on_cpu else memory.weights_gib
+    rank_gib = sum(memory.held) + cached if job.on_cpu else memory.held.weights
     allocation = slurm.Allocation(
         nodes=nodes,
         ranks_per_node=per_node,

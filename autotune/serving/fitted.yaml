@@ -1,43 +1,42 @@
 # Written by `autotune calibrate`. Pass this file with --profile.
 format: 1
 serving:
-  fitted_on: [ada/trtllm, ampere/fastertransformer, ampere/trtllm, ampere/vllm, hopper/sglang, hopper/trtllm,
+  fitted_on: [ada/llamacpp, ada/trtllm, ampere/fastertransformer, ampere/llamacpp, ampere/trtllm, ampere/vllm,
+    blackwell/trtllm, blackwell/vllm, cdna3/sglang, cdna3/vllm, hopper/llamacpp, hopper/sglang, hopper/trtllm,
     hopper/vllm]
   constants:
-    memory_efficiency: {default: 0.852, blackwell: 0.7835, cdna3: 0.7051, cpu: 0.7835, ada: 0.8519, ampere: 0.8527,
-      hopper: 0.8339}
-    matmul_efficiency: {default: 0.7368, volta: 0.677, turing: 0.5476, ada: 0.677, blackwell: 0.677, cdna3: 0.4779,
-      cpu: 0.5974, ampere: 0.6834, hopper: 0.7909}
-    fp8_matmul_efficiency: {default: 0.646, ada: 0.6122, cdna3: 0.4111, ampere: 0.646, hopper: 0.6269}
-    attention_efficiency: {default: 0.5656, volta: 0.2719, turing: 0.2719, blackwell: 0.4568, cdna3: 0.3045,
-      ada: 0.5702, ampere: 0.5651, hopper: 0.6107}
-    kernel_us: {default: 5.145, ampere: 7.987, turing: 8.004, volta: 8.004, cdna3: 6.861, cpu: 9.147,
-      ada: 5.173, hopper: 4.74}
-    link_efficiency: {default: 0.7869, cpu: 0.9836, ada: 0.7869, ampere: 0.6876, hopper: 0.8858}
-    library_hop_us: {default: 1.7, cpu: 60.0}
-    network_efficiency: {default: 0.9212}
-    network_hop_us: {default: 4.782, cpu: 95.65}
-    layer_kernels: {default: 12.41, fastertransformer: 17.37, builtin: 24.82, sglang: 12.4, trtllm: 12.39,
-      vllm: 12.65}
-    matmul_factor: {fastertransformer: 0.9096, sglang: 0.9691, trtllm: 0.9953, vllm: 1.0}
-    kv_efficiency: {default: 0.828, llamacpp: 0.5986, builtin: 0.5986, fastertransformer: 0.8265, sglang: 0.8131,
-      trtllm: 0.8613, vllm: 0.8111}
-    activation_passes: {default: 0.8813, llamacpp: 1.959, builtin: 1.959, fastertransformer: 0.9671, sglang: 0.9574,
-      trtllm: 0.8958, vllm: 0.7178}
-    logit_passes: {default: 3.641}
-    all_reduce_hop_us: {default: 0.5582, fastertransformer: 1.241, builtin: 1.047, llamacpp: 2.093, sglang: 0.5106,
-      trtllm: 0.4388, vllm: 0.5986}
-    eager_layer_us: {default: 252.2, fastertransformer: 67.08, llamacpp: 84.07, sglang: 136.9, trtllm: 366.1,
-      vllm: 269.8}
-    step_us: {default: 328.8, builtin: 131.5, fastertransformer: 247.9, sglang: 316.1, trtllm: 192.7,
-      vllm: 1658.0}
-    sequence_us: {default: 7.341, llamacpp: 146.8, builtin: 1.468, fastertransformer: 9.788, sglang: 15.45,
-      trtllm: 3.009, vllm: 8.335}
-    host_step_us: {default: 1051.0, builtin: 75.08, fastertransformer: 1048.0, sglang: 1016.0, trtllm: 815.3,
-      vllm: 1056.0}
-    host_sequence_us: {default: 34.3, builtin: 0.8576, fastertransformer: 35.08, sglang: 23.49, trtllm: 47.81,
-      vllm: 31.59}
-    hand_over_us: {default: 82.89}
-    first_token_passes: {default: 2.054}
-    burst_share: {default: 0.146}
-    runtime_gib: {default: 2.524, llamacpp: 0.8075, builtin: 1.211}
+    sustained_clock: {default: 1.044, cpu: 1.076, ada: 1.057, ampere: 1.054, blackwell: 1.055, cdna3: 1.039,
+      hopper: 1.026}
+    matmul_share: {default: 1.0, fastertransformer: 0.9127, llamacpp: 0.6033, sglang: 1.002, trtllm: 1.015,
+      vllm: 0.9949}
+    read_share: {default: 1.016, llamacpp: 0.9189, fastertransformer: 1.014, sglang: 1.012, trtllm: 1.023,
+      vllm: 0.9958}
+    kv_read_share: {default: 0.9706, llamacpp: 0.6844, builtin: 0.6794, fastertransformer: 0.9662, sglang: 0.9656,
+      trtllm: 0.9795, vllm: 0.9479}
+    expert_share: {default: 1.045, sglang: 1.003, trtllm: 1.188, vllm: 1.042}
+    expert_read_share: {default: 1.252}
+    collective_share: {default: 0.8677, fastertransformer: 0.8566, sglang: 0.8899, trtllm: 0.8785, vllm: 0.814}
+    layer_kernels: {default: 4.618, fastertransformer: 11.18, llamacpp: 14.95, builtin: 18.47, sglang: 4.646,
+      trtllm: 4.512, vllm: 5.046}
+    routing_kernels: {default: 1.85, sglang: 1.892, trtllm: 1.676, vllm: 1.876}
+    activation_passes: {default: 1.053, llamacpp: 2.084, builtin: 2.105, fastertransformer: 1.09, sglang: 0.9885,
+      trtllm: 1.087, vllm: 1.082}
+    logit_passes: {default: 4.09}
+    eager_layer_us: {default: 328.0, fastertransformer: 87.75, llamacpp: 109.3, sglang: 326.0, trtllm: 430.1,
+      vllm: 314.7}
+    eager_routing_us: {default: 167.3, llamacpp: 33.46, sglang: 167.8, trtllm: 168.0, vllm: 152.6}
+    step_us: {default: 278.9, builtin: 111.5, fastertransformer: 339.3, llamacpp: 229.1, sglang: 278.2,
+      trtllm: 284.6, vllm: 302.2}
+    sequence_us: {default: 7.102, llamacpp: 132.4, builtin: 1.42, fastertransformer: 7.415, sglang: 7.24,
+      trtllm: 8.406, vllm: 7.669}
+    host_step_us: {default: 1886.0, builtin: 134.7, fastertransformer: 2133.0, llamacpp: 1884.0, sglang: 1821.0,
+      trtllm: 1904.0, vllm: 2027.0}
+    host_sequence_us: {default: 29.55, builtin: 0.7387, fastertransformer: 33.65, llamacpp: 29.55, sglang: 29.3,
+      trtllm: 29.39, vllm: 31.65}
+    hand_over_us: {default: 66.16}
+    request_us: {default: 7544.0, sglang: 7771.0, trtllm: 7347.0, vllm: 7374.0}
+    tokenise_us: {default: 1.972}
+    first_token_passes: {default: 1.587}
+    first_token_prompts: {default: 1.255, sglang: 1.453, trtllm: 1.389, vllm: 1.164}
+    burst_share: {default: 0.08445, sglang: 0.1544, trtllm: 0.07654, vllm: 0.06148}
+    runtime_gib: {default: 2.253, vllm: 1.712, llamacpp: 0.7209, builtin: 1.081}

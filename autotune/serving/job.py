@@ -1,5 +1,6 @@
 """Settle a serving job: the defaults that follow from its model and cluster, and its checks."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.inputs.settings import declared, stated
 from autotune.models.resolve import MODEL_KEYS, resolve_model
 from autotune.models.shape import Model
+from autotune.serving.workload import read_workload, summary_of
 from autotune.settings.serving import QUANTISED, Job, Synonyms
 
 DEFAULT_TOKENS = {"input_tokens": 1024, "output_tokens": 256}
@@ -19,6 +21,10 @@ JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job, Synonyms))
 def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     """Returns the job that `values` describe. Keys that belong to something else are left alone."""
     model, cluster = resolve_model(values), resolve_cluster(values, detect=detect)
+    if not model.architecture.generates:
+        raise InvalidInput(
+            f"{model.short_name} is an encoder. Only a model that generates is served."
+        )
     own = stated(Job, values)
     values, notes = own | stated(Synonyms, values), list[str]()
     name = values.get("engine", "builtin" if cluster.device == "cpu" else "vllm")
@@ -28,10 +34,17 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
             f"{engine.title} runs on NVIDIA GPUs only, and {cluster.gpu.name} is AMD's. "
             "Use --engine vllm or sglang."
         )
+    if "gpu_memory_utilization" in values and not engine.paged:
+        raise InvalidInput(
+            f"{engine.title} has no flag for its share of the GPU. Use --memory-limit in place "
+            "of --gpu-memory-utilization."
+        )
     precision = _precision(values, model, cluster, notes)
-    kv_precision = _kv_precision(values, precision, engine, cluster)
+    kv_precision = _kv_precision(values, precision, engine, model, cluster)
+    own |= (workload := _workload(values, notes))
+    values |= workload
     tokens = _tokens(values, model)
-    defaults = {"engine": name, **tokens}
+    defaults: dict[str, Any] = {"engine": name, **tokens}
     if not _asked_precision(values):
         origin = " (its quantization_config)" if model.weight_precision else ""
         defaults["precision"] = precision + origin
@@ -46,10 +59,10 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
 
 def length_warning(job: Job) -> str | None:
     limit = job.model.max_seq_len
-    if not limit or job.sequence_tokens <= limit:
+    if not limit or job.longest_tokens <= limit:
         return None
     return (
-        f"A request's {job.sequence_tokens:,} tokens are past the model's own limit of "
+        f"A request's {job.longest_tokens:,} tokens are past the model's own limit of "
         f"{limit:,}, which engines refuse unless they are told to extend it."
     )
 
@@ -61,14 +74,43 @@ def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:
         (job.max_tpot_ms, "tpot_ms", "each later token"),
     ):
         if limit is not None and figures.get(key, 0) > limit:
-            return f"{what} takes {figures[key]:,.1f} ms, over the limit of {limit:,g} ms"
+            at = f" at p{job.percentile}" if job.percentile else ""
+            return f"{what} takes {figures[key]:,.1f} ms{at}, over the limit of {limit:,g} ms"
     return None
 
 
+def _workload(values: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+    """Returns the fields of a job that follow from its workload file."""
+    if "workload" not in values:
+        return {}
+    lengths = read_workload(path := values["workload"])
+    summary = summary_of(lengths)
+    for key in DEFAULT_TOKENS:
+        if values.get(key, summary[key]) != summary[key]:
+            raise InvalidInput(
+                f"{key} is {values[key]:,}, but its mean in {path} is {summary[key]:,}. "
+                f"Leave {key} out: the workload gives the lengths."
+            )
+    notes.append(
+        f"The workload has {len(lengths):,} requests, the longest of "
+        f"{summary['longest_request']:,} tokens."
+    )
+    path = os.path.abspath(os.path.expanduser(path))
+    return summary | {"workload": path, "workload_lengths": lengths}
+
+
 def _tokens(values: Mapping[str, Any], model: Model) -> dict[str, int]:
-    limit = model.max_seq_len or 2**24
-    tokens = {key: values.get(key, min(usual, limit // 2)) for key, usual in DEFAULT_TOKENS.items()}
-    if model.lacks_positions_for(total := sum(tokens.values())):
+    limit = values.get("max_model_len") or model.max_seq_len or 2**24
+    half = max(1, limit // 2)
+    tokens = {key: values.get(key, min(usual, half)) for key, usual in DEFAULT_TOKENS.items()}
+    total = values.get("longest_request") or sum(tokens.values())
+    if total > values.get("max_model_len", total):
+        raise InvalidInput(
+            f"max_model_len is {limit:,}, so the server would reject a request of {total:,} "
+            "tokens. Raise it, or leave it out."
+        )
+    if model.lacks_positions_for(total):
+        limit = model.shape.learned_positions
         raise InvalidInput(
             f"{model.name} has learned {limit} positions, so it cannot run a request of {total} "
             "tokens. Lower input_tokens or output_tokens."
@@ -90,6 +132,10 @@ def _precision(values: Mapping[str, Any], model: Model, cluster: Cluster, notes:
         raise InvalidInput(f"{gpu.name} has no bf16 tensor cores. Use fp16.")
     if precision == "fp8" and not gpu.fp8_tflops:
         notes.append(f"{gpu.name} has no fp8 units, so fp8 saves memory but multiplies in 16 bits.")
+    if precision == "nvfp4" and not gpu.fp4_tflops:
+        notes.append(
+            f"{gpu.name} has no fp4 units, so nvfp4 saves memory but multiplies in 16 bits."
+        )
     return precision
 
 
@@ -106,11 +152,12 @@ def _asked_precision(values: Mapping[str, Any]) -> str | None:
 
 
 def _kv_precision(
-    values: Mapping[str, Any], precision: str, engine: Engine, cluster: Cluster
+    values: Mapping[str, Any], precision: str, engine: Engine, model: Model, cluster: Cluster
 ) -> str:
     if "kv_precision" in values:
         return values["kv_precision"]
     if precision not in QUANTISED:
         return precision
-    fp8 = precision == "fp8" and engine.fp8_kv and cluster.gpu.fp8_tflops
+    scaled = model.quantisation and model.quantisation.cache_precision == "fp8"
+    fp8 = (scaled or precision in ("fp8", "nvfp4")) and engine.fp8_kv and cluster.gpu.fp8_tflops
     return "fp8" if fp8 else _unquantised(cluster)

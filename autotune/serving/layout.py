@@ -3,35 +3,47 @@
 from collections.abc import Mapping
 from typing import Any
 
+from autotune.engines.profile import engine
 from autotune.errors import InvalidInput
 from autotune.hardware.cluster import Cluster
 from autotune.inputs.settings import stated
 from autotune.serving.rules import impossible_split
-from autotune.settings.serving import Job, Layout
+from autotune.settings.serving import Job, Layout, Sharding
 
 
 def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     """The layout that `values` describe, whether or not a search would propose it."""
     chosen = stated(Layout, values)
-    tp, pp = chosen.get("tp", 1), chosen.get("pp", 1)
+    sharding = sharding_of(chosen)
     if "max_batch" not in chosen and "concurrency" not in chosen:
-        raise InvalidInput("Say how many sequences are in flight, with max_batch or concurrency.")
-    if reason := impossible_split(job, tp, pp):
+        if job.request_rate:
+            chosen["max_batch"] = engine(job.engine).most_batch * sharding.attention_dp
+        else:
+            raise InvalidInput(
+                "Say how many sequences are in flight, with max_batch or concurrency."
+            )
+    if reason := impossible_split(job, sharding):
         raise InvalidInput(f"{reason}.")
-    most = replicas_on(job.cluster, tp * pp)
+    most = replicas_on(job.cluster, sharding.gpus)
     replicas = chosen.get("replicas", min(most, chosen.get("concurrency", most)))
     if not 1 <= replicas <= most:
-        raise InvalidInput(f"{too_few_gpus(job.cluster, tp, pp, max(1, replicas))}.")
-    return batched(tp, pp, replicas, chosen.get("max_batch"), chosen.get("concurrency"))
+        raise InvalidInput(f"{too_few_gpus(job.cluster, sharding, max(1, replicas))}.")
+    return batched(sharding, replicas, chosen.get("max_batch"), chosen.get("concurrency"))
+
+
+def sharding_of(values: Mapping[str, Any]) -> Sharding:
+    return Sharding(*(values.get(key, 1) for key in Sharding._fields))
 
 
 def batched(
-    tp: int, pp: int, replicas: int, max_batch: int | None, concurrency: int | None
+    sharding: Sharding, replicas: int, max_batch: int | None, concurrency: int | None
 ) -> Layout:
     """Either of `max_batch` and `concurrency` follows from the other."""
     concurrency = concurrency or replicas * (max_batch or 1)
     max_batch = max_batch or -(-concurrency // replicas)
-    return Layout(tp=tp, pp=pp, replicas=replicas, max_batch=max_batch, concurrency=concurrency)
+    return Layout(
+        **sharding._asdict(), replicas=replicas, max_batch=max_batch, concurrency=concurrency
+    )
 
 
 def replicas_on(cluster: Cluster, replica_gpus: int) -> int:
@@ -51,7 +63,8 @@ def gpus_for(cluster: Cluster, replica_gpus: int, replicas: int) -> int:
     return full_nodes * cluster.gpus_per_node + (replicas - full_nodes * per_node) * replica_gpus
 
 
-def too_few_gpus(cluster: Cluster, tp: int, pp: int, replicas: int) -> str:
+def too_few_gpus(cluster: Cluster, sharding: Sharding, replicas: int) -> str:
+    tp, pp = sharding.tp, sharding.pp
     needed = gpus_for(cluster, tp * pp, replicas)
     what = (
         f"{replicas:,} replicas of tp {tp} x pp {pp} need"
@@ -63,6 +76,6 @@ def too_few_gpus(cluster: Cluster, tp: int, pp: int, replicas: int) -> str:
 
 def needs_more_memory(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     """Whether `a` surely needs at least the memory of `b`, so that b's OOM implies a's."""
-    same_split = (a["tp"], a["pp"]) == (b["tp"], b["pp"])
+    same_split = sharding_of(a) == sharding_of(b)
     loads = [min(each["max_batch"], each["concurrency"] / each["replicas"]) for each in (a, b)]
     return same_split and a["max_batch"] >= b["max_batch"] and loads[0] >= loads[1]

@@ -1,60 +1,41 @@
-"""Whether a stream of requests is held, and how few GPUs would hold it."""
+"""How few GPUs would hold a stream of requests."""
 
-from bisect import bisect_left
 from math import ceil
 
-from autotune.serving.layout import batched, gpus_for
+from autotune.planning.fewest import fewest_gpus as fewest
+from autotune.serving.layout import gpus_for
 from autotune.serving.planner import Option, Planner, best
-from autotune.serving.space import Space, Split, splits
+from autotune.serving.space import Space, shardings
+from autotune.settings.serving import Sharding
 
 LARGEST_REPLICA = 64  # GPUs, for a plan that needs more of them than there are
 
 
-def holds(option: Option, request_rate: float) -> bool:
-    return not option.refusal and option.prediction.requests_per_second >= request_rate
-
-
-def at_load(planner: Planner, option: Option, request_rate: float) -> Option:
-    """The layout as it runs at that rate: just enough sequences are in flight to keep up."""
-    layout = option.layout
-
-    def with_in_flight(count: int) -> Option:
-        return planner.option(
-            batched(layout.tp, layout.pp, layout.replicas, layout.max_batch, count)
-        )
-
-    def keeps_up(count: int) -> bool:
-        return with_in_flight(count).prediction.requests_per_second >= request_rate
-
-    return with_in_flight(1 + bisect_left(range(1, layout.concurrency), True, key=keeps_up))
-
-
 def fewest_gpus(
-    planner: Planner, space: Space, concurrency: int | None, request_rate: float
+    planner: Planner, space: Space, concurrency: int | None
 ) -> tuple[int, Option] | None:
-    """The smallest cluster of these GPUs that holds the rate within the limits, and its layout."""
-    job = planner.job
-    plans = []
-    for split in {
-        *splits(job, space, job.cluster.gpus)[0],
-        *splits(job, space, LARGEST_REPLICA)[0],
-    }:
-        if option := _fewest_replicas(planner, space, split, concurrency, request_rate):
-            layout = option.layout
-            plans.append((gpus_for(job.cluster, layout.replica_gpus, layout.replicas), option))
-    return min(plans, key=lambda plan: (plan[0], -plan[1].value), default=None)
+    """Returns the smallest cluster of these GPUs on which a layout can win, and that layout."""
+    job, found = planner.job, list[tuple[int, Option]]()
+    sizes = (job.cluster.gpus, LARGEST_REPLICA)
+    candidates = {each for gpus in sizes for each in shardings(job, space, gpus)[0]}
+    for sharding in sorted(candidates, key=lambda each: (each.gpus, each)):
+        if any(gpus < sharding.gpus for gpus, _ in found):
+            break
+        if option := _fewest_replicas(planner, space, sharding, concurrency):
+            found.append((gpus_for(job.cluster, sharding.gpus, option.layout.replicas), option))
+    return min(found, key=lambda plan: (plan[0], -plan[1].value), default=None)
 
 
 def _fewest_replicas(
-    planner: Planner, space: Space, split: Split, concurrency: int | None, request_rate: float
+    planner: Planner, space: Space, sharding: Sharding, concurrency: int | None
 ) -> Option | None:
     def with_replicas(count: int) -> Option:
-        return best(planner.batches(split, count, concurrency, space))
+        return best(planner.batches(sharding, count, concurrency, space))
 
+    one = with_replicas(1)
+    if one.can_win or not one.prediction.fits:
+        return one if one.can_win else None
+    count: int | None = ceil((planner.rate or 1) / one.prediction.requests_per_second)
     if concurrency:  # more replicas then mean smaller batches, so the gain is less than linear
-        counts = range(1, concurrency)
-        count = 1 + bisect_left(counts, True, key=lambda n: holds(with_replicas(n), request_rate))
-    else:
-        count = ceil(request_rate / with_replicas(1).prediction.requests_per_second)
-    option = with_replicas(max(1, count))
-    return option if holds(option, request_rate * (1 - 1e-9)) else None
+        count = fewest(range(1, concurrency + 1), lambda each: with_replicas(each).can_win)
+    return option if count and (option := with_replicas(count)).can_win else None

@@ -8,7 +8,8 @@ from autotune.engines.benchmark import ROUNDS
 from autotune.planning.slots import slots_for
 from autotune.serving.job import broken_limit
 from autotune.serving.plan import Plan
-from autotune.serving.planner import Option
+from autotune.serving.planner import Option, at_capacity
+from autotune.settings.serving import Job
 from autotune.trials.command import Resources
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
@@ -22,6 +23,7 @@ _START_SECONDS = 1800  # an engine loads weights and compiles before it serves
 @dataclass(frozen=True)
 class Method(ABC):
     kind: ClassVar[str]  # as a study stores it
+    sends_stream: ClassVar[bool] = True  # it may send the job's request rate, for all we know
     plan: Plan
 
     @property
@@ -31,6 +33,10 @@ class Method(ABC):
     @property
     def stands_in_because(self) -> str | None:
         """Why it is not the job's own engine that would be measured."""
+        return None
+
+    @property
+    def cannot_run_because(self) -> str | None:
         return None
 
     def identity(self) -> dict[str, Any]:
@@ -49,6 +55,10 @@ class Method(ABC):
 
     def measure(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
         outcome = self.run(option, launcher, context)
+        if option.job.request_rate and not self.sends_stream:
+            # A steady load at capacity says nothing of the latencies at the rate that was asked.
+            kept = {k: v for k, v in outcome.figures.items() if k not in ("ttft_ms", "tpot_ms")}
+            return replace(outcome, figures=kept)
         if outcome.status is Status.OK and (reason := broken_limit(option.job, outcome.figures)):
             return replace(outcome, status=Status.REJECTED, reason=reason)
         return outcome
@@ -57,10 +67,10 @@ class Method(ABC):
         """Without the user's `trial_timeout`, each trial's limit follows from its prediction."""
 
         def measure(settings: Settings, context: TrialContext) -> Outcome:
-            option = self.plan.option(settings)
+            option = at_capacity(self.plan.option(settings))
             if trial_timeout is None:
                 tokens = (1 + ROUNDS) * option.layout.concurrency * option.job.output_tokens
-                rate = option.prediction.output_tokens_per_second
+                rate = option.value
                 context = with_limit(context, _START_SECONDS, tokens / rate if rate else 0.0)
             return self.measure(option, launcher, context)
 
@@ -92,3 +102,13 @@ class Method(ABC):
         layout = option.layout
         share = -(-layout.concurrency // layout.replicas)
         return option.config() | {"replicas": 1, "concurrency": share}
+
+
+def traffic_notes(job: Job) -> list[str]:
+    """Returns where the traffic of our own trials differs from the job's."""
+    notes = {
+        "Every request of the trials had the workload's mean lengths.": job.workload,
+        "The trials had no prefix cache, so they understate the job.": job.prefix_hit_rate,
+        "The trials measured mean latencies.": job.percentile and not job.request_rate,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,19 +1,20 @@
-"""The time of one forward pass: a decode step of running sequences, or a chunk of prompts."""
+"""The time of one forward pass: a decode step of running sequences, or a chunk of prompts.
 
-from dataclasses import dataclass, replace
+It is that of its kernels, and what a whole engine adds to them.
+"""
 
-from autotune.costs.collectives import (
-    all_gather_seconds,
-    all_reduce_seconds,
-    group_of,
-    send_seconds,
-)
-from autotune.costs.operations import Costs, Elementwise, Matmul, Seconds, total
-from autotune.costs.roofline import overlapped
-from autotune.models.architecture import Block, weighted
+from dataclasses import dataclass
+
+from autotune.costs.constants import Constants
+from autotune.costs.model import overlapped
+from autotune.costs.operations import Seconds
+from autotune.models.architecture import weighted
 from autotune.models.execution import Tokens
-from autotune.serving.stages import execution_of, stage_counts
-from autotune.settings.serving import Job
+from autotune.serving.constants import kernel_costs, rates_for
+from autotune.serving.kernels import Work, pass_work
+from autotune.serving.stages import stage_counts
+from autotune.serving.workload import traffic_of
+from autotune.settings.serving import Job, Sharding
 
 _HOST_ORDER = 4.0  # of the host's time beside the GPU's, by the published runs
 
@@ -21,83 +22,96 @@ _HOST_ORDER = 4.0  # of the host's time beside the GPU's, by the published runs
 @dataclass(frozen=True, slots=True)
 class Pass:
     parts: Seconds  # from entering the first stage to leaving the last
+    seconds: float  # their sum
     stage_seconds: float  # on the slowest stage, which sets the pace of a full pipeline
-
-    @property
-    def seconds(self) -> float:
-        return sum(self.parts.values())
+    own_seconds: float  # what its sequences would still cost in a pass that carries prompts
 
 
 def beside_host(gpu_seconds: float, host_seconds: float) -> float:
-    """What the host adds to GPU work that it runs beside."""
+    """Returns what the host adds to GPU work that it runs beside."""
     return overlapped(gpu_seconds, host_seconds, _HOST_ORDER) - gpu_seconds
 
 
 class Replica:
-    """One copy of the model, split `tp` ways within each layer and into `pp` stages."""
+    """One copy of the model on its GPUs."""
 
-    def __init__(self, job: Job, tp: int, pp: int, costs: Costs) -> None:
-        self.job, self.pp, self.costs, self.rates = job, pp, costs, costs.rates
-        self.run = execution_of(job, tp)
-        own = replace(job.cluster, gpus=tp * pp)
-        self.tensor_group = group_of(own, tp, 1, costs.links)
-        self.stage_group = group_of(own, pp, tp, costs.links)
+    def __init__(self, job: Job, sharding: Sharding, constants: Constants) -> None:
+        self.job, self.sharding, self.pp = job, sharding, sharding.pp
+        self.costs, self.rates = kernel_costs(job, constants), rates_for(job, constants)
+        self.traffic = traffic_of(job)
 
     def decode(self, sequences: float) -> Pass:
-        """One more token for each sequence, at the mean length that they run through."""
-        tokens = Tokens(sequences, self.job.input_tokens, self.job.sequence_tokens, decoding=True)
-        return self._through_stages(tokens, sequences)
+        """Returns one more token for each sequence, at the mean length that they run through."""
+        busiest = max(1.0, sequences / self.sharding.attention_dp)
+        tokens = Tokens(busiest, *self.traffic.decode_span, decoding=True)
+        return self._through_stages(tokens, sequences, busiest)
 
-    def prefill(self, tokens: float) -> Pass:
-        prompt = self.job.input_tokens
-        return self._through_stages(Tokens(tokens, 0, prompt), tokens / prompt)
+    def prefill(
+        self,
+        tokens: float,
+        busiest: float,
+        decoding: float = 0.0,
+        span: tuple[int, int] | None = None,
+    ) -> Pass:
+        """Returns a pass of so many prompt tokens, of which one copy of attention has `busiest`.
 
-    def _block(self, block: Block, tokens: Tokens) -> Seconds:
-        rates, token_bytes = self.rates, tokens.count * self.job.value_bytes
-        parts = self.costs.seconds(block.operations(self.run, tokens))
-        widths = block.exchanged(self.run.split, "tp")
-        parts["all_reduce"] = sum(
-            all_reduce_seconds(token_bytes * width, self.tensor_group) for width in widths
-        )
-        parts["overhead"] = rates.layer_kernels * rates.kernel_us * 1e-6
-        if not tokens.decoding:
+        The tokens of `decoding` sequences share its matmuls. Their other costs are not in it.
+        """
+        first, last = span or self.traffic.prompt_span
+        count = busiest + decoding / self.sharding.attention_dp
+        sampled = max(1.0, busiest / (last - first))
+        return self._through_stages(Tokens(count, first, last), tokens + decoding, sampled)
+
+    def _block(self, work: Work, decoding: bool) -> Seconds:
+        rates, routed = self.rates, work.expert_reads > 0
+        speed = rates.sustained_clock * rates.matmul_share
+        arithmetic = (work.arithmetic + work.expert_arithmetic / rates.expert_share) / speed
+        kernels = rates.layer_kernels + rates.routing_kernels * routed
+        parts = {
+            "weights": (work.weight_reads + work.expert_reads / rates.expert_read_share)
+            / rates.read_share,
+            "matmuls": arithmetic + work.traffic * rates.activation_passes,
+            "kv_reads": 0.0,
+            "all_reduce": work.collectives / rates.collective_share,
+            "overhead": kernels * self.costs.kernel_seconds,
+        }
+        if decoding:
+            parts["kv_reads"] = work.attention / rates.kv_read_share
+        else:
+            parts["matmuls"] += work.attention / rates.sustained_clock
             # A prompt's size is not known beforehand, so no CUDA graph hides the cost of launching.
-            parts["overhead"] += beside_host(sum(parts.values()), rates.eager_layer_us * 1e-6)
+            host = (rates.eager_layer_us + rates.eager_routing_us * routed) * 1e-6
+            parts["overhead"] += beside_host(sum(parts.values()), host)
         return parts
 
-    def _head(self, sequences: float) -> Seconds:
-        """The output layer, which is never quantised, and sampling."""
-        model, value = self.job.architecture, self.job.value_bytes
-        columns, precision = model.vocab / self.tensor_group.ranks, "bf16" if value == 2 else "fp32"
-        head = Matmul(sequences, columns, model.hidden, precision, output_layer=True)
-        logits = sequences * model.vocab
-        return self.costs.seconds([head]) | {
-            "all_reduce": all_gather_seconds(logits * value, self.tensor_group),
-            "overhead": total(self.costs, Elementwise(4 * logits, "loss")),
+    def _head(self, work: Work) -> Seconds:
+        """Returns the output layer, and sampling."""
+        rates = self.rates
+        return {
+            "weights": work.weight_reads / rates.read_share,
+            "matmuls": work.arithmetic / rates.sustained_clock,
+            "kv_reads": 0.0,
+            "all_reduce": work.collectives / rates.collective_share,
+            "overhead": work.traffic * rates.logit_passes,
         }
 
-    def _through_stages(self, tokens: Tokens, sequences: float) -> Pass:
+    def _through_stages(self, tokens: Tokens, total: float, sequences: float) -> Pass:
         model, rates = self.job.architecture, self.rates
-        blocks, head = [self._block(each, tokens) for each in model.kinds], self._head(sequences)
+        work = pass_work(self.job, self.sharding, self.costs, tokens, total, sequences)
+        blocks, head = [self._block(e, tokens.decoding) for e in work.blocks], self._head(work.head)
         parts = {
             name: each + weighted(model.counts, [block[name] for block in blocks])
             for name, each in head.items()
         }
-        hand_over = 0.0
-        if self.pp > 1:
-            # Each tensor rank sends its slice of the hidden state, and the next stage gathers it.
-            payload = tokens.count * model.hidden * self.job.value_bytes
-            hand_over = (
-                rates.hand_over_us * 1e-6
-                + send_seconds(payload / self.tensor_group.ranks, self.stage_group)
-                + all_gather_seconds(payload, self.tensor_group)
-            )
+        hand_over = rates.hand_over_us * 1e-6 + work.send_seconds
         parts["hand_over"] = (self.pp - 1) * hand_over
         # The engine's work between two passes of a micro-batch hides behind the other ones.
         between = (rates.step_us + sequences * rates.sequence_us) * 1e-6
         parts["overhead"] += between
-        seconds = [sum(block.values()) for block in blocks]
-        stages, last = stage_counts(model, self.pp)
-        slowest = max(weighted(counts, seconds) for counts in stages)
-        slowest = max(slowest, weighted(last, seconds) + sum(head.values()))
-        return Pass(parts, slowest + (hand_over if self.pp > 1 else between))
+        whole = slowest = sum(parts.values())
+        if self.pp > 1:
+            seconds, stages = [sum(each.values()) for each in blocks], stage_counts(model, self.pp)
+            slowest = max(weighted(counts, seconds) for counts in set(stages))
+            slowest = max(slowest, weighted(stages[-1], seconds) + sum(head.values())) + hand_over
+        own = parts["kv_reads"] + head["overhead"] + sequences * rates.sequence_us * 1e-6
+        return Pass(parts, whole, slowest, own)

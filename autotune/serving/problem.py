@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.planning.identity import job_identity
+from autotune.planning.identity import digest, job_identity
 from autotune.serving.constants import CONSTANTS
 from autotune.serving.plan import METRIC, Option, Plan
 from autotune.tuning.problem import Candidate, Problem
@@ -15,12 +15,19 @@ _NEARLY_FITS = 1.3
 
 
 def problem_for(plan: Plan, **how_measured: Any) -> Problem:
-    request, stored = plan.request, [plan.trial_settings(option) for option in plan.options]
-    whole = [plan.settings(option) for option in plan.options]
-    asked = {
+    options = [*plan.options, *filter(None, [plan.baseline])]
+    request, stored = plan.request, [plan.trial_settings(option) for option in options]
+    listed = stored[: len(plan.options)]
+    whole = [plan.settings(option) for option in options]
+    asked: dict[str, Any] = {
         "space": request.space,
-        "layouts": sorted(list(each.values()) for each in stored) if request.listed else None,
+        "layouts": sorted(list(each.values()) for each in listed) if request.listed else None,
     }
+    # These enter a study only where they are in use, so that older studies still resume.
+    if request.baseline is not None:
+        asked["baseline"] = dict(request.baseline)
+    if plan.job.workload:
+        asked["workload_digest"] = digest(plan.job.lengths)
     return Problem(
         kind="inference",
         name=plan.job.model.short_name,
@@ -58,7 +65,7 @@ def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Optio
         )
     if plan.request.listed and min(o.prediction.memory_share for o in able) < _NEARLY_FITS:
         return able
-    within = [option for option in able if option.can_win][:_MOST_MEASURABLE]
+    within = [option for option in able if option.can_win or option.overloaded][:_MOST_MEASURABLE]
     too_slow = [option for option in able if option.refusal and option.prediction.fits]
     too_big = [o for o in able if 1 < o.prediction.memory_share < _NEARLY_FITS]
     return (within or too_slow[:_NEAR_MISSES]) + too_big[:_NEAR_MISSES]

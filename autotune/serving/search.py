@@ -5,26 +5,36 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.hardware.resolve import resolve_cluster
 from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.settings import declared
 from autotune.inputs.values import given, reject_unknown
+from autotune.planning.budget import read_budget
+from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of_one
 from autotune.planning.search import Search, why_no_gpus
 from autotune.serving import problem
 from autotune.serving.advice import why_no_answer
 from autotune.serving.answer import measured_answer, predicted_answer
+from autotune.serving.clusters import comparison_of
 from autotune.serving.job import JOB_KEYS
 from autotune.serving.layout import needs_more_memory
 from autotune.serving.method import Method
 from autotune.serving.plan import Option, Plan, make_plan
+from autotune.serving.planner import ranked
 from autotune.serving.request import read_request
 from autotune.serving.trials import choose_method
-from autotune.settings.job import Profile, Scope
+from autotune.settings.budget import Objective, Price
+from autotune.settings.job import Comparison, Profile, Scope
 from autotune.settings.serving import Layout, Trials
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
 
-KEYS = (*JOB_KEYS, *declared(Layout, Scope, Profile, Trials), *RUN_KEYS)
+KEYS = (
+    *JOB_KEYS,
+    *declared(Layout, Scope, Profile, Comparison, Trials, Price, Objective),
+    *RUN_KEYS,
+)
 _MOST_STORED = 300
 
 
@@ -36,16 +46,27 @@ def run(
     measure_if_able: bool = False,
 ) -> Config:
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
-    values = given(values)
-    options = run_options(values)
+    values = without_lists_of_one(given(values))
+    options, budget = run_options(values), read_budget(values)
     local, theirs = options.launcher == "local", bool(command) or measure is not None
+    if places := cells_of(values) or _fleet_to_size(values, local):
+        refuse_trials(options.trials or theirs or "benchmark" in values)
+        return comparison_of(values, budget).run(places, options)
     plan = make_plan(read_request(values, detect=local))
     method = choose_method(plan, values, command, measure, remote=not local)
-    return _Search(plan, options, method).run(
+    return _Search(plan, options, method, budget=budget).run(
         asked=theirs or "benchmark" in values,
         own_trials=not theirs,
         measure_if_able=measure_if_able,
     )
+
+
+def _fleet_to_size(values: Mapping[str, Any], detect: bool) -> list[dict[str, Any]]:
+    """A rate and a kind of GPU, without their number, ask how many it takes."""
+    kind = {key: values[key] for key in ("gpu", "instance") if key in values}
+    if not kind or "gpus" in values or "request_rate" not in values:
+        return []
+    return [] if resolve_cluster({**values, "gpus": 1}, detect=detect).detected else [kind]
 
 
 def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
@@ -71,8 +92,10 @@ class _Search(Search[Option]):
     method: Method
 
     def predictions(self, also: Sequence[Option] = ()) -> Predictions:
-        plan = self.plan
-        stored = dict.fromkeys((*plan.options[:_MOST_STORED], *also))
+        plan = self.plan.answerable
+        shown = (*also, *filter(None, [plan.baseline]), *plan.options[:_MOST_STORED])
+        by_layout = {option.layout: option for option in shown}
+        stored = ranked(by_layout.values())
         candidates = [problem.candidate(plan, each, eligible=each.can_win) for each in stored]
         return Predictions(problem.problem_for(plan), candidates, predicted_answer(plan))
 
@@ -81,6 +104,8 @@ class _Search(Search[Option]):
 
     def measurable(self, asked: bool) -> tuple[list[Option], str | None]:
         if not asked and (refusal := self.method.stands_in_because):
+            return [], refusal
+        if refusal := self.method.cannot_run_because:
             return [], refusal
         return problem.worth_measuring(self.plan, self.method.can_measure), None
 

@@ -1,25 +1,26 @@
 """The search space: what the user has narrowed, and the splits that are worth predicting."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Any
 
+from autotune.engines.profile import engine
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.inputs.settings import declared
 from autotune.inputs.values import given
 from autotune.planning.request import pinned
 from autotune.serving.rules import refusal
-from autotune.settings.serving import Job, Layout
+from autotune.settings.serving import Job, Layout, Sharding
 
 Space = dict[str, list[int]]  # a key that is absent is searched freely
-Split = tuple[int, int]  # tp, pp
 
 MOST_TP = 64
 MOST_PP = 32
 MOST_COMBINATIONS = 500
+_WITHIN_TP = ("ep", "attention_dp")
 
 
 def load_space(path: AnyPath | None = None, pins: Mapping[str, Any] | None = None) -> Space:
@@ -38,23 +39,52 @@ def load_space(path: AnyPath | None = None, pins: Mapping[str, Any] | None = Non
     return space
 
 
-def splits(job: Job, space: Space, gpus: int) -> tuple[list[Split], Counter[str]]:
-    """The valid splits, the smallest first, and why others are not. Some may exceed `gpus`."""
-    shape = job.shape
-    tps = space.get("tp") or [n for n in range(1, MOST_TP + 1) if shape.heads % n == 0]
-    pps = space.get("pp") or range(1, min(MOST_PP, shape.layers) + 1)
+def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counter[str]]:
+    """Returns the valid ones, the smallest first, and why others are not. Some may exceed `gpus`."""
+    model, within = job.architecture, [*space.get("ep", ()), *space.get("attention_dp", ())]
+    divided = (job.shape.heads, model.experts)
+    tps = space.get("tp") or [n for n in range(1, MOST_TP + 1) if any(d % n == 0 for d in divided)]
+    pps = space.get("pp") or range(1, min(MOST_PP, model.layers) + 1)
     valid, reasons = [], Counter[str]()
     for tp, pp in product(tps, pps):
         size = tp * pp
         asked_for = ("tp" in space or tp == 1) and ("pp" in space or pp == 1)
         asked_for &= "tp" in space or "pp" in space
+        asked_for |= tp in within and pp == 1
         if not asked_for and (size > gpus or (gpus % size and size.bit_count() > 1)):
             continue
-        if reason := refusal(job, tp, pp):
-            reasons[reason] += 1
-        else:
-            valid.append((tp, pp))
-    return sorted(valid, key=lambda split: (split[0] * split[1], split[1])), reasons
+        if "tp" not in space and not all(_divides(space, key, tp) for key in _WITHIN_TP):
+            continue
+        for sharding in _within_stage(job, space, tp, pp):
+            if reason := refusal(job, sharding):
+                reasons[reason] += 1
+            else:
+                valid.append(sharding)
+    return sorted(valid, key=lambda each: (each.gpus, each.pp, each)), reasons
+
+
+def _divides(space: Space, key: str, tp: int) -> bool:
+    return any(tp % count == 0 for count in space.get(key, [1]))
+
+
+def _within_stage(job: Job, space: Space, tp: int, pp: int) -> Iterator[Sharding]:
+    """Yields the ways worth trying in which the GPUs of a stage share experts and attention."""
+    model, profile = job.architecture, engine(job.engine)
+    eps, copies = {1}, {1}
+    if model.experts > 1 and profile.ep != "none":
+        # Beside whole experts on each GPU, the fewest groups that the weights allow.
+        able = (n for n in range(1, tp) if tp % n == 0 and not refusal(job, Sharding(tp, pp, n)))
+        eps = {1, next(able, 1), tp}
+    if model.experts > 1 and profile.attention_dp != "none":
+        # Beside one copy on each GPU, the fewest copies in which no GPU repeats another's cache.
+        unrepeated = tp // gcd(tp, model.cache_heads) if profile.attention_dp == "any" else tp
+        copies = {1, unrepeated, tp}
+    for ep, each in product(
+        space.get("ep", sorted(eps)), space.get("attention_dp", sorted(copies))
+    ):
+        # Copies of attention pay together with whole experts.
+        if each == 1 or ep == max(eps) or not space.keys().isdisjoint(_WITHIN_TP):
+            yield Sharding(tp, pp, ep, each)
 
 
 def _read(path: AnyPath) -> Space:

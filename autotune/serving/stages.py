@@ -5,15 +5,16 @@ from functools import lru_cache
 from autotune.costs.operations import PRECISION_BYTES
 from autotune.models.architecture import Architecture, Counts, spread
 from autotune.models.execution import Execution, ModelCode, Split
-from autotune.settings.serving import Job
+from autotune.settings.serving import Job, Sharding
 
-_FUSED = ModelCode(fused_gate=True)
+_FUSED = ModelCode(fused_gate=True, fused_rotary=True)
 
 
 @lru_cache(maxsize=256)
-def execution_of(job: Job, tp: int) -> Execution:
+def execution_of(job: Job, sharding: Sharding) -> Execution:
+    """Returns that of one copy of attention. The copies share their routed experts."""
     return Execution(
-        split=Split(tp=tp),
+        split=Split(tp=sharding.attention_tp, ep=sharding.ep, expert_tp=sharding.expert_tp),
         code=_FUSED,
         precision=job.precision,
         value_bytes=job.value_bytes,
@@ -23,7 +24,6 @@ def execution_of(job: Job, tp: int) -> Execution:
 
 
 @lru_cache(maxsize=256)
-def stage_counts(model: Architecture, pp: int) -> tuple[set[Counts], Counts]:
-    """Returns the make-ups that the stages have, and that of the one with the output layer."""
-    held = model.stage_counts(spread(model.layers, pp))
-    return set(held), held[-1]
+def stage_counts(model: Architecture, pp: int) -> list[Counts]:
+    """Returns how many blocks of each kind each stage holds."""
+    return model.stage_counts(spread(model.layers, pp))

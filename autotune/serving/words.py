@@ -5,9 +5,14 @@ from typing import Any
 
 
 def describe(settings: Mapping[str, Any]) -> str:
-    """Such as "2 replicas of tp 4 x pp 2"."""
-    parts = [f"{key} {settings[key]}" for key in ("tp", "pp") if settings[key] > 1]
-    split, replicas = " x ".join(parts), settings.get("replicas", 1)
+    """Such as "2 replicas of tp 4 x pp 2", or "tp 8 (ep 8, attention_dp 8)"."""
+
+    def used(*keys: str) -> list[str]:
+        return [f"{key} {settings[key]}" for key in keys if settings.get(key, 1) > 1]
+
+    split, replicas = " x ".join(used("tp", "pp")), settings.get("replicas", 1)
+    if within := used("ep", "attention_dp"):
+        split += f" ({', '.join(within)})"
     if replicas == 1:
         return split or "one GPU"
     return f"{replicas:,} replicas of {split}" if split else f"{replicas:,} unsplit replicas"
@@ -15,6 +20,7 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 def describe_with_batch(settings: Mapping[str, Any]) -> str:
     text = f"{describe(settings)}, max batch {settings['max_batch']:,}"
-    if settings["concurrency"] != settings["max_batch"]:
+    full = settings["max_batch"] * (settings["replicas"] if settings.get("request_rate") else 1)
+    if settings["concurrency"] != full:
         text += f", {settings['concurrency']:,} in flight"
     return text

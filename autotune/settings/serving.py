@@ -1,15 +1,18 @@
 """The settings of a serving job and of its layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
 
 from autotune.inputs.files import package_data, package_names
-from autotune.inputs.settings import setting
-from autotune.inputs.values import choice
+from autotune.inputs.settings import AnyPath, setting
+from autotune.inputs.values import choice, number
+from autotune.models.architecture import Architecture
 from autotune.settings.job import BaseJob, BaseLayout
 
-QUANTISED = ("fp8", "int8", "int4")
+QUANTISED = ("fp8", "int8", "int4", "nvfp4", "mxfp4")
+PERCENTILES = (50, 90, 95, 99)
 _PROFILES = "engines/profiles"
 
 
@@ -26,6 +29,22 @@ def _engine(value: Any) -> str:
     return _engines_by_any_name()[choice("engine", value, _engines_by_any_name())]
 
 
+def _percentile(value: Any) -> int:
+    name = str(value).strip().lower().removeprefix("p").removesuffix(".0")
+    return int(choice("percentile", f"p{name}", [f"p{each}" for each in PERCENTILES])[1:])
+
+
+def _prefix_hit_rate(value: Any) -> float:
+    return number("prefix_hit_rate (a share, as in 0.6)", value, low=0, high=1)
+
+
+class Lengths(NamedTuple):
+    """The tokens of one request."""
+
+    input_tokens: int
+    output_tokens: int
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job(BaseJob):
     engine: str = setting(
@@ -34,28 +53,66 @@ class Job(BaseJob):
         names=lambda: package_names(_PROFILES),
         read=_engine,
     )
-    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4"] = setting(
+    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"] = setting(
         help="Of the weights."
     )
     kv_precision: Literal["bf16", "fp16", "fp32", "fp8"] = setting(help="Of the KV cache.")
     input_tokens: int = setting(help="Length of a prompt.")
     output_tokens: int = setting(help="Tokens generated for a request.")
-    max_ttft_ms: float | None = setting(
-        None, help="Limit on the mean time to the first token.", high=1e12, metavar="MS"
+    workload: AnyPath | None = setting(
+        None, help="Real lengths: a CSV or JSON Lines file of input_tokens and output_tokens."
     )
-    max_tpot_ms: float | None = setting(
-        None, help="Limit on the mean time for each later token.", high=1e12, metavar="MS"
+    prefix_hit_rate: float = setting(
+        0.0, help="The share of prompt tokens found in the prefix cache.", read=_prefix_hit_rate
     )
     request_rate: float | None = setting(
-        None, help="Requests a second to hold. It also finds the fewest GPUs.", high=1e12
+        None,
+        help="Requests a second, arriving at random. It also finds the fewest GPUs.",
+        high=1e12,
+    )
+    max_ttft_ms: float | None = setting(
+        None, help="Limit on the time to the first token.", high=1e12, metavar="MS"
+    )
+    max_tpot_ms: float | None = setting(
+        None, help="Limit on a request's time for each later token.", high=1e12, metavar="MS"
+    )
+    percentile: int | None = setting(
+        None,
+        help="Apply the limits to p50, p90, p95 or p99 of the requests. Default: the mean.",
+        read=_percentile,
+        accepts="int | str",
+    )
+    gpu_memory_utilization: float | None = setting(
+        None, help="The engine's own memory flag, as a share. Default: the engine's.", high=1
+    )
+    max_model_len: int | None = setting(
+        None, help="The longest request to accept. Default: the model's own, if the cache holds it."
     )
     checkpoint_precision: str | None = setting(
         None, help="How the checkpoint is quantised. It is read from the model.", flag=False
     )
+    longest_request: int | None = setting(
+        None, help="Tokens of the longest request. It is read from the workload.", flag=False
+    )
+    workload_lengths: Sequence[Lengths] = ()  # the workload's rows
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """The model with each linear layer at the width that it is served in."""
+        return self.model.served_in(self.precision)
 
     @property
     def sequence_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    @property
+    def longest_tokens(self) -> int:
+        """Of the longest request that the server has to accept."""
+        return self.max_model_len or self.longest_request or self.sequence_tokens
+
+    @cached_property
+    def lengths(self) -> Sequence[Lengths]:
+        return self.workload_lengths or [Lengths(self.input_tokens, self.output_tokens)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +120,44 @@ class Synonyms:
     weight_bits: Literal[16, 8, 4] = setting(16, help="8 or 4 means precision int8 or int4.")
 
 
+class Sharding(NamedTuple):
+    """How one replica is laid over its GPUs."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    attention_dp: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def attention_tp(self) -> int:
+        """The GPUs of one copy of attention, and of all else but the routed experts."""
+        return self.tp // self.attention_dp
+
+    @property
+    def expert_tp(self) -> int:
+        """The GPUs among which one expert is cut."""
+        return self.tp // self.ep
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Layout(BaseLayout):
     tp: int = setting(1, help="GPUs that share each layer.")
     pp: int = setting(1, help="Pipeline stages.")
+    ep: int = setting(1, help="Groups of the tp GPUs that each hold their own experts.")
+    attention_dp: int = setting(
+        1, help="Groups of the tp GPUs that each run attention for their own requests."
+    )
     replicas: int = setting(1, help="Copies of the model.")
-    max_batch: int = setting(help="Sequences in flight on one replica, over all its stages.")
+    max_batch: int = setting(help="The most sequences that one replica runs, over all its GPUs.")
     concurrency: int = setting(help="Sequences in flight over all replicas. The excess waits.")
+
+    @property
+    def sharding(self) -> Sharding:
+        return Sharding(self.tp, self.pp, self.ep, self.attention_dp)
 
     @property
     def replica_gpus(self) -> int:

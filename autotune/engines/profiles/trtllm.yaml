@@ -3,3 +3,7 @@ fp8_kv: true
 nvidia_only: true
 aliases: [tensorrt-llm, tensorrt, trt-llm]
 mpi: true
+ep: any
+attention_dp: all
+batch_per_stage: true
+custom_all_reduce: true
