@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,24 +25,21 @@ _WORDS = {"ranks_per_node": "GPUs a node", "visible_gpus": "visible GPUs", "gpus
 _WORDS |= {"nodes": "node(s)", "data_parallel": "data-parallel ranks"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Merged:
-    values: dict[str, Any]  # in which `baseline` is the present layout, as our own settings
-    # For the answer's evidence: where the files are, and in words what was read. None without any.
-    files: dict[str, Any] | None = None
+def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True) -> dict[str, Any]:
+    """Returns `values` with the job, the pins and the present layout that `baseline` gives.
 
-
-def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True) -> Merged:
-    """Returns `values` with the job, the pins and the present layout that `baseline` gives."""
+    `baseline` becomes that layout, in our own settings. `baseline_files`, for the answer's evidence,
+    then tells where the files are and what was read from them.
+    """
     job, values = _JOBS[kind], given(values)
     if "baseline" not in values:
-        return Merged(values=values)
+        return values
     try:
         own, paths, line = _sorted_out(values["baseline"], job.OWN_KEYS)
         if not (paths or line):
             # A whole config describes the job too, where nothing else does.
             whole = {} if values.keys() & {*MODEL_KEYS} else job.job_of(own)
-            return Merged(values=whole | values | {"baseline": own})
+            return whole | values | {"baseline": own}
         names, texts = [*paths, *[LINE] * bool(line)], {LINE: line} if line else {}
         files = open_files(names, texts, Path.cwd())
         if other := next((p for p in files.parts if p.tool.kind not in (kind, None)), None):
@@ -73,7 +69,7 @@ def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True)
         "read": _what_was_read(reading, job.OWN_KEYS, overridden, values),
         "warnings": _warnings(reading),
     }
-    return Merged(values=theirs | pins | values | {"baseline": layout}, files=record)
+    return theirs | pins | values | {"baseline": layout, "baseline_files": record}
 
 
 def digest(text: str) -> str:
@@ -109,10 +105,9 @@ def _sorted_out(baseline: Any, own_keys: Sequence[str]) -> tuple[dict[str, Any],
 
 def _is_command(text: str) -> bool:
     return (
-        (bool(re.search(r"(^|\s)--?[a-z]|\s(serve|train|launch)\s|\.py\b", text))
-        and " " in text.strip())
-        or text.startswith("--")
-    )
+        bool(re.search(r"(^|\s)--?[a-z]|\s(serve|train|launch)\s|\.py\b", text))
+        and " " in text.strip()
+    ) or text.startswith("--")
 
 
 def _own_settings(path: str, own_keys: Sequence[str]) -> dict[str, Any]:
