@@ -9,13 +9,20 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.rotary import USUAL_BASE, Rotary
 from autotune.inputs.files import package_data
 from autotune.inputs.values import given, integer, number
 from autotune.launch.export import Refusal
+from autotune.models.architecture import Architecture, Block
+from autotune.models.hugging_face import language_config, native_type
+from autotune.models.parts.attention import SelfAttention
+from autotune.models.parts.feed_forward import FeedForward
+from autotune.models.parts.latent_attention import LatentAttention
+from autotune.models.parts.part import Part
+from autotune.models.parts.recurrent import Recurrent
 from autotune.models.resolve import presets, resolve_model
 from autotune.models.shape import Model, Shape
 from autotune.settings.training import Job
@@ -28,12 +35,17 @@ USUAL_INIT_STD = 0.02
 UNPORTED = "search again with --framework deepspeed, which runs transformers' own model"
 
 # Each setting's names in config.json. An architecture reads one of them.
-_ACTIVATION = ("hidden_act", "hidden_activation", "activation_function", "activation")
+_ACTIVATION = (
+    "hidden_act",
+    "mlp_hidden_act",
+    "hidden_activation",
+    "activation_function",
+    "activation",
+)
 _EPSILON = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon")
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop")
 _RESIDUAL_DROPOUT = ("resid_pdrop", "residual_dropout", "hidden_dropout", "dropout")
 _EMBEDDING_DROPOUT = ("embd_pdrop", "embedding_dropout")
-_ALL_BIASES = ("use_bias", "enable_bias", "bias")
 _READ_BY_ALL = (
     *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
     *("max_position_embeddings", "original_max_position_embeddings", "initializer_range"),
@@ -41,6 +53,7 @@ _READ_BY_ALL = (
 _TANH_GELU = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
 _ACTIVATIONS = dict.fromkeys(_TANH_GELU, "gelu_tanh") | {"swish": "silu", "gelu_python": "gelu"}
 _BIASED_LAYERS = {"none": (), "qkv": ("qkv",), "all": ("qkv", "output", "MLP")}
+_P = TypeVar("_P", bound=Part)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +68,15 @@ class Router:
     renormalises: bool  # the chosen experts' weights are made to sum to 1
     aux_loss: float = 0.0  # the coefficient of the load-balancing loss
     jitter: float = 0.0
+    scale: float = 1.0  # multiplies the chosen experts' weights
+    groups: int = 1  # of experts, among which a token first chooses
+    groups_per_token: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hyperparameters:
     shape: Shape
+    architecture: Architecture  # without extra prediction layers
     config: Mapping[str, Any]  # config.json, or the part that holds; empty for a bare shape
     activation: str  # silu, gelu, gelu_tanh, or transformers' name for another
     epsilon: float
@@ -72,10 +89,17 @@ class Hyperparameters:
     rotated: tuple[bool, ...]  # for each layer
     router: Router | None
     unusual: tuple[str, ...]  # what no target builds
+    always: Mapping[str, str]  # the features that come with its architecture, by name and in words
+    swiglu_limit: float  # at which a clamped SwiGLU's inputs are cut off
 
     @property
     def model_type(self) -> str | None:
         return self.config.get("model_type")
+
+    def parts(self, kind: type[_P]) -> list[_P]:
+        """Returns its distinct parts of one class."""
+        found = (part for block in self.architecture.kinds for part in parts_of(block, kind))
+        return list(dict.fromkeys(found))
 
     def features(self) -> dict[str, str]:
         """Each way in which it differs from the plain decoder of its shape, by name and in words.
@@ -85,7 +109,7 @@ class Hyperparameters:
         """
         shape, rotary, router = self.shape, self.rotary or Rotary(), self.router
         dropout = self.dropout or Dropout()
-        gated = "gated " * shape.gated
+        gated = "gated " * any(each.gated for each in self.parts(FeedForward))
         rows = [
             (
                 gated + self.activation,
@@ -120,9 +144,30 @@ class Hyperparameters:
                 ("unit_score", router.renormalises and not several, "one expert of weight 1"),
                 ("aux_loss", router.aux_loss, "a load-balancing loss"),
                 ("jitter", router.jitter, "router jitter"),
+                ("router_scale", router.scale != 1, "scaled expert weights"),
+                ("router_groups", router.groups > 1, "routing by groups of experts"),
             ]
-        found = {name: words for name, holds, words in rows if holds}
-        return {words: words for words in self.unusual} | found
+        found = {name: words for name, holds, words in (*self._blocks(), *rows) if holds}
+        return {words: words for words in self.unusual} | dict(self.always) | found
+
+    def _blocks(self) -> list[tuple[str, object, str]]:
+        """The same rows, for the kinds of block that it has."""
+        attentions, latents = self.parts(SelfAttention), self.parts(LatentAttention)
+        recurrences, mlps = self.parts(Recurrent), self.parts(FeedForward)
+        dense = [each for each in mlps if each.experts == 1 and not each.shared]
+        return [
+            ("latent", latents, "latent attention"),
+            ("indexer", any(each.selected for each in latents), "a sparse indexer"),
+            ("varied_latent", len(latents) > 1, "latent attention that differs between layers"),
+            ("gated_attention", any(each.gated for each in attentions), "gated attention"),
+            ("delta_rule", any(each.delta_rule for each in recurrences), "gated DeltaNet layers"),
+            ("mamba", any(not each.delta_rule for each in recurrences), "Mamba layers"),
+            ("unpositioned", not (self.rotary or self.shape.learned_positions), "no positions"),
+            ("shared_experts", any(each.shared for each in mlps), "shared experts"),
+            ("dense_layers", self.router and dense, "dense layers among its expert layers"),
+            ("tower", self.architecture.tower_parameters, "a vision or audio tower"),
+            ("classifier", self.architecture.labels, "a classifier in place of its output layer"),
+        ]
 
     def beyond(self, carried: Collection[str]) -> str:
         """In words, its features that are not among `carried`. Empty if there are none."""
@@ -139,15 +184,24 @@ def hyperparameters(job: Job) -> Hyperparameters:
 
     A named model that shape keys have changed keeps its own settings, unless its family changed.
     """
-    model, shape, unchanged = job.model, job.shape, job.model.model_type is not None
-    config = model.hf_config or _config_of(model.name, shape, unchanged=unchanged)
-    values, unusual = _with_defaults(config) if config else ({}, [])
+    model, unchanged = job.model, job.model.model_type is not None
+    config, architecture = model.hf_config, model.architecture
+    if not config and (named := _named(model, unchanged=unchanged)):
+        config = named.hf_config
+        architecture = named.architecture if unchanged else architecture
+    elif not config and model.name in presets():
+        same_family = presets()[model.name]["family"] == model.shape.family
+        config = _data()["presets"][model.name] if same_family else None
     try:
-        read = _from_values(values, unusual, shape, job.seq_len, unchanged=unchanged)
+        read = _from_config(config, job.shape, architecture, job.seq_len, unchanged=unchanged)
     except InvalidInput as error:
         raise Refusal(f"in {model.name}, {str(error).rstrip('.')}", "correct that file") from None
     # The sizes in the file no longer hold once shape keys have changed the model.
     return replace(read, config=config) if config and unchanged else read
+
+
+def parts_of(block: Block, kind: type[_P]) -> list[_P]:
+    return [part for part in block.parts if isinstance(part, kind)]
 
 
 def model_type(job: Job) -> str | None:
@@ -156,20 +210,19 @@ def model_type(job: Job) -> str | None:
     return job.model.model_type or preset.get("model_type")
 
 
-def _config_of(name: str | None, shape: Shape, *, unchanged: bool) -> Mapping[str, Any] | None:
-    if name is None:
+def _named(model: Model, *, unchanged: bool) -> Model | None:
+    """Reads the config.json that the model was named by, if it has one of the same family."""
+    name = model.name
+    if name is None or name in presets():
         return None
-    if name in presets():
-        same_family = presets()[name]["family"] == shape.family
-        return _data()["presets"][name] if same_family else None
     try:
-        model = resolve_model({"model": name}) if os.path.exists(name) else _from_the_hub(name)
+        read = resolve_model({"model": name}) if os.path.exists(name) else _from_the_hub(name)
     except InvalidInput as error:
         reason = f"it needs the model's config.json, which cannot be read ({error})"
         raise Refusal(reason, "run this where the search ran") from None
-    if unchanged and model.shape != shape:
+    if unchanged and read.shape != model.shape:
         raise Refusal(f"{name} no longer has the shape that was searched", "search again")
-    return model.hf_config if model.shape.family == shape.family else None
+    return read if read.shape.family == model.shape.family else None
 
 
 @lru_cache(maxsize=8)
@@ -182,46 +235,59 @@ def _data() -> dict[str, Any]:
     return package_data("frameworks", "hyperparameters.yaml")
 
 
-def _with_defaults(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The keys that the architecture reads, and what it has that a plain decoder lacks."""
-    model_type = config["model_type"]
-    unknown = {"defaults": {}, "unusual": [f"the layers of {model_type}"]}
-    architecture = _data()["architectures"].get(model_type, unknown)
-    defaults = architecture["defaults"]
-    stated = {key: config[key] for key in (*defaults, *_READ_BY_ALL) if key in config}
-    values = {"model_type": model_type} | given(defaults) | given(stated)
-    if stated.get("sliding_window", True) is None:  # here null means none, and not the default
-        values.pop("sliding_window", None)
-    switches = _data()["switches"].items()
-    switched = [words for key, (usual, words) in switches if values.get(key, usual) != usual]
-    return values, [*architecture.get("unusual", ()), *switched]
+def _entry(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The language model's type, and what hyperparameters.yaml says of it."""
+    kind = native_type(config)
+    text = package_data("models", "architectures.yaml").get(kind, {}).get("text", kind)
+    if text not in _data()["architectures"] and "model_type" in (inner := language_config(config)):
+        text = native_type(inner)
+    unknown = {"defaults": {}, "unusual": [f"the layers of {kind}"]}
+    return text, _data()["architectures"].get(text, unknown)
 
 
-def _from_values(
-    values: Mapping[str, Any], unusual: list[str], shape: Shape, seq_len: int, *, unchanged: bool
+def _from_config(
+    config: Mapping[str, Any] | None,
+    shape: Shape,
+    architecture: Architecture,
+    seq_len: int,
+    *,
+    unchanged: bool,
 ) -> Hyperparameters:
-    activation = next((str(values[key]) for key in _ACTIVATION if key in values), None)
+    kind, entry = _entry(config) if config else (None, {"defaults": {}})
+    text, defaults = language_config(config or {}), entry["defaults"]
+    stated = {key: text[key] for key in (*defaults, *_READ_BY_ALL) if key in text}
+    values = given({"model_type": kind}) | given(defaults) | given(stated)
+    if "rope_parameters" in values and not stated.get("rope_scaling"):
+        values.pop("rope_scaling", None)  # the architecture's default gives way
+    switches = _data()["switches"].items()
+    unusual = [*entry.get("unusual", ())]
+    unusual += [words for key, (usual, words) in switches if values.get(key, usual) != usual]
     scale = _number(values, ("attention_multiplier",), shape.head_dim**-0.5)
     if not math.isclose(scale, shape.head_dim**-0.5):
-        unusual = [*unusual, "an attention multiplier"]
-    rotated = _rotated(values, shape.layers)
-    window, windowed = _windows(values, shape, rotated)
+        unusual.append("an attention multiplier")
+    activation = next((str(values[key]) for key in _ACTIVATION if key in values), None)
+    attentions = [parts_of(block, SelfAttention) for block in architecture.blocks]
+    windows = [each[0].window if each else 0 for each in attentions]
+    unpositioned = shape.gated and any(each and not each[0].rotary for each in attentions)
     return Hyperparameters(
         shape=shape,
+        architecture=architecture,
         config=values,
         activation=_ACTIVATIONS.get(activation, activation)
         if activation
         else ("silu" if shape.gated else "gelu_tanh"),
         epsilon=_number(values, _EPSILON, USUAL_EPSILON),
         init_std=_number(values, ("initializer_range",), USUAL_INIT_STD),
-        rotary=None if shape.learned_positions else Rotary.of(values, seq_len),
+        rotary=None if shape.learned_positions or unpositioned else Rotary.of(values, seq_len),
         dropout=_dropout(values) if values or shape.gated else None,
-        biased=_biased(values, shape, unchanged=unchanged),
-        window=window if window < seq_len and any(windowed) else 0,
-        windowed=windowed,
-        rotated=rotated,
+        biased=_biased(shape, architecture if unchanged else None),
+        window=max(windows) if max(windows) < seq_len else 0,
+        windowed=tuple(map(bool, windows)),
+        rotated=_rotated(values, shape.layers),
         router=_router(values, shape) if shape.is_moe else None,
         unusual=tuple(unusual),
+        always=entry.get("has", {}),
+        swiglu_limit=_number(values, ("swiglu_limit",)),
     )
 
 
@@ -239,16 +305,13 @@ def _dropout(values: Mapping[str, Any]) -> Dropout:
     )
 
 
-def _biased(values: Mapping[str, Any], shape: Shape, *, unchanged: bool) -> tuple[str, ...]:
-    """A shape's `bias` has only the three usual cases, so config.json has the last word."""
-    if not unchanged:
+def _biased(shape: Shape, read: Architecture | None) -> tuple[str, ...]:
+    """A shape's `bias` has only the three usual cases, so the blocks that were `read` decide."""
+    if read is None:
         return _BIASED_LAYERS[shape.bias]
-    if key := next((key for key in _ALL_BIASES if key in values), None):
-        return _BIASED_LAYERS["all" if values[key] else "none"]
-    if "attention_bias" not in values:
-        return _BIASED_LAYERS[shape.bias]
-    attention = ("qkv", "output") if values["attention_bias"] else ()
-    return (*attention, "MLP") if values.get("mlp_bias", not shape.gated) else attention
+    places = {"q": "qkv", "q_down": "qkv", "o": "output", "down": "MLP"}
+    found = {places.get(each.name) for kind in read.kinds for each in kind.linears if each.bias}
+    return tuple(place for place in _BIASED_LAYERS["all"] if place in found)
 
 
 def _by_layer(values: Mapping[str, Any], key: str, layers: int) -> list[Any]:
@@ -266,22 +329,6 @@ def _rotated(values: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
     return tuple((layer + 1) % interval != 0 for layer in range(layers))
 
 
-def _windows(
-    values: Mapping[str, Any], shape: Shape, rotated: tuple[bool, ...]
-) -> tuple[int, tuple[bool, ...]]:
-    """The window, and which layers have it."""
-    if shape.sliding_window or not values.get("use_sliding_window"):
-        return shape.sliding_window, (True,) * shape.layers
-    window = integer("sliding_window", values.get("sliding_window", 0), low=0)
-    if "layer_types" in values:
-        kinds = _by_layer(values, "layer_types", shape.layers)
-        return window, tuple(kind == "sliding_attention" for kind in kinds)
-    if "no_rope_layer_interval" in values:
-        return window, tuple(not each for each in rotated)
-    first = integer("max_window_layers", values.get("max_window_layers", 0), low=0)
-    return window, tuple(layer >= first for layer in range(shape.layers))
-
-
 def _router(values: Mapping[str, Any], shape: Shape) -> Router:
     # Mixtral always renormalises. Done to a single expert's weight, it would leave no gradient.
     usual = values.get("model_type") == "mixtral" or shape.experts_per_token > 1
@@ -289,6 +336,9 @@ def _router(values: Mapping[str, Any], shape: Shape) -> Router:
         renormalises=bool(values.get("norm_topk_prob", usual)),
         aux_loss=_number(values, ("router_aux_loss_coef",)),
         jitter=_number(values, ("router_jitter_noise",)),
+        scale=_number(values, ("routed_scaling_factor",), 1),
+        groups=integer("n_group", values.get("n_group", 1)),
+        groups_per_token=integer("topk_group", values.get("topk_group", 1)),
     )
 
 

@@ -2,7 +2,8 @@
 #
 # architectures, by model_type. From transformers 5.27.1, {configuration,modeling}_*.py.
 #   defaults: every such key that the architecture reads, with the value that it has if left out
-#   unusual:  what it always has that a plain decoder lacks
+#   unusual:  what it always has that a plain decoder lacks, and no target builds
+#   has:      the same, where some target builds it, each under the name that the targets list
 
 architectures:
   gpt2:
@@ -58,6 +59,40 @@ architectures:
     defaults: {<<: *qwen2, attention_bias: false}
   qwen3_moe:
     defaults: {<<: *plain, attention_bias: false, use_sliding_window: false, sliding_window: 4096, norm_topk_prob: false, router_aux_loss_coef: 0.001}
+  qwen3_vl_text:  # on text, its three rotary axes are one
+    defaults: &qwen3-vl {<<: *plain, attention_bias: false, rope_theta: 500000}
+  qwen3_vl_moe_text:
+    defaults: {<<: *qwen3-vl, router_aux_loss_coef: 0.001}
+  qwen3_5_text:
+    defaults: &qwen3-5 {<<: *plain, attention_bias: false, partial_rotary_factor: 0.25}
+    has: &centred-norms {centred_norms: *centred}
+  qwen3_5_moe_text:
+    defaults: {<<: *qwen3-5, router_aux_loss_coef: 0.001}
+    has: *centred-norms
+  qwen3_next:
+    defaults: {<<: *qwen3-5, router_aux_loss_coef: 0.001, norm_topk_prob: true}
+    has: *centred-norms
+
+  deepseek_v3:
+    defaults: &deepseek {<<: *plain, attention_bias: false, norm_topk_prob: true, n_group: 8, topk_group: 4, routed_scaling_factor: 2.5}
+    has: &sigmoid {sigmoid_router: a sigmoid router balanced by biases}
+  deepseek_v32:
+    defaults: *deepseek
+    has: *sigmoid
+  glm_moe_dsa:
+    defaults: &glm {<<: *deepseek, rms_norm_eps: 1.0e-5, n_group: 1, topk_group: 1}
+    has: {<<: *sigmoid, interleaved_indexer: an indexer that rotates adjacent pairs}
+  glm4_moe:
+    defaults: {<<: *glm, routed_scaling_factor: 1, partial_rotary_factor: 0.5}
+    has: *sigmoid
+  gpt_oss:
+    defaults: {<<: *plain, rms_norm_eps: 1.0e-5, attention_bias: true, rope_theta: 150000, swiglu_alpha: 1.702, swiglu_limit: 7, router_aux_loss_coef: 0.001,
+               rope_scaling: {rope_type: yarn, factor: 32, truncate: false, original_max_position_embeddings: 4096}}
+    has: {sinks: attention sinks, clamped_swiglu: a clamped SwiGLU}
+  nemotron_h:
+    defaults: {mlp_hidden_act: relu2, layer_norm_epsilon: 1.0e-5, attention_dropout: 0, hidden_dropout: 0, attention_bias: false, mlp_bias: false,
+               mamba_proj_bias: false, use_conv_bias: true, norm_topk_prob: true, n_group: 1, topk_group: 1, routed_scaling_factor: 1}
+    has: *sigmoid
 
 # Keys that a plain decoder has at one value: that value, and what any other gives the model.
 switches:
@@ -74,6 +109,9 @@ switches:
   embedding_multiplier: [1, an embedding multiplier]
   residual_multiplier: [1, a residual multiplier]
   logits_scaling: [1, scaled logits]
+  swiglu_alpha: [1.702, another slope in its SwiGLU]
+  mamba_proj_bias: [false, biases in its Mamba layers]
+  use_conv_bias: [true, convolutions without biases]
 
 # Each preset's config.json, where it differs from its architecture's defaults. null: the model has
 # no config.json, so a target's own defaults apply.

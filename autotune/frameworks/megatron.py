@@ -5,17 +5,18 @@ from typing import Any
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import LEARNING_RATE
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
-from autotune.frameworks.megatron_model import model_options
+from autotune.frameworks.megatron_model import hybrid_pattern, is_hybrid, model_notes, model_options
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.software import software_of
 from autotune.frameworks.support import enforce, expert_tp, recomputed_layers, shard_groups
 from autotune.frameworks.torchrun import flags_after, launch_notes, thread_variables, torchrun
-from autotune.frameworks.traits import traits
+from autotune.frameworks.traits import key_heads, traits
 from autotune.launch.export import Export, flags, present, refuse
 from autotune.settings.training import Job, Layout
 from autotune.trials.command import Line
 
 SCRIPT = "pretrain_gpt.py"
+HYBRID_SCRIPT = "pretrain_hybrid.py"
 SAMPLE_STEPS = 20
 _RECOMPUTED = ("core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts", "mla_up_proj")
 
@@ -38,15 +39,20 @@ def export(job: Job, layout: Layout) -> Export:
     sample |= {"lr": LEARNING_RATE, "log-interval": 1, "log-throughput": True}
     return Export(
         content=content,
-        argv=[*torchrun(job), SCRIPT, *content, *fusions, *flags(sample)],
+        argv=[
+            *torchrun(job),
+            HYBRID_SCRIPT if is_hybrid(job) else SCRIPT,
+            *content,
+            *fusions,
+            *flags(sample),
+        ],
         env=environment(layout),
         notes=present(
             [
                 *launch_notes(job, None),
                 f"Run it in a checkout of Megatron-LM. It trains {SAMPLE_STEPS} steps on mock "
                 "data: replace the flags from --mock-data on with your own.",
-                job.model.model_type
-                and "The transformers weights must first be converted for Megatron.",
+                *model_notes(job),
                 "The flags are those of Megatron Core 0.21, with Transformer Engine 2.19 or later.",
                 layout.dispatcher in ("deepep", "hybridep")
                 and layout.ep > 1
@@ -180,10 +186,15 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
     options: dict[str, Any] = {"tp-comm-overlap": layout.tp > 1 and layout.tp_overlap}
     if layout.cp > 1:
         options["context-parallel-size"] = layout.cp
-        options["cp-comm-type"] = "a2a" if layout.cp_mode == "ulysses" else None
+        options["cp-comm-type"] = "a2a" if software_of(job, layout).cp_mode == "ulysses" else None
     if layout.pp == 1:
         return options
-    counts = [len(chunk) for chunk in layout.chunk_layers(job.architecture.layers)]
+    chunks = layout.chunk_layers(job.architecture.layers)
+    if is_hybrid(job):
+        pattern = hybrid_pattern(job.architecture.blocks)
+        cut = "|".join(pattern[chunk.start : chunk.stop] for chunk in chunks)
+        return options | {"hybrid-layer-pattern": cut}
+    counts = [len(chunk) for chunk in chunks]
     counts[-1] -= _prediction_layers(job)
     if len(set(counts)) == 1:
         interleaved = layout.chunks_per_rank > 1
@@ -244,6 +255,8 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
     # Above the KV heads, each rank computes a share of all q, k and v, and gathers them.
     if layout.tp > shape.kv_heads and (shape.q_width + 2 * shape.kv_width) % layout.tp:
         return f"the columns of q, k and v do not split across tp {layout.tp}"
+    if reason := _mixer_refusal(job, layout):
+        return reason
     if traits(job).expert_bias and expert_tp(layout) > 1:
         return "Megatron's experts have biases only at expert_tp 1"
     extra = _prediction_layers(job)
@@ -256,6 +269,23 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
             return "Megatron's ep_overlap needs 16 bits"
     if layout.cuda_graphs == "full" and routed:
         return "experts that drop no token wait for the host, so take cuda_graphs partial"
+    return None
+
+
+def _mixer_refusal(job: Job, layout: Layout) -> str | None:
+    model, ranks = traits(job), layout.tp * layout.cp
+    for part in model.recurrences:
+        # Context ranks trade their tokens for heads. Mamba can repeat its groups among them.
+        splits = ((part.heads, ranks), (key_heads(part), ranks if part.delta_rule else layout.tp))
+        for heads, parts in splits:
+            if heads % parts:
+                return f"{heads} recurrent heads do not split across {parts} ranks"
+    if layout.cp == 1:
+        return None
+    if model.sparse:
+        return "context parallelism is not exported for Megatron's sparse attention"
+    if 0 < model.window < job.seq_len and software_of(job, layout).cp_mode == "ring":
+        return "Transformer Engine's ring attention has no sliding window: use cp_mode ulysses"
     return None
 
 
@@ -325,7 +355,7 @@ class Log(Reader):
 
 def _own_flags(export: Export) -> list[str]:
     """Those of the launch line, without its mock data."""
-    words = flags_after(SCRIPT, export)
+    words = flags_after(SCRIPT if SCRIPT in export.argv else HYBRID_SCRIPT, export)
     return words[: words.index("--mock-data")]
 
 

@@ -26,6 +26,7 @@ class Rotary:
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float = 1.0  # multiplies the cosines and the sines
+    score_mscale: float = 0.0  # mscale_all_dim, by which latent attention also scales its scores
 
     @classmethod
     def of(cls, values: Mapping[str, Any], seq_len: int) -> Self:
@@ -60,6 +61,7 @@ class Rotary:
             original_length=original,
             truncate=bool(stated.get("truncate", True)),
             attention_factor=_attention_factor(stated, factor) if scaling == "yarn" else 1.0,
+            score_mscale=number("mscale_all_dim", stated.get("mscale_all_dim", 0), low=0),
             **tuned,
         )
 

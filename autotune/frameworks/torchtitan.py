@@ -11,7 +11,9 @@ from autotune.frameworks.adapters import DTYPES
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import UNPORTED, hyperparameters
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
-from autotune.frameworks.torch import check_fsdp, pipeline_schedule
+from autotune.frameworks.software import software_of
+from autotune.frameworks.support import enforce, expert_tp, recomputed_layers, shard_groups
+from autotune.frameworks.torch import check_fsdp, pipeline_schedule, states_refusal
 from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.inputs.files import package_data
 from autotune.launch.export import HERE, Export, present, refuse
@@ -31,11 +33,14 @@ _FEATURES = {
     "llama3": ("epsilon", "rotary_base", "llama3_scaling", "unrotated_layers", "window"),
     "qwen3": ("epsilon", "rotary_base", "qk_norm", "raw_scores", "aux_loss", "window"),
 }
-_LONGEST = {"llama3": 131_072, "qwen3": 40_960}  # tokens that build_model_config accepts
+# The tokens that build_model_config accepts.
+_LONGEST = {"llama3": 131_072, "qwen3": 40_960, "deepseek_v3": 16_384, "gpt_oss": 131_072}
+_DISPATCHERS = {"deepep": "DeepEPTokenDispatcher", "hybridep": "HybridEPTokenDispatcher"}
+_LEAST_LOSS_CHUNKS, _LOSS_CHUNK_TOKENS = 8, 1024
 
 
 def export(job: Job, layout: Layout) -> Export:
-    _check(job, layout)
+    layout = _checked(job, layout)
     content = {
         "parallelism": _parallelism(job, layout),
         "training": _training(job, layout),
@@ -51,15 +56,17 @@ def export(job: Job, layout: Layout) -> Export:
     )
 
 
-def _check(job: Job, layout: Layout) -> None:
+def _checked(job: Job, layout: Layout) -> Layout:
     check_fsdp(layout)
     shape = job.shape
     refuse(
         (job.on_cpu, "torchtitan does not run on CPU"),
         (layout.tensor_grid, f"torchtitan has no {layout.tp_mode} tensor parallelism"),
-        (job.precision in ("fp16", "fp8"), f"torchtitan 0.4 has no {job.precision} recipe"),
+        (job.precision == "fp16", "torchtitan 0.4 has no fp16 recipe"),
+        (layout.implementation == "transformers", "torchtitan runs its own model code"),
         (job.lora_rank, "LoRA is not exported for torchtitan"),
-        (job.optimizer != "adamw", f"torchtitan has no {job.optimizer}"),
+        (job.optimizer in ("adamw-8bit", "adafactor"), f"torchtitan has no {job.optimizer}"),
+        (job.optimizer == "muon", "torchtitan's Muon needs a sharding plan for each model"),
         (
             shape.kv_heads % layout.tp,
             f"{shape.kv_heads} KV heads do not split across tp {layout.tp}",
@@ -67,6 +74,10 @@ def _check(job: Job, layout: Layout) -> None:
         (
             shape.is_moe and layout.ep < layout.tp,
             f"torchtitan needs ep to be at least tp, {layout.tp}",
+        ),
+        (
+            shape.is_moe and (layout.expert_tp or 1) > 1,
+            "torchtitan does not split an expert, so it runs expert_tp 1",
         ),
         (
             layout.ep > 1 and not layout.zero,
@@ -79,11 +90,48 @@ def _check(job: Job, layout: Layout) -> None:
     )
     if can_build(shape):
         _check_model(job, layout)
+    own = replace(layout, implementation="native", expert_tp=1)
+    _check_software(job, replace(own, framework="torch"))
+    enforce(job, own, "torch", *([states_refusal] if layout.zero else []))
+    return replace(own, framework="torch", expert_tp=layout.expert_tp)
+
+
+def _check_software(job: Job, layout: Layout) -> None:
+    software, usual = software_of(job, layout), replace(layout, attention_kernel=None)
+    kernel = software_of(job, usual).attention_kernel
+    narrow = job.precision in ("fp8", "fp4")
+    refuse(
+        (
+            job.precision == "fp8" and software.fp8_recipe != "mxfp8",
+            "torchtitan 0.4 has no fp8 recipe but mxfp8, which needs Blackwell",
+        ),
+        (
+            narrow and job.cluster.gpu.graphics_chip,
+            "torchtitan's narrow formats need a B200's kind",
+        ),
+        (
+            software.compile,
+            "torchtitan 0.4 compiles only regions of a block, as it does by default",
+        ),
+        (software.activation_offload, "torchtitan's trainer does not offload activations"),
+        (software.routing == "balanced", "torchtitan 0.4 cannot force its routers to be balanced"),
+        (recomputed_layers(job, layout), "torchtitan recomputes the same in every layer"),
+        (software.attention_kernel != kernel, f"torchtitan's attention kernel is {kernel} here"),
+        (
+            narrow and layout.ep > 1 and software.dispatcher != "alltoall",
+            f"the recipe has no {job.precision} experts under {software.dispatcher}",
+        ),
+        (narrow and layout.tp > 1 and software.tp_overlap, "async tp has no narrow formats"),
+    )
 
 
 def _check_model(job: Job, layout: Layout) -> None:
     package, model = _package(job.shape), hyperparameters(job)
-    model.check_buildable("torchtitan", _FEATURES[package])
+    if package in _FEATURES:
+        model.check_buildable("torchtitan", _FEATURES[package])
+    else:
+        _check_unchanged(job)
+        refuse((layout.cp > 1, f"the recipe has no cp for {package}"))
     refuse(
         (
             job.seq_len > _LONGEST[package],
@@ -94,10 +142,21 @@ def _check_model(job: Job, layout: Layout) -> None:
     refuse((model.window and layout.cp > 1, "the recipe has no sliding window under cp"))
 
 
+def _check_unchanged(job: Job) -> None:
+    shipped = _shipped(job.shape) or {}
+    preset = replace(job, model=resolve_model({"model": shipped["preset"]}))
+    ours, theirs = (replace(hyperparameters(each), config={}) for each in (job, preset))
+    refuse(
+        (ours != theirs, f"the model differs from torchtitan's {shipped['preset']}"),
+        remedy=UNPORTED,
+    )
+
+
 def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
+    replicas = shard_groups(layout) if layout.zero else layout.dp
     settings = {
-        "data_parallel_replicate_degree": 1 if layout.zero else layout.dp,
-        "data_parallel_shard_degree": layout.dp if layout.zero else 1,
+        "data_parallel_replicate_degree": replicas,
+        "data_parallel_shard_degree": layout.dp // replicas,
         "fsdp_reshard_after_forward": "always" if layout.zero == 3 else "never",
         "tensor_parallel_degree": layout.tp,
         "enable_sequence_parallel": layout.splits_sequence,
@@ -120,14 +179,14 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _training(job: Job, layout: Layout) -> dict[str, Any]:
-    return {
+    narrow = {"dtype": "bfloat16", "mixed_precision_reduce": "bfloat16"}
+    return (narrow if job.optimizer == "adamw-bf16" else {}) | {
         "num_tokens_per_microbatch_per_dp_rank": layout.micro_batch * job.seq_len,
         "num_tokens_per_train_step": job.global_batch * job.seq_len,
         "max_context_length": job.seq_len,
         "mixed_precision_param": DTYPES[job.precision],
         "enable_cpu_offload": layout.offload != "none",
-        # A captured graph cannot wait for the host, as these two must.
-        "disable_cuda_graphs": layout.offload != "none" or job.shape.is_moe,
+        "disable_cuda_graphs": software_of(job, layout).cuda_graphs == "none",
     }
 
 
@@ -165,7 +224,9 @@ def _recipe(job: Job, layout: Layout, content: dict[str, Any]) -> str:
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     shipped = _shipped(job.shape)
-    model = hyperparameters(job) if can_build(job.shape) else None
+    editable = can_build(job.shape) and _package(job.shape) in _FEATURES
+    model, software = hyperparameters(job) if editable else None, software_of(job, layout)
+    tokens = layout.micro_batch * job.seq_len // layout.cp
     return template.render(
         **content,
         shape=job.shape,
@@ -173,10 +234,23 @@ def _recipe(job: Job, layout: Layout, content: dict[str, Any]) -> str:
         resized=not shipped and can_build(job.shape),
         model=model,
         unrotated=model and [layer for layer, rotated in enumerate(model.rotated) if not rotated],
-        cp=layout.cp,
+        cp_mode=software.cp_mode if layout.cp > 1 else None,
+        loss=software.fused_loss,
+        loss_chunks=_loss_chunks(tokens),
+        narrow={"fp8": "MXFP8", "fp4": "NVFP4"}.get(job.precision),
+        narrow_moments=job.optimizer == "adamw-bf16-moments",
+        async_tp=layout.tp > 1 and software.tp_overlap,
+        dispatcher=layout.ep > 1 and _DISPATCHERS.get(software.dispatcher or ""),
+        dispatched_tokens=tokens // layout.tp,
         varlen=_uses_varlen(job, layout),
         literal=lambda value: json.dumps(value) if isinstance(value, str | list) else repr(value),
     )
+
+
+def _loss_chunks(tokens: int) -> int:
+    """torchtitan needs the chunks to be of one length."""
+    least = min(tokens, max(_LEAST_LOSS_CHUNKS, -(-tokens // _LOSS_CHUNK_TOKENS)))
+    return next(count for count in range(least, tokens + 1) if tokens % count == 0)
 
 
 def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
@@ -189,6 +263,13 @@ def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
             layout.pp > 1
             and job.shape.tied_embeddings
             and "torchtitan does not tie embeddings across a pipeline: your model must untie them.",
+            job.shape.is_moe
+            and expert_tp(layout) > 1
+            and "torchtitan keeps each expert whole. Search with --expert-tp 1 for its own figures.",
+            job.precision in ("fp8", "fp4") and "Its narrow formats need a nightly torchao.",
+            layout.ep > 1
+            and layout.dispatcher in _DISPATCHERS
+            and f"The {layout.dispatcher} dispatcher needs the package DeepEP.",
             job.attention == "eager"
             and "torchtitan has no eager attention: this is FlexAttention.",
             _uses_varlen(job, layout)

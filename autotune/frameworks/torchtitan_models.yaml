@@ -1,4 +1,4 @@
-# The models in torchtitan 0.4.0 (torchtitan/models/{llama3,qwen3}/flavors.py).
+# The models in torchtitan 0.4.0 (torchtitan/models/*/flavors.py).
 # preset: ours that has the same shape
 - {package: llama3, flavor: 1B, assets: Llama-3.2-1B, preset: llama-3.2-1b}
 - {package: llama3, flavor: 3B, assets: Llama-3.2-3B, preset: llama-3.2-3b}
@@ -13,3 +13,7 @@
 - {package: qwen3, flavor: 32B, assets: Qwen3-32B, preset: qwen3-32b}
 - {package: qwen3, flavor: 30B-A3B, assets: Qwen3-30B-A3B, preset: qwen3-30b-a3b}
 - {package: qwen3, flavor: 235B-A22B, assets: Qwen3-235B-A22B, preset: qwen3-235b-a22b}
+# The recipe takes these as they are, so the model must be the preset in all its settings.
+- {package: deepseek_v3, flavor: 671B, assets: DeepSeek-V3.1-Base, preset: deepseek-v3}
+- {package: gpt_oss, flavor: 20b, assets: gpt-oss-20b, preset: gpt-oss-20b}
+- {package: gpt_oss, flavor: 120b, assets: gpt-oss-120b, preset: gpt-oss-120b}

@@ -94,16 +94,20 @@ def grid_refusal(job: Job, layout: Layout) -> str | None:
 
 def _context_refusal(job: Job, layout: Layout) -> str | None:
     model, software = traits(job), software_of(job, layout)
-    if model.recurrent:
+    if model.recurrences:
         return "transformers cannot pass a recurrent layer's state between context ranks"
+    if model.sparse:
+        return "transformers' sparse indexer sees only its own rank's tokens under cp"
     if architecture(job) in _listed("own_attention"):
         return f"transformers' {architecture(job)} computes attention itself, so it has no cp"
     if layout.framework == "deepspeed":
-        if model.windowed and software.attention_kernel == "sdpa":
+        if model.latent:
+            return "DeepSpeed's Ulysses needs values as wide as keys, which latent attention lacks"
+        if 0 < model.window < job.seq_len and software.attention_kernel == "sdpa":
             return "Ulysses drops sdpa's mask, so a sliding window needs attention_kernel fa2"
     elif software.cp_mode != "ring":
         return "accelerate runs Ulysses on DeepSpeed only"
-    elif model.windowed:
+    elif model.window:
         return "accelerate's ring attention has no sliding window"
     elif software.attention_kernel != "sdpa":
         return "accelerate's ring attention needs attention_kernel sdpa"

@@ -238,12 +238,13 @@ def test_preset_is_exported_as_its_published_config_json_is(name, shared):
     assert flags_of(config_for(name)) == flags_of(config_for(published))
 
 
-@pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
+@pytest.mark.parametrize("model_type", DATA["architectures"])
 def test_defaults_are_those_of_transformers(model_type):
     ours = DATA["architectures"][model_type]["defaults"]
     windowed = {"use_sliding_window": True} if ours.get("sliding_window") else {}
     theirs = AutoConfig.for_model(model_type, **windowed).to_dict()
     theirs |= theirs.get("rope_parameters") or {}
+    ours = ours | ours.get("rope_scaling", {})
 
     stated = [key for key in ours if key in theirs and ours[key] is not None]
     assert {key: (ours | windowed)[key] for key in stated} == {key: theirs[key] for key in stated}
