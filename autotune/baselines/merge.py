@@ -161,13 +161,15 @@ def _what_was_read(
     def phrase(key: str) -> str:
         return f"{found[key]} {_WORDS[key]}" if key in _WORDS else f"{key} {as_text(found[key])}"
 
-    told = [key for key in found if key in (*own_keys, *_WORDS) and found[key] is not None]
+    told = [key for key in (*_WORDS, *own_keys) if found.get(key) is not None]
+    told = [key for key in dict.fromkeys(told) if key not in ("learned_positions", "bias")]
     for file in dict.fromkeys(part.file for part in files.parts):
         own = [key for key in told if key in reading.sources and reading.sources[key].file == file]
         parts = (part for part in files.parts if part.file == file)
         tools = dict.fromkeys(p.tool.title for p in parts if p.tool.kind and p.tool.keys)
         name = files.shown(file) + f" ({', '.join(tools)})" * bool(tools)
         sentences.append(f"From {name}: {', '.join(map(phrase, own)) or 'no setting of its own'}.")
+    told = [key for key in told if key not in MODEL_KEYS]
     plain = ("none", 0, 1, False)
     if usual := [
         k for k in told if k not in reading.sources and found[k] not in plain and k not in values

@@ -117,7 +117,9 @@ class Flags(Section):
         elif own:
             new = spelt(value).title() if own[0].string in ("True", "False") else spelt(value)
             for place, text in product(own[0].places(), dict.fromkeys((new, shlex.quote(new)))):
-                yield from ([(place, text), *rest] for rest in _removals(own[1:], files))
+                yield from (
+                    [(place, text), *rest] for rest in _removals(own[1:], files, values_only=True)
+                )
         else:
             yield from ([(p._replace(start=p.end), f" {spelt(value)}")] for p in name.places())
 
@@ -126,7 +128,7 @@ class Flags(Section):
         flag, text = self.spelling(key), spelt(value)
         spellings = [f"{flag} {each}" for each in (text, f'"{text}"', shlex.quote(text))]
         spellings = [flag] if value is True and self.switches else spellings
-        kin = set(key.split("_"))
+        kin = {*key.split("_"), "parallel", "batch"}
         neighbours = sorted(self._flags, key=lambda other: -len(kin & set(other.split("_"))))
         starts = [self._flags[other][1].places()[:1] for other in neighbours[:3]]
         for (file, start, _), new in product([p for each in starts for p in each], spellings):
@@ -137,9 +139,18 @@ class Flags(Section):
                 yield [(Place(file, end + quote, end + quote), f" {new}")]
 
 
-def _removals(words: Sequence[Text], files: Mapping[str, str]) -> Iterator[Edit]:
+def _removals(
+    words: Sequence[Text], files: Mapping[str, str], *, values_only: bool = False
+) -> Iterator[Edit]:
     """Removes words with the blank before them, or their whole line if nothing else is on it."""
-    for chosen in product(*(reversed(word.places()) for word in words)):
+    if not words:
+        yield []
+        return
+    # A variable that holds the flag holds more. One that holds only its value goes with it.
+    wider = set() if values_only else set(words[0].places())
+    flag = [] if values_only else [words[0].places()[:1]]
+    values = [[p for p in each.places()[::-1] if p not in wider] for each in words[len(flag) :]]
+    for chosen in product(*flag, *values):
         stretches: list[Place] = []
         for file, start, end in chosen:
             source = files[file]
