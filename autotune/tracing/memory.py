@@ -8,6 +8,7 @@ from autotune.tracing.allocator import Replay, replay_on_gpu, replay_plainly
 from autotune.tracing.record import HOST, STEPS, Block, Trace
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "temporaries")
+_OWNERLESS = dict.fromkeys(("activations", "temporaries"), "(loss and top level)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +18,10 @@ class TracedMemory:
     allocated_gib: float
     reserved_gib: float  # with the allocator's cache
     least_gib: float  # the allocator could not make do with less
-    uncapped_gib: float  # what it would reserve on a larger GPU
     start_up_gib: float  # allocated
     steady_gib: float  # allocated, in the last step
     host_gib: float  # offloaded, in the last step
+    host_start_up_gib: float  # the same over the whole run
     peak_phase: str
     by_kind: dict[str, float]  # at the peak, summing to `allocated_gib`
     by_module: dict[str, float]  # the same, largest first
@@ -30,11 +31,11 @@ class TracedMemory:
 def memory_of(trace: Trace, capacity_gib: float | None) -> TracedMemory:
     """`capacity_gib` is what the GPU leaves to torch, or None for a CPU rank."""
     if capacity_gib is None:
-        replay = uncapped = thrifty = replay_plainly(trace)
+        replay = thrifty = replay_plainly(trace)
     else:
-        replay = uncapped = replay_on_gpu(trace)
+        replay = replay_on_gpu(trace)
         thrifty = replay_on_gpu(trace, 0)
-        if max(uncapped.reserved) > capacity_gib * GIB:
+        if max(replay.reserved) > capacity_gib * GIB:
             replay = replay_on_gpu(trace, capacity_gib * GIB)
     allocated, reserved = max(replay.allocated), max(replay.reserved)
     fits = capacity_gib is None or reserved <= capacity_gib * GIB
@@ -45,16 +46,17 @@ def memory_of(trace: Trace, capacity_gib: float | None) -> TracedMemory:
     by_kind, by_module = Counter[str](), Counter[str]()
     for block in alive:
         by_kind[block.kind] += block.bytes
-        by_module[block.module] += block.bytes
+        by_module[block.module or _OWNERLESS.get(block.kind, "(whole model)")] += block.bytes
     last_step = next(span.first_event for span in trace.spans if span.step == STEPS)
+    host = replay_plainly(trace, host=True).allocated
     return TracedMemory(
         allocated_gib=allocated / GIB,
         reserved_gib=reserved / GIB,
         least_gib=(min(reserved, max(thrifty.reserved)) if fits else reserved) / GIB,
-        uncapped_gib=max(uncapped.reserved) / GIB,
         start_up_gib=max(replay.allocated[: trace.spans[1].first_event], default=0) / GIB,
         steady_gib=max(replay.allocated[last_step:]) / GIB,
-        host_gib=max(replay_plainly(trace, host=True).allocated[last_step:]) / GIB,
+        host_gib=max(host[last_step:]) / GIB,
+        host_start_up_gib=max(host) / GIB,
         peak_phase=[span.phase for span in trace.spans if span.first_event <= at][-1],
         by_kind={kind: by_kind[kind] * scale for kind in KINDS},
         by_module={name: size * scale for name, size in by_module.most_common()},

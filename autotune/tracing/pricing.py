@@ -1,15 +1,15 @@
 """The seconds that a trace's operations would take, priced as the formulas' are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
 from autotune.costs import collectives
+from autotune.costs.model import KernelCosts
 from autotune.costs.operations import (
     TENSOR_CORE_MULTIPLE,
     Attention,
-    Costs,
     Elementwise,
     Matmul,
     Operation,
@@ -26,15 +26,16 @@ _COLLECTIVES = {
 # The host's time for an eager operator, with its share of Python and autograd.
 # `torch.utils.benchmark` gives 5 to 15 us for a small one on a GPU.
 _LAUNCH_SECONDS = 10e-6
-_COMPUTING = ("matmuls", "attention", "element-wise")
+COMPUTING = ("matmuls", "attention", "element-wise")
 _CURVE_POINTS = 240
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pricing:
     cluster: Cluster
-    costs: Costs
+    costs: KernelCosts
     precision: str  # of attention
+    exposed: float = 1.0  # the share of an overlapped transfer that still costs time
     attention_kernel: str = "sdpa"
     tp: int = 1
 
@@ -48,8 +49,7 @@ class Pricing:
                 axis = "tp" if stride == 1 and ranks == self.tp else "dp"
                 seconds[f"{axis} communication"] += count * _COLLECTIVES[kind](size, group)
             elif kind == "transfer":
-                speed = 0.85e9 * self.cluster.gpu.host_gb_per_second
-                seconds["PCIe"] += count * sizes[0] / speed
+                seconds["PCIe"] += count * sizes[0] / self.costs.host_bytes_per_second
             elif all(sizes):
                 for cause, each in self.costs.seconds([self._operation(kind, *sizes)]).items():
                     seconds[cause] += count * each
@@ -68,8 +68,8 @@ class Pricing:
                 return forward.backward()[0] if phase == "backward" else forward
         return Elementwise(float(sizes[0]), "copy")  # the bytes are counted, and not estimated
 
-    def step_seconds(self, trace: Trace, accumulation: int, exposed: float) -> dict[str, float]:
-        """By cause. `exposed` is the share of an overlapped transfer that still costs time.
+    def step_seconds(self, trace: Trace, accumulation: int) -> dict[str, float]:
+        """By cause.
 
         The first of the traced micro-batches stands for all but the last of a whole step's.
         """
@@ -77,30 +77,22 @@ class Pricing:
         total: dict[str, float] = defaultdict(float)
         for span in passes:
             is_last = span.micro_batch == update.micro_batch
-            for cause, seconds in self._overlapped(span, exposed).items():
+            for cause, seconds in self._overlapped(span, self.exposed).items():
                 total[cause] += seconds * (1 if is_last else accumulation - 1)
         for cause, seconds in self._overlapped(update, 1.0).items():
-            total["optimizer" if cause in _COMPUTING else cause] += seconds
+            total["optimizer" if cause in COMPUTING else cause] += seconds
         return {cause: seconds for cause, seconds in total.items() if seconds > 0}
 
     def _overlapped(self, span: Span, exposed: float) -> dict[str, float]:
-        seconds = self.seconds(span.operations)
-        busy = sum(seconds[cause] for cause in _COMPUTING)
-        for cause in ("dp communication", "PCIe"):
-            seconds[cause] -= (1 - exposed) * min(seconds[cause], busy)
-        if self.cluster.device != "cpu":  # the host runs ahead, so the slower sets the pace
-            seconds["kernel launches"] = max(
-                0.0, 2 * seconds["kernel launches"] - sum(seconds.values())
-            )
-        return seconds
+        return overlapped(self.seconds(span.operations), exposed, self.cluster.device == "cpu")
 
-    def curve(self, trace: Trace, replay: Replay, exposed: float) -> list[list[float]]:
+    def curve(self, trace: Trace, replay: Replay) -> list[list[float]]:
         """Returns [seconds, GiB allocated, GiB reserved] over the last step, with its peaks."""
         spans, clock = last_step(trace), 0.0
         ends = pairwise([*(span.first_event for span in spans), len(trace.events)])
         points = []
         for span, (first, end) in zip(spans, ends, strict=True):
-            seconds = sum(self._overlapped(span, exposed).values())
+            seconds = sum(self._overlapped(span, self.exposed).values())
             for at in range(first, end):
                 share = (at - first) / (end - first)
                 points.append((clock + share * seconds, replay.allocated[at], replay.reserved[at]))
@@ -110,6 +102,17 @@ class Pricing:
             highest[int(point[0] / clock * _CURVE_POINTS)] = point
         kept = ((at, used / GIB, held / GIB) for at, used, held in sorted(highest.values()))
         return [[float(f"{value:.4g}") for value in point] for point in kept]
+
+
+def overlapped(seconds: Mapping[str, float], exposed: float, on_cpu: bool) -> dict[str, float]:
+    """Returns what is left of each cause when transfers and the host work beside the GPU."""
+    left, busy = dict(seconds), sum(seconds.get(cause, 0.0) for cause in COMPUTING)
+    for cause in left.keys() & {"dp communication", "PCIe"}:
+        left[cause] -= (1 - exposed) * min(left[cause], busy)
+    launching = left.pop("kernel launches", 0.0)
+    return left | {
+        "kernel launches": launching if on_cpu else max(0.0, launching - sum(left.values()))
+    }
 
 
 def last_step(trace: Trace) -> list[Span]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 HOST = -1  # in place of a stream, for memory that is not the GPU's
 EMPTY_CACHE = 0  # the event of `torch.cuda.empty_cache()`
 STEPS = 2  # the first one makes the optimizer's state
+TRACED_MICRO_BATCHES = 2  # the last of a step differs from the first, which is like the others
 
 # An operation is one of these. Its sizes are those of one rank.
 #   ("matmul", m, n, k, copies, precision)

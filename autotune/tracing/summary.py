@@ -11,7 +11,6 @@ from autotune.tracing.record import Trace
 
 _MODULES_KEPT = 12
 _MODULES_IN_TERMINAL = 6
-_NO_MODULE = "(outside the modules)"
 _PHASES = {
     "start-up": "in start-up",
     "forward": "in the forward pass",
@@ -30,7 +29,7 @@ def summary(trace: Trace, memory: TracedMemory, curve: list[list[float]]) -> dic
         "steady_gib": memory.steady_gib,
         "peak_phase": memory.peak_phase,
         "by_kind": memory.by_kind,
-        "by_module": {name or _NO_MODULE: gib for name, gib in largest},
+        "by_module": dict(largest),
         "stand_ins": trace.stand_ins,
         "curve": curve,
     }

@@ -12,6 +12,7 @@ from autotune.training.answer import assumptions, layout_warnings
 from autotune.training.constants import CONSTANTS
 from autotune.training.job import JOB_KEYS, resolve_job
 from autotune.training.layout import layout_from
+from autotune.training.learning import with_learned
 from autotune.training.plan import Option
 from autotune.training.predict import predict
 from autotune.training.rules import refusal
@@ -55,6 +56,7 @@ def _estimate(
     job: Job, layout: Layout, named: bool, profile: AnyPath | None, trace: bool
 ) -> dict[str, Any]:
     constants, warnings = CONSTANTS.load(profile), layout_warnings(job, layout)
+    layout = with_learned(job, layout, constants)
     option = Option(job, layout, predict(job, layout, constants), None, profile)
     if trace:
         from autotune.training.traced_prediction import traced_option

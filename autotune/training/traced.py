@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from math import exp, log
 from operator import attrgetter
 from typing import Any
@@ -12,19 +13,18 @@ from autotune.tracing.process import Tracer
 from autotune.tracing.record import NoTrace
 from autotune.training.option import preference
 from autotune.training.plan import Option, Plan
-from autotune.training.predict import TIGHT_SHARE, Prediction
-from autotune.training.traced_prediction import (
-    TracedOption,
-    not_starting,
-    trace_layout,
-    why_untraceable,
-)
+from autotune.training.predict import Prediction
+from autotune.training.traced_prediction import not_starting, traced_by, verdict, why_untraceable
+
+Trace = Callable[[Option], Option | NoTrace]
+WhyNot = Callable[[Job, Layout], str | None]  # why a layout cannot be traced, without trying
 
 FINALISTS = 3  # for each global batch
 MOST_TRACES = 10  # likewise, however many of them are dropped
 _NEAR_MISS = 1.1  # of the memory: the formulas' error could hide that such a layout fits
-# Layouts that agree on these hold the same states, and start in the same way.
+# Layouts that agree on these hold the same states.
 _states_of = attrgetter("framework", "tp", "pp", "zero", "dp_shard", "offload")
+_start_of = attrgetter("framework", "tp", "pp", "zero", "offload", "recompute", "micro_batch")
 _code_of = attrgetter("tp", "zero", "offload", "recompute", "fused_loss", "micro_batch")
 
 
@@ -42,48 +42,46 @@ def tracing_evidence(plan: Plan) -> dict[str, Any]:
     return {"tracing": plan.tracing} if isinstance(plan, TracedPlan) else {}
 
 
-def traced_plan(plan: Plan, may_run: Callable[[Option], bool] = lambda option: True) -> TracedPlan:
-    """Traces the best layouts that `may_run`, until the best that fit have all been traced."""
-    traces = _Traces(plan)
+def traced_plan(
+    plan: Plan, trace: Trace | None = None, why_not: WhyNot = why_untraceable
+) -> TracedPlan:
+    """Traces the best layouts, until the best that fit have all been traced."""
     with Tracer() as tracer:
+        traces = _Traces(plan, trace or partial(traced_by, tracer, plan.request.constants), why_not)
         for job in plan.request.jobs:
             options = [o for o in plan.options if o.job.global_batch == job.global_batch]
             options = [o for o in options if not o.refusal and o.prediction.memory_share < 2]
             for _ in range(MOST_TRACES):
-                if not (finalist := traces.next_finalist(options, may_run)):
+                if not (finalist := traces.next_finalist(options)):
                     break
-                traces.add(tracer, finalist)
+                traces.add(finalist)
         if plan.baseline:
-            traces.add(tracer, plan.find(plan.settings(plan.baseline)) or plan.baseline)
+            traces.add(plan.find(plan.settings(plan.baseline)) or plan.baseline)
     return traces.corrected_plan()
 
 
 class _Traces:
     """Its keys are the options as the formulas predicted them."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, trace: Trace, why_not: WhyNot) -> None:
+        self._plan, self._trace, self._why_not = plan, trace, why_not
         self._traced: dict[Option, Option] = {}
         self._untraced: dict[Option, str] = {}
         self._refused: dict[Hashable, str] = {}
         self._factors: dict[Hashable, tuple[float, float]] = {}
 
-    def add(self, tracer: Tracer, option: Option) -> None:
+    def add(self, option: Option) -> None:
         if option in self._traced or option in self._untraced:
             return
-        job, layout, constants = option.job, option.layout, self._plan.request.constants
-        result = trace_layout(tracer, job, layout, option.prediction, constants)
-        if not isinstance(result, NoTrace):
-            self._traced[option] = TracedOption(job, layout, result, option.refusal, option.profile)
+        if not isinstance(result := self._trace(option), NoTrace):
+            self._traced[option] = result
             self._factors.clear()
             return
         self._untraced[option] = result.reason
         if result.fails:
-            self._refused[_states_of(layout)] = result.reason
+            self._refused[_start_of(option.layout)] = result.reason
 
-    def next_finalist(
-        self, options: Sequence[Option], may_run: Callable[[Option], bool]
-    ) -> Option | None:
+    def next_finalist(self, options: Sequence[Option]) -> Option | None:
         ranked = sorted(((self._corrected(o), o) for o in options), key=lambda p: preference(p[0]))
         best = max((now.value for now, _ in ranked[:1] if now.can_win), default=0.0)
         near = (p for p in ranked if 1 < p[0].prediction.memory_share < _NEAR_MISS)
@@ -94,7 +92,7 @@ class _Traces:
             is_hopeful = not now.can_win
             if now.value <= best if is_hopeful else found >= FINALISTS:
                 continue
-            if why_untraceable(option.job, option.layout) or not may_run(option):
+            if self._why_not(option.job, option.layout):
                 continue
             if option not in self._traced and option not in self._untraced:
                 return option
@@ -107,7 +105,7 @@ class _Traces:
         ranked = sorted(plan.options, key=lambda option: preference(now[option]))
         dropped = [o for o in (*self._traced, *self._untraced) if self._is_dropped(o)]
         leaders = [option for option in ranked if now[option].can_win][:FINALISTS]
-        reasons = {o: why_untraceable(o.job, o.layout) for o in leaders} | self._untraced
+        reasons = {o: self._why_not(o.job, o.layout) for o in leaders} | self._untraced
         untraced = [o for o, reason in reasons.items() if reason and o not in dropped]
         same = plan.baseline and (plan.find(plan.settings(plan.baseline)) or plan.baseline)
         kept = {each.name: getattr(plan, each.name) for each in fields(plan)}
@@ -130,13 +128,13 @@ class _Traces:
     def _is_dropped(self, option: Option) -> bool:
         if option in self._traced:
             return not self._traced[option].prediction.fits
-        return _states_of(option.layout) in self._refused
+        return _start_of(option.layout) in self._refused
 
     def _corrected(self, option: Option) -> Option:
         if option in self._traced:
             return self._traced[option]
         prediction, layout = option.prediction, option.layout
-        if reason := self._refused.get(_states_of(layout)):
+        if reason := self._refused.get(_start_of(layout)):
             return not_starting(option, reason)
         key = (_states_of(layout), _code_of(layout))
         if key not in self._factors:
@@ -171,12 +169,12 @@ def _scaled(job: Job, prediction: Prediction, time: float, memory: float) -> Pre
     if share <= 1:  # the allocator's cache gives way before the GPU is full
         memory = min(memory, job.cluster.gpu.memory_gib / peak)
     reason = prediction.reason or f"needs {share:.0%} of the memory, going by traces of its like"
+    changes = {} if memory == 1 else verdict(share, reason)
+    least, most = prediction.peak_memory_gib_range
     return replace(
         prediction,
-        fits=share <= 1,
-        tight=TIGHT_SHARE < share <= 1 or (prediction.tight and share <= 1 and memory >= 1),
-        reason=reason if share > 1 else None,
-        memory_share=share,
+        **changes,
+        peak_memory_gib_range=(least * memory, most * memory),
         step_seconds=prediction.step_seconds * time,
         step_seconds_range=(low * time, high * time),
         peak_memory_gib=peak * memory,

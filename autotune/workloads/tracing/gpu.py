@@ -18,7 +18,17 @@ from autotune.workloads.tracing.recorder import Recorder, allocation_of
 DEVICE = torch.device("cpu", 0)  # stands for the GPU, and plain `cpu` is the host
 
 _CPU = torch.device("cpu")
-_FACTORIES = ("empty", "zeros", "ones", "full", "empty_like", "zeros_like")
+_FACTORIES = (
+    "empty",
+    "zeros",
+    "ones",
+    "full",
+    "rand",
+    "randn",
+    "randint",
+    "empty_like",
+    "zeros_like",
+)
 # CUDA's autocast runs these in fp32, and the CPU's does not. Source: torch's "CUDA op-specific
 # behavior", in the documentation of torch.amp.
 _AUTOCAST_TO_FP32 = ("layer_norm", "group_norm", "softmax", "log_softmax", "softplus")
@@ -60,6 +70,8 @@ def separate_host_memory() -> None:
                 device = args[0].device if like else torch.get_default_device()
             if _named(device) == _CPU:
                 kwargs["device"] = HOST_DEVICE
+            elif _named(device) == DEVICE:
+                kwargs["device"] = DEVICE
             return factory(*args, **kwargs)
 
         return placed

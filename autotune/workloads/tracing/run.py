@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from autotune.workloads.tracing import gpu, internals, stand_ins
 from autotune.workloads.tracing.hollow import Hollow
 from autotune.workloads.tracing.recorder import Recorder
 from autotune.workloads.training.grid import Grid
+
+_Job = TypeVar("_Job", bound=Job)
 
 
 def preload(spec: dict[str, Any]) -> None:
@@ -40,7 +42,7 @@ def trace(spec: dict[str, Any]) -> Trace:
     device = join(job.cluster, recorder, runs_on_deepspeed(layout))
     if not job.on_cpu and runs_transformers(job, layout):
         stand_ins.for_transformers(recorder, software_of(job, layout))
-    grid = Grid(_for_cpu_ranks(job), layout, device)
+    grid = Grid(for_cpu_ranks(job), layout, device)
     grid.pace.mark = recorder.start_micro_batch  # type: ignore[method-assign]
     hf_config = spec["config"]["evidence"]["hf_config"]
     return record(Hollow(recorder), lambda: train.build_trainer(grid, {"hf_config": hf_config}))
@@ -68,6 +70,6 @@ def record(hollow: Hollow, build_trainer: Callable[[], Any]) -> Trace:
     return hollow.recorder.finish()
 
 
-def _for_cpu_ranks(job: Job) -> Job:
+def for_cpu_ranks(job: _Job) -> _Job:
     """So that the trainer pins no memory, and compiles no kernel."""
     return replace(job, cluster=replace(job.cluster, device="cpu"))

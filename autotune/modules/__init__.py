@@ -1,0 +1,1 @@
+"""Private: plans the training of any PyTorch module, which traces describe in place of formulas."""
