@@ -1,7 +1,7 @@
 """Predicts every layout of a module from a few traces of it on one rank.
 
-The traces give what a micro-batch costs, at two sizes. ZeRO's arithmetic gives the rest (Rajbhandari
-et al., arXiv 1910.02054). This only has to find the finalists, which are then traced as they are.
+The traces give what a micro-batch costs, at two sizes. ZeRO's arithmetic gives the rest (arXiv
+1910.02054). This only has to find the finalists, which are then traced as they are.
 """
 
 from collections.abc import Mapping, Sequence

@@ -26,6 +26,7 @@ from autotune.training.layout import needs_more_memory
 from autotune.training.method import Method, read_method
 from autotune.training.option import Option
 from autotune.training.search import KEYS
+from autotune.training.synonyms import in_our_words
 from autotune.training.traced import is_dropped, tracing_evidence
 from autotune.training.words import describe_layout
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
@@ -47,7 +48,7 @@ def run(
     measure_if_able: bool = False,
 ) -> Config:
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
-    values = without_lists_of_one(given(values))
+    values = in_our_words(without_lists_of_one(given(values)))
     if other := next((key for key in ("space", *declared(Budget)) if key in values), None):
         raise InvalidInput(f"{other} does not apply to a module of your own.")
     if cells_of(values):

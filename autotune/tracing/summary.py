@@ -45,7 +45,7 @@ def tracing_notes(evidence: Mapping[str, Any], name: Callable[[Any], str]) -> li
         for each in tracing["dropped"]
     ]
     sentences += [
-        f"Not traced, so by the formulas: {name(each['settings'])}, as {each['reason'].rstrip('.')}."
+        f"Not traced, so by formulas: {name(each['settings'])}, as {each['reason'].rstrip('.')}."
         for each in tracing["untraced"]
     ]
     return [Note("Traces", sentences)]

@@ -111,9 +111,10 @@ class Hollow(internals.TorchDispatchMode):
     def _relate(self, operator: Any, held: Sequence[Allocation | None], result: Any) -> None:
         if operator is aten.add.Tensor and held[0] and (total := allocation_of(result)):
             self.recorder.may_be_in_place(total, held[0])
-        elif operator is internals.CAST and held[0] and held[0].block[2:3] == ["weights"]:
-            if self.recorder.phase == "forward" and (copy := allocation_of(result)):
-                copy.label("buffers")
+        is_weight = held and held[0] and held[0].block[2:3] == ["weights"]
+        casts = is_weight and operator is internals.CAST and self.recorder.phase == "forward"
+        if casts and (copy := allocation_of(result)):
+            copy.label("buffers")
 
     def _outcome(
         self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], known: bool

@@ -60,8 +60,8 @@ def work_of(
 def workspace_of(operator: Any, args: Sequence[Any]) -> list[int]:
     """Returns the bytes that a GPU kernel takes from torch's allocator only while it runs.
 
-    Source for attention: Dao-AILab/flash-attention, csrc/flash_attn/flash_api.cpp, `mha_bwd`. It sums the
-    queries' gradient in fp32, and makes the keys' and values' for every query head.
+    Source: Dao-AILab/flash-attention, csrc/flash_attn/flash_api.cpp, `mha_bwd`, sums the queries'
+    gradient in fp32, and makes the keys' and values' for every query head.
     """
     if operator.name() == "bitsandbytes::gemm_4bit":
         return [prod(args[2]) * args[0].element_size()]
