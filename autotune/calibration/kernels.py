@@ -72,10 +72,7 @@ class Timing:
     source: str = ""
     where: str = ""  # the file and line
     fitted: bool = True  # False where the kernel is slow for a reason that the model leaves out
-
-    def predicted(self, costs: KernelCosts) -> float:
-        work = self.work
-        return costs.price(work)[0] if isinstance(work, tuple) else work.seconds(costs)
+    burst: bool = True  # timed in a few calls on the same inputs, and not under a sustained load
 
 
 class _UnpricedError(Exception):
@@ -106,9 +103,22 @@ def read_timings(paths: Iterable[AnyPath]) -> tuple[list[Timing], list[dict[str,
                 except _UnpricedError as error:
                     unpriced.append({"where": row.where, "why": str(error)})
                     continue
+                burst = (
+                    choice("timing", row.get("timing", "burst"), ("burst", "sustained")) == "burst"
+                )
             source = row.get("source", Path(path).stem)
             timings += [
-                Timing(table, gpu, work, seconds, engine, source, row.where, _is_tuned(table, row))
+                Timing(
+                    table,
+                    gpu,
+                    work,
+                    seconds,
+                    engine,
+                    source,
+                    row.where,
+                    _is_tuned(table, row),
+                    burst,
+                )
                 for table, work, seconds in found
             ]
     return timings, unpriced
@@ -120,7 +130,11 @@ Found = Iterator[tuple[str, Work, float]]
 def _matmul(row: Row, gpu: Gpu) -> Found:
     m, n, k = (_whole(row, column) for column in "mnk")
     work = Matmul(m, n, k, _dtype(row, "dtype"), _whole(row, "batch", 1))
-    yield "matmul", work, _seconds(row)
+    yield (
+        "matmul",
+        work._replace(grouped=fold(row.get("role", "")).startswith("grouped")),
+        _seconds(row),
+    )
 
 
 def _attention(row: Row, gpu: Gpu) -> Found:
@@ -228,10 +242,9 @@ def _cluster(row: Row, gpu: Gpu, usual_gbps_per_gpu: float = 0) -> Cluster:
     if ranks % nodes:
         raise InvalidInput(f"{ranks} ranks do not spread evenly over {nodes} nodes.")
     link, per_node = fold(row.get("link", gpu.link)), ranks // nodes
-    if link == "nvlink-pairs" and ranks == 2:
-        raise _UnpricedError("the speed of an NVLink bridge is not in the catalogue")
     if link in ("pcie", "nvlink-pairs"):
         gpu = replace(gpu, link="pcie", link_gb_per_second=gpu.pcie_gb_per_second)
+        gpu = replace(gpu, bridged=link == "nvlink-pairs")
     gbps = usual_gbps_per_gpu * per_node
     if "inter_node_gbps" in row:
         gbps = number("inter_node_gbps", row["inter_node_gbps"], low=0.001, high=1e6)
@@ -263,7 +276,7 @@ _READERS: dict[str, Callable[[Row, Gpu], Found]] = {
 _OTHER_COLUMNS = """
     source gpu library role dtype batch m n kernel phase kv_dtype q_tokens heads kv_heads head_dim
     v_head_dim causal window routing tokens hidden ffn_hidden experts_per_token tp ep operation width
-    nodes link network inter_node_gbps mode multiprocessors
+    nodes link network inter_node_gbps mode multiprocessors timing
 """
 COLUMNS = frozenset((*_READERS, *_TIME_COLUMNS, *_OTHER_COLUMNS.split()))
 

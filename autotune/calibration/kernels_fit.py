@@ -2,21 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
 from math import exp
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autotune.calibration.kernels import Collective, Timing
+from autotune.calibration.kernels_bursts import predictions
 from autotune.costs.constants import DEFAULT, Constants, Prior, Values
 from autotune.costs.families import family_of, nearest_value, network_scopes, scopes_of
-from autotune.costs.model import KernelCosts
 from autotune.costs.profile import KERNELS
 from autotune.hardware.catalogue import catalogue
+from autotune.hardware.cluster import Gpu
 
 Array = NDArray[np.float64]
-Chain = tuple[str, ...]  # scopes, the nearest first
 
 # Later tables build on the constants of earlier ones.
 TABLES = (
@@ -37,19 +36,11 @@ _DOUBTED_WEIGHT = 0.3
 _SITE_SPREAD = 0.5
 _LEAST_SPREAD = 1e-4
 _STEP = 1e-3
-_LONGEST_MOVE = 0.7
+_LONGEST_MOVE = 1.0
 _ROUNDS = 12
-
-
-def predictions(timings: Sequence[Timing], kernels: Constants) -> Array:
-    costs: dict[tuple[int, str], KernelCosts] = {}
-    carrier, seconds = Constants({}, kernels=kernels), []
-    for each in timings:
-        key = id(each.gpu), each.engine
-        if key not in costs:
-            costs[key] = KernelCosts(each.gpu, carrier, engine=each.engine)
-        seconds.append(each.predicted(costs[key]))
-    return np.array(seconds)
+_LIMIT_STIFFNESS = 1e5
+_LIMIT_ROUNDS = 4
+_ESTIMATED = {"cpu", "unthrottled"}  # scopes that no table informs
 
 
 def fit_kernels(
@@ -87,17 +78,12 @@ class _Fit:
         self.timings, self.start, self.one_site = timings, start, one_site
         self.measured = np.log([each.seconds for each in timings])
         self.spreads: dict[Hashable, float] = {}  # of each unknown
-        self.rows: dict[str, dict[Chain, list[int]]] = {}  # of each constant, by their scopes
-        chains: dict[str | None, dict[Chain, list[int]]] = {}
+        self.rows: dict[str, dict[str, list[int]]] = {}  # that each constant's scopes inform
+        self.origins: dict[tuple[str, str], float] = {}  # the values to fit, by name and scope
+        here = self._logs(start)
         for name, prior in KERNELS.priors.items():
             if prior.table == table:
-                if prior.by not in chains:
-                    chains[prior.by] = defaultdict(list)
-                    for index, each in enumerate(timings):
-                        chains[prior.by][self._chain(prior, each)].append(index)
-                self.rows[name] = chains[prior.by]
-                for chain in self.rows[name]:
-                    self.spreads |= self._unknowns(name, chain[0])
+                self._enlist(name, prior, self._slope(name, start, here) != 0)
         self.sources: dict[Hashable, list[int]] = defaultdict(list)
         self.weights = np.full(len(timings), 1.0 if one_site else 1 / _ROWS_PER_READING)
         for index, each in enumerate(timings):
@@ -106,42 +92,84 @@ class _Fit:
                 self.weights[index] *= _DOUBTED_WEIGHT
         self.spreads |= dict.fromkeys(self.sources, _DOUBT)
         self.columns = {key: column for column, key in enumerate(self.spreads)}
+        # The log of each value moves by a sum of unknowns, and may not pass its limit.
+        self.sums = np.zeros((len(self.origins), len(self.columns)))
+        for line, key in zip(self.sums, self.origins, strict=True):
+            line[[self.columns[u] for u in self._unknowns(*key) if u in self.columns]] = 1
+        limits = [KERNELS.priors[name].most_for(scope) for name, scope in self.origins]
+        self.room = np.log(np.divide(limits, list(self.origins.values())))
 
     def solve(self) -> Constants:
         stiffness = 1 / np.maximum(list(self.spreads.values()), _LEAST_SPREAD) ** 2
+
+        def excess(moves: Array) -> Array:
+            return np.maximum(self.sums @ moves - self.room, 0)
+
+        def penalty(moves: Array) -> float:
+            return float(stiffness @ moves**2 + _LIMIT_STIFFNESS * (excess(moves) ** 2).sum())
+
         moves = np.zeros(len(stiffness))
         errors = self._errors(moves)
-        for turn in range(_ROUNDS):
+        for _ in range(_ROUNDS):
             # The loss starts wide, so that a machine far from the start is not taken for outliers.
             noise = max(_NOISE, float(np.median(abs(errors))))
-            weights = self.weights / (noise**2 + errors**2)
-            slopes = self._slopes(moves)
+            weights, slopes = self.weights / (noise**2 + errors**2), self._slopes(moves)
             curvature = slopes.T @ (slopes * weights[:, None]) + np.diag(stiffness)
-            step = -np.linalg.solve(curvature, slopes.T @ (weights * errors) + stiffness * moves)
-            step = np.clip(step, -_LONGEST_MOVE, _LONGEST_MOVE)
-            for share in (1.5, 1.0, 0.4, 0.1) if turn else (1.0, 0.4, 0.1):
-                tried = moves + share * step
-                after = self._errors(tried)
+            gradient = slopes.T @ (weights * errors) + stiffness * moves
+            step, over = np.zeros_like(moves), excess(moves) > 0
+            for _ in range(_LIMIT_ROUNDS):
+                held, beyond = self.sums[over], (self.sums @ moves - self.room)[over]
+                step = -np.linalg.solve(
+                    curvature + _LIMIT_STIFFNESS * held.T @ held,
+                    gradient + _LIMIT_STIFFNESS * held.T @ beyond,
+                )
+                over = excess(moves + step) > 0
+            step /= max(1, abs(step).max() / _LONGEST_MOVE)
+            for share in (1.0, 0.4, 0.1):
+                after = self._errors(moves + share * step)
                 gain = self.weights @ np.log((noise**2 + errors**2) / (noise**2 + after**2))
-                if gain > stiffness @ (tried**2 - moves**2):
-                    moves, errors = tried, after
+                if gain > penalty(moves + share * step) - penalty(moves):
+                    moves, errors = moves + share * step, after
                     break
             else:
                 break
-        return self._constants(moves)
+        return self._constants(np.minimum(self.sums @ moves, self.room))
 
-    def _chain(self, prior: Prior, timing: Timing) -> Chain:
-        gpu = timing.gpu
+    def _enlist(self, name: str, prior: Prior, depends: NDArray[np.bool_]) -> None:
+        """Finds the scopes in which the timings depend on this constant."""
+        rows: dict[str, list[int]] = defaultdict(list)
+        chains: dict[Hashable, list[str]] = {}
+        for index in map(int, np.flatnonzero(depends)):
+            each = self.timings[index]
+            network = each.work.cluster.network if isinstance(each.work, Collective) else None
+            key = id(each.gpu), each.engine, network
+            if key not in chains:
+                chains[key] = self._scopes(prior, *key[1:], each.gpu)
+            rows[chains[key][0]].append(index)
+        if not self.one_site:
+            for scope in [each for each in prior.values if each not in _ESTIMATED]:
+                self.origins[name, scope] = self.start.values[name][scope]
+        for own, *scopes in chains.values():
+            self.spreads |= self._unknowns(name, own)
+            if self.one_site or prior.scope_spread:
+                plain = [scope for scope in scopes if "/" not in scope]
+                self.origins[name, own.partition("/")[0]] = nearest_value(self.start, name, plain)
+                self.origins[name, own] = nearest_value(self.start, name, scopes)
+        self.rows[name] = rows
+
+    def _scopes(self, prior: Prior, engine: str, network: str | None, gpu: Gpu) -> list[str]:
+        """Returns the scope that the fit writes, and then those that the model reads."""
         if prior.by == "network":
-            network = timing.work.cluster.network if isinstance(timing.work, Collective) else None
             scopes = network_scopes(gpu, network)
             own = scopes[1]
         else:
-            scopes = scopes_of(gpu, timing.engine if prior.by == "engine" else "")
-            own = next(scope for scope in scopes if scope.startswith(family_of(gpu)))
+            scopes = scopes_of(gpu, engine if prior.by == "engine" else "")
+            own = next(scope for scope in scopes if scope.partition("/")[0] == family_of(gpu))
         if self.one_site and (gpu.name in catalogue() or gpu.generation == "cpu"):
             own = scopes[0]
-        return (own, *scopes)
+        elif self.one_site and prior.by != "network":  # a GPU from a file has no scope of its own
+            own = next(scope for scope in scopes if not scope.startswith(gpu.name))
+        return [own, *scopes]
 
     def _unknowns(self, name: str, scope: str) -> dict[Hashable, float]:
         """Returns those whose sum is the log of the constant's move in this scope."""
@@ -155,47 +183,40 @@ class _Fit:
             found[name, place] = spread
         return found | ({(name, f"/{engine}"): spread, (name, scope): spread} if engine else {})
 
-    def _constants(self, moves: Array) -> Constants:
-        values: Values = {}
-        for name, chains in self.rows.items():
-            prior, scopes = KERNELS.priors[name], {}
-            if not self.one_site:
-                scopes = {scope: (scope,) for scope in prior.values if scope not in _ESTIMATED}
-            for own, *chain in chains:
-                if self.one_site or prior.scope_spread:
-                    scopes[own.partition("/")[0]] = tuple(s for s in chain if "/" not in s)
-                    scopes[own] = tuple(chain)
-            values[name] = {}
-            for scope, nearest in scopes.items():
-                columns = [self.columns.get(key) for key in self._unknowns(name, scope)]
-                move = sum(moves[column] for column in columns if column is not None)
-                value = nearest_value(self.start, name, nearest) * exp(move)
-                values[name][scope] = min(value, prior.most_for(scope))
+    def _constants(self, moved: Array) -> Constants:
+        values: Values = defaultdict(dict)
+        for ((name, scope), origin), move in zip(self.origins.items(), moved, strict=True):
+            values[name][scope] = origin * exp(move)
         return self.start.updated(values)
 
+    def _logs(self, constants: Constants) -> Array:
+        return np.log(predictions(self.timings, constants))
+
     def _errors(self, moves: Array) -> Array:
-        errors = np.log(predictions(self.timings, self._constants(moves))) - self.measured
+        errors = self._logs(self._constants(self.sums @ moves)) - self.measured
         for key, rows in self.sources.items():
             errors[rows] += moves[self.columns[key]]
         return errors
 
     def _slopes(self, moves: Array) -> Array:
-        """A row takes each constant from one scope, so that one nudge gives every scope's slope."""
-        constants = self._constants(moves)
-        here = np.log(predictions(self.timings, constants))
+        constants = self._constants(self.sums @ moves)
+        here = self._logs(constants)
         slopes = np.zeros((len(here), len(moves)))
-        for name, chains in self.rows.items():
-            nudged = {scope: value * exp(_STEP) for scope, value in constants.values[name].items()}
-            there = predictions(
-                self.timings, replace(constants, values=constants.values | {name: nudged})
-            )
-            slope = (np.log(there) - here) / _STEP
-            for (own, *chain), rows in chains.items():
-                for key in self._unknowns(name, own):
+        for name, scopes in self.rows.items():
+            informed = [row for rows in scopes.values() for row in rows]
+            slope = np.zeros(len(here))
+            slope[informed] = self._slope(name, constants, here[informed], informed)
+            for scope, rows in scopes.items():
+                for key in self._unknowns(name, scope):
                     slopes[rows, self.columns[key]] = slope[rows]
         for key, rows in self.sources.items():
             slopes[rows, self.columns[key]] = 1
         return slopes
 
-
-_ESTIMATED = ("cpu", "unthrottled")
+    def _slope(
+        self, name: str, constants: Constants, here: Array, rows: list[int] | None = None
+    ) -> Array:
+        """A row takes each constant from one scope, so that one nudge gives every scope's slope."""
+        nudged = {scope: value * exp(_STEP) for scope, value in constants.values[name].items()}
+        timings = self.timings if rows is None else [self.timings[row] for row in rows]
+        return (np.log(predictions(timings, constants.updated({name: nudged}))) - here) / _STEP

@@ -10,6 +10,7 @@ from autotune.hardware.cluster import Gpu
 _HEAD_MULTIPLE = 32  # fused kernels pad a head to it
 _USUAL_WIDTHS = 256  # of a head's keys and values together, at which the efficiency is stated
 _TILE_QUERIES = 128
+_H100_TFLOPS_EACH = 989 / 132  # of one multiprocessor
 _SPLIT_KEYS = 1024
 _FLASH_ATTENTION_2 = ("sdpa", "fa2")  # torch's own kernel is a copy of it
 
@@ -22,7 +23,11 @@ class AttentionCosts:
         self.plain_flops = peak_flops(gpu, "fp32") * speed
         self.multiple = 1 if gpu.generation == "cpu" else _HEAD_MULTIPLE
         self.tail_queries = kernels.attention_tail_waves * gpu.multiprocessors * _TILE_QUERIES
-        # Only these kernels have the instructions of this generation's tensor cores.
+        # Tensor cores have grown much faster than the units that take exponentials.
+        self.softmax_width = (
+            kernels.softmax_width * gpu.tflops / gpu.multiprocessors / _H100_TFLOPS_EACH
+        )
+        # These kernels lack the instructions of the newer tensor cores.
         self.older = _FLASH_ATTENTION_2 + ("fa3",) * (gpu.generation == "blackwell")
 
     def fused(self, each: Attention) -> float:
@@ -31,20 +36,30 @@ class AttentionCosts:
         if not each.queries * keys:
             return 0.0
         key_dim, value_dim = each.head_dim, each.value_dim or each.head_dim
-        widths = key_dim + -key_dim % self.multiple + value_dim + -value_dim % self.multiple
+        key_width, value_width = (dim + -dim % self.multiple for dim in (key_dim, value_dim))
+        widths, softmax = key_width + value_width, self.softmax_width
+        if each.phase == "backward":  # three matmuls with keys and two with values, for one softmax
+            widths, softmax = (3 * key_width + 2 * value_width) / 2.5, softmax / 2.5
         flops = self.plain_flops if each.precision == "fp32" else self.flops
         flops *= kernels.attention_efficiency
         if each.kernel in self.older:
             flops *= kernels.fa2_share
         if each.precision == "fp8" and self.gpu.fp8_tflops:
             flops *= kernels.attention_fp8_gain
-        softmax = kernels.softmax_width
         score_flops = 2 * (widths + softmax) * _USUAL_WIDTHS / (_USUAL_WIDTHS + softmax)
         longest = 2 * keys if each.causal else keys
         queries = each.queries * heads * hypot(1, kernels.attention_tile_rows / longest)
         scores = queries * (keys + kernels.attention_ramp_keys) + self.tail_queries * longest
-        moved = 2 * each.queries * (heads + (each.kv_heads or heads)) * (key_dim + value_dim)
-        seconds = scores * score_flops / flops + kernels.attention_traffic * moved / self.bandwidth
+        moved = (
+            2
+            * each.queries
+            * (
+                kernels.attention_traffic * heads
+                + kernels.attention_kv_traffic * (each.kv_heads or heads)
+            )
+            * (key_dim + value_dim)
+        )
+        seconds = scores * score_flops / flops + moved / self.bandwidth
         seconds += kernels.attention_us * 1e-6
         return seconds * kernels.attention_backward_ratio if each.phase == "backward" else seconds
 
@@ -77,7 +92,7 @@ class AttentionCosts:
         cached_bytes = each.cached_bytes or kv_heads * kept * PRECISION_BYTES[each.precision]
         traffic = each.queries * each.keys * cached_bytes / (self.bandwidth * reading)
         rows = each.queries * hypot(each.heads, kv_heads * tile)
-        costed = widths + kernels.softmax_width
+        costed = widths + self.softmax_width
         arithmetic = 2 * rows * (each.keys + ramp) * costed / (self.flops * efficiency)
         splitting = split_us * sqrt(
             min(each.keys / _SPLIT_KEYS, self.gpu.multiprocessors) * widths / _USUAL_WIDTHS

@@ -8,6 +8,9 @@ from autotune.costs.constants import Rates
 from autotune.hardware.cluster import Cluster
 
 _CUBE_GPUS = 8  # a DGX-1 has no switch, and a DGX-2, with 16, has one
+# The links of each GPU that rings can use within a pair, a quad and the whole of its cube.
+_CUBE_LINKS = {2: 1, 4: 4, 8: 6}
+_LONGEST_CHAIN = 8  # hops within an NVLink domain: a switch that sums needs no longer ring
 _LEAST_SWITCH_RANKS = 5  # from which NCCL lets the switch do an all-reduce's sums
 
 
@@ -58,7 +61,7 @@ def group_of(cluster: Cluster, ranks: int, stride: int, rates: LinkRates) -> Gro
         elif domain % span:
             members = max(1, min(ranks - 1, domain // stride))
     nodes, microsecond = -(-ranks // members), 1e-6 * rates.latency_factor
-    in_node = _in_node_bytes_per_second(cluster, members, kernels) * rates.link_share
+    in_node = _in_node_bytes_per_second(cluster, members, stride, kernels) * rates.link_share
     # A ring leaves a node once, through the share of the node's network that its members own.
     outside = cluster.inter_node_gbps * 1e9 / 8 * members / cluster.ranks_per_node
     outside *= network.network_efficiency * rates.network_share
@@ -97,8 +100,8 @@ def all_reduce_seconds(payload_bytes: float, group: Group, *, custom: bool = Fal
         return 0.0
     wire, hops = 2 * _wire_seconds(payload_bytes, group), 2 * _ring_seconds(group)
     if group.nodes == 1:
-        if group.switch_gain > 1:  # the switch reaches every rank in one hop
-            hops = min(hops, 2 * _CUBE_GPUS * group.link_hop_seconds)
+        if group.switch_gain > 1:
+            hops = min(hops, 2 * _LONGEST_CHAIN * group.link_hop_seconds)
         seconds = _pipelined(wire / group.switch_gain, hops, group)
         if custom and group.direct:
             own = wire / group.kernels.custom_all_reduce_share
@@ -110,7 +113,7 @@ def all_reduce_seconds(payload_bytes: float, group: Group, *, custom: bool = Fal
         inside = 2 * (1 - 1 / members) / (group.in_node_bytes_per_second * group.switch_gain)
         wire = payload_bytes * max(inside, 1 / group.network_bytes_per_second)
     # A tree has fewer hops than a ring, and moves as many bytes as the longest ring.
-    chain = min(members - 1, _CUBE_GPUS) * group.link_hop_seconds
+    chain = min(members - 1, _LONGEST_CHAIN) * group.link_hop_seconds
     return _pipelined(wire, min(hops, 2 * (chain + log2(group.nodes) * group.hop_seconds)), group)
 
 
@@ -186,16 +189,30 @@ def _pipelined(wire_seconds: float, hops_seconds: float, group: Group) -> float:
     return group.least_seconds + hops_seconds + wire_seconds + sqrt(wire_seconds * ramp)
 
 
-def _in_node_bytes_per_second(cluster: Cluster, ranks: int, kernels: Rates) -> float:
+def _in_node_bytes_per_second(cluster: Cluster, ranks: int, stride: int, kernels: Rates) -> float:
     gpu = cluster.gpu
     speed = gpu.link_gb_per_second * 1e9
     if gpu.link == "pcie":
+        if gpu.bridged and gpu.bridge_gb_per_second and stride == 1:
+            if ranks <= 2:
+                return (
+                    gpu.bridge_gb_per_second
+                    * 1e9
+                    * kernels.link_efficiency
+                    * (1 - kernels.link_pair_loss)
+                )
+            # A ring crosses PCIe only between the pairs, so each card uses its link one way.
+            speed *= kernels.host_link_efficiency / kernels.pcie_pair_efficiency
+            ranks = -(-ranks // 2)
         if ranks > 2:  # pairs of cards share a switch or a host bridge
             speed *= kernels.pcie_four_share if ranks <= 4 else kernels.pcie_eight_share
         through_host = 1.0 if gpu.peer_to_peer else kernels.through_host_share
         return speed * kernels.pcie_pair_efficiency * through_host
     speed *= kernels.link_efficiency
-    if gpu.link == "mesh" or (gpu.generation == "volta" and cluster.gpus_per_node <= _CUBE_GPUS):
+    switchless = gpu.generation == "volta" and cluster.gpus_per_node <= _CUBE_GPUS
+    if switchless and cluster.gpus_per_node == _CUBE_GPUS:
+        return speed * _CUBE_LINKS.get(ranks, 2) / _CUBE_LINKS[_CUBE_GPUS]
+    if gpu.link == "mesh" or switchless:
         # Only the links to the group's own members carry anything.
         return speed * min(1, max(1, ranks - 1) / max(1, cluster.gpus_per_node - 1))
     return speed * (1 - kernels.link_pair_loss * 2 / max(2, ranks))

@@ -40,6 +40,12 @@ weight_read_efficiency:
   <<: *matmul
   most: 1.0
   source: Products of a few tokens by large weights.
+grouped_efficiency:
+  value: 0.85
+  table: matmul
+  spread: 0.2
+  most: 1.0
+  source: What a grouped product of experts keeps of a plain one's rate, with Transformer Engine.
 fp8_efficiency:
   value: {default: 0.8, unthrottled: 0.88}
   <<: &matmul-engine {table: matmul, by: engine, spread: 0.3, scope_spread: 0.15}
@@ -51,7 +57,7 @@ fp8_block_efficiency:
   most: 1.15
   source: The same with a scale for each block.
 fp4_efficiency:
-  value: 0.7
+  value: {default: 0.7, unthrottled: 0.6}  # a GeForce's fp4 rate is not halved, and is throttled
   <<: *matmul-engine
   most: 1.15
   source: The same in NVFP4.
@@ -71,10 +77,26 @@ quantise_traffic:
   value: 1.0
   <<: *matmul-extra
   source: Bytes that quantising moves, over one read and one write of the input.
+quantise_fp4_traffic:
+  value: 1.0
+  <<: *matmul-extra
+  source: The same for NVFP4, whose scales are laid out in a pass of their own.
+fp8_depth_ns:
+  value: 0.5
+  <<: *matmul-extra
+  source: As matmul_depth_ns. Narrow kernels seldom split the summed dimension.
+fp8_block_depth_ns:
+  value: 0.5
+  <<: *matmul-extra
+  source: The same with a scale for each block.
+fp4_depth_ns:
+  value: 0.5
+  <<: *matmul-extra
+  source: The same in NVFP4.
 unpacking_efficiency:
   value: 0.9
   table: matmul
-  spread: 0.2
+  spread: 0.02
   most: 1.0
   source: What is left of both rates when the weights are unpacked to 16 bits on the fly.
 unpacking_us:
@@ -158,12 +180,13 @@ attention_backward_ratio:
   scope_spread: 0.08
   source: The backward pass over the forward one. It has five matmuls, where that has two.
 softmax_width:
-  value: {default: 50, cpu: 1}
-  <<: &attention-shape {table: attention, spread: 1.0, scope_spread: 0.5}
-  source: A score's exponential costs as much as this many more columns in its two matmuls.
+  value: {default: 100, cpu: 1}
+  table: attention
+  spread: 1.0
+  source: On an H100, a score's exponential costs as much as this many more columns in its matmuls.
 attention_ramp_keys:
   value: {default: 200, cpu: 1}
-  <<: *attention-shape
+  <<: &attention-shape {table: attention, spread: 1.0, scope_spread: 0.5}
   by: engine
   source: A tile's prologue, its epilogue and its masked blocks, in keys.
 attention_tile_rows:
@@ -179,7 +202,12 @@ attention_traffic:
   value: 1.0
   <<: *attention-shape
   by: engine
-  source: Bytes moved over those of the queries, keys, values and output. Engines write the cache.
+  source: Bytes moved over those of the queries and the output.
+attention_kv_traffic:
+  value: 1.0
+  <<: *attention-shape
+  by: engine
+  source: The same for the keys and values, which an engine also writes to its cache.
 attention_us:
   value: 12
   <<: *attention-shape
@@ -192,7 +220,7 @@ cache_read_efficiency:
   most: 1.0
   source: Decoding's reads of a paged cache.
 decode_efficiency:
-  value: 0.5
+  value: {default: 0.5, unthrottled: 0.9}
   <<: &decode-shape {table: decode, by: engine, spread: 1.0, scope_spread: 0.4}
   most: 1.15
   source: Its arithmetic, with the heads that share a key padded to a tile.
@@ -222,7 +250,7 @@ latent_read_efficiency:
   most: 1.0
   source: As cache_read_efficiency, for the latent of multi-head latent attention.
 latent_efficiency:
-  value: 0.6
+  value: {default: 0.6, unthrottled: 0.9}
   <<: *latent
   most: 1.15
   source: As decode_efficiency.
@@ -382,3 +410,28 @@ dispatch_low_latency_share:
   <<: *dispatch
   most: 1.0
   source: What that mode reaches of a ring's bandwidth on NVLink.
+
+# These describe how kernels are timed, and price nothing in a job (calibration/kernels_bursts.py).
+burst_clock_gain:
+  value: {default: 0.1, unthrottled: 0.001, cpu: 0.001}
+  table: matmul
+  spread: 0.7
+  scope_spread: 0.7
+  source: How much faster the clock is before the power limit lowers it.
+burst_cache_gain:
+  value: {default: 1.5, ada: 4, blackwell-graphics: 3, cpu: 1}
+  table: matmul
+  spread: 0.3
+  scope_spread: 0.4
+  source: The bandwidth of the L2 cache over that of the memory.
+burst_matmul_mib:
+  value: {default: 2, ampere: 5, hopper: 5, ada: 16, blackwell: 16, blackwell-graphics: 20}
+  table: matmul
+  spread: 0.5
+  scope_spread: 0.5
+  source: A matmul of this size is half in the cache. The benchmark turns through several copies.
+burst_cache_mib:
+  value: {default: 4, ampere: 20, hopper: 25, ada: 90, blackwell: 60, blackwell-graphics: 110}
+  table: attention
+  scope_spread: 0.3
+  source: The same for attention. It is the L2 cache's size, or half of it where the cache is split.

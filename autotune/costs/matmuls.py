@@ -13,7 +13,6 @@ Price = tuple[float, float]  # the seconds, and those of them that wait for the 
 _TILE_ELEMENTS = 128 * 256  # of the output, for one multiprocessor at a time
 _LEAST_TILE_ROWS = 16
 _UNALIGNED_SLOWDOWN = 3
-_ORDER = 2.0
 
 
 class _FormatRates(NamedTuple):
@@ -22,6 +21,7 @@ class _FormatRates(NamedTuple):
     input_seconds: float  # to read one value of the input
     output_seconds: float
     quantise_seconds: float  # for one value of the input
+    depth_seconds: float  # for one step along the summed dimension
     least_seconds: float
     expert_flops: float
     expert_weight_seconds: float
@@ -43,7 +43,7 @@ class MatmulCosts:
         if not m * n * k * copies:
             return 0.0, 0.0
         rates, kernels = self.formats.get(precision) or self._rates(precision), self.kernels
-        flops = rates.flops
+        flops = rates.flops * (kernels.grouped_efficiency if matmul.grouped and copies > 1 else 1)
         if not (matmul.aligned or self.on_cpu):
             flops = max(min(flops, peak_flops(self.gpu, "fp32")), flops / _UNALIGNED_SLOWDOWN)
         outputs = copies * max(m, self.least_rows) * n
@@ -52,8 +52,7 @@ class MatmulCosts:
         arithmetic = 2 * (outputs + tail) * (k + kernels.matmul_ramp_depth) / flops
         weights = copies * n * k * rates.weight_seconds
         traffic = weights + copies * m * (k * rates.input_seconds + n * rates.output_seconds)
-        serial = k * kernels.matmul_depth_ns * 1e-9 * rates.weight_seconds * self.bandwidth / 2
-        busy = (arithmetic**_ORDER + traffic**_ORDER + serial**_ORDER) ** (1 / _ORDER)
+        busy = hypot(arithmetic, traffic, k * rates.depth_seconds)
         seconds = rates.least_seconds + copies * m * k * rates.quantise_seconds + busy
         return seconds, weights * traffic / busy
 
@@ -75,12 +74,14 @@ class MatmulCosts:
         rows, active, projections = experts.rows, experts.active, 2 + experts.gated
         if not rows:
             return 0.0, 0.0
-        padded = rows + active * min(kernels.expert_padding_rows, self.least_rows**2)
+        padded = rows + active * (0 if self.on_cpu else kernels.expert_padding_rows)
         ramps = kernels.matmul_ramp_depth * (hidden + (projections - 1) * width)
         arithmetic = 2 * padded * (projections * hidden * width + ramps) / rates.expert_flops
         weights = active * projections * hidden * width * rates.expert_weight_seconds
         own = kernels.expert_traffic * rows * 2 * (hidden + projections * width)
-        choices = experts.tokens * experts.experts_per_token * hidden
+        choices = (
+            rows if experts.dispatched else experts.tokens * experts.experts_per_token
+        ) * hidden
         traffic = 2 * (own + kernels.expert_sorting_traffic * choices) / self.bandwidth
         busy = hypot(arithmetic, weights)
         return rates.expert_least_seconds + busy + traffic, weights * weights / busy
@@ -92,13 +93,17 @@ class MatmulCosts:
         reading = self.bandwidth * kernels.weight_read_efficiency
         narrow = arithmetic in ("fp8", "int8", "fp4")
         efficiency, added_us = kernels.matmul_efficiency, 0.0
+        depth_ns = kernels.matmul_depth_ns
         expert_share = kernels.expert_narrow_efficiency if narrow else kernels.expert_efficiency
         if arithmetic == "fp4":
             efficiency, added_us = kernels.fp4_efficiency, kernels.quantise_fp4_us
+            depth_ns = kernels.fp4_depth_ns
         elif narrow and precision in ("fp8", "int8"):
             efficiency, added_us = kernels.fp8_efficiency, kernels.quantise_us
+            depth_ns = kernels.fp8_depth_ns
         elif narrow:
             efficiency, added_us = kernels.fp8_block_efficiency, kernels.quantise_block_us
+            depth_ns = kernels.fp8_block_depth_ns
         elif weight_bytes < 2:
             efficiency, added_us = efficiency * kernels.unpacking_efficiency, kernels.unpacking_us
             reading *= kernels.unpacking_efficiency
@@ -113,7 +118,11 @@ class MatmulCosts:
             weight_seconds=weight_bytes / reading,
             input_seconds=kernels.matmul_traffic * (1 if narrow else value_bytes) * byte_seconds,
             output_seconds=kernels.matmul_traffic * value_bytes * byte_seconds,
-            quantise_seconds=narrow * 3 * kernels.quantise_traffic * byte_seconds,
+            quantise_seconds=narrow
+            * 3
+            * (kernels.quantise_fp4_traffic if arithmetic == "fp4" else kernels.quantise_traffic)
+            * byte_seconds,
+            depth_seconds=depth_ns * 1e-9,
             least_seconds=(kernels.matmul_us + added_us) * 1e-6,
             expert_flops=flops * expert_share,
             expert_weight_seconds=weight_bytes / (self.bandwidth * expert_reading),

@@ -55,6 +55,7 @@ class Matmul(NamedTuple):
     frozen: bool = False  # its weights need no gradient
     output_layer: bool = False
     aligned: bool = True  # to what tensor cores need
+    grouped: bool = False  # the copies differ in their rows, as experts do
 
     @property
     def flops(self) -> float:
@@ -85,6 +86,7 @@ class Experts(NamedTuple):
     imbalance: float = 1.0  # this rank's tokens over the mean rank's
     frozen: bool = False
     phase: Literal["forward", "backward"] = "forward"
+    dispatched: bool = False  # a dispatch has brought it its own tokens, and it sees no others
     even: bool = False  # the experts take tokens in turn, as in a benchmark, and not by chance
 
     @property
@@ -108,7 +110,7 @@ class Experts(NamedTuple):
         copies = self.active
         rows = self.rows / copies if copies else 0.0
         up = Matmul(rows, (1 + self.gated) * self.width, self.hidden, self.precision, copies)
-        up = up._replace(frozen=self.frozen)
+        up = up._replace(frozen=self.frozen, grouped=self.kernel != "loop")
         down = up._replace(n=self.hidden, k=self.width)
         return [*up.backward(), *down.backward()] if self.phase == "backward" else [up, down]
 

@@ -43,6 +43,8 @@ class Gpu:
     graphics_chip: bool = False
     best_matmul_share: float | None = None  # of `tflops`, in the best matmul published for it
     host_link_gb_per_second: float | None = None  # Grace's NVLink-C2C, in place of PCIe
+    bridge_gb_per_second: float | None = None  # of the optional NVLink bridge between two cards
+    bridged: bool = False  # such bridges are fitted
     peer_to_peer: bool = True  # without it, messages between GPUs pass through the host's memory
     nvlink_domain: int | None = None  # GPUs that NVLink joins, where they are more than a node
 

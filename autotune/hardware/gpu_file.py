@@ -36,6 +36,8 @@ class _GpuFile(BaseModel):
     graphics_chip: bool = False
     best_matmul_share: Annotated[float, Field(gt=0, le=1.5)] | None = None
     host_link_gb_per_second: _Figure | None = None
+    bridge_gb_per_second: _Figure | None = None
+    bridged: bool = False
     peer_to_peer: bool = True
     nvlink_domain: _Count | None = None
     gpus_per_node: _Count | None = None

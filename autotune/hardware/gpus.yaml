@@ -9,6 +9,7 @@
 #                          mag-/gpu_benchmark or zzc0721/torch-performance-test-data
 #   memory_gb_per_second   the same sources
 #   link_gb_per_second     to all peers together: stas00/ml-engineering (network)
+#   bridge_gb_per_second   of the optional NVLink bridge between two cards, from their data sheets
 #   pcie_gb_per_second     16 lanes: generation 3 is 16, 4 is 31 and 5 is 63
 #   multiprocessors        the vendors' architecture white papers
 #   node                   what is assumed of a machine when the user does not say. For SXM parts it
@@ -76,6 +77,7 @@ rtx-3090:
   multiprocessors: 82
   memory_gb_per_second: 936
   <<: *pcie-4
+  bridge_gb_per_second: 56
   reported_as: ["3090"]
   aliases: ["3090", rtx-3090-24gb]
 a100-40gb: &a100
@@ -97,12 +99,17 @@ a100-80gb: &a100-80gb
   best_matmul_tflops: 271.2
   node: {inter_node_gbps: 1600, node_memory_gib: 2048, node_cores: 128}
   aliases: [a100]
-a100-40gb-pcie: {<<: [*pcie-4, *a100], best_matmul_tflops: 241.5, reported_as: [a100, pcie]}
+a100-40gb-pcie:
+  <<: [*pcie-4, *a100]
+  best_matmul_tflops: 241.5
+  bridge_gb_per_second: 300
+  reported_as: [a100, pcie]
 a100-80gb-pcie:
   <<: [*pcie-4, *a100]
   memory_gib: 80
   best_matmul_tflops: 252.9
   memory_gb_per_second: 1935
+  bridge_gb_per_second: 300
   reported_as: [a100, pcie]
 a800-80gb:
   <<: *a100-80gb
@@ -124,6 +131,7 @@ a40-48gb:
   tflops: 149.7
   multiprocessors: 84
   memory_gb_per_second: 696
+  bridge_gb_per_second: 56
   reported_as: [a40]
   aliases: [a40]
 a5000-24gb:
@@ -132,6 +140,7 @@ a5000-24gb:
   tflops: 111.1  # the A6000's, scaled by multiprocessors and clock
   multiprocessors: 64
   memory_gb_per_second: 768
+  bridge_gb_per_second: 56
   reported_as: [a5000]
   aliases: [a5000, rtx-a5000, rtx-a5000-24gb]
 a6000-48gb:
@@ -141,6 +150,7 @@ a6000-48gb:
   best_matmul_tflops: 123.3
   multiprocessors: 84
   memory_gb_per_second: 768
+  bridge_gb_per_second: 56
   reported_as: [a6000]
   aliases: [a6000, rtx-a6000, rtx-a6000-48gb]
 
@@ -225,12 +235,13 @@ h100-80gb-pcie:
   link: pcie
   link_gb_per_second: 63
   node: *pcie-server
+  bridge_gb_per_second: 300
   reported_as: [h100, pcie]
   aliases: [h100-pcie]
 # The HBM2e part of pytorch/torchtitan's benchmarks/, which are run at a 500 W cap.
 h100-96gb: {<<: *h100, memory_gib: 95, memory_gb_per_second: 2400, aliases: []}
 h200-141gb: {<<: *h100, memory_gib: 140.4, memory_gb_per_second: 4800, reported_as: [h200], aliases: [h200]}
-h100-nvl: &h100-nvl  # priced without its optional bridge
+h100-nvl: &h100-nvl
   <<: *h100
   memory_gib: 93.58
   tflops: 835
@@ -240,6 +251,7 @@ h100-nvl: &h100-nvl  # priced without its optional bridge
   link: pcie
   link_gb_per_second: 63
   node: *pcie-server
+  bridge_gb_per_second: 300
   reported_as: [h100, nvl]
   aliases: [h100-nvl-94gb, h100-94gb]
 h200-nvl:
@@ -247,6 +259,7 @@ h200-nvl:
   memory_gib: 140.4
   best_matmul_tflops: null
   memory_gb_per_second: 4800
+  bridge_gb_per_second: 450
   reported_as: [h200, nvl]
   aliases: [h200-nvl-141gb]
 h800-80gb: {<<: *h100, link_gb_per_second: 200, reported_as: [h800], aliases: [h800]}
