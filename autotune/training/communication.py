@@ -5,6 +5,7 @@ again as expert_tp, then ep, then their replicas.
 """
 
 from dataclasses import dataclass
+from math import sqrt
 
 from autotune.costs.collectives import (
     Group,
@@ -124,7 +125,8 @@ def _add_experts(
 ) -> None:
     """The payload has a copy of each of a rank's tokens for each expert that it visits."""
     software, parts = software_of(job, layout), split_of(job, layout).expert_parts
-    payload *= imbalance(job, layout, costs)
+    # Every rank sends as much, and only the receiving is uneven.
+    payload *= sqrt(imbalance(job, layout, costs))
     if layout.ep > 1:
         group = group_of(job.cluster, layout.ep, parts, costs.links)
         if software.dispatcher == "alltoall":
@@ -133,6 +135,10 @@ def _add_experts(
             token_bytes = job.value_bytes * job.architecture.hidden
             tokens = payload / (token_bytes * per_token)
             each = dispatch_seconds(tokens, token_bytes, per_token, group)
+            if software.dispatcher == "hybridep" and group.nodes == 1:
+                # It fills NVLink as NCCL does, and sends a token to each of its ranks only once.
+                reached = layout.ep * (1 - (1 - 1 / layout.ep) ** per_token)
+                each = min(each, all_to_all_seconds(payload * reached / per_token, group))
         if software.ep_overlap:
             sent.expert_beside += 2 * passes * each
         else:

@@ -14,11 +14,13 @@ sustained_clock:
     Arithmetic in a long run over that of a short burst. From Hopper on, a data-centre GPU under
     load runs at its power limit, about a tenth below its boost clock (stas00/ml-engineering).
 traffic_factor:
-  value: 1.2
+  value: 1.4
   by: kernels
   spread: 0.2
   site_spread: 0.9
-  source: Bytes moved over those that we count, for the copies, casts and transposes that we do not.
+  source: >-
+    Time of a block's element-wise work over that of a tuned copy of the bytes that we count. Timed
+    norms, rotations and activations reach 0.3 to 0.8 of the bandwidth, where a copy reaches 0.9.
 score_traffic_factor:
   value: 1.0
   spread: 0.3
@@ -50,13 +52,13 @@ launch_us:
   site_spread: 0.6
   source: Host time to launch a GPT layer's forward pass, at some 40 operators of 15 to 20 us.
 routing_launches:
-  value: 2.0
+  value: 1.5
   spread: 0.3
   source: >-
     The same for a router, and for sorting tokens to their experts and back, in GPT layers. An
-    estimate from their 80 or so operators in Megatron's moe_utils.py and token_dispatcher.py.
+    estimate from their 60 or so operators in Megatron's moe_utils.py and token_dispatcher.py.
 sharding_hook_us:
-  value: 250
+  value: 180
   spread: 0.4
   source: Host time of one hook of FSDP or ZeRO that gathers, frees or reduces. An estimate.
 collective_call_us:
@@ -110,10 +112,12 @@ straggling:
   spread: 0.4
   source: Time lost to the slowest GPU for each doubling of the nodes, from MosaicML's scaling runs.
 thrashing:
-  value: 0.08
+  value: {default: 0.08, megatron: 0.03, torch: 0.03}
   by: software
   spread: 0.4
-  source: Time lost when the allocator has no room for any cache. An estimate.
+  source: >-
+    Time lost when the allocator has no room for any cache. An estimate. It is less where no block
+    waits for another stream to be freed: Megatron's buffers are fixed, and FSDP2 uses events.
 step_overhead_ms:
   value: 10
   by: software

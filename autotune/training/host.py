@@ -15,6 +15,7 @@ _ATTENTION_SHARE = 0.3  # of a block's launches
 _NARROW_LAUNCHES = 1.3  # the casts and scales around each fp8 or fp4 matmul
 _UNPACKING_LAUNCHES = 0.1  # of a GPT block's, for each quantised linear layer
 _EXPERT_LAUNCHES = 0.04  # likewise for each expert whose matmuls are launched one by one
+_FUSED_DISPATCH_SHARE = 0.5  # of the routing's launches, where one kernel sorts and sends tokens
 # What is still launched from Python where CUDA graphs replay the dense parts, or everything.
 _GRAPHED = {"none": (1.0, 1.0), "partial": (0.3, 1.0), "full": (0.05, 0.05)}
 
@@ -33,8 +34,9 @@ def graphed_share(job: Job, layout: Layout) -> float:
 
 def waits_for_routing(job: Job, layout: Layout, block: Block) -> bool:
     """Whether the host has to read the experts' token counts before it can launch on."""
-    routed = any(each.experts > 1 for each in block.linears)
-    return routed and software_of(job, layout).cuda_graphs != "full"
+    software, routed = software_of(job, layout), any(each.experts > 1 for each in block.linears)
+    # With ep_overlap the GPU has another micro-batch to work on meanwhile.
+    return routed and software.cuda_graphs != "full" and not software.ep_overlap
 
 
 def _of_block(job: Job, layout: Layout, rates: Rates, block: Block, again: Seconds) -> float:
@@ -46,7 +48,9 @@ def _of_block(job: Job, layout: Layout, rates: Rates, block: Block, again: Secon
     if (experts := max((each.experts for each in block.linears), default=1)) > 1:
         # Transformer Engine's grouped matmul is a loop over cuBLAS calls. torch's is one kernel.
         looped = run.code.looped_experts or not profile.runs_unported
-        routing = rates.routing_launches + looped * _EXPERT_LAUNCHES * experts / layout.ep
+        fused = software_of(job, layout).dispatcher in ("deepep", "hybridep")
+        routing = rates.routing_launches * (_FUSED_DISPATCH_SHARE if fused else 1.0)
+        routing += looped * _EXPERT_LAUNCHES * experts / layout.ep
     dense_left, routing_left = _GRAPHED[software_of(job, layout).cuda_graphs or "none"]
     launches = dense * dense_left + routing * routing_left
     if job.precision in ("fp8", "fp4"):

@@ -36,6 +36,8 @@ CAUSES = ("matmuls", "attention", "element-wise")
 # more, rowwise scaling does all that twice, and NVFP4 rotates the values as well.
 _CAST_BYTES = {"delayed": 1, "mxfp8": 1, "blockwise": 1, "tensorwise": 3, "rowwise": 7, None: 5}
 _MOST_IMBALANCE = 2.0
+# More trips of an expert's output where it is weighted in fp32, cast back and added by its index.
+_WRITTEN_PERMUTE_TRIPS = 10
 # About how much of a block's element-wise traffic each of Megatron's modules has.
 _MODULE_TRAFFIC = {"layernorm": 0.15, "moe_act": 0.2, "mla_up_proj": 0.2, "mlp": 0.3, "moe": 0.6}
 
@@ -72,6 +74,9 @@ def _block_passes(
     for block in job.architecture.kinds:
         listed = block.operations(run, Tokens(tokens, 0, job.seq_len))
         forward = [_as_trained(each, busiest) for each in listed]
+        if not run.code.fused_permute:
+            rows = sum(each.rows * each.hidden for each in forward if isinstance(each, Experts))
+            forward.append(Elementwise(_WRITTEN_PERMUTE_TRIPS * rows * run.value_bytes))
         backward = backward_of(forward)
         if job.weight_bits < 16:  # each pass unpacks the weights
             each_weight = QUANTISED_BYTES[job.weight_bits] + job.value_bytes
