@@ -8,7 +8,6 @@ sustained_clock:
   by: generation
   spread: 0.04
   scope_spread: 0.03
-  site_spread: 0.15
   most: 1.1
   source: >-
     Arithmetic in a long run over that of a short burst. From Hopper on, a data-centre GPU under
@@ -46,11 +45,11 @@ update_traffic_factor:
   spread: 0.3
   source: The same for the optimizer step.
 launch_us:
-  value: 700
+  value: 850
   by: kernels
   spread: 0.4
   site_spread: 0.6
-  source: Host time to launch a GPT layer's forward pass, at some 40 operators of 15 to 20 us.
+  source: Host time to launch a GPT layer's forward pass, at some 40 operators of about 20 us.
 routing_launches:
   value: 1.5
   spread: 0.3
@@ -73,13 +72,11 @@ launch_jitter:
 link_share:
   value: 0.95
   spread: 0.1
-  site_spread: 0.5
   most: 1.2
   source: A collective's speed within a node during training, over its speed in a benchmark.
 network_share:
   value: 0.85
   spread: 0.15
-  site_spread: 1.5  # BigScience measured a tenth of its network's nominal speed
   most: 1.2
   source: The same between nodes, where other groups and other jobs share the switches.
 exposed_reduction:
@@ -126,7 +123,6 @@ step_overhead_ms:
 host_link_share:
   value: 0.9
   spread: 0.2
-  site_spread: 0.6
   most: 1.2
   source: Copies between the host and a GPU during training, over their speed in a benchmark.
 host_adam_thread_rate:
@@ -143,24 +139,27 @@ host_adam_node_rate:
     billion in 2.6 s (arXiv 2101.06840), before it casts and checks the gradients.
 
 context_gib:
-  value: {default: 1.0, cpu: 0.05}
+  value: {default: 0.8, cpu: 0.05}
   by: generation
   affects: memory
   spread: 0.3
   source: The driver's share, the CUDA context, loaded kernels and cuBLAS's workspace.
 group_gib:
-  value: {default: 0.4, cpu: 0.001}
+  value: {default: 0.6, cpu: 0.001}
   by: generation
   affects: memory
   spread: 0.4
   source: An estimate of NCCL's buffers for one group of ranks.
 fragmentation:
-  value: 0.08
+  value: {default: 0.08, megatron: 0.05, transformers: 0.12}
+  by: kernels
   affects: memory
   spread: 0.4
-  source: Share of the short-lived tensors' bytes that is lost in split blocks. An estimate.
+  source: >-
+    Share of the short-lived tensors' bytes that is lost in split blocks. An estimate: least where
+    fused layers repeat a few sizes, and most where written-out ones mix 16-bit and fp32 tensors.
 rounding:
-  value: 0.02
+  value: 0.01
   affects: memory
   spread: 0.6
   source: Likewise of all tensors, for blocks rounded up and for those that start-up leaves pinned.
@@ -171,11 +170,13 @@ cached_passing:
   spread: 0.6
   source: Share of the same bytes that the allocator caches beyond that while there is room.
 cached_share:
-  value: 0.04
+  value: {default: 0.03, deepspeed: 0.18, megatron-deepspeed: 0.18}
   by: software
   affects: memory
   spread: 0.6
-  source: Likewise of all tensors, for the blocks left from start-up and the optimizer step.
+  source: >-
+    Likewise of all tensors but the weights, for the blocks left from start-up and the optimizer
+    step. DeepSpeed leaves most, since it makes its state tensor by tensor and then flattens it.
 process_gib:
   value: {default: 3.0, cpu: 0.35}
   by: generation

@@ -32,9 +32,10 @@ SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
 CAUSES = ("matmuls", "attention", "element-wise")
 
 # Bytes moved to narrow one value for training, beyond the one cast that a matmul's price includes.
-# Every recipe also writes a transposed copy. Scaling by the current maximum reads the tensor once
-# more, rowwise scaling does all that twice, and NVFP4 rotates the values as well.
-_CAST_BYTES = {"delayed": 1, "mxfp8": 1, "blockwise": 1, "tensorwise": 3, "rowwise": 7, None: 5}
+# Every recipe also writes a transposed copy, which block scales make a cast of its own. Scaling by
+# the current maximum reads the tensor once more, rowwise twice, and NVFP4 rotates the values too.
+_CAST_BYTES = {"delayed": 1, "mxfp8": 3, "blockwise": 3, "tensorwise": 2, "rowwise": 7, None: 5}
+_FUSED_CAST_SHARE = 0.4  # Transformer Engine casts within the norm or activation before a matmul
 _MOST_IMBALANCE = 2.0
 # More trips of an expert's output where it is weighted in fp32, cast back and added by its index.
 _WRITTEN_PERMUTE_TRIPS = 10
@@ -85,6 +86,7 @@ def _block_passes(
             backward.append(unpacking)
         if job.precision in ("fp8", "fp4"):
             cast = _CAST_BYTES[run.fp8_recipe] * costs.rates.cast_traffic_factor
+            cast *= _FUSED_CAST_SHARE if run.code.saves_narrow else 1.0
             narrow = [e for e in as_matmuls(forward) if isinstance(e, Matmul)]
             forward.append(Elementwise(cast * sum(e.copies * e.m * e.k for e in narrow), "copy"))
             backward.append(Elementwise(cast * sum(e.copies * e.m * e.n for e in narrow), "copy"))

@@ -25,7 +25,10 @@ def loss_of(job: Job, layout: Layout) -> Loss:
     code, software, model = model_code(job, layout), software_of(job, layout), job.architecture
     tokens, vocab = tokens_of(job, layout).count / layout.tp_depth, share_of(job, layout).vocab
     unfused = (vocab < model.vocab and code.split_logit_bytes) or code.logit_bytes
-    held = moved = unfused if software.fused_loss == "none" else code.fused_logit_bytes
+    held = moved = unfused
+    if software.fused_loss != "none":  # a fused kernel writes the gradient over the logits
+        held = code.fused_logit_bytes
+        moved = held - job.value_bytes if job.value_bytes == 2 else held
     chunks, kept = 1.0, 0.0
     if software.fused_loss == "linear_cross_entropy":
         kept = tokens * model.hidden * job.value_bytes  # the gradient of the output layer's input

@@ -53,7 +53,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     # GPU has room, and gives back all but the split blocks before it fails.
     passing = max([each[3] + each[4] + each[5] for each in moments]) / GIB
     least = tensors + context + rates.fragmentation * passing + rates.rounding * tensors
-    cached = rates.cached_passing * passing + rates.cached_share * tensors
+    cached = rates.cached_passing * passing + rates.cached_share * (tensors - parts["weights"])
     peak = max(least, min(least + cached, capacity))
     parts["context"] = context
     parts["allocator slack"] = peak - tensors - context
