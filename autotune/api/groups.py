@@ -31,7 +31,8 @@ class Group:
 RARE = {
     *declared(Shape, running.Slurm, training.Trials).keys() - {"launcher"},
     *declared(training.Software).keys() - {"fused_loss", "attention_kernel", "compile"},
-    *("gpus_per_node", "node_memory_gib", "node_cores", "nvlink_domain", "memory_limit"),
+    *("gpus_per_node", "node_memory_gib", "node_cores", "nvlink_domain", "network"),
+    "memory_limit",
     *("attention", "lora_targets", "mtp_layers", "profile", "space"),
     *("dp", "tp_mode", "tp_depth", "virtual_stages", "stage_layers", "expert_tp", "accumulation"),
     *("dp_shard", "recompute_layers", "sequence_parallel"),
