@@ -23,7 +23,7 @@ LOOSENED = 2.0  # how much further one site may lie from the shipped constants t
 _LEAST_EFFECT = 0.01  # a setting that moves no run by this much cannot be told from the runs
 _RELINEARISATIONS = 3
 # A range narrows towards the errors that the runs would have had if each had been left out.
-_RANGE_AFTER_RUNS = 0.5  # of the stated one, before those errors are looked at
+_RANGE_AFTER_RUNS = 0.7  # of the stated one, before those errors are looked at
 _RANGE_PRIOR_RUNS = 4  # how many runs that expectation is worth
 _RANGE_DEVIATIONS = 1.44  # holds 85% of a normal distribution
 

@@ -1,15 +1,20 @@
 """`autotune validate` and `autotune calibrate`, on tables of training runs."""
 
-import csv
 import json
 from pathlib import Path
 
 import pytest
 import yaml
 
+import autotune
+from autotune.calibration.fit import fit
+from autotune.calibration.runs import read_runs
+from autotune.calibration.training import KIND
+from autotune.costs.constants import unfitted
 from autotune.errors import InvalidInput
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
+from tests.calibration.tables import save
 from tests.training.plans import plan
 
 JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
@@ -23,14 +28,6 @@ def runs(constants=None, slowdown=1.0, **changes):
         row | {"sweep": "one", "step_seconds": seconds * slowdown}
         for row, seconds in zip(rows, times, strict=True)
     ]
-
-
-def save(rows, name="runs.csv"):
-    with open(name, "w", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-        writer.writeheader()
-        writer.writerows(rows)
-    return name
 
 
 @pytest.fixture
@@ -126,6 +123,51 @@ def test_a_table_with_a_gpu_of_its_own_is_left_out_by_halves(validate):
     tables = validate(save(rows), "--leave-out")["tables"]
 
     assert [table["halved_for"] for table in tables] == [[], [], ["h100-80gb"]]
+
+
+def test_the_tables_of_one_site_are_left_out_together(validate):
+    def error(*flags):
+        return validate("runs.csv", "--leave-out", *flags)["tables"][0]["errors"]["time"]
+
+    save(runs(source="a", slowdown=1.2) + runs(source="b", slowdown=1.2))
+    priors = validate(save(runs(source="a", slowdown=1.2), "alone.csv"), "--leave-out")
+
+    assert error("--site", "a,b") == pytest.approx(priors["tables"][0]["errors"]["time"])
+    assert error() < error("--site", "a,b")
+
+
+def shared_fit(rows, **more):
+    return fit(KIND, read_runs([save(rows)]), unfitted(CONSTANTS.priors), **more)
+
+
+def test_repeating_a_layout_gives_it_no_more_say():
+    rows = runs(source="a", slowdown=1.2) + runs(source="b", slowdown=0.9)
+
+    assert shared_fit(rows + 20 * rows[:1]).values == shared_fit(rows).values
+
+
+def test_a_constant_that_one_site_alone_informs_stays_near_its_prior():
+    priors = unfitted(CONSTANTS.priors)
+    truth = priors.updated({"step_overhead_ms": {"default": 5 * priors.get("step_overhead_ms")}})
+    small = [runs(truth, model="gpt2", global_batch=batch, tp=1) for batch in (32, 256)]
+    rows = [row | {"source": name} for name in "ab" for own in small for row in own[:2]]
+
+    two, one = (shared_fit(rows, sites=sites) for sites in ({}, {"b": "a"}))
+
+    assert two.get("step_overhead_ms") > 2.5 * priors.get("step_overhead_ms")
+    assert one.get("step_overhead_ms") < 1.5 * priors.get("step_overhead_ms")
+
+
+def test_labels_change_no_prediction_and_other_columns_are_named(cli):
+    labels = {"name": "Qwen/Qwen3-8B", "year": 2021, "software": "liger", "engine_version": "1"}
+    plain, labelled, more = (
+        cli("validate", save(runs(slowdown=1.1, **extra)), "--json", "--plot", "none")
+        for extra in ({}, labels, {"colour": "red"})
+    )
+
+    assert (labelled.stdout, labelled.stderr) == (plain.stdout, "")
+    assert "not read: colour." in more.stderr
+    assert autotune.estimate(**JOB, **labels) == autotune.estimate(**JOB)
 
 
 def test_calibration_keeps_the_other_section_of_a_profile_and_no_other_file_is_replaced(cli):
