@@ -21,7 +21,7 @@ from autotune.fitting.solver import OUTLIER_NOISES, Factor, Fit, begin, scopes_o
 MOST_LAYOUTS = 40  # of a table; more add time and little else
 LOOSENED = 2.0  # how much further one site may lie from the shipped constants than priors allow
 _LEAST_EFFECT = 0.01  # a setting that moves no run by this much cannot be told from the runs
-_RELINEARISATIONS = 3
+_MOST_LINEARISATIONS = 4  # they end once the solver's stand-in agrees with the formulas
 # A range narrows towards the errors that the runs would have had if each had been left out.
 _RANGE_AFTER_RUNS = 0.7  # of the stated one, before those errors are looked at
 _RANGE_PRIOR_RUNS = 4  # how many runs that expectation is worth
@@ -52,9 +52,11 @@ def learn_site(
     if not fit:
         return Learned(start)
     fit, inferred = _with_software(fit)
-    for _ in range(_RELINEARISATIONS):
+    for _ in range(_MOST_LINEARISATIONS):
+        expected, fit = fit.errors, fit.anchored()
+        if np.abs(fit.errors - expected).max() < _LEAST_EFFECT:
+            break
         fit = _settled(fit.linearised())
-    fit = fit.anchored()
     constants = fit.constants.updated(_ranges(fit), fitted_on(runs), by_software(inferred))
     return Learned(constants, inferred)
 

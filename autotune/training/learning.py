@@ -1,4 +1,4 @@
-"""Learn from measured training runs: what they may say of their software, and its use afterwards."""
+"""Learn from measured training runs: what they say of a site and of its software."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -36,7 +36,11 @@ _CHANCE_OF_ANOTHER = {
     "ep_overlap": 0.15,
 }
 _ONLY_ON = {"fa3": "hopper", "fa4": "blackwell"}  # Source: Dao-AILab/flash-attention, README.
-_FIGURES = {"tensor_memory_gib": "allocated memory", "peak_memory_gib": "reserved memory"}
+_FIGURES = {
+    "step_seconds": "time",
+    "tensor_memory_gib": "allocated memory",
+    "peak_memory_gib": "reserved memory",
+}
 _SHOWN = ("dp", "tp", "pp", "cp", "ep")
 
 
@@ -83,15 +87,15 @@ def case_of(job: Job, layout: Layout) -> Case:
 
 
 def measurement_of(case: Case, outcome: Outcome) -> Measurement:
-    """Returns what a trial or a log tells. The memory figures of an OOM are what it asked for."""
-    ran = outcome.status is not Status.OOM
-    found = {name: gib for key, name in _FIGURES.items() if (gib := outcome.figures.get(key))}
-    if not ran:
-        return Measurement(case=case, status="oom", at_least=found)
-    seconds = outcome.figures.get("step_seconds")
-    return Measurement(
-        case=case, status="ok", measured=found | ({"time": seconds} if seconds else {})
-    )
+    """Returns what a trial or a log tells, from its figures."""
+    figures = outcome.figures
+    found = {name: figures[key] for key, name in _FIGURES.items() if figures.get(key)}
+    if outcome.status is not Status.OOM:
+        return Measurement(case=case, status="ok", measured=found)
+    found.pop("time", None)
+    if asked := sum(figures.get(key) or 0 for key in ("allocated_gib", "requested_gib")):
+        found["allocated memory"] = asked
+    return Measurement(case=case, status="oom", at_least=found)
 
 
 def learn(runs: Iterable[tuple[Job, Layout, Outcome]], constants: Constants) -> "Learned":

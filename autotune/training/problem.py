@@ -1,16 +1,15 @@
 """Training as a problem for the search loop: its candidates, and its metric of samples a second."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
 
-from autotune.costs.constants import Constants
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.planning.plan import best_of_each
 from autotune.settings.training import Job
-from autotune.training.learning import alternatives, assume
+from autotune.training.learning_software import on_other_software
 from autotune.training.option import Option
 from autotune.training.plan import Plan
 from autotune.training.predict import predict
@@ -21,7 +20,6 @@ from autotune.trials.context import TrialContext
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import (
     WHAT_IF_FACTORS,
-    Alternative,
     Candidate,
     Problem,
     Runner,
@@ -73,7 +71,7 @@ def candidate(plan: Plan, option: Option) -> Candidate:
 
 
 def guiding_candidates(
-    plan: Plan, options: Iterable[Option], software_known: bool = False
+    plan: Plan, options: Sequence[Option], software_known: bool = False
 ) -> list[Candidate]:
     """With what each would do on slower or faster links than stated, and on other software.
 
@@ -87,29 +85,15 @@ def guiding_candidates(
         job = misstated(option.job, rate, factor)
         return job.global_batch / predict(job, option.layout, plan.request.constants).step_seconds
 
+    others = {} if software_known else on_other_software(options, plan.request.constants)
     return [
         replace(
             candidate(plan, option),
             what_ifs={rate: [what_if(option, rate, f) for f in WHAT_IF_FACTORS] for rate in rates},
-            alternatives=dict(_alternatives(option, plan.request.constants, software_known)),
+            alternatives=others.get(option, {}),
         )
         for option in options
     ]
-
-
-def _alternatives(
-    option: Option, constants: Constants, software_known: bool
-) -> Iterator[tuple[tuple[str, str], Alternative]]:
-    """These are the settings that `calibrate` infers, with the same odds."""
-    subject = option.job, option.layout
-    for setting, values in ({} if software_known else alternatives(subject)).items():
-        for value, odds in values.items():
-            other = predict(*assume(subject, {setting: value}), constants)
-            speed = option.job.global_batch / other.step_seconds
-            yield (
-                (f"{setting} of {option.layout.framework}", str(value)),
-                Alternative(odds=odds, value=speed, memory_share=other.memory_share),
-            )
 
 
 def _with_rate_times(job: Job, rate: str, factor: float) -> Job:

@@ -209,8 +209,8 @@ def test_a_broken_table_gets_its_line_and_exit_2(cli, command, change, message):
         ("tp: 2", "is not a profile"),
         ("format: 3", "Upgrade autotune"),
         ("format: 1\ntraining: [1]", "must hold"),
-        ("format: 1\ntraining: {constants: {matmul_eficiency: 0.5}}", "mean matmul_efficiency"),
-        ("format: 1\ntraining: {constants: {matmul_efficiency: 80}}", "at most 0.95"),
+        ("format: 2\ntraining: {constants: {matmul_sped: 0.5}}", "mean matmul_speed"),
+        ("format: 2\ntraining: {constants: {exposed_reduction: 80}}", "at most 1"),
         ("format: 1\ntraining: {constants: {launch_us: {torch: -1}}}", "above 0"),
     ],
 )
