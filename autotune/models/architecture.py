@@ -80,6 +80,7 @@ class Architecture:
     vocab: int
     tied_embeddings: bool
     learned_positions: int = 0  # rows of the position table
+    table_width: int = 0  # of the token table, where that is not `hidden`
     tower_parameters: int = 0  # of vision and audio encoders, whose work is not priced
     extra_parameters: int = 0  # of the language model, outside its blocks, tables and norms
     stated_prediction_layers: int = 0  # extra ones in the checkpoint; `parameters` leaves them out
@@ -141,7 +142,7 @@ class Architecture:
     @property
     def table_parameters(self) -> int:
         """Of the token table. An untied output layer has as many."""
-        return self.vocab * self.hidden
+        return self.vocab * (self.table_width or self.hidden)
 
     @property
     def output_columns(self) -> int:

@@ -59,7 +59,9 @@ class ModelCode:
     attention_dropout: bool = False  # likewise out of the attention scores
     regathers: bool = False  # under sequence parallelism a linear layer keeps only its input shard
     autocast: bool = False  # with fp32 weights the stream is fp32, and each layer casts its input
-    casts_by_layer: bool = False  # fp32 weights are cast as FSDP does it, even where none is sharded
+    casts_by_layer: bool = (
+        False  # fp32 weights are cast as FSDP does it, even where none is sharded
+    )
     saves_narrow: bool = False  # in fp8 or fp4, a linear layer keeps its input in that format
     tables_in_root: bool = False  # FSDP gathers the embedding and output layer for the whole pass
     logit_bytes: float = 12  # at the peak of the loss; 12 is fp32 log-softmax and two gradients

@@ -147,7 +147,8 @@ def _built(config: dict[str, Any]) -> dict[str, Any]:
         done = subprocess.run(
             [sys.executable, "-c", start],
             input=json.dumps(config),
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ
+            | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""},
             capture_output=True,
             text=True,
             errors="replace",

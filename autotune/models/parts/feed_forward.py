@@ -68,7 +68,8 @@ class FeedForward(Part):
         inner = value * tensors * width + activated
         modules = {"shared_experts" if self.shared else "mlp": inner}
         if self.experts > 1:  # each chosen expert gets a copy of the token, and weights its output
-            inner += 2 * value * self.experts_per_token * self.hidden / run.split.stream_parts
+            copies = 1 if code.fused_permute else 2
+            inner += copies * value * self.experts_per_token * self.hidden / run.split.stream_parts
             modules = {"moe": inner, "moe_act": activated}
         around = self.saved_around(run, *(("gate", "up") if self.gated else ("up",)))
         if self.shared and not run.autocasts:

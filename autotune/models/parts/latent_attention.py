@@ -29,6 +29,7 @@ class LatentAttention(Part):
     selected: int = 0  # keys that an indexer picks for each query; 0 for all of them
     index_heads: int = 0  # 0 where it has no indexer, or takes the picks of an earlier layer
     index_dim: int = 0
+    compression: int = 0  # beside its window it sees one summary of every so many tokens
 
     @property
     def head_dim(self) -> int:
@@ -59,7 +60,7 @@ class LatentAttention(Part):
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
         split = run.split
         count, heads = tokens.count, self.heads / split.tp
-        keys = tokens.mean_attended(self.selected or self.window)
+        keys = self.attended(tokens)
         latent = self.kv_rank + self.rope_dim
         core = Attention(count, keys, heads, self.head_dim, value_dim=self.value_dim)
         if tokens.decoding:
@@ -76,11 +77,18 @@ class LatentAttention(Part):
             Elementwise(count * moved * run.value_bytes),
         ]
 
+    def attended(self, tokens: Tokens) -> float:
+        """Returns how many keys a query looks at, on average."""
+        if not self.compression:
+            return tokens.mean_attended(self.selected or self.window)
+        summaries = tokens.mean_attended(self.selected * self.compression) / self.compression
+        return tokens.mean_attended(self.window) + summaries
+
     def _indexing(self, run: Execution, tokens: Tokens) -> list[Operation]:
         """Every rank scores all earlier tokens, and picks the best of them."""
         if not self.index_heads:
             return []
-        count, keys = tokens.count, tokens.mean_attended(0)
+        count, keys = tokens.count, tokens.mean_attended(0) / (self.compression or 1)
         scores = Matmul(count * self.index_heads, keys, self.index_dim, wide_precision(run))
         read = tokens.decoding * self.index_dim * _INDEX_KEY_BYTES
         # The summed fp32 score of each key is written, and read again to find the best.
@@ -110,7 +118,10 @@ class LatentAttention(Part):
     def cache_bytes(self, run: Execution, length: float, paged: bool = True) -> float:
         kept = min(length, self.window) if paged and self.window else length
         index = bool(self.index_heads) * self.index_dim * _INDEX_KEY_BYTES
-        return kept * ((self.kv_rank + self.rope_dim) * run.cache_value_bytes + index)
+        entry = (self.kv_rank + self.rope_dim) * run.cache_value_bytes
+        if self.compression:
+            return kept * entry + length / self.compression * (entry + index)
+        return kept * (entry + index)
 
     @property
     def cache_heads(self) -> int:

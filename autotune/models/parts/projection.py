@@ -13,9 +13,6 @@ _LAUNCHES = 0.05  # of a GPT block's host time, for each linear layer
 class Projection(Part):
     """Its `stated_linears` are plain matmuls, each of which keeps its input."""
 
-    def others_on_rank(self, split: Split) -> float:
-        return self.other_parameters
-
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
         return self.linear_operations(run, tokens) if self.linears else []
 
