@@ -13,7 +13,8 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
     """Returns what a framework or engine takes for a config: a dict of settings, or flags.
 
     The target `slurm` gives the batch script, as text. The target `baseline` gives the files that
-    the search was given as its `baseline`, with the new layout in them: their texts, by name.
+    the search was given as its `baseline`, with the new layout in them: their texts, by name. The
+    target `command` gives the words of the search's own command, with its placeholders filled in.
 
     Args:
         config: From `search`, `inference` or `best`.
@@ -30,16 +31,36 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
 
 
 def is_baseline(target: str | None) -> bool:
-    return str(target).strip().lower() == "baseline"
+    return _is_named(target, "baseline")
+
+
+def _is_named(target: str | None, name: str) -> bool:
+    return str(target).strip().lower() == name
+
+
+def _own_command(config: Mapping[str, Any]) -> "Export":
+    from autotune.training.command_trials import command_export
+    from autotune.training.config import read_config
+
+    if not (command := (config.get("evidence") or {}).get("command")):
+        raise InvalidInput("This search ran no command of yours. Export to a framework instead.")
+    return command_export(*read_config(config), command)
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":
     from autotune.inputs.values import choice
     from autotune.serving import export as serving
     from autotune.training import export as training
+    from autotune.training.command_only_describe import is_command_only
 
+    if isinstance(config, Mapping) and is_command_only(config):
+        from autotune.training import command_only
+
+        return command_only.export(config, target)
     if not isinstance(config, Mapping) or not (config.get("engine") or config.get("framework")):
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
+    if "engine" not in config and _is_named(target, "command"):
+        return _own_command(config)
     if "engine" not in config:
         return training.export_for(config, target)
     if target is not None:

@@ -63,11 +63,18 @@ def export_study(
             difference=changed.difference,
         )
     export = export_for(config, target)
+    offers = {
+        "baseline": record and "writes your own files with this layout in them",
+        "command": config["evidence"].get("command")
+        and config.get("layers")
+        and "fills in your own command",
+    }
+    others = [f"--to {name} {does}." for name, does in offers.items() if does and target is None]
     return Exported(
         content=export.content,
         paths=written(export.files),
         launch=[launch_line(export.at(folder))] if export.argv else [],
-        notes=export.notes,
+        notes=(*export.notes, *others),
     )
 
 

@@ -7,8 +7,8 @@ import typer
 from autotune.cli.options import Json, Storage, StudyName
 
 _TARGETS = (
-    "A framework or an engine, as in deepspeed or vllm; slurm; or baseline, for your own files "
-    "with the new layout in them. Default: the answer's own."
+    "A framework or an engine, as in deepspeed or vllm; slurm; baseline, for your own files with "
+    "the new layout in them; or command, for your own, filled in. Default: the answer's own."
 )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from autotune.frameworks.targets import (
     targets_in,
     write_exports,
 )
-from autotune.frameworks.torchrun import thread_variables
+from autotune.frameworks.torchrun import ranks_per_node, thread_variables
 from autotune.hardware.cluster import Cluster
 from autotune.inputs.settings import declared
+from autotune.inputs.shell import Variable
 from autotune.inputs.values import choice
+from autotune.launch.export import MASTER_ADDR, NODE_RANK, Export, present
 from autotune.models.shape import ModelName, Shape
 from autotune.settings.training import Job, Layout, Trials
 from autotune.training.steps import StepTimes
@@ -28,12 +30,13 @@ from autotune.trials.command import Command, Finished, Line, Resources, Stream
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.rendezvous import NODE_PLACEHOLDERS
+from autotune.trials.rendezvous import LOOPBACK, NODE_PLACEHOLDERS
 
 _KNOWN = {*declared(ModelName, Shape, Cluster, Job, Layout), *NODE_PLACEHOLDERS, "nodes", "folder"}
 # Short steps are timed for this long, since the program's start-up has cost more than that anyway.
 _SHORTEST_TIMING_SECONDS = 2.0
 _MOST_READINGS = 500
+_ALONE: dict[str, Any] = {"node_rank": 0, "master_addr": LOOPBACK}
 
 
 class CommandTrials:
@@ -100,10 +103,7 @@ class CommandTrials:
             "nodes": resources.nodes,
             "folder": folder.absolute(),
         }
-        argv: list[str] = []
-        for word in self._argv:
-            flags = exported.get(word[1:-1]) if word.startswith("{") else None
-            argv += flags if isinstance(flags, list) else [placeholders.fill(word, values)]
+        argv = _filled(self._argv, values, exported)
         if "PYTHONPATH" in variables and (own := os.environ.get("PYTHONPATH")):
             variables["PYTHONPATH"] += os.pathsep + own
         # Python would otherwise hold back the lines that it prints to a pipe.
@@ -119,6 +119,46 @@ class CommandTrials:
             return f"a step's time, as {self._pattern.pattern} finds it,"
         formats = self._format or ", ".join(log_readers())
         return f"a step's time (looked for: {formats}; --metric-regex reads any other log)"
+
+
+def command_export(job: Job, layout: Layout, command: Sequence[str]) -> Export:
+    """Returns the user's own command as a trial ran it, with the files that it is given."""
+    names, nodes = placeholders.names_in(command), job.cluster.nodes
+    exported: dict[str, str | list[str]] = {}
+    files: dict[str, str] = {}
+    variables = thread_variables(layout)
+    for name in sorted(export_placeholders().keys() & names):
+        target = targets()[export_placeholders()[name]]
+        export = target.export(job, layout)
+        is_file = name == target.file_placeholder
+        exported[name] = next(iter(export.files)) if is_file else target.flags(export)
+        files, variables = files | export.files, variables | export.env
+    meeting = {"node_rank": NODE_RANK, "master_addr": MASTER_ADDR} if nodes > 1 else _ALONE
+    own = {
+        "nodes": nodes,
+        "gpus_per_node": ranks_per_node(job),
+        "folder": ".",
+        "master_port": 29500,
+    }
+    values = {**job.config, **layout.settings(), **exported, **meeting, **own}
+    argv = _filled(command, values, exported)
+    unset = [str(meeting[name]) for name in sorted(names & meeting.keys()) if nodes > 1]
+    argv = [Variable(word) if word.startswith((*unset,)) else word for word in argv]
+    notes = [
+        nodes > 1 and f"Run the line on each of the {nodes} nodes.",
+        bool(unset) and f"Set {' and '.join(each[1:] for each in unset)} there.",
+    ]
+    return Export(content=argv, files=files, argv=argv, env=variables, notes=present(notes))
+
+
+def _filled(
+    command: Sequence[str], values: Mapping[str, Any], exported: Mapping[str, str | list[str]]
+) -> list[str]:
+    argv: list[str] = []
+    for word in command:
+        flags = exported.get(word[1:-1]) if word.startswith("{") else None
+        argv += flags if isinstance(flags, list) else [placeholders.fill(word, values)]
+    return argv
 
 
 class _LogFollower:

@@ -40,6 +40,18 @@ def narrowed(request: Request, placeholders: Collection[str]) -> Request:
     if "accumulation" in reached or "accumulation" in request.pins:
         reached.add("micro_batch")
     pins = {key: [value] for key, value in _UNSET.items() if key not in reached}
+    if request.baseline_files and request.baseline:
+        # The user's files tell what the command does, and their pins only what it could do.
+        known = {
+            *_UNSET,
+            "activation_offload",
+            "tp_overlap",
+            "ep_overlap",
+        } & request.baseline.keys()
+        held = known - reached - {*request.baseline_files["asked"]}
+        request = replace(
+            request, pins={**request.pins, **{k: [request.baseline[k]] for k in held}}
+        )
     if "framework" not in reached:
         pins["framework"] = (
             frameworks_under(exported[-1]) if exported else [_likely_framework(request, reached)]

@@ -1,0 +1,76 @@
+"""The sampler for layouts with no prediction: change one setting of the best so far at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autotune.trials.outcome import Status
+from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
+from autotune.tuning.sampler import Sampler
+from autotune.tuning.standings import standings, ties
+
+_CUTOFF_MARGIN = 1.15  # a trial this many times slower than the best may be stopped early
+_RUNS_OF_A_FINALIST = 2
+# A later value of each of these saves memory.
+_SAVES_MEMORY = ("zero", "offload", "recompute", "tp", "pp", "cp", "ep")
+
+
+class CoordinateSampler(Sampler):
+    """Tries the nearest layouts first, and goes on in a direction for as long as that gains."""
+
+    def __init__(
+        self,
+        layouts: Sequence[Settings],
+        choices: Mapping[str, Sequence[Any]],
+        needs_more_memory: Callable[[Settings, Settings], bool],
+    ) -> None:
+        self._layouts = layouts
+        self._order = {
+            key: {settings_key({key: value}): place for place, value in enumerate(values)}
+            for key, values in choices.items()
+        }
+        self._needs_more_memory = needs_more_memory
+
+    def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
+        tried = {run.key for run in runs}
+        too_big = [r.settings for r in runs if r.outcome and r.outcome.status is Status.OOM]
+        left = [
+            each
+            for each in self._layouts
+            if settings_key(each) not in tried
+            and not any(self._needs_more_memory(each, other) for other in too_big)
+        ]
+        ranked = standings(runs, "maximize")
+        if not ranked:
+            if not left:
+                return Stop("nothing is left that might run")
+            return Proposal(settings=max(left, key=self._thrift) if too_big else left[0])
+        best = ranked[0]
+        if left:
+            chosen = min(left, key=lambda each: self._distance(each, best.settings, runs))
+            return Proposal(settings=chosen, cutoff=best.value / _CUTOFF_MARGIN)
+        finalists = [best, *rivals] if (rivals := ties(ranked)[:2]) else []
+        for each in finalists:
+            if sum(run.settings == each.settings for run in runs) < _RUNS_OF_A_FINALIST:
+                return Proposal(settings=each.settings, purpose="repeat")
+        return Stop("every layout that might run was tried")
+
+    def _places(self, settings: Settings) -> dict[str, int]:
+        return {k: order[settings_key({k: settings[k]})] for k, order in self._order.items()}
+
+    def _thrift(self, settings: Settings) -> tuple[int, int]:
+        places = self._places(settings)
+        return -places.get("micro_batch", 0), sum(places.get(key, 0) for key in _SAVES_MEMORY)
+
+    def _distance(self, settings: Settings, best: Settings, runs: Sequence[Run]) -> tuple[int, ...]:
+        """A direction in which a trial has lost comes last, and the batch first among equals."""
+        moves = self._moves(settings, best)
+        lost = sum(
+            len(past := self._moves(run.settings, best)) == 1
+            and all(step * moves.get(key, 0) > 0 for key, step in past.items())
+            for run in runs
+        )
+        return lost, len(moves), sum(map(abs, moves.values())), "micro_batch" not in moves
+
+    def _moves(self, settings: Settings, origin: Settings) -> dict[str, int]:
+        here, there = self._places(origin), self._places(settings)
+        return {key: there[key] - here[key] for key in here if there[key] != here[key]}
