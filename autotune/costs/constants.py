@@ -1,7 +1,7 @@
 """Constants of the cost models: what a data sheet does not say and a measurement can.
 
-Each has a prior from a named source. One may differ by GPU generation or by software (a framework
-or an engine), never by anything else.
+Each has a prior from a named source. One may differ by GPU, by software (a framework or an engine)
+or by the kind of network, never by anything else.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ Values = dict[str, dict[str, float]]  # constant -> scope -> value
 class Prior:
     values: Mapping[str, float]  # by scope
     source: str
-    by: str | None = None  # generation, software or kernels
+    by: str | None = None  # generation, software, kernels, engine or network
     spread: float = 0.0  # how far a fit may move it, as a deviation of its log; 0 holds it
     scope_spread: float = 0.0  # the same for one scope against the others
     site_spread: float = 0.0  # the same for a user's own site, where it is unusually wide

@@ -1,4 +1,4 @@
-"""Profile files: fitted constants, in one section for training and one for serving."""
+"""Profile files: fitted constants, in a section each for training, serving and kernels."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -19,9 +19,10 @@ from autotune.costs.constants import (
     unfitted,
 )
 from autotune.costs.families import known_scopes
+from autotune.costs.migration import migrated, released
 from autotune.errors import InvalidInput
 from autotune.inputs.files import AnyPath, package_data, read_yaml, write_text
-from autotune.inputs.values import choice, number, reject_unknown
+from autotune.inputs.values import choice, integer, number, reject_unknown
 
 FORMAT = 2
 SECTIONS = ("training", "serving", "kernels")
@@ -44,33 +45,6 @@ def site_factors() -> dict[str, Prior]:
 def profile_config(path: AnyPath | None) -> dict[str, str]:
     """What a config says of the profile that it was predicted with."""
     return {"profile": os.path.abspath(os.path.expanduser(path))} if path else {}
-
-
-def read_section(
-    path: AnyPath, name: str, priors: Mapping[str, Prior], scopes: Mapping[str, Collection[str]]
-) -> Section:
-    """Empty where the profile has no such section. `scopes` are by `Prior.by`, beside GPUs'."""
-    section = _read(path).get(name) or {}
-    try:
-        if not isinstance(section, dict):
-            raise InvalidInput(f"{name} must hold `constants` and `fitted_on`.")
-        reject_unknown(section, ("constants", "fitted_on", "software"), "key")
-        constants, fitted_on = section.get("constants") or {}, section.get("fitted_on") or []
-        if not isinstance(constants, dict) or not isinstance(fitted_on, list):
-            raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
-        software = section.get("software") or {}
-        if not isinstance(software, dict) or not all(
-            isinstance(v, dict) for v in software.values()
-        ):
-            raise InvalidInput("`software` must map each framework to its settings.")
-        reject_unknown(constants, priors, "constant")
-        values = {
-            key: _scopes(key, given, priors[key], scopes.get(priors[key].by or "", GENERATIONS))
-            for key, given in constants.items()
-        }
-    except InvalidInput as error:
-        raise InvalidInput(f"{path}: {error}") from None
-    return values, frozenset(map(str, fitted_on)), software
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +72,11 @@ class ConstantSet:
         """Returns the shipped constants, with those of the user's profile in their place."""
         if not profile:
             return self.shipped
-        section = read_section(profile, self.section, self.priors, self.scopes())
+        content = _read(profile)
+        try:
+            section = self._parsed(content.get(self.section) or {}, content["format"])
+        except InvalidInput as error:
+            raise InvalidInput(f"{profile}: {error}") from None
         constants = self.shipped.updated(*section)
         return constants if self is KERNELS else replace(constants, kernels=KERNELS.load(profile))
 
@@ -109,6 +87,39 @@ class ConstantSet:
             name: constants.get(name, scopes[prior.by or "generation"])
             for name, prior in self.priors.items()
         }
+
+    def _parsed(self, section: Any, file_format: int) -> Section:
+        if not isinstance(section, dict):
+            raise InvalidInput(f"{self.section} must hold `constants` and `fitted_on`.")
+        reject_unknown(section, ("constants", "fitted_on", "software", "format"), "key")
+        constants, fitted_on = section.get("constants") or {}, section.get("fitted_on") or []
+        if not isinstance(constants, dict) or not isinstance(fitted_on, list):
+            raise InvalidInput("`constants` must map names to values, and `fitted_on` be a list.")
+        software = section.get("software") or {}
+        if not isinstance(software, dict) or not all(
+            isinstance(v, dict) for v in software.values()
+        ):
+            raise InvalidInput("`software` must map each framework to its settings.")
+        is_old = integer("format", section.get("format", file_format), high=FORMAT) == 1
+        priors = self.priors | released(self.section)[0] if is_old else self.priors
+        reject_unknown(constants, priors, "constant")
+        values = {
+            name: _checked(name, given, priors[name], self._scopes_of(priors[name]))
+            for name, given in constants.items()
+        }
+        if is_old:
+            scopes = {name: self._scopes_of(prior) for name, prior in self.priors.items()}
+            values = migrated(self.section, values, self.shipped, self.priors, scopes)
+        return values, frozenset(map(str, fitted_on)), software
+
+    def _scopes_of(self, prior: Prior) -> list[str]:
+        known = self._known_scopes
+        return [DEFAULT, *known.get(prior.by or "", GENERATIONS), *prior.values]
+
+    @cached_property
+    def _known_scopes(self) -> Mapping[str, Collection[str]]:
+        scopes = self.scopes()
+        return {"kernels": scopes.get("software", ()), **scopes}
 
 
 KERNELS = ConstantSet("kernels", known_scopes)
@@ -124,6 +135,10 @@ def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
     """A profile that is already there keeps its other sections."""
     there = Path(path).expanduser().exists()
     content: dict[str, Any] = _read(path) if there else {"format": FORMAT}
+    if content["format"] < FORMAT:  # a section that stays is still read in its own format
+        for kept in filter(lambda each: isinstance(each, dict), content.values()):
+            kept["format"] = content["format"]
+        content["format"] = FORMAT
     for name, (values, fitted_on, *software) in sections.items():
         constants = {
             key: {scope: float(f"{value:.4g}") for scope, value in scopes.items()}
@@ -149,9 +164,9 @@ def _read(path: AnyPath) -> dict[str, Any]:
     return content
 
 
-def _scopes(name: str, given: Any, prior: Prior, scopes: Collection[str]) -> dict[str, float]:
+def _checked(name: str, given: Any, prior: Prior, scopes: Collection[str]) -> dict[str, float]:
     """A bare number holds for every scope."""
-    known = dict.fromkeys((DEFAULT, *scopes, *prior.values), given)
+    known = dict.fromkeys(scopes, given)
     if isinstance(given, dict):
         known = {choice(f"scope of {name},", key, known): value for key, value in given.items()}
     return {scope: number(name, v, high=prior.most_for(scope)) for scope, v in known.items()}
