@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput
+from autotune.inputs.builder import names_builder
 
 if TYPE_CHECKING:
     from autotune.launch.export import Export
@@ -59,6 +60,10 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export"
         return command_only.export(config, target)
     if not isinstance(config, Mapping) or not (config.get("engine") or config.get("framework")):
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
+    if names_builder(config.get("model")):
+        from autotune.modules import export as module
+
+        return module.export_for(config, target)
     if "engine" not in config and _is_named(target, "command"):
         return _own_command(config)
     if "engine" not in config:
