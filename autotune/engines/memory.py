@@ -9,10 +9,6 @@ from autotune.engines.profile import engine
 from autotune.hardware.catalogue import find_gpu
 from autotune.settings.serving import Job, Sharding
 
-# The most tokens in one forward pass. Longer prompts go in chunks. It is vLLM's default on large
-# GPUs and TensorRT-LLM's, and the exporters set it.
-STEP_TOKENS = 8192
-
 # These come from the start-up logs of vLLM 0.19 on H100s (llm-d-incubation/llm-d-planner, pull
 # request 205). CUDA sees 79.19 of the 79.65 GiB that nvidia-smi totals.
 _VISIBLE_SHARE = 79.19 / 79.65
@@ -96,11 +92,12 @@ def whole_gpu_gib(job: Job) -> float:
 
 def step_tokens(job: Job, sharding: Sharding) -> int:
     """Returns the most tokens that one copy of attention takes in a pass."""
-    if engine(job.engine).kv_pool != "sglang":
-        return STEP_TOKENS
+    profile = engine(job.engine)
+    if profile.kv_pool != "sglang":
+        return profile.step_tokens
     # SGLang sets memory aside by this size, so it is its own default. The copies share it.
     gib = job.cluster.gpu.memory_gib
-    return (2048 if gib < 20 else 4096 if gib < 60 else STEP_TOKENS) // sharding.attention_dp
+    return (2048 if gib < 20 else 4096 if gib < 60 else profile.step_tokens) // sharding.attention_dp
 
 
 def _share_of_free(job: Job, sharding: Sharding, held: Held, gpu_gib: float) -> PoolRule:

@@ -31,6 +31,9 @@ class Engine:
     ep: str = "none"
     attention_dp: str = "none"
     custom_all_reduce: bool = False  # it has a kernel of its own for small all-reduces
+    # The most tokens in one pass. Longer prompts go in chunks. It is vLLM's default on large GPUs
+    # and TensorRT-LLM's, and the exports set it.
+    step_tokens: int = 8192
     most_batch: int = 1024  # that a search proposes for each copy of attention
     mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
     worker_flag: str | None = None  # or as one server a node, of which all but the first get this

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.engines.benchmark import ROUNDS
-from autotune.engines.memory import STEP_TOKENS
 from autotune.engines.profile import engine
 from autotune.serving.method import Method, traffic_notes
 from autotune.serving.planner import Option
@@ -76,7 +75,7 @@ class BuiltIn(Method):
             "config": option.config(),
             "dtype": self._dtype,
             "batches": batches,
-            "step_tokens": STEP_TOKENS,
+            "step_tokens": engine("builtin").step_tokens,
             "rounds": ROUNDS,
         }
         rounds: list[dict[str, float]] = []

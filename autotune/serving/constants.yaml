@@ -17,7 +17,7 @@ matmul_share:
   most: 1.15
   source: An engine's matmul rate beside that of tuned cuBLAS or CUTLASS kernels. An estimate.
 read_share:
-  value: {default: 1.0, llamacpp: 0.9}
+  value: {default: 1.0, llamacpp: 1.1}
   by: software
   spread: 0.04
   scope_spread: 0.03
@@ -36,11 +36,13 @@ expert_share:
   spread: 0.15
   scope_spread: 0.1
   source: Likewise for the experts' arithmetic.
-expert_read_share:
-  value: 1.1
+expert_skew:
+  value: 1.0
   by: software
-  spread: 0.1
-  source: A trained router leaves more experts idle than an even one, and those are not read.
+  spread: 0.5
+  source: >-
+    The variance of the experts' popularity within one batch, over its mean squared. A trained
+    router leaves more experts idle than an even one, and those are not read. An estimate.
 collective_share:
   value: 1.0
   by: software
@@ -49,7 +51,7 @@ collective_share:
   source: The speed of collectives between other kernels, over that of a loop of them alone.
 
 layer_kernels:
-  value: {default: 4, fastertransformer: 9, llamacpp: 14, builtin: 16}
+  value: {default: 4, fastertransformer: 9, llamacpp: 12, builtin: 16}
   by: software
   spread: 0.3
   scope_spread: 0.2

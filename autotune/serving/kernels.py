@@ -38,6 +38,7 @@ class Work(NamedTuple):
     attention: float = 0.0
     traffic: float = 0.0  # one trip of its activations through memory
     collectives: float = 0.0
+    visits: float = 0.0  # the tokens that an expert gets, on average
 
 
 class PassWork(NamedTuple):
@@ -119,6 +120,7 @@ def _block(
         attention=sum(costs.seconds_by_limit(attention).values()),
         traffic=moved / costs.bytes_per_second,
         collectives=collectives,
+        visits=max((e.rows * e.ep / e.experts for e in experts), default=0.0),
     )
 
 

@@ -4,6 +4,7 @@ It is that of its kernels, and what a whole engine adds to them.
 """
 
 from dataclasses import dataclass
+from math import expm1, log1p
 
 from autotune.costs.constants import Constants
 from autotune.costs.model import overlapped
@@ -30,6 +31,14 @@ class Pass:
 def beside_host(gpu_seconds: float, host_seconds: float) -> float:
     """Returns what the host adds to GPU work that it runs beside."""
     return overlapped(gpu_seconds, host_seconds, _HOST_ORDER) - gpu_seconds
+
+
+def _read_share(visits: float, skew: float) -> float:
+    """Returns the experts that get any token from a real router, over those from an even one.
+
+    Their popularity is taken to be gamma-distributed, with `skew` as its variance.
+    """
+    return expm1(-log1p(skew * visits) / skew) / expm1(-visits)
 
 
 class Replica:
@@ -66,10 +75,10 @@ class Replica:
         rates, routed = self.rates, work.expert_reads > 0
         speed = rates.sustained_clock * rates.matmul_share
         arithmetic = (work.arithmetic + work.expert_arithmetic / rates.expert_share) / speed
+        expert_reads = routed and work.expert_reads * _read_share(work.visits, rates.expert_skew)
         kernels = rates.layer_kernels + rates.routing_kernels * routed
         parts = {
-            "weights": (work.weight_reads + work.expert_reads / rates.expert_read_share)
-            / rates.read_share,
+            "weights": (work.weight_reads + expert_reads) / rates.read_share,
             "matmuls": arithmetic + work.traffic * rates.activation_passes,
             "kv_reads": 0.0,
             "all_reduce": work.collectives / rates.collective_share,

@@ -24,7 +24,7 @@ class Stream:
     def __init__(self, replica: Replica, slots: int) -> None:
         self.replica, self.job = replica, replica.job
         batches = [*(count for count in _BATCHES if count < slots), slots]
-        lives = [steady(replica, count) for count in batches]
+        lives = [steady(replica, count, False) for count in batches]
         # The rate at which each of those batches finishes requests, and what one prompt adds.
         rates = [n / sum(life.parts.values()) for n, life in zip(batches, lives, strict=True)]
         self.saturation = rates[-1]
@@ -80,7 +80,7 @@ class Stream:
         """Returns the mean request's life, shared out by cause as in a batch of the mean size."""
         mean, queue = outcome.mean, outcome.queue_seconds
         life = mean.first_token_seconds + (self.job.output_tokens - 1) * mean.token_seconds
-        parts = steady(self.replica, max(1, round(outcome.running))).parts
+        parts = steady(self.replica, max(1, round(outcome.running)), False).parts
         scale = (life - queue) / sum(parts.values())
         return Timing(
             parts={name: scale * seconds for name, seconds in parts.items()} | {"queue": queue},

@@ -75,7 +75,7 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
 def request_seconds(replica: Replica) -> float:
     """Returns the time that the server's front end takes over a request, before the engine."""
     rates, job = replica.rates, replica.job
-    if not engine(job.engine).paged:
+    if not engine(job.engine).paged or job.output_tokens == 1:  # one token times a prefill alone
         return 0.0
     return (rates.request_us + rates.tokenise_us * job.input_tokens) * 1e-6
 
@@ -102,7 +102,8 @@ def lone_prefill(replica: Replica, input_tokens: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def steady(replica: Replica, running: float) -> Steady:
+def steady(replica: Replica, running: float, waves: bool = True) -> Steady:
+    """Under a steady load, requests come in `waves`: those that start together end together."""
     job, rates = replica.job, replica.rates
     # One micro-batch for each stage keeps them all busy, but each reads the weights anew.
     micro_batches = min(replica.pp, running) if engine(job.engine).micro_batches else 1
@@ -113,13 +114,13 @@ def steady(replica: Replica, running: float) -> Steady:
     overhead = lap.parts["overhead"] + beside_host(lap.seconds + wait, host)
     step = lap.parts | {"pipeline_wait": wait, "overhead": overhead}
 
-    prompts, own_seconds = _prefills(replica, running, lap, micro_batches)
+    prompts, own_seconds = _prefills(replica, running, lap, micro_batches, waves)
     steps = job.output_tokens - 1  # prefill yields the first token
     parts = {name: steps * step.get(name, 0.0) + prompts.get(name, 0.0) for name in TIME_PARTS}
     return Steady(parts, sum(step.values()), sum(prompts.values()), own_seconds)
 
 
-def _pass_tokens(replica: Replica, running: float) -> tuple[float, float]:
+def _pass_tokens(replica: Replica, running: float, waves: bool) -> tuple[float, float]:
     """Returns the prompt tokens of a pass that has any, and those of its busiest copy."""
     job, prompt, copies = replica.job, replica.traffic.prefilled, replica.sharding.attention_dp
     profile, limit = engine(job.engine), step_tokens(job, replica.sharding)
@@ -130,19 +131,21 @@ def _pass_tokens(replica: Replica, running: float) -> tuple[float, float]:
     prompts = max(1.0, running / replica.pp)
     if profile.continuous:
         # A server prefills the prompts that came during its last step. Short ones come in groups.
-        arrivals = prompts / job.output_tokens
-        prompts = min(prompts, max(arrivals / -expm1(-arrivals), shared / prompt))
-    # Requests are dealt out to the copies in turn, so the busiest has at most one more.
-    busiest = min(limit, prompt * sqrt(1 + (prompts**2 - 1) / copies**2))
+        arrivals = prompts / job.output_tokens * max(1.0, prompt / limit)
+        together = max(arrivals / -expm1(-arrivals), shared / prompt, copies * waves)
+        prompts = min(prompts, together)
+    # Requests are dealt out to the copies in turn. At random, the busiest has one more than most.
+    share = prompts / copies
+    busiest = min(limit, prompt * (max(1.0, share) if waves else sqrt(1 + share**2 - copies**-2)))
     return min(prompts * prompt, min(prompts, copies) * busiest), busiest
 
 
 def _prefills(
-    replica: Replica, running: float, lap: Pass, micro_batches: float
+    replica: Replica, running: float, lap: Pass, micro_batches: float, waves: bool
 ) -> tuple[Seconds, float]:
     """Returns the time that all the batch's prompts add, and the time that one takes."""
     job, profile = replica.job, engine(replica.job.engine)
-    tokens, busiest = _pass_tokens(replica, running)
+    tokens, busiest = _pass_tokens(replica, running, waves)
     chunks = running * replica.traffic.prefilled / tokens
     own_chunks = max(1.0, replica.traffic.prefilled / busiest)
     # A pass that carries prompts decodes the other sequences too, and so saves most of a step.
