@@ -49,7 +49,7 @@ KIND = Kind(
     quantities={
         "throughput": Quantity(unit="tokens/s", noise=0.08, site_noise=0.05),
         # The wait for a first token depends on how the benchmark's requests arrive.
-        "first token": Quantity(unit="ms", noise=0.3, weight=0.4, site_noise=0.1),
+        "first token": Quantity(unit="ms", noise=0.2, weight=0.7, site_noise=0.05),
         "later tokens": Quantity(unit="ms", noise=0.1, weight=0.3, site_noise=0.05),
     },
     higher_is_better=True,

@@ -74,13 +74,13 @@ logit_passes:
   spread: 0.4
   source: Times that sampling goes over the fp32 logits. An estimate.
 eager_layer_us:
-  value: {default: 300, fastertransformer: 80, llamacpp: 100}
+  value: {default: 250, fastertransformer: 80, llamacpp: 100}
   by: software
   spread: 0.4
   scope_spread: 0.4
   source: Host time to launch one layer outside a CUDA graph, as a prefill is. An estimate.
 eager_routing_us:
-  value: {default: 250, llamacpp: 50}
+  value: {default: 150, llamacpp: 50}
   by: software
   spread: 0.5
   scope_spread: 0.4
@@ -123,8 +123,8 @@ scattered_share:
 request_us:
   value: 10000
   by: software
-  spread: 0.5
-  scope_spread: 0.5
+  spread: 0.7
+  scope_spread: 1.5
   source: The front end's time for a request, from its socket to the scheduler and back. An estimate.
 tokenise_us:
   value: 2
@@ -137,16 +137,16 @@ first_token_passes:
   spread: 0.3
   source: Steps that a new request waits for, the rest of one under way and one already scheduled.
 first_token_prompts:
-  value: 1.0
+  value: 0.5
   by: software
   spread: 0.4
   scope_spread: 0.3
-  source: The passes of other prompts among those steps, under a steady load. An estimate.
+  source: The prompts that come in the same wave, and share its pass or go before it. An estimate.
 burst_share:
-  value: 0.07
+  value: 0.05
   by: software
   spread: 0.4
-  scope_spread: 0.4
+  scope_spread: 1.0
   source: The share of the other prompts in flight that a new one queues behind. An estimate.
 runtime_gib:
   value: {default: 2.5, vllm: 1.9, llamacpp: 0.8, builtin: 1.2}

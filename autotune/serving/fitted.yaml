@@ -5,38 +5,38 @@ serving:
     blackwell/trtllm, blackwell/vllm, cdna3/sglang, cdna3/vllm, hopper/llamacpp, hopper/sglang, hopper/trtllm,
     hopper/vllm]
   constants:
-    sustained_clock: {default: 1.044, cpu: 1.076, ada: 1.057, ampere: 1.054, blackwell: 1.055, cdna3: 1.039,
-      hopper: 1.026}
-    matmul_share: {default: 1.0, fastertransformer: 0.9127, llamacpp: 0.6033, sglang: 1.002, trtllm: 1.015,
-      vllm: 0.9949}
-    read_share: {default: 1.016, llamacpp: 0.9189, fastertransformer: 1.014, sglang: 1.012, trtllm: 1.023,
-      vllm: 0.9958}
-    kv_read_share: {default: 0.9706, llamacpp: 0.6844, builtin: 0.6794, fastertransformer: 0.9662, sglang: 0.9656,
-      trtllm: 0.9795, vllm: 0.9479}
-    expert_share: {default: 1.045, sglang: 1.003, trtllm: 1.188, vllm: 1.042}
-    expert_read_share: {default: 1.252}
-    collective_share: {default: 0.8677, fastertransformer: 0.8566, sglang: 0.8899, trtllm: 0.8785, vllm: 0.814}
-    layer_kernels: {default: 4.618, fastertransformer: 11.18, llamacpp: 14.95, builtin: 18.47, sglang: 4.646,
-      trtllm: 4.512, vllm: 5.046}
-    routing_kernels: {default: 1.85, sglang: 1.892, trtllm: 1.676, vllm: 1.876}
-    activation_passes: {default: 1.053, llamacpp: 2.084, builtin: 2.105, fastertransformer: 1.09, sglang: 0.9885,
-      trtllm: 1.087, vllm: 1.082}
-    logit_passes: {default: 4.09}
-    eager_layer_us: {default: 328.0, fastertransformer: 87.75, llamacpp: 109.3, sglang: 326.0, trtllm: 430.1,
-      vllm: 314.7}
-    eager_routing_us: {default: 167.3, llamacpp: 33.46, sglang: 167.8, trtllm: 168.0, vllm: 152.6}
-    step_us: {default: 278.9, builtin: 111.5, fastertransformer: 339.3, llamacpp: 229.1, sglang: 278.2,
-      trtllm: 284.6, vllm: 302.2}
-    sequence_us: {default: 7.102, llamacpp: 132.4, builtin: 1.42, fastertransformer: 7.415, sglang: 7.24,
-      trtllm: 8.406, vllm: 7.669}
-    host_step_us: {default: 1886.0, builtin: 134.7, fastertransformer: 2133.0, llamacpp: 1884.0, sglang: 1821.0,
-      trtllm: 1904.0, vllm: 2027.0}
-    host_sequence_us: {default: 29.55, builtin: 0.7387, fastertransformer: 33.65, llamacpp: 29.55, sglang: 29.3,
-      trtllm: 29.39, vllm: 31.65}
-    hand_over_us: {default: 66.16}
-    request_us: {default: 7544.0, sglang: 7771.0, trtllm: 7347.0, vllm: 7374.0}
-    tokenise_us: {default: 1.972}
-    first_token_passes: {default: 1.587}
-    first_token_prompts: {default: 1.255, sglang: 1.453, trtllm: 1.389, vllm: 1.164}
-    burst_share: {default: 0.08445, sglang: 0.1544, trtllm: 0.07654, vllm: 0.06148}
-    runtime_gib: {default: 2.253, vllm: 1.712, llamacpp: 0.7209, builtin: 1.081}
+    sustained_clock: {default: 1.017, cpu: 1.049, ada: 1.031, ampere: 1.004, blackwell: 1.024, cdna3: 1.012,
+      hopper: 1.008}
+    matmul_share: {default: 1.0, fastertransformer: 0.9146, llamacpp: 0.602, sglang: 1.004, trtllm: 1.015,
+      vllm: 0.9966}
+    read_share: {default: 0.9738, llamacpp: 1.07, fastertransformer: 0.9743, sglang: 0.9713, trtllm: 0.9817,
+      vllm: 0.9584}
+    kv_read_share: {default: 0.9921, llamacpp: 0.6983, builtin: 0.6945, fastertransformer: 0.9886, sglang: 0.9862,
+      trtllm: 1.014, vllm: 0.9703}
+    expert_share: {default: 1.031, sglang: 0.9943, trtllm: 1.125, vllm: 1.029}
+    expert_skew: {default: 1.616}
+    collective_share: {default: 0.8674, fastertransformer: 0.8579, sglang: 0.8921, trtllm: 0.8634, vllm: 0.8173}
+    layer_kernels: {default: 4.667, fastertransformer: 11.24, llamacpp: 13.42, builtin: 18.67, sglang: 4.667,
+      trtllm: 4.527, vllm: 5.021}
+    routing_kernels: {default: 1.848, sglang: 1.882, trtllm: 1.705, vllm: 1.846}
+    activation_passes: {default: 1.073, llamacpp: 2.2, builtin: 2.145, fastertransformer: 1.104, sglang: 1.002,
+      trtllm: 1.101, vllm: 1.099}
+    logit_passes: {default: 4.086}
+    eager_layer_us: {default: 319.0, fastertransformer: 85.35, llamacpp: 106.3, sglang: 313.7, trtllm: 408.0,
+      vllm: 306.6}
+    eager_routing_us: {default: 174.5, llamacpp: 34.9, sglang: 174.9, trtllm: 175.8, vllm: 160.2}
+    step_us: {default: 268.7, builtin: 107.5, fastertransformer: 326.7, llamacpp: 228.8, sglang: 264.3,
+      trtllm: 257.1, vllm: 286.1}
+    sequence_us: {default: 7.4, llamacpp: 140.3, builtin: 1.48, fastertransformer: 7.693, sglang: 7.605,
+      trtllm: 8.628, vllm: 8.141}
+    host_step_us: {default: 1900.0, builtin: 135.7, fastertransformer: 2147.0, llamacpp: 1898.0, sglang: 1831.0,
+      trtllm: 1918.0, vllm: 2032.0}
+    host_sequence_us: {default: 30.02, builtin: 0.7506, fastertransformer: 34.1, llamacpp: 30.02, sglang: 29.78,
+      trtllm: 28.47, vllm: 32.15}
+    hand_over_us: {default: 69.09}
+    request_us: {default: 12470.0, sglang: 13260.0, trtllm: 16250.0, vllm: 11370.0}
+    tokenise_us: {default: 1.997}
+    first_token_passes: {default: 1.565}
+    first_token_prompts: {default: 1.166, sglang: 1.35, trtllm: 1.241, vllm: 1.079}
+    burst_share: {default: 0.08266, sglang: 0.1497, trtllm: 0.07423, vllm: 0.06003}
+    runtime_gib: {default: 2.253, vllm: 1.712, llamacpp: 0.7208, builtin: 1.081}

@@ -58,9 +58,9 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
     others = max(0.0, life.prefill_seconds - life.own_seconds)
     wait = others
     if engine(job.engine).continuous and steps:
-        company = 1 - 1 / running
-        wait = company * rates.first_token_passes * life.step_seconds + rates.burst_share * others
-        wait += company * rates.first_token_prompts * life.own_seconds
+        met = life.step_seconds + life.prefill_seconds / served * life.own_seconds  # on average
+        ahead = rates.first_token_passes * met + rates.first_token_prompts * life.own_seconds
+        wait = (1 - 1 / running) * ahead + rates.burst_share * others
     outside = request_seconds(replica)
     first = (
         min(life.own_seconds + wait, served - steps * life.step_seconds / 2) if steps else served
