@@ -97,7 +97,9 @@ def step_tokens(job: Job, sharding: Sharding) -> int:
         return profile.step_tokens
     # SGLang sets memory aside by this size, so it is its own default. The copies share it.
     gib = job.cluster.gpu.memory_gib
-    return (2048 if gib < 20 else 4096 if gib < 60 else profile.step_tokens) // sharding.attention_dp
+    return (
+        2048 if gib < 20 else 4096 if gib < 60 else profile.step_tokens
+    ) // sharding.attention_dp
 
 
 def _share_of_free(job: Job, sharding: Sharding, held: Held, gpu_gib: float) -> PoolRule:

@@ -2,14 +2,39 @@
 # how far one GPU generation or engine may depart from the rest, both as deviations of its log.
 
 sustained_clock:
-  value: {default: 0.97, cpu: 1.0}
+  value: {default: 1.0, cdna2: 0.85, cdna3: 0.85, cdna4: 0.9}
   by: generation
   spread: 0.06
   scope_spread: 0.05
   most: 1.15
   source: >-
     The speed of arithmetic under a lasting load, over that of a kernel timed alone. A GPU at its
-    power limit lowers its clock.
+    power limit lowers its clock. AMD's are estimates, for kernels that are tuned for fewer shapes.
+sustained_reads:
+  value: {default: 1.0, cdna2: 0.85, cdna3: 0.85, cdna4: 0.9}
+  by: generation
+  scope_spread: 0.04
+  most: 1.15
+  source: The same for the speed at which weights and the KV cache are read.
+gpu_floor_factor:
+  value: {default: 1.0, cdna2: 1.8, cdna3: 1.8, cdna4: 1.4}
+  by: generation
+  scope_spread: 0.2
+  source: >-
+    The least time of a kernel among others, over that of one timed alone. From Hopper on, a kernel
+    may start while the last one ends. In dstack's runs of DeepSeek-R1 at 4 in flight, one release
+    of vLLM takes 1.8 times as long for a token on MI300X as on H200.
+floor_factor:
+  value: 1.0
+  by: software
+  spread: 0.2
+  scope_spread: 0.15
+  source: The same for an engine, which may fuse kernels or run them on two streams.
+lockstep_factor:
+  value: 1.15
+  by: software
+  spread: 0.15
+  source: The time of the slowest copy of attention over that of the mean one. An estimate.
 matmul_share:
   value: {default: 1.0, fastertransformer: 0.92, llamacpp: 0.6}
   by: software

@@ -5,38 +5,45 @@ serving:
     blackwell/trtllm, blackwell/vllm, cdna3/sglang, cdna3/vllm, hopper/llamacpp, hopper/sglang, hopper/trtllm,
     hopper/vllm]
   constants:
-    sustained_clock: {default: 1.017, cpu: 1.049, ada: 1.031, ampere: 1.004, blackwell: 1.024, cdna3: 1.012,
-      hopper: 1.008}
-    matmul_share: {default: 1.0, fastertransformer: 0.9146, llamacpp: 0.602, sglang: 1.004, trtllm: 1.015,
-      vllm: 0.9966}
-    read_share: {default: 0.9738, llamacpp: 1.07, fastertransformer: 0.9743, sglang: 0.9713, trtllm: 0.9817,
-      vllm: 0.9584}
-    kv_read_share: {default: 0.9921, llamacpp: 0.6983, builtin: 0.6945, fastertransformer: 0.9886, sglang: 0.9862,
-      trtllm: 1.014, vllm: 0.9703}
-    expert_share: {default: 1.031, sglang: 0.9943, trtllm: 1.125, vllm: 1.029}
-    expert_skew: {default: 1.616}
-    collective_share: {default: 0.8674, fastertransformer: 0.8579, sglang: 0.8921, trtllm: 0.8634, vllm: 0.8173}
-    layer_kernels: {default: 4.667, fastertransformer: 11.24, llamacpp: 13.42, builtin: 18.67, sglang: 4.667,
-      trtllm: 4.527, vllm: 5.021}
-    routing_kernels: {default: 1.848, sglang: 1.882, trtllm: 1.705, vllm: 1.846}
-    activation_passes: {default: 1.073, llamacpp: 2.2, builtin: 2.145, fastertransformer: 1.104, sglang: 1.002,
-      trtllm: 1.101, vllm: 1.099}
-    logit_passes: {default: 4.086}
-    eager_layer_us: {default: 319.0, fastertransformer: 85.35, llamacpp: 106.3, sglang: 313.7, trtllm: 408.0,
-      vllm: 306.6}
-    eager_routing_us: {default: 174.5, llamacpp: 34.9, sglang: 174.9, trtllm: 175.8, vllm: 160.2}
-    step_us: {default: 268.7, builtin: 107.5, fastertransformer: 326.7, llamacpp: 228.8, sglang: 264.3,
-      trtllm: 257.1, vllm: 286.1}
-    sequence_us: {default: 7.4, llamacpp: 140.3, builtin: 1.48, fastertransformer: 7.693, sglang: 7.605,
-      trtllm: 8.628, vllm: 8.141}
-    host_step_us: {default: 1900.0, builtin: 135.7, fastertransformer: 2147.0, llamacpp: 1898.0, sglang: 1831.0,
-      trtllm: 1918.0, vllm: 2032.0}
-    host_sequence_us: {default: 30.02, builtin: 0.7506, fastertransformer: 34.1, llamacpp: 30.02, sglang: 29.78,
-      trtllm: 28.47, vllm: 32.15}
-    hand_over_us: {default: 69.09}
-    request_us: {default: 12470.0, sglang: 13260.0, trtllm: 16250.0, vllm: 11370.0}
-    tokenise_us: {default: 1.997}
-    first_token_passes: {default: 1.565}
-    first_token_prompts: {default: 1.166, sglang: 1.35, trtllm: 1.241, vllm: 1.079}
-    burst_share: {default: 0.08266, sglang: 0.1497, trtllm: 0.07423, vllm: 0.06003}
+    sustained_clock: {default: 1.092, cdna2: 0.9285, cdna3: 0.9239, cdna4: 0.9831, ada: 1.109, ampere: 1.072,
+      blackwell: 1.093, hopper: 1.11}
+    sustained_reads: {default: 1.0, cdna2: 0.85, cdna3: 0.8472, cdna4: 0.9, ada: 1.012, ampere: 0.9989,
+      blackwell: 0.9962, hopper: 0.9574}
+    gpu_floor_factor: {default: 1.0, cdna2: 1.8, cdna3: 1.86, cdna4: 1.4, ada: 0.8895, ampere: 1.189,
+      blackwell: 0.8644, hopper: 1.093}
+    floor_factor: {default: 0.9579, fastertransformer: 0.9948, llamacpp: 0.9472, sglang: 0.9653, trtllm: 0.8251,
+      vllm: 0.9923}
+    lockstep_factor: {default: 1.156}
+    matmul_share: {default: 1.0, fastertransformer: 0.9135, llamacpp: 0.6022, sglang: 1.008, trtllm: 1.001,
+      vllm: 0.9985}
+    read_share: {default: 0.9832, llamacpp: 1.08, fastertransformer: 0.9852, sglang: 0.982, trtllm: 0.991,
+      vllm: 0.9722}
+    kv_read_share: {default: 1.016, llamacpp: 0.7122, builtin: 0.7109, fastertransformer: 1.018, sglang: 1.009,
+      trtllm: 1.028, vllm: 1.014}
+    expert_share: {default: 1.049, sglang: 1.024, trtllm: 1.121, vllm: 1.047}
+    expert_skew: {default: 1.397}
+    collective_share: {default: 0.8429, fastertransformer: 0.8351, sglang: 0.8665, trtllm: 0.8206, vllm: 0.8003}
+    layer_kernels: {default: 4.787, fastertransformer: 11.38, llamacpp: 14.08, builtin: 19.15, sglang: 4.76,
+      trtllm: 4.744, vllm: 5.084}
+    routing_kernels: {default: 1.971, sglang: 2.002, trtllm: 1.938, vllm: 1.951}
+    activation_passes: {default: 1.041, llamacpp: 2.125, builtin: 2.082, fastertransformer: 1.081, sglang: 0.9632,
+      trtllm: 1.073, vllm: 1.058}
+    logit_passes: {default: 4.079}
+    eager_layer_us: {default: 249.2, fastertransformer: 80.01, llamacpp: 99.68, sglang: 251.6, trtllm: 272.8,
+      vllm: 245.7}
+    eager_routing_us: {default: 146.1, llamacpp: 48.7, sglang: 146.3, trtllm: 146.6, vllm: 140.0}
+    step_us: {default: 271.1, builtin: 108.5, fastertransformer: 321.6, llamacpp: 245.4, sglang: 261.4,
+      trtllm: 277.8, vllm: 283.8}
+    sequence_us: {default: 7.574, llamacpp: 147.0, builtin: 1.515, fastertransformer: 7.863, sglang: 7.936,
+      trtllm: 9.044, vllm: 7.962}
+    host_step_us: {default: 2034.0, builtin: 145.3, fastertransformer: 2251.0, llamacpp: 2034.0, sglang: 2004.0,
+      trtllm: 2055.0, vllm: 2209.0}
+    host_sequence_us: {default: 31.54, builtin: 0.7885, fastertransformer: 35.96, llamacpp: 31.54, sglang: 31.3,
+      trtllm: 28.79, vllm: 33.85}
+    hand_over_us: {default: 70.79}
+    request_us: {default: 16460.0, sglang: 36200.0, trtllm: 49290.0, vllm: 15160.0}
+    tokenise_us: {default: 1.769}
+    first_token_passes: {default: 1.572}
+    first_token_prompts: {default: 0.6654, sglang: 0.7415, trtllm: 0.6898, vllm: 0.6703}
+    burst_share: {default: 0.06311, sglang: 0.3792, trtllm: 0.05543, vllm: 0.05123}
     runtime_gib: {default: 2.253, vllm: 1.712, llamacpp: 0.7208, builtin: 1.081}

@@ -36,6 +36,7 @@ class Work(NamedTuple):
     expert_reads: float = 0.0
     expert_arithmetic: float = 0.0
     attention: float = 0.0
+    floors: float = 0.0  # what its kernels take however little they do, which those above leave out
     traffic: float = 0.0  # one trip of its activations through memory
     collectives: float = 0.0
     visits: float = 0.0  # the tokens that an expert gets, on average
@@ -94,15 +95,19 @@ def _block(
     matmuls: list[Operation] = []
     experts: list[Experts] = []
     attention: list[Operation] = []
-    moved = 0.0
+    moved, dispatched = 0.0, sharding.attention_dp > 1 and sharding.expert_tp == 1
     for each in block.operations(run, tokens):
         if isinstance(each, Elementwise):
             moved += each.bytes
         elif isinstance(each, Experts):
-            experts.append(_on_busiest_rank(each._replace(tokens=total)))
+            experts.append(_on_busiest_rank(each._replace(tokens=total, dispatched=dispatched)))
         else:
             (attention if isinstance(each, Attention) else matmuls).append(each)
     dense, routed = costs.seconds_by_limit(matmuls), costs.seconds_by_limit(experts)
+    floors = [
+        sum(_floor_seconds(costs, _smallest(each)) for each in group)
+        for group in (matmuls, experts, attention)
+    ]
 
     widths, collectives = block.exchanged(run.split, "tp"), 0.0
     if experts and sharding.attention_dp > 1:  # the experts' exchange replaces their all-reduce
@@ -114,14 +119,29 @@ def _block(
         collectives += all_reduce_seconds(payload, groups.attention, custom=custom)
     return Work(
         weight_reads=dense["weights"],
-        arithmetic=dense["matmuls"],
+        arithmetic=max(0.0, dense["matmuls"] - floors[0]),
         expert_reads=routed["weights"],
-        expert_arithmetic=routed["matmuls"],
-        attention=sum(costs.seconds_by_limit(attention).values()),
+        expert_arithmetic=max(0.0, routed["matmuls"] - floors[1]),
+        attention=max(0.0, sum(costs.seconds_by_limit(attention).values()) - floors[2]),
+        floors=sum(floors),
         traffic=moved / costs.bytes_per_second,
         collectives=collectives,
         visits=max((e.rows * e.ep / e.experts for e in experts), default=0.0),
     )
+
+
+def _smallest(each: Operation) -> Operation:
+    """Returns the same kernel with next to nothing to do."""
+    if isinstance(each, Attention):
+        return each._replace(queries=1, keys=1)
+    if isinstance(each, Experts):
+        return Experts(1, 1, 1, 1, 1, each.precision, kernel=each.kernel)
+    return Matmul(1, 1, 1, each.precision) if isinstance(each, Matmul) else each
+
+
+@lru_cache(maxsize=1024)
+def _floor_seconds(costs: KernelCosts, smallest: Operation) -> float:
+    return costs.price(smallest)[0]
 
 
 def _on_busiest_rank(experts: Experts) -> Experts:

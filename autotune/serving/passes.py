@@ -74,18 +74,23 @@ class Replica:
     def _block(self, work: Work, decoding: bool) -> Seconds:
         rates, routed = self.rates, work.expert_reads > 0
         speed = rates.sustained_clock * rates.matmul_share
+        reading = rates.sustained_reads
         arithmetic = (work.arithmetic + work.expert_arithmetic / rates.expert_share) / speed
         expert_reads = routed and work.expert_reads * _read_share(work.visits, rates.expert_skew)
         kernels = rates.layer_kernels + rates.routing_kernels * routed
+        floors = work.floors + kernels * self.costs.kernel_seconds
         parts = {
-            "weights": (work.weight_reads + expert_reads) / rates.read_share,
+            "weights": (work.weight_reads + expert_reads) / (reading * rates.read_share),
             "matmuls": arithmetic + work.traffic * rates.activation_passes,
             "kv_reads": 0.0,
             "all_reduce": work.collectives / rates.collective_share,
-            "overhead": kernels * self.costs.kernel_seconds,
+            "overhead": floors * rates.floor_factor * rates.gpu_floor_factor,
         }
+        if self.sharding.attention_dp > 1:  # the copies meet at each layer, and wait for the last
+            work = work._replace(attention=work.attention * rates.lockstep_factor)
+            parts["all_reduce"] *= rates.lockstep_factor
         if decoding:
-            parts["kv_reads"] = work.attention / rates.kv_read_share
+            parts["kv_reads"] = work.attention / (reading * rates.kv_read_share)
         else:
             parts["matmuls"] += work.attention / rates.sustained_clock
             # A prompt's size is not known beforehand, so no CUDA graph hides the cost of launching.
@@ -97,7 +102,7 @@ class Replica:
         """Returns the output layer, and sampling."""
         rates = self.rates
         return {
-            "weights": work.weight_reads / rates.read_share,
+            "weights": work.weight_reads / (rates.sustained_reads * rates.read_share),
             "matmuls": work.arithmetic / rates.sustained_clock,
             "kv_reads": 0.0,
             "all_reduce": work.collectives / rates.collective_share,

@@ -17,7 +17,23 @@ from autotune.serving.predict import Prediction, figures, memory_of, predict
 from autotune.serving.space import Space, shardings
 from autotune.settings.serving import Job, Layout, Sharding
 
-BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024)  # of each copy of attention
+BATCHES = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    512,
+    1024,
+)  # of each copy of attention
 _COARSE_BATCHES = (1, 8, 64, 256)
 _MANY_SHARDINGS = 24  # with more, the plan takes the coarse batches
 _LEAST_HEADROOM = 8
