@@ -133,7 +133,8 @@ class Comparison(ABC):
         """Returns a plan whose winner is the best layout of one cluster."""
 
     @abstractmethod
-    def predictions(self, plan: Plan) -> Predictions: ...
+    def predictions(self, plan: Plan) -> Predictions:
+        """Returns the whole answer for the cluster that was chosen."""
 
     @abstractmethod
     def sizes(self, cluster: Cluster) -> Sequence[int]:

@@ -63,5 +63,5 @@ def _figures_of(chart: Breakdowns) -> Table:
 
 
 def _flags(line: str) -> list[str]:
-    """Cuts a command before each flag. The page wraps it only there, or inside a long piece."""
+    """Cuts a command before each flag. The page wraps it only there."""
     return re.split(r"(?<= )(?=--?[a-zA-Z]|[A-Z_]+=)", line)

@@ -24,7 +24,7 @@ class TrainingComparison(Comparison):
         return make_plan(read_request(values, detect=False), best_only=True)
 
     def predictions(self, plan: Plan) -> Predictions:
-        return predictions_of(plan)
+        return predictions_of(make_plan(plan.request))
 
     def sizes(self, cluster: Cluster) -> Sequence[int]:
         return usual_sizes(cluster)
