@@ -91,6 +91,7 @@ class Evidence(TypedDict):
     trials: NotRequired[dict[str, int]]
     stopped: NotRequired[str]
     slurm_options: NotRequired[list[str]]
+    baseline_files: NotRequired[dict[str, Any]]
 
 
 class PlanEvidence(Evidence):

@@ -32,6 +32,7 @@ class Request(Generic[JobT, LayoutT]):
     held: Space = field(default_factory=dict)
     listed: tuple[tuple[JobT, LayoutT], ...] | None = None  # from `layouts=`
     baseline: Values | None = None  # the settings that were given for it
+    baseline_files: Values | None = None  # where they were read from, if from a tool's files
     constants: Constants
     profile: AnyPath | None = None
     notes: tuple[str, ...] = ()

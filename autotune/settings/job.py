@@ -71,9 +71,11 @@ class Scope:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    baseline: Any = setting(
+    baseline: tuple[Any, ...] | None = setting(
         None,
-        help="Your present settings, as in tp=2,pp=2, or a file of them.",
-        accepts="AnyPath | Mapping[str, Any]",
-        metavar="SETTINGS",
+        help="Your present run: a config file, a launch script or line, or settings as in "
+        "tp=2,pp=2. Repeat it for each file.",
+        read=lambda given: given,  # baselines/merge.py tells them apart
+        accepts="AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]]",
+        metavar="FILE|SETTINGS",
     )

@@ -58,6 +58,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Note("Warning", evidence["warnings"], "warning"),
         study_command("Next", "export", evidence),
     ]
+    read = evidence.get("baseline_files", {}).get("read", ())
     comparison = _comparison(config)
     clusters = cluster_sections(config, describe_layout)
     field = Section(
@@ -66,7 +67,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
     answer = [*clusters, Section([_headline(config)]), field]
     answer += [*trace_sections(evidence.get("predicted", evidence["figures"])), Section(notes)]
     sections = [
-        Section([Note("Assumed", evidence["assumptions"])]),
+        Section([Note("Read", read), Note("Assumed", evidence["assumptions"])]),
         *([*answer, comparison] if comparison.detail else [comparison, *answer]),
         _breakdowns(config),
         _ruled_out(evidence["layouts"]),

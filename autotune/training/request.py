@@ -16,7 +16,7 @@ from autotune.training.constants import CONSTANTS
 from autotune.training.job import JOB_KEYS, resolve_job
 from autotune.training.layout import layout_from
 from autotune.training.rules import refusal
-from autotune.training.space import load_space, space_digest
+from autotune.training.space import WORDS, load_space, space_digest
 
 Request = any_job.Request[Job, Layout]
 
@@ -30,7 +30,9 @@ _FOLLOW_FROM_GPUS = ("dp", "accumulation", "threads")
 def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     job_values = {key: values[key] for key in JOB_KEYS if key in values}
     pins = {
-        k: any_job.pinned(each, values[k]) for k, each in declared(Layout).items() if k in values
+        k: any_job.pinned(each, values[k], WORDS.get(k, ()))
+        for k, each in declared(Layout).items()
+        if k in values
     }
     lists = {key: _listed(key, values[key]) for key in _COMPARED if key in values}
     varied = [dict(zip(lists, each, strict=True)) for each in product(*lists.values())]
@@ -61,6 +63,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         listed=listed,
         notes=notes,
         baseline=None if baseline is None else _READER.baseline(baseline, _FOLLOW_FROM_GPUS),
+        baseline_files=values.get("baseline_files"),
         constants=CONSTANTS.load(profile),
         profile=profile,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.baselines.merge import with_baseline
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import framework
 from autotune.frameworks.targets import targets_in
@@ -48,6 +49,7 @@ def run(
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
     values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
+    values = with_baseline(values, "search", detect=options.launcher == "local")
     budget = read_budget(values)
     if places := cells_of(values):
         refuse_trials(options.trials or not method.is_built_in)
