@@ -180,7 +180,7 @@ class SearchSettings(
     recompute_layers: Several[int]
     sequence_parallel: Several[bool]
     threads: Several[int]
-    baseline: AnyPath | Mapping[str, Any] | None
+    baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
     trace: One[bool]
     steps: One[int]
     warmup: One[int]
@@ -236,7 +236,7 @@ class InferenceSettings(
     replicas: Several[int]
     max_batch: Several[int]
     concurrency: Several[int]
-    baseline: AnyPath | Mapping[str, Any] | None
+    baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
     benchmark: One[Literal["auto", "engine", "builtin"]]
     metric_regex: str | None
 

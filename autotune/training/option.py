@@ -34,9 +34,7 @@ class Option(BaseOption[Job, Layout, Prediction]):
         if prediction.tight:
             least, most = _TIGHT_MUST_GAIN
             speed /= 1 + least + (most - least) * prediction.tightness**2
-        if self.layout.offload != "none":
-            speed /= 1 + _OFFLOAD_MUST_GAIN
-        return speed / (1 + _SETUP_MUST_GAIN * setup_steps(self.layout))
+        return speed / handicap(self.layout.framework, self.layout.offload)
 
     def figures(self) -> dict[str, Any]:
         return figures(self.job, self.layout, self.prediction)
@@ -46,8 +44,14 @@ class Option(BaseOption[Job, Layout, Prediction]):
         return BaseOption.config(self) | plain(software_of(self.job, self.layout))
 
 
-def setup_steps(layout: Layout) -> int:
-    return (layout.framework != "torch") + (not framework(layout.framework).runs_unported)
+def setup_steps(name: str) -> int:
+    return (name != "torch") + (not framework(name).runs_unported)
+
+
+def handicap(name: str, offload: str) -> float:
+    """Returns how many times as fast as plain torch a framework must be, to be recommended."""
+    setup = 1 + _SETUP_MUST_GAIN * setup_steps(name)
+    return setup * (1 + _OFFLOAD_MUST_GAIN * (offload != "none"))
 
 
 def option_of(request: Request, job: Job, layout: Layout, refusal: str | None = None) -> Option:

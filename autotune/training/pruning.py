@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from math import inf
 
 from autotune.settings.training import Job, Layout
-from autotune.training.option import Option, option_of
+from autotune.training.option import Option, handicap, option_of
 from autotune.training.request import Request
 from autotune.training.space import Branch, Settings
 from autotune.training.strategy import strategy_of
@@ -18,6 +19,16 @@ _OF_A_BLOCK |= {f"{axis} communication" for axis in ("tp", "cp", "ep")}
 _OF_THE_SPLIT = _OF_A_BLOCK | {"output layer", "pipeline bubble", "pp communication"}
 _OF_THE_PIPELINE = ("dp", "pp", "virtual_stages", "stage_layers")
 _CEILING_SLACK = 1.01  # those parts sum gradients too, whose width depends on the states
+
+
+@dataclass
+class _Line:
+    """One way to hold a branch's states, as it is followed from one micro-batch to the next."""
+
+    states: Settings
+    rivals: Hashable  # names the layouts of which only the best matters
+    handicap: float
+    speed: float = 0.0  # at the last micro-batch that was predicted
 
 
 class Pruner:
@@ -36,57 +47,67 @@ class Pruner:
         self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
 
     def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
-        def option_at(states: Settings, batch: Settings) -> Option:
-            return option_of(
-                self._request, job, Layout(**branch.grid, **states, **batch), objection
-            )
+        def predicted(line: _Line, batch: Settings) -> Option:
+            layout = Layout(**branch.grid, **line.states, **batch)
+            return option_of(self._request, job, layout, objection)
 
-        lightest = min(
-            branch.states, key=lambda s: (s["offload"] != "none", s["recompute"] != "none")
-        )
-        left = [(states, self._rivals(job, branch, states)) for states in branch.states]
+        lines = [self._line(job, branch, states) for states in sorted(branch.states, key=_burden)]
+        lightest = lines[0]
         split = (job, *(value for key, value in branch.grid.items() if key not in _OF_THE_PIPELINE))
-        most = self._unpiped.get(split, inf) / (1 + _least_bubble(branch))
-        if self._bounded and all(most < self._best[rivals] for _, rivals in left):
-            self.unpredicted["slower"] += len(branch)
-            return
+        reach = self._unpiped.get(split, inf) / (1 + _least_bubble(branch))
         ceiling = unpiped = 0.0
-        for done, batch in enumerate(branch.batches, start=1):
-            if not left:
+        for done, batch in enumerate(branch.batches):
+            later = len(branch.batches) - done - 1
+            for line in [line for line in lines if self._loses(line, reach)]:
+                lines.remove(line)
+                self.unpredicted["slower"] += later + 1
+            if not lines:
                 return
-            probe, later = option_at(lightest, batch), len(branch.batches) - done
-            reach = inf
-            if self._bounded:
-                now = _ceiling(probe, _OF_THE_SPLIT), _ceiling(probe, _OF_A_BLOCK)
-                reach = _reach(ceiling, now[0])
-                if unpiped:
-                    self._unpiped[split] = _reach(unpiped, now[1])
-                ceiling, unpiped = now
-            for states, rivals in list(left):
-                if states is not lightest and 0 < ceiling < self._best[rivals]:
+            probe = predicted(lightest, batch)
+            now = _ceiling(probe, _OF_THE_SPLIT), _ceiling(probe, _OF_A_BLOCK)
+            if unpiped:
+                self._unpiped[split] = _reach(unpiped, now[1])
+            reach, (ceiling, unpiped) = _reach(ceiling, now[0]), now
+            # What recomputation and offload can at most leave of a sharding's speed.
+            unburdened: dict[Hashable, float] = {}
+            for line in list(lines):
+                sharding = line.states["zero"], line.states["dp_shard"]
+                if line is not lightest and self._loses(line, unburdened.get(sharding, ceiling)):
                     self.unpredicted["slower"] += 1
-                else:
-                    option = probe if states is lightest else option_at(states, batch)
-                    yield option
-                    if option.prediction.fits:
-                        self._best[rivals] = max(self._best[rivals], option.merit)
-                    elif self._rules_out_the_rest(option, later):
-                        left.remove((states, rivals))
-                        self.unpredicted["oom"] += later
-                        continue
-                if reach < self._best[rivals]:
-                    left.remove((states, rivals))
-                    self.unpredicted["slower"] += later
+                    continue
+                option = probe if line is lightest else predicted(line, batch)
+                yield option
+                if not any(_burden(line.states)):
+                    unburdened[sharding] = option.value * (1 - 1e-9)
+                if ending := self._record(line, option, later):
+                    lines.remove(line)
+                    self.unpredicted[ending] += later
 
-    def _rivals(self, job: Job, branch: Branch, states: Settings) -> Hashable:
-        if self._best_only or not self._bounded:
-            return job
-        return job, branch.grid["framework"], strategy_of(Layout(**branch.grid, **states))
+    def _line(self, job: Job, branch: Branch, states: Settings) -> _Line:
+        name = branch.grid["framework"]
+        rivals: Hashable = job
+        if self._bounded and not self._best_only:
+            rivals = job, name, strategy_of(Layout(**branch.grid, **states))
+        return _Line(states, rivals, handicap(name, states["offload"]))
 
-    def _rules_out_the_rest(self, too_big: Option, later: int) -> bool:
-        """A step of one pass holds no earlier gradients, so the last batch may need less."""
-        surely = too_big.prediction.memory_share > SURELY_TOO_BIG
-        return surely or (self._best_only and later > 1)
+    def _loses(self, line: _Line, speed: float) -> bool:
+        return self._bounded and speed / line.handicap < self._best[line.rivals]
+
+    def _record(self, line: _Line, option: Option, later: int) -> str | None:
+        """Returns why the line's larger micro-batches need no prediction, if they need none."""
+        prediction, before, line.speed = option.prediction, line.speed, option.value
+        if prediction.fits:
+            self._best[line.rivals] = max(self._best[line.rivals], option.merit)
+        # A step of one pass holds no earlier gradients, so the last batch may need a little less.
+        elif prediction.memory_share > SURELY_TOO_BIG or (self._best_only and later > 1):
+            return "oom"
+        # With fewer of its layers recomputed, it would have less of that time.
+        spared = 1 - prediction.time.get("recompute", 0.0) / prediction.step_seconds
+        return "slower" if self._loses(line, _reach(before, line.speed) / spared) else None
+
+
+def _burden(states: Settings) -> tuple[bool, bool]:
+    return states["offload"] != "none", states["recompute"] != "none"
 
 
 def _reach(before: float, now: float) -> float:

@@ -23,7 +23,8 @@ def why_slower(option: Option, winner: Option) -> str:
         return f"{-loss:.1%} faster, but tight: too near the memory limit"
     if loss < -TIE_TOLERANCE and option.layout.offload != "none":
         return f"{-loss:.1%} faster, which is too little to rely on the host for"
-    if loss < TIE_TOLERANCE and setup_steps(option.layout) > setup_steps(winner.layout):
+    more_setup = setup_steps(option.layout.framework) > setup_steps(winner.layout.framework)
+    if loss < TIE_TOLERANCE and more_setup:
         return f"level within the model's error ({-loss:+.1%}), and more to set up"
     if loss < TIE_TOLERANCE:
         return "as fast, within what a prediction can tell"
