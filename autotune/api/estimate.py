@@ -4,13 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack, cast
 
 from autotune.api.signatures import Estimate, EstimateSettings
+from autotune.inputs.builder import names_builder
 from autotune.inputs.values import AnyPath, given, python_values, reject_unknown
 
 _SERVING_ONLY_KEYS = ("input_tokens", "output_tokens", "engine")
 
 
 def estimate(
-    model: AnyPath | None = None, *, profile: AnyPath | None = None, **row: Unpack[EstimateSettings]
+    model: AnyPath | Callable[[int], Any] | None = None,
+    *,
+    profile: AnyPath | None = None,
+    **row: Unpack[EstimateSettings],
 ) -> Estimate:
     """Predicts the memory and speed of one layout, with a breakdown of each.
 
@@ -37,7 +41,11 @@ def estimate(
 
     values = given(python_values({"model": model, **row}))
     path = stated(Profile, {"profile": profile}).get("profile")
-    if _is_serving(values):
+    if names_builder(model) and not _is_serving(values):
+        from autotune.modules import plan as module
+
+        found = module.estimate(in_our_words(values), path)
+    elif _is_serving(values):
         reject_unknown(values, (*serving.KEYS, *IGNORED_KEYS, "price"))
         found = serving.estimate(values, path, detect=True)
     else:

@@ -44,6 +44,7 @@ class TrainingFigures(Figures, total=False):
     tight: bool
     traced: bool
     trace: dict[str, Any]
+    module: dict[str, Any]
     memory_share: float
     tensor_memory_gib: float
     host_memory_gib: float
@@ -113,6 +114,7 @@ class SearchEvidence(PlanEvidence):
     predicted: NotRequired[TrainingFigures]
     by_batch: NotRequired[dict[str, dict[str, Any]]]
     tracing: NotRequired[dict[str, Any]]
+    module: NotRequired[dict[str, Any]]
 
 
 class InferenceEvidence(PlanEvidence):

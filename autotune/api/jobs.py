@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from autotune.answers.description import Description
 from autotune.api.evidence import Kind
+from autotune.inputs.builder import names_builder
 
 if TYPE_CHECKING:
     from autotune.tuning.problem import Runner, Settings
@@ -12,10 +13,21 @@ if TYPE_CHECKING:
     from autotune.tuning.studies import Record
 
 
+def search_for(model: Any) -> Callable[..., dict[str, Any]]:
+    """Returns the `run` that searches this kind of model."""
+    if names_builder(model):
+        from autotune.modules.search import run
+    else:
+        from autotune.training.search import run
+    return run
+
+
 def runner_for(kind: Kind, record: "Record", options: "RunOptions") -> "tuple[Runner, Settings]":
     """Returns the way to measure a stored study's winner again, and that winner's settings."""
     rebuild: Callable[[Record, RunOptions], tuple[Runner, Settings]]
     match kind:
+        case "search" if names_builder(record.job.get("model")):
+            from autotune.modules.search import runner_for as rebuild
         case "search":
             from autotune.training.search import runner_for as rebuild
         case "inference":
@@ -34,6 +46,8 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
     kind: Kind = config["evidence"]["kind"]
     of_job: Callable[[Any, Record | None], Description]
     match kind:
+        case "search" if "module" in config["evidence"]:
+            from autotune.modules.describe import describe as of_job
         case "search":
             from autotune.training.describe import describe as of_job
         case "inference":
@@ -51,6 +65,8 @@ def describe_estimate(estimate: Mapping[str, Any]) -> Description:
     of_job: Callable[[Any], Description]
     if "engine" in estimate:
         from autotune.serving.describe import describe_estimate as of_job
+    elif "module" in estimate:
+        from autotune.modules.describe import describe_estimate as of_job
     else:
         from autotune.training.describe import describe_estimate as of_job
     return of_job(estimate)

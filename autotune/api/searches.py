@@ -18,7 +18,7 @@ from autotune.inputs.values import AnyPath, python_values
 
 
 def search(
-    model: AnyPath | None = None,
+    model: AnyPath | Callable[[int], Any] | None = None,
     *,
     measure: Callable[[dict[str, Any]], float] | None = None,
     command: str | Sequence[str] | None = None,
@@ -31,7 +31,8 @@ def search(
 
     Args:
         model: A preset, a Hub name, or a config.json or its folder. Shape keys (`layers=`,
-            `hidden=`, `heads=`, ...) may stand in for it.
+            `hidden=`, `heads=`, ...) may stand in for it. For any other PyTorch module, give
+            `"train.py:build"` or that function: see docs/tracing.md.
         measure: Takes a config and returns its seconds per step. `MemoryError` marks an OOM.
         command: Your own training command, with placeholders such as `{tp}`.
         **settings: The job (`gpus`, `gpu`, `global_batch`, `seq_len`, ...), settings to pin or
@@ -42,8 +43,9 @@ def search(
         InvalidInput: An argument is wrong, or the pins leave no valid layout.
         NothingFits: No layout fits, or no trial ran.
     """
-    from autotune.training.search import run
+    from autotune.api.jobs import search_for
 
+    run = search_for(model)
     _check_how_to_measure(measure, command)
     values = python_values({"model": model, **settings})
     return cast(SearchConfig, run(values, measure=measure, command=command))
@@ -83,7 +85,7 @@ def inference(
 
 
 def threads(
-    model: AnyPath | None = None,
+    model: AnyPath | Callable[[int], Any] | None = None,
     *,
     engine: str | None = None,
     command: Sequence[str] | None = None,

@@ -13,10 +13,11 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
 
     Example: autotune search --model gpt-4b --gpus 8
     """
+    from autotune.api.jobs import search_for
     from autotune.cli.answering import answer
     from autotune.training.describe import name_settings
-    from autotune.training.search import run
 
+    run = search_for(values["model"])
     answer(
         lambda: run(values, command=user_command or None, measure_if_able=True),
         name_settings,
