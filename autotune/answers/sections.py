@@ -35,9 +35,9 @@ def status_cell(status: str, hint: str = "") -> Cell:
     return Cell(status_word(status), _STYLES.get(status, "muted"), hint)
 
 
-def study_command(label: str, verb: str, evidence: Entry) -> Paste:
+def study_command(label: str, verb: str, evidence: Entry, *more: str) -> Paste:
     """As in `autotune export NAME`, with --storage where that is not the default one."""
-    words = ["autotune", verb, evidence["study"]]
+    words = ["autotune", verb, evidence["study"], *more]
     if evidence["storage"] != str(default_address(evidence["study"]).absolute()):
         words += ["--storage", evidence["storage"]]
     return Paste(label, [shell_line(words)])

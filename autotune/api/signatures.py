@@ -181,6 +181,7 @@ class SearchSettings(
     sequence_parallel: Several[bool]
     threads: Several[int]
     baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
+    baseline_log: AnyPath | None
     trace: One[bool]
     steps: One[int]
     warmup: One[int]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from autotune.planning.plan import BasePlan, OptionT, best_of_each
+from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run
 from autotune.tuning.standings import TIE_TOLERANCE, Standing, standings, ties
 
@@ -78,8 +79,12 @@ class Ranking(Generic[OptionT]):
         return {group(entry.option): entry for entry in best}
 
     def baseline(self) -> Entry[OptionT] | None:
-        """Returns its entry on the winner's basis, if it has one."""
+        """Returns its entry from the user's log, or else on the winner's basis, if it has one."""
         option = self.plan.baseline
+        if option and (logged := self.plan.request.logged) and logged.value:
+            return Entry(option, logged.figures, logged.value)
+        if option and logged and logged.status is Status.OOM:
+            return Entry(option, logged.figures, failure=(logged.status.value, logged.reason))
         if option is None or self.winner.measured is None:
             return None if option is None else Entry(option)
         same = self.plan.find(self.plan.settings(option))

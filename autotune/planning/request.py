@@ -13,6 +13,7 @@ from autotune.inputs.files import AnyPath, read_yaml
 from autotune.inputs.settings import Setting, declared, stated
 from autotune.inputs.values import given, reject_unknown, several
 from autotune.settings.job import BaseJob, BaseLayout
+from autotune.trials.outcome import Outcome
 
 JobT = TypeVar("JobT", bound=BaseJob)
 LayoutT = TypeVar("LayoutT", bound=BaseLayout)
@@ -32,6 +33,7 @@ class Request(Generic[JobT, LayoutT]):
     held: Space = field(default_factory=dict)
     listed: tuple[tuple[JobT, LayoutT], ...] | None = None  # from `layouts=`
     baseline: Values | None = None  # the settings that were given for it
+    logged: Outcome | None = None  # what a log of it shows, with a value in the search's metric
     baseline_files: Values | None = None  # where they were read from, if from a tool's files
     constants: Constants
     profile: AnyPath | None = None

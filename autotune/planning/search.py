@@ -116,8 +116,11 @@ class Search(ABC, Generic[OptionT]):
 
         plan, options = self.plan, self.options
         baseline = plan.baseline and plan.option(plan.settings(plan.baseline))
+        observed = []
+        if baseline and (logged := plan.request.logged):
+            observed = [Run(number=-1, settings=plan.trial_settings(baseline), outcome=logged)]
         measurable = list(dict.fromkeys([baseline, *measurable] if baseline else measurable))
-        first = plan.trial_settings(baseline) if baseline else None
+        first = plan.trial_settings(baseline) if baseline and not observed else None
         sampler: Sampler
         if options.sampler:
             likely = [each for each in measurable if each.can_win] or measurable
@@ -129,6 +132,7 @@ class Search(ABC, Generic[OptionT]):
                 "maximize",
                 seed=options.seed,
                 baseline=first,
+                observed=observed,
                 needs_more_memory=self.needs_more_memory,
                 group=self.group,
             )

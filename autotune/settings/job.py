@@ -79,3 +79,10 @@ class Comparison:
         accepts="AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]]",
         metavar="FILE|SETTINGS",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineLog:
+    baseline_log: AnyPath | None = setting(
+        None, help="A log of that run, as a measurement that costs no trial."
+    )

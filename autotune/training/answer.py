@@ -18,7 +18,7 @@ from autotune.training.strategies import comparison
 from autotune.training.strategy import strategy_of
 from autotune.training.traced import tracing_evidence
 from autotune.training.why import best_different_split, why_it_wins, why_slower
-from autotune.training.words import describe_layout
+from autotune.training.words import describe_beside
 from autotune.tuning.problem import Run
 from autotune.tuning.running import Predictions
 from autotune.tuning.standings import Standing
@@ -183,7 +183,7 @@ def _why_measured(plan: Plan, winner: Option, figures: Mapping[str, Any], tried:
         )
     favourite = plan.winner()
     if favourite and favourite is not winner:
-        name = describe_layout(plan.settings(favourite))
+        name = describe_beside(plan.settings(favourite), plan.settings(winner))
         sentences.append(f"Prediction alone would have chosen {name}.")
     if measured > _SURPRISING_RATIO * predicted and not winner.job.on_cpu:
         sentences.append("A gap that wide often means fp32, slow links or a slow data loader.")

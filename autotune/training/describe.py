@@ -1,6 +1,7 @@
 """Describe the answer of a training search, or the estimate of one layout."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -24,6 +25,7 @@ from autotune.settings.training import Software
 from autotune.tracing.summary import trace_sections, tracing_notes
 from autotune.training.words import (
     ABBREVIATIONS,
+    describe_beside,
     describe_layout,
     describe_split,
     job_in_words,
@@ -48,15 +50,16 @@ def name_settings(settings: Config) -> str:
 
 def describe(config: Config, record: Record | None = None) -> Description:
     evidence = config["evidence"]
+    name, to_files = partial(describe_beside, winner=config), "baseline_files" in evidence
     notes: list[Item] = [
         Note("Why", evidence["why"]),
         Note("Software", _software(config)),
         Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
-        Note("Baseline", _baseline(evidence)),
-        Note("Layouts", _tally(evidence)),
-        *tracing_notes(evidence, describe_layout),
+        Note("Baseline", _baseline(config)),
+        Note("Layouts", _tally(config)),
+        *tracing_notes(evidence, name),
         Note("Warning", evidence["warnings"], "warning"),
-        study_command("Next", "export", evidence),
+        study_command("Next", "export", evidence, *["--to", "baseline"] * to_files),
     ]
     read = evidence.get("baseline_files", {}).get("read", ())
     comparison = _comparison(config)
@@ -71,7 +74,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         *([*answer, comparison] if comparison.detail else [comparison, *answer]),
         _breakdowns(config),
         _ruled_out(evidence["layouts"]),
-        *study_sections(record, evidence, describe_layout),
+        *study_sections(record, evidence, name),
     ]
     return Description(job_in_words(config), sections)
 
@@ -198,18 +201,21 @@ def _software(config: Config) -> list[str]:
     return sentences
 
 
-def _baseline(evidence: Config) -> list[str]:
+def _baseline(config: Config) -> list[str]:
+    evidence = config["evidence"]
     baseline = evidence.get("baseline")
     if not baseline:
         return []
-    name = describe_layout(baseline["settings"])
+    name = describe_beside(baseline["settings"], config)
     if baseline["gain"] is None:
         return [f"{name} does not run ({baseline['basis']}): {baseline['why']}."]
     speed = f"{figure(baseline['figures']['samples_per_second'])} samples/s {baseline['basis']}"
-    return [f"{name}: {speed}. The best is {baseline['gain']:.2f}x as fast."]
+    verb = "is" if evidence["basis"] == "measured" else "is predicted to be"
+    return [f"{name}: {speed}. The best {verb} {baseline['gain']:.2f}x as fast."]
 
 
-def _tally(evidence: Config) -> list[str]:
+def _tally(config: Config) -> list[str]:
+    evidence = config["evidence"]
     counts, ties = evidence["layouts"], evidence["ties"]
     fit = counts["valid"] - counts["oom"] - (slower := counts.get("passed_over", 0))
     sentences = [f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid."]
@@ -218,7 +224,8 @@ def _tally(evidence: Config) -> list[str]:
         ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
         sentences.append(f"Trials: {ends}; {evidence['stopped']}.")
     if ties and evidence["basis"] == "measured":
-        sentences.append(f"Tied with the best: {'; '.join(map(describe_layout, ties))}.")
+        names = (describe_beside(each, config) for each in ties)
+        sentences.append(f"Tied with the best: {'; '.join(names)}.")
     return sentences
 
 
@@ -226,7 +233,7 @@ def _breakdowns(config: Config) -> Section:
     evidence = config["evidence"]
     shown = [(describe_layout(config), evidence.get("predicted", evidence["figures"]))]
     shown += [
-        (describe_layout(entry["settings"]), entry.get("predicted", entry["figures"]))
+        (describe_beside(entry["settings"], config), entry.get("predicted", entry["figures"]))
         for entry in evidence["alternatives"]
         if entry["basis"] == "predicted" or "predicted" in entry
     ]

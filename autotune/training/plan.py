@@ -1,16 +1,19 @@
 """Predict every layout of a request, and put them in the order in which we would choose them."""
 
 from collections import Counter
+from dataclasses import replace
 
 from autotune.errors import InvalidInput
 from autotune.planning.plan import BasePlan
 from autotune.settings.training import Job, Layout
+from autotune.training.layout import needs_more_memory
 from autotune.training.option import Option as Option
 from autotune.training.option import not_recommended, option_of, preference
 from autotune.training.pruning import Pruner
 from autotune.training.refining import with_balanced_stages, with_fewer_recomputed
 from autotune.training.request import Request, baseline_layout
 from autotune.training.space import FEWEST, branches, layouts, nearest_refusal
+from autotune.trials.outcome import Status
 
 Plan = BasePlan[Job, Layout, Option]
 
@@ -25,15 +28,29 @@ def make_plan(request: Request, *, best_only: bool = False) -> Plan:
     else:
         options, unpredicted = _searched(request, invalid, best_only)
     configs = [job.config for job in dict.fromkeys(option.job for option in options)]
-    baseline = baseline_layout(request)
+    layout = baseline_layout(request)
+    baseline = None if layout is None else option_of(request, request.job, layout)
+    if baseline and request.logged and request.logged.status is Status.OOM:
+        options = [_without_logged_oom(option, baseline) for option in options]
     return BasePlan(
         request=request,
         options=sorted(options, key=preference),
         invalid=invalid,
         unpredicted=unpredicted,
         varied_job_keys=tuple(k for k in configs[0] if any(c[k] != configs[0][k] for c in configs)),
-        baseline=None if baseline is None else option_of(request, request.job, baseline),
+        baseline=baseline,
     )
+
+
+def _without_logged_oom(option: Option, failed: Option) -> Option:
+    """Whatever is predicted, a layout that needs at least the memory of a logged OOM cannot fit."""
+    same = (
+        option.can_win and option.job is failed.job and option.layout.split == failed.layout.split
+    )
+    if not (same and needs_more_memory(option.layout.settings(), failed.layout.settings())):
+        return option
+    reason = "needs at least the memory of the run that your log shows running out of it"
+    return replace(option, prediction=replace(option.prediction, fits=False, reason=reason))
 
 
 def _searched(

@@ -98,6 +98,7 @@ def identity(request: Request) -> dict[str, Any]:
         "space": space_digest(request.space),
         "layouts": digest(sorted(listed)) if listed else None,
         "baseline": request.baseline,
+        "baseline_log": request.logged and digest([request.logged.status, request.logged.value]),
     }
 
 

@@ -16,7 +16,7 @@ from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of
 from autotune.planning.plan import best_of_each
 from autotune.planning.search import Search, why_no_gpus
 from autotune.settings.budget import Budget
-from autotune.settings.job import Comparison
+from autotune.settings.job import BaselineLog, Comparison
 from autotune.settings.training import Layout, Trials
 from autotune.tracing.settings import Tracing
 from autotune.training import problem
@@ -25,6 +25,7 @@ from autotune.training.answer import measured_answer, predictions_of
 from autotune.training.clusters import comparison_of
 from autotune.training.job import JOB_KEYS
 from autotune.training.layout import needs_more_memory
+from autotune.training.logged import with_log
 from autotune.training.method import Method, read_method
 from autotune.training.narrowing import narrowed
 from autotune.training.plan import Option, Plan, make_plan
@@ -36,7 +37,7 @@ from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
 
-KEYS = (*PLAN_KEYS, *declared(Comparison, Tracing, Trials, Budget), *RUN_KEYS)
+KEYS = (*PLAN_KEYS, *declared(Comparison, BaselineLog, Tracing, Trials, Budget), *RUN_KEYS)
 
 
 def run(
@@ -55,6 +56,8 @@ def run(
         refuse_trials(options.trials or not method.is_built_in)
         if stated(Tracing, values).get("trace"):
             raise InvalidInput("Clusters are compared by formulas. To trace, name just one.")
+        if "baseline_log" in values:
+            raise InvalidInput("A log is of one cluster and one length. Name just those.")
         if "gpus" not in values and not budget.deadline:
             raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")
         return comparison_of(values, budget, places).run(places, options)
@@ -64,6 +67,8 @@ def run(
         if not targets_in(method.placeholders):
             held = {k: v for k, v in UNSEARCHED.items() if k not in method.placeholders}
             request = replace(request, held=held)
+    if log := stated(BaselineLog, values).get("baseline_log"):
+        request = with_log(request, log, method.trials)
     plan = make_plan(request)
     # A trace runs our own code, so unasked it spares only our own trials, and only a GPU's time.
     tries = options.trials != 0 and bool(options.trials or measure_if_able) and method.is_built_in
@@ -116,7 +121,7 @@ class _Search(Search[Option]):
         def refusal(option: Option) -> str | None:
             return self.method.refusal(option.job, option.layout)
 
-        if plan.baseline and (reason := refusal(plan.baseline)):
+        if plan.baseline and not plan.request.logged and (reason := refusal(plan.baseline)):
             raise InvalidInput(f"Cannot measure the baseline: {reason}.")
         if self.method.is_built_in and not plan.request.listed:
             # A stand-in for another framework runs only where the pins leave nothing else.

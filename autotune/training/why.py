@@ -6,7 +6,7 @@ from autotune.answers.words import part_name
 from autotune.training.option import setup_steps
 from autotune.training.plan import Option, Plan
 from autotune.training.strategy import strategy_of
-from autotune.training.words import describe_layout
+from autotune.training.words import describe_beside
 from autotune.tuning.standings import TIE_TOLERANCE
 
 _PARTS_NAMED = 3
@@ -56,7 +56,7 @@ def why_it_wins(plan: Plan, winner: Option) -> list[str]:
     if faster is None or faster is rival:
         return sentences
     if faster.prediction.fits:
-        name = describe_layout(plan.settings(faster))
+        name = describe_beside(plan.settings(faster), plan.settings(winner))
         sentences.append(f"{name} is {why_slower(faster, winner)}.")
     else:
         sentences.append(f"The smallest faster layout {faster.prediction.reason}.")

@@ -93,3 +93,9 @@ def describe_layout(settings: Mapping[str, Any]) -> str:
     named = "" if "gpus" in settings else software_in_words(settings, (*_SOFTWARE, "optimizer"))
     software = f" ({named})" if named else ""
     return f"{settings['framework']} {describe_split(settings)}{software}{batch}"
+
+
+def describe_beside(settings: Mapping[str, Any], winner: Mapping[str, Any]) -> str:
+    """Leaves out the software that the winner has too."""
+    same = [key for key in (*_SOFTWARE, "optimizer") if settings.get(key) == winner.get(key)]
+    return describe_layout({key: value for key, value in settings.items() if key not in same})

@@ -30,7 +30,7 @@ def test_passing_layouts_over_changes_neither_the_winner_nor_any_strategys_best(
 
     def speeds(plan):
         cells = (cell for row in comparison(plan) for cell in row["cells"].values())
-        return [cell.get("figures", {}).get("samples_per_second") for cell in cells]
+        return [cell.get("figures", {}).get("samples_per_second", 0) for cell in cells]
 
     assert len(quick.options) < len(pruned.options) < len(whole.options)
     assert quick.winner().merit == pytest.approx(whole.winner().merit, rel=0.005)
