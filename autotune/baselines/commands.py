@@ -11,11 +11,11 @@ from autotune.baselines.shell import Command, Script
 from autotune.baselines.shell_syntax import statements
 from autotune.baselines.shell_words import fields
 from autotune.baselines.text import UNKNOWN, Text
-from autotune.baselines.tools import accelerate, launchers, registry
+from autotune.baselines.tools import accelerate, launchers, llamacpp, registry
 from autotune.errors import InvalidInput
 
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^\r\n]*)", re.M)
-_DOCUMENT = re.compile(r"\.(json|ya?ml)$", re.I)
+_DOCUMENT = re.compile(r"\.(json|ya?ml|py)$", re.I)
 _CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "training_args", "args_file")
 
 
@@ -44,6 +44,9 @@ def launch_of(text: Text, open_file: Callable[[str], Text | None]) -> Launch:
     script = Script(open_file, _slurm_variables(directives))
     script.follow(text)
     commands = script.commands
+    variables = Variables({k: Text.joined(v) for k, v in script.variables.items()})
+    if not commands and registry.marks_of(llamacpp.TOOL, variables.values):
+        return Launch([(llamacpp.TOOL, variables)])
     if commands and all(command.words[0].string.startswith("--") for command in commands):
         commands = [Command([word for each in commands for word in each.words], {})]  # flags alone
     launches = [(_launch(command), command) for command in commands]
@@ -151,6 +154,8 @@ def _add_program(
     if not (tool and tool.kind == "inference") and (named or len(launch.sections) > 1 or tool):
         values = [*flags.positional, *filter(None, map(flags.text_of, _CONFIG_FLAGS))]
         launch.documents += [(v.string, named) for v in values if _DOCUMENT.search(v.string)]
+    if module := flags.text_of("module"):  # torchtitan's recipe
+        launch.documents.append((module.string.replace(".", "/") + ".py", None))
     unknown = [word.string for word in flags.positional if UNKNOWN.fullmatch(word.string)]
     if unknown:
         listed = ", ".join(dict.fromkeys(UNKNOWN.sub(r"\1", each) for each in unknown))

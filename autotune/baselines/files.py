@@ -9,6 +9,7 @@ from pathlib import Path
 
 from autotune.baselines.commands import launch_of
 from autotune.baselines.keys import Link, Raws, Tool, word
+from autotune.baselines.python_settings import PythonSettings
 from autotune.baselines.sections import Section
 from autotune.baselines.text import UNKNOWN, Text
 from autotune.baselines.tools.registry import tool_of
@@ -18,7 +19,7 @@ from autotune.inputs.files import MAX_YAML_BYTES, read_bytes
 
 LINE = "command.sh"  # the name of a command line that was given in place of a file
 MAX_FILES = 32
-_DOCUMENT = re.compile(r"\.(jsonc?|ya?ml|hjson)$", re.I)
+_DOCUMENT = re.compile(r"\.(jsonc?|ya?ml|hjson|py)$", re.I)
 _YAML_START = re.compile(r"(?:[\s\ufeff]|#[^\n]*\n|---)*+[\w-]+:(\s|$)")
 _FOLDERS_UP = 4
 
@@ -80,7 +81,7 @@ class Files:
     def _open(self, file: str) -> None:
         text = self._text(file)
         if _DOCUMENT.search(file) or is_json(text.string) or _YAML_START.match(text.string):
-            tree = parse_tree(text)
+            tree = _document(file, text)
             if not (tool := tool_of(tree.values, flags=False)):
                 raise InvalidInput(
                     "its keys are not those of DeepSpeed, accelerate, TrainingArguments, Axolotl, "
@@ -135,7 +136,7 @@ class Files:
                 self._add(Part(tool, parse_tree(text), file, prefix), first=True)
             return
         with suppress(InvalidInput):  # a program's other files are none of our business
-            tree = parse_tree(text)
+            tree = _document(file, text)
             if tool := tool_of(tree.values, flags=False):
                 self._add(Part(tool, tree, file), first=True)
                 return
@@ -170,6 +171,10 @@ class Files:
             ):
                 raise
             raise InvalidInput(f"{self.shown(file)}: {error}") from None
+
+
+def _document(file: str, text: Text) -> Section:
+    return PythonSettings(text) if file.endswith(".py") else parse_tree(text)
 
 
 def open_files(given: Sequence[str], texts: Mapping[str, str], folder: Path) -> Files:

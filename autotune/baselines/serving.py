@@ -54,7 +54,8 @@ def present(reading: Reading, config: Config) -> Found:
 
 
 def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> list[str]:
-    held = {key.setting for tool in reading.tools if tool.kind for key in tool.keys}
+    keys = [key for tool in reading.tools if tool.kind for key in tool.keys]
+    held = {name for key in keys for name in (key.setting, *key.serves.split())}
     return [key for key in _WRITTEN if key in held]
 
 

@@ -143,8 +143,13 @@ class Tree(Section):
 
 def _raw(node: Node) -> Raw | None:
     if isinstance(node, SequenceNode):
-        return [item.value for item in node.value if isinstance(item, ScalarNode)]
+        return [" ".join(_scalars(item)) for item in node.value]
     return None if node.tag.endswith(":null") else str(node.value)
+
+
+def _scalars(node: Node) -> list[str]:
+    items = node.value if isinstance(node, SequenceNode) else [node]
+    return [item.value for item in items if isinstance(item, ScalarNode)]
 
 
 def _end(node: Node) -> int:

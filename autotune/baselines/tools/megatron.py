@@ -25,6 +25,7 @@ from autotune.baselines.keys import (
 )
 from autotune.baselines.sections import Raw, Value
 from autotune.baselines.tools import deepspeed
+from autotune.baselines.tools.native import settle_chunks
 from autotune.inputs.settings import stated
 from autotune.launch.export import present
 from autotune.settings.training import Layout
@@ -53,9 +54,10 @@ def _chunks(raw: Raw) -> list[int]:
 
 def _settle_pipeline(found: Found) -> None:
     layers, pp = found.get("layers"), found.get("pp", 1)
-    if chunks := found.get("chunks"):
-        found["virtual_stages"] = max(1, len(chunks) // pp)
-        split = [sum(chunks[rank::pp]) for rank in range(pp)]
+    extra = found.get("mtp_layers", 0)  # we count them among the stages' layers
+    if "chunks" in found:
+        found["chunks"] = [*found["chunks"][:-1], found["chunks"][-1] + extra]
+        settle_chunks(found)
     elif layers and pp > 1:
         # The embedding and the loss may each take the place of a layer.
         spare = [found.get("embedding_is_layer", 0), found.get("loss_is_layer", 0)]
@@ -63,13 +65,10 @@ def _settle_pipeline(found: Found) -> None:
         others = pp - sum(end is not None for end in ends)
         each = (layers + sum(spare) - sum(filter(None, ends))) // max(1, others)
         first, last = (end or each - less for end, less in zip(ends, spare, strict=True))
-        split = [first, *[each] * (pp - 2), last]
+        split = [first, *[each] * (pp - 2), last + extra]
+        found["stage_layers"] = split if len(set(split)) > 1 else None
         if size := found.get("chunk_layers"):
             found["virtual_stages"] = max(1, each // size)
-    else:
-        return
-    split[-1] += found.get("mtp_layers", 0)  # we count them among the stages' layers
-    found["stage_layers"] = split if len(set(split)) > 1 else None
 
 
 def _view(config: Config) -> Config:

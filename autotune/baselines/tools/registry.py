@@ -6,13 +6,17 @@ from autotune.baselines.keys import Link, Raws, Tool
 from autotune.baselines.tools import (
     accelerate,
     axolotl,
+    colossalai,
     deepspeed,
     launchers,
     llama_factory,
+    llamacpp,
     megatron,
+    native,
     peft,
     sglang,
     trainer,
+    trtllm,
     vllm,
 )
 
@@ -39,8 +43,15 @@ TOOLS = (
     deepspeed.TOOL,
     megatron.TOOL,
     megatron.WITH_DEEPSPEED,
+    native.TORCHTITAN,
+    native.TORCH,
+    native.WORKLOAD,
+    colossalai.TOOL,
+    colossalai.PATRICKSTAR,
     vllm.TOOL,
     sglang.TOOL,
+    trtllm.TOOL,
+    llamacpp.TOOL,
 )
 # By the words that start them, without any folder.
 LAUNCHERS = {
@@ -63,11 +74,15 @@ PROGRAMS = {
     "vllm serve": vllm.TOOL,
     "vllm.entrypoints.openai.api_server": vllm.TOOL,
     "vllm-openai": vllm.TOOL,
+    "trtllm-serve serve": trtllm.TOOL,
+    "trtllm-serve": trtllm.TOOL,
+    "llama-server": llamacpp.TOOL,
     "sglang serve": sglang.TOOL,
     "sglang.launch_server": sglang.TOOL,
 }
 # Any of these keys settles it, since the tools that extend another also have that one's keys.
 _DECISIVE = (
+    (native.TORCH, native.TORCH.marks),
     (accelerate.TOOL, "compute_environment|distributed_type"),
     (llama_factory.TOOL, "finetuning_type|cutoff_len"),
     (axolotl.TOOL, "base_model"),

@@ -13,12 +13,13 @@ def _settle(found: Found) -> list[str]:
 
 def _view(config: Config) -> Config:
     replicas = vllm.replicas_on_a_node(config)
+    shares = config["pp"] * config["attention_dp"]
     return {
         "replicas": replicas,
         "splits_attention": False,
         "servers": config["replicas"] // replicas,
-        # Each micro-batch gets this // pp, so a remainder would be lost.
-        "max_batch": -(-config["max_batch"] // config["pp"]) * config["pp"],
+        # Each micro-batch and each copy of attention gets a share, so a remainder would be lost.
+        "max_batch": -(-config["max_batch"] // shares) * shares,
     }
 
 
