@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.inputs.builder import Builder, names_builder, resolve_builder
 from autotune.inputs.settings import declared, plain, stated
 from autotune.inputs.values import given
 from autotune.models.shape import SHAPE_KEYS
@@ -30,6 +31,7 @@ class Job(ToTry, OwnProgram, EngineChoice):
     model: str | None
     shape: dict[str, Any]  # shape keys, in place of the model or changing it
     command: list[str]
+    builder: Builder | None = None  # of a function that was given itself
 
     def stored(self) -> dict[str, Any]:
         """Returns the job in the form that `resolve_job` reads."""
@@ -56,9 +58,16 @@ def resolve_job(values: Mapping[str, Any]) -> Job:
         raise InvalidInput(
             "Give a checkpoint or a model, not both: a checkpoint has its own shape."
         )
-    model = text("model", values["model"]) if "model" in values else None
+    builder = resolve_builder(values["model"]) if callable(values.get("model")) else None
+    model = (
+        builder.name if builder else text("model", values["model"]) if "model" in values else None
+    )
+    if names_builder(model) and (other := next(iter([*shape, *{"tokens"} & values.keys()]), None)):
+        raise InvalidInput(f"{other} does not apply to a module of your own.")
+    if names_builder(model) and engine != "torch":
+        raise InvalidInput(f"A module of your own runs on the torch engine, not on {engine}.")
     command = _words(values.get("command", ()))
-    return Job(model=model, shape=shape, command=command, **stated(Job, values))
+    return Job(model=model, shape=shape, command=command, builder=builder, **stated(Job, values))
 
 
 def _words(command: Any) -> list[str]:

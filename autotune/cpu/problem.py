@@ -12,12 +12,13 @@ from autotune.cpu.engines.base import Engine, WarmEngine
 from autotune.cpu.engines.llama2c import Llama2c
 from autotune.cpu.engines.llamacpp import GENERATION, PROMPT, LlamaCpp
 from autotune.cpu.engines.program import Program
-from autotune.cpu.engines.pytorch import Decoder, Transformers
+from autotune.cpu.engines.pytorch import Decoder, Module, Transformers
 from autotune.cpu.job import Job
 from autotune.cpu.space import Space, cost, must_prove
 from autotune.cpu.trials import ThreadTrials
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.topology import Topology, detect, format_cpus
+from autotune.inputs.builder import names_builder
 from autotune.inputs.shell import shell_line
 from autotune.settings.criteria import direction_from
 from autotune.settings.threads import UNTOUCHED
@@ -76,7 +77,7 @@ class ThreadTuning(RacedJob):
             )
         self.job, self.launcher = job, launcher
         # Bad input is refused before a cluster is asked for anything.
-        self.engine = ENGINES[job.engine](job, cwd)
+        self.engine = (Module if names_builder(job.model) else ENGINES[job.engine])(job, cwd)
         self.topology = _node_topology(launcher, cwd) if launcher.remote else detect()
         self.space = space = Space(job, self.engine, self.topology)
         self._trials = ThreadTrials(self.engine, self.topology, launcher)
@@ -100,7 +101,7 @@ class ThreadTuning(RacedJob):
     def problem(self, launcher_name: str) -> Problem:
         return Problem(
             kind="threads",
-            name=f"{Path(self.engine.subject or '').name}-threads",
+            name=f"{Path(self.engine.subject or '').name.partition('.py:')[0]}-threads",
             job=self.job.stored() | {"launcher": launcher_name},
             hardware={"topology": self.topology.describe()},
             metric=self.engine.metric,

@@ -142,7 +142,8 @@ class ThreadTrials:
             events: list[dict[str, Any]] = []
             finished = warm.worker.request(request, own, events.append)
             results.extend(events)
-            return ProgramRun(finished, failure(finished), events[0] if events else {})
+            found = {engine.metric: event["rate"] for event in events}
+            return ProgramRun(finished, failure(finished), found)
 
         commands = [replace(command, **shared) for command in commands]  # type: ignore[arg-type]
         with self._workers.taken(commands, untouched=settings["threads"] is None) as workers:

@@ -214,6 +214,8 @@ class Predictor:
         updated = trained / layout.dp if zero else trained
         moved = {"none": 0, "optimizer": 4, "full": 12}[layout.offload] * updated
         sent = {"dp communication": in_pass, "PCIe": moved / costs.host_bytes_per_second}
+        hooks = (len(job.model.blocks) + 1) * {2: 2, 3: 3}.get(zero, 0) * (layout.dp > 1)
+        sent["kernel launches"] = each["kernel launches"] + hooks * rates.sharding_hook_us * 1e-6
         one = overlapped({**each, **sent}, rates.exposed_reduction, job.on_cpu)
         time = {cause: layout.accumulation * seconds for cause, seconds in one.items()}
         time["dp communication"] += in_step * (1 if zero else rates.exposed_reduction)

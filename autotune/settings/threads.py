@@ -116,7 +116,9 @@ class EngineChoice:
         "checkpoint", "A llama2.c or GGUF file. Default: random weights."
     )
     tokenizer: str | None = _file("tokenizer", "For llama2.c. Default: one is written.")
-    tokens: int | None = setting(None, help="Tokens to generate in each run.", low=2, high=2**16)
+    tokens: int | None = setting(
+        None, help="Tokens to generate in each run, or to encode.", low=2, high=2**16
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,11 +42,16 @@ class Pricing:
     def seconds(self, operations: Iterable[tuple[Work, int]]) -> dict[str, float]:
         """By cause, as if nothing ran beside anything else."""
         seconds: dict[str, float] = defaultdict(float)
+        rates = self.costs.rates
         for (kind, *sizes), count in operations:
             if kind in _COLLECTIVES:
                 size, ranks, stride = sizes
                 group = collectives.group_of(self.cluster, ranks, stride, self.costs.links)
                 axis = "tp" if stride == 1 and ranks == self.tp else "dp"
+                # Whoever shards the weights gathers and reduces them from hooks, in Python.
+                is_hook = axis == "dp" and kind == "all_gather"
+                call_us = rates.collective_call_us + is_hook * rates.sharding_hook_us
+                seconds["kernel launches"] += count * call_us * 1e-6
                 seconds[f"{axis} communication"] += count * _COLLECTIVES[kind](size, group)
             elif kind == "transfer":
                 seconds["PCIe"] += count * sizes[0] / self.costs.host_bytes_per_second

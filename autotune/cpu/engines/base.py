@@ -1,16 +1,19 @@
 """What `threads` needs to know of an engine."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from autotune.cpu.controls import USUAL_VARIABLES
 from autotune.cpu.job import Job
-from autotune.errors import NothingFits
+from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.host import this_host
+from autotune.models.architecture import Architecture
 from autotune.models.resolve import resolve_model
-from autotune.models.shape import Shape
+from autotune.models.shape import Model, Shape
 from autotune.tuning.problem import Settings
 
 DEFAULT_MODEL = "stories15M"
@@ -46,12 +49,7 @@ class Engine:
     def is_serial(self, settings: Settings) -> bool:
         return False
 
-    def random_shape(self, bytes_per_weight: float) -> tuple[Shape, int]:
-        """The shape to fill with random weights, and its longest sequence.
-
-        A model too large for this machine keeps as many of its layers as fit. They are all alike,
-        and together still far larger than the caches, so the best setting carries over.
-        """
+    def described_model(self) -> Model:
         job = self.job
         model = resolve_model(
             {"model": job.model or (None if job.shape else DEFAULT_MODEL), **job.shape}
@@ -60,25 +58,41 @@ class Engine:
         self.assumptions += model.notes
         if not (job.model or job.shape):
             self.assumptions.append(f"No model was named, so this is {DEFAULT_MODEL}.")
-        shape, memory_gib = model.shape, this_host().memory_gib
-        room = memory_gib * 2**30 / bytes_per_weight / max(job.instances)
-        excess = shape.decoder.parameters - MEMORY_SHARE * room
-        layer_parameters = sum(part.parameters for part in shape.decoder.blocks[0].parts)
-        layers = max(shape.layers + int(-max(excess, 0) // layer_parameters), 1)
-        cut = replace(shape, layers=layers)
-        if cut.decoder.parameters > 2 * MEMORY_SHARE * room:
+        return model
+
+    def random_shape(self, bytes_per_weight: float) -> tuple[Shape, int]:
+        """The shape to fill with random weights, and its longest sequence."""
+        model = self.described_model()
+        if not model.is_plain:
+            raise InvalidInput(
+                f"{self.subject} is not a plain decoder, so random weights of it cannot be written "
+                f"for {self.job.engine}. Give its --checkpoint, or use --engine torch."
+            )
+        layers = self.layers_that_fit(model.shape.decoder, bytes_per_weight)
+        return replace(model.shape, layers=layers), model.max_seq_len or 2048
+
+    def layers_that_fit(self, model: Architecture, bytes_per_weight: float) -> int:
+        """A model too large for this machine keeps as many of its first layers as fit.
+
+        Together they are still far larger than the caches, so the best setting carries over.
+        """
+        memory_gib = this_host().memory_gib
+        room = MEMORY_SHARE * memory_gib * 2**30 / bytes_per_weight / max(self.job.instances)
+        blocks = [sum(part.parameters for part in block.parts) for block in model.blocks]
+        sizes = list(accumulate(blocks, initial=model.parameters - sum(blocks)))
+        layers = max(bisect_right(sizes, room) - 1, 1)
+        if sizes[layers] > 2 * room:
             raise NothingFits(
                 f"One layer of {self.subject} with its embeddings takes "
-                f"{cut.decoder.parameters * bytes_per_weight / 2**30:.0f} GiB, and "
-                "this machine has "
+                f"{sizes[layers] * bytes_per_weight / 2**30:.0f} GiB, and this machine has "
                 f"{memory_gib:.0f}. Time a smaller model of the same family."
             )
-        if cut != shape:
+        if layers < model.layers:
             self.warnings.append(
-                f"{self.subject} is too large for this machine, so {layers} of its {shape.layers} "
+                f"{self.subject} is too large for this machine, so {layers} of its {model.layers} "
                 "layers were timed. The tokens/s are those of the shortened model."
             )
-        return cut, model.max_seq_len or 2048
+        return layers
 
     def token_count(self, parameters: int, weight_reads: float, most: int) -> int:
         """The user's, or as many as read that many weights: a fraction of a second's work."""
@@ -88,7 +102,7 @@ class Engine:
 class WarmEngine(Engine):
     """A program that is slow to start, and so stays alive and answers a request for each run."""
 
-    reading = {"json": "tokens_per_second"}  # noqa: RUF012
+    reading = {"json": "rate"}  # noqa: RUF012
     module = "autotune.workloads.thread_timing"
 
     def request(self, settings: Settings) -> dict[str, Any]:

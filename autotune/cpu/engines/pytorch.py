@@ -1,6 +1,7 @@
-"""The engines that run in PyTorch: our own decoder, and a transformers model's `generate`."""
+"""The engines that run in PyTorch: our own decoder, a transformers model, or the user's module."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,15 @@ from typing import Any
 from autotune.cpu.engines.base import WarmEngine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput, missing_extra
+from autotune.inputs.builder import resolve_builder
+from autotune.inputs.files import read_json
+from autotune.models.hub import download_config
+from autotune.models.hugging_face import native_type
 from autotune.models.resolve import hub_name
 from autotune.tuning.problem import Settings
+
+_OWN_CODE = "the built-in KV-cache decoder"
+_GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "EncoderDecoderModel")
 
 
 class _Torch(WarmEngine):
@@ -26,34 +34,92 @@ class _Torch(WarmEngine):
 
 
 class Decoder(_Torch):
+    """With random weights. transformers builds a model that is not a plain decoder."""
+
     def __init__(self, job: Job, cwd: Path) -> None:
         super().__init__(job, cwd)
-        shape, longest = self.random_shape(bytes_per_weight=4)
-        self.source = {"shape": asdict(shape)}
+        try:
+            model = self.described_model()
+        except InvalidInput as error:
+            if "/" not in (job.model or "") or job.shape:
+                raise
+            raise InvalidInput(
+                f"{error} --engine transformers times encoders and vision models too."
+            ) from None
+        layers = self.layers_that_fit(model.architecture, bytes_per_weight=4)
+        if model.is_plain:
+            self.source, code = {"shape": asdict(replace(model.shape, layers=layers))}, _OWN_CODE
+        else:
+            _require_transformers(f"{self.subject} is not a plain decoder, so it")
+            config = dict(model.hf_config or {})
+            config["model_type"], code = native_type(config), "transformers' `generate`"
+            self.source = {"hf_config": config, "layers": layers}
         # Up to about 16 sequences share one read of the weights; more are bound by arithmetic.
         reads = 5e8 / max(max(job.batch, default=1) / 16, 1)
-        self.tokens = self.token_count(
-            shape.decoder.active_parameters, reads, min(longest - 1, 128)
-        )
+        read_once = model.architecture.active_parameters * layers // model.architecture.layers
+        self.tokens = self.token_count(read_once, reads, min((model.max_seq_len or 2048) - 1, 128))
         self.assumptions.append(
-            f"Each run decodes {self.tokens} tokens a sequence on the built-in KV-cache decoder, "
-            "from random fp32 weights."
+            f"Each run decodes {self.tokens} tokens a sequence on {code}, from random fp32 weights."
         )
 
 
 class Transformers(_Torch):
+    """With the model's own weights, on the task that its class is for."""
+
     def __init__(self, job: Job, cwd: Path) -> None:
         super().__init__(job, cwd)
-        if find_spec("transformers") is None:
-            raise InvalidInput(f"This engine needs {missing_extra('transformers')}.")
+        _require_transformers("This engine")
         name = hub_name(job.model)
         if name is None:
             raise InvalidInput(
                 "The transformers engine loads real weights: give --model a Hub name such as "
                 "google-t5/t5-small, or a folder."
             )
-        self.source, self.tokens = {"hub_name": name}, job.tokens or 16
-        self.assumptions.append(
-            f"Each run is a greedy `generate` of {self.tokens} tokens a sequence in fp32, "
-            "after a prompt of 32."
+        folder = cwd / Path(name).expanduser()
+        config = read_json(
+            folder / "config.json" if folder.is_dir() else download_config(name, None)
         )
+        generates = _generates(config)
+        self.source = {"hub_name": str(folder) if folder.is_dir() else name, "generates": generates}
+        self.tokens = job.tokens or (16 if generates else 128)
+        if generates:
+            self.assumptions.append(
+                f"Each run is a greedy `generate` of {self.tokens} tokens a sequence in fp32, "
+                "after a prompt of 32 tokens, an image or a sound."
+            )
+            return
+        self.metric = "samples_per_second"
+        text = f"a text of {self.tokens} tokens (--tokens)"
+        sample = (
+            text if "vocab_size" in config and "conv_dim" not in config else "an image or a sound"
+        )
+        self.assumptions.append(f"Each run times forward passes in fp32. A sample is {sample}.")
+
+
+class Module(_Torch):
+    """The user's own, which `build` makes."""
+
+    metric = "samples_per_second"
+
+    def __init__(self, job: Job, cwd: Path) -> None:
+        super().__init__(job, cwd)
+        self.source, self.tokens = (
+            {"builder": (job.builder or resolve_builder(job.model, cwd)).spec()},
+            0,
+        )
+        self.assumptions.append(
+            "Each run times training steps with AdamW, on the inputs that `build` returns. "
+            "Its micro-batch is --batch, or 1."
+        )
+
+
+def _require_transformers(who: str) -> None:
+    if find_spec("transformers") is None:
+        raise InvalidInput(f"{who} needs {missing_extra('transformers')}.")
+
+
+def _generates(config: Mapping[str, Any]) -> bool:
+    """A config that names no class is taken for a language model's, unless it has no vocabulary."""
+    if names := config.get("architectures"):
+        return str(names[0]).endswith(_GENERATING_CLASSES)
+    return "vocab_size" in config and "bert" not in str(config.get("model_type"))

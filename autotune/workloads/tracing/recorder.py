@@ -16,7 +16,7 @@ from autotune.workloads.tracing import internals
 
 _FIRST_KIND = {"start-up": "buffers", "forward": "activations"}
 # What DDP, DeepSpeed, peft and checkpointing add to a module's name.
-_WRAPPERS = re.compile(r"^(module\.)?(base_model\.model\.)?|_checkpoint_wrapped_module\.?")
+_WRAPPERS = re.compile(r"^(module\.)*(base_model\.model\.)?|_checkpoint_wrapped_module\.?")
 
 
 class Allocation:
