@@ -142,7 +142,7 @@ class ThreadTrials:
             events: list[dict[str, Any]] = []
             finished = warm.worker.request(request, own, events.append)
             results.extend(events)
-            found = {engine.metric: event["rate"] for event in events}
+            found = {engine.metric: events[0]["rate"]} if events else {}
             return ProgramRun(finished, failure(finished), found)
 
         commands = [replace(command, **shared) for command in commands]  # type: ignore[arg-type]

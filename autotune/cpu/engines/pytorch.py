@@ -49,6 +49,11 @@ class Decoder(_Torch):
         layers = self.layers_that_fit(model.architecture, bytes_per_weight=4)
         if model.is_plain:
             self.source, code = {"shape": asdict(replace(model.shape, layers=layers))}, _OWN_CODE
+        elif not _generates(model.hf_config or {}):
+            raise InvalidInput(
+                f"{self.subject} generates no text. Use --engine transformers, which times its "
+                "forward pass."
+            )
         else:
             _require_transformers(f"{self.subject} is not a plain decoder, so it")
             config = dict(model.hf_config or {})
@@ -122,4 +127,5 @@ def _generates(config: Mapping[str, Any]) -> bool:
     """A config that names no class is taken for a language model's, unless it has no vocabulary."""
     if names := config.get("architectures"):
         return str(names[0]).endswith(_GENERATING_CLASSES)
-    return "vocab_size" in config and "bert" not in str(config.get("model_type"))
+    has_text = "vocab_size" in config or "text_config" in config
+    return has_text and "bert" not in str(config.get("model_type"))
