@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from autotune.cpu.candidates import counts_around, first_counts
-from autotune.cpu.engines.base import Engine
+from autotune.cpu.engines.base import Engine, WarmEngine
 from autotune.cpu.job import Job
 from autotune.errors import InvalidInput
 from autotune.hardware.topology import Topology
@@ -65,6 +66,14 @@ class Space:
             | {"threads": None if self.engine.has_default else self.topology.usable}
         )
 
+    @cached_property
+    def default_count(self) -> int:
+        """What the default most likely runs: torch takes the cores, and most programs the CPUs."""
+        inherited = (os.environ.get(name, "") for name in self.engine.variables)
+        told = next((int(text) for text in inherited if text.isdecimal() and int(text)), None)
+        cores = len(self.topology.cores) if isinstance(self.engine, WarmEngine) else math.inf
+        return told or int(min(cores, self.topology.usable))
+
     @property
     def default_may_win(self) -> bool:
         """Not if the user has narrowed a setting to other values."""
@@ -76,7 +85,8 @@ class Space:
 
     @cached_property
     def dimensions(self) -> dict[str, Sequence[Any]]:
-        most = max(self.topology.usable, *(settings["threads"] for settings in self.entrants))
+        counts = (settings["threads"] for settings in self.entrants)
+        most = max(self.topology.usable, self.default_count, *counts)
         every = {"wait_policy": WAIT_POLICIES, "bind": BINDINGS}
         return {"threads": [1, most]} | {k: every.get(k, v) for k, v in self.others.items()}
 
