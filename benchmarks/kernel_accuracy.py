@@ -8,7 +8,6 @@ FOLDER holds tables of timed kernels (docs/kernels.md). Every fit starts from th
 """
 
 import argparse
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +22,7 @@ from autotune.calibration.kernels_bursts import footprint, predictions
 from autotune.calibration.kernels_fit import fit_kernels
 from autotune.costs.constants import Constants, unfitted
 from autotune.costs.families import family_of, peak_flops
-from autotune.costs.operations import Attention, Experts, Matmul
+from autotune.costs.operations import Attention, Experts
 from autotune.costs.profile import KERNELS, write_sections
 
 # SimuMax's B200 matmuls are a quarter slower than those of the other sources, for no known reason.
@@ -37,7 +36,6 @@ TARGETS = {
     "latent": None,
     "dispatch": None,
 }
-FOLDS = 2
 ROWS_PER_GPU = 120  # of each table, in the many fits that leave a GPU out
 
 
@@ -50,20 +48,6 @@ def scored_as(timing: Timing) -> str | None:
         return None
     kind = "attention" if timing.table == "decode" else timing.table
     return kind if kind in TARGETS else None
-
-
-def fold_of(timing: Timing) -> int:
-    """A shape is left out on every GPU, with every library and type and at every batch size."""
-    work = timing.work
-    if isinstance(work, Matmul):
-        shape = sorted((work.n, work.k))
-    elif isinstance(work, Attention):
-        shape = [work.heads, work.kv_heads, work.head_dim, round(work.keys)]
-    elif isinstance(work, Experts):
-        shape = [work.hidden, work.width, work.experts, work.ep]
-    else:
-        shape = [work.bytes, getattr(work, "tokens", 0)]
-    return zlib.crc32(repr(shape).encode()[::-1]) // 7 % FOLDS
 
 
 def roofline_terms(timing: Timing) -> tuple[float, float]:
@@ -154,9 +138,9 @@ def main() -> None:
             score(thinned(known), asked, errors, by_gpu=True)
         print("* No other GPU of its family has such timings.")
     else:
-        for fold in range(FOLDS):
-            known = [each for each in timings if fold_of(each) != fold]
-            score(known, [each for each in timings if fold_of(each) == fold], errors, by_gpu=False)
+        for half in (0, 1):
+            known = [each for each in timings if each.half != half]
+            score(known, [each for each in timings if each.half == half], errors, by_gpu=False)
     print(f"{'median error':30}{'rows':>6}{'model':>8}{'no burst':>10}{'roofline':>10}")
     for kind, target in TARGETS.items():
         for name in sorted(name for each, name in errors if each == kind):

@@ -1,6 +1,7 @@
 """Read tables of timed kernels. docs/kernels.md lists their columns."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,11 +16,12 @@ from autotune.costs.operations import FORMATS, Attention, Elementwise, Experts, 
 from autotune.errors import InvalidInput
 from autotune.hardware.catalogue import find_gpu
 from autotune.hardware.cluster import MAX_GPUS, NETWORKS, Cluster, Gpu
-from autotune.inputs.files import AnyPath
+from autotune.inputs.files import AnyPath, read_text
 from autotune.inputs.tables import Row, read_table
 from autotune.inputs.values import boolean, choice, fold, integer, number
 
 _TIME_COLUMNS = ("microseconds", "dispatch_microseconds", "combine_microseconds", "gb_per_second")
+_HEADER_LINES = 50
 _TRANSFER_BYTES = 2**30  # a table of transfers gives rates alone
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send")
 _TRANSFERS = ("host-to-device", "device-to-host", "memory-copy", "memory-triad")
@@ -74,18 +76,34 @@ class Timing:
     fitted: bool = True  # False where the kernel is slow for a reason that the model leaves out
     burst: bool = True  # timed in a few calls on the same inputs, and not under a sustained load
 
+    @property
+    def half(self) -> int:
+        """Splits the shapes in two. A shape is in one half for every GPU, library, type and batch."""
+        work = self.work
+        if isinstance(work, Matmul):
+            shape = sorted((work.n, work.k))
+        elif isinstance(work, Attention):
+            shape = [work.heads, work.kv_heads, work.head_dim, round(work.keys)]
+        elif isinstance(work, Experts):
+            shape = [work.hidden, work.width, work.experts, work.ep]
+        else:
+            shape = [work.bytes, getattr(work, "tokens", 0)]
+        return zlib.crc32(repr(shape).encode()[::-1]) // 7 % 2
+
 
 class _UnpricedError(Exception):
     """A sound row that lacks something which its price depends on."""
 
 
 def is_kernel_table(path: AnyPath) -> bool:
-    """Tells a table of kernels from one of whole runs, which times nothing in microseconds."""
-    try:
-        rows = read_table(path, COLUMNS)
-    except InvalidInput:
+    """Tells a table of kernels from one of whole runs, which has none of their time columns."""
+    if not Path(path).expanduser().is_file():
         return False
-    return any(column in row for row in rows for column in _TIME_COLUMNS)
+    top = "\n".join(read_text(path).splitlines()[:_HEADER_LINES])
+    return any(
+        fold(cell.strip('" ')).replace("-", "_") in _TIME_COLUMNS
+        for cell in re.split(r"[,;|\t\n]", top)
+    )
 
 
 def read_timings(paths: Iterable[AnyPath]) -> tuple[list[Timing], list[dict[str, str]]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from autotune.calibration.kernels import Collective, Timing
 from autotune.calibration.kernels_bursts import predictions
 from autotune.costs.constants import DEFAULT, Constants, Prior, Values
-from autotune.costs.families import family_of, nearest_value, network_scopes, scopes_of
+from autotune.costs.families import ENGINES, family_of, nearest_value, network_scopes, scopes_of
 from autotune.costs.profile import KERNELS
 from autotune.hardware.catalogue import catalogue
 from autotune.hardware.cluster import Gpu
@@ -113,7 +113,8 @@ class _Fit:
         for _ in range(_ROUNDS):
             # The loss starts wide, so that a machine far from the start is not taken for outliers.
             noise = max(_NOISE, float(np.median(abs(errors))))
-            weights, slopes = self.weights / (noise**2 + errors**2), self._slopes(moves)
+            says = self.weights * ((noise / _NOISE) ** 2 if self.one_site else 1)
+            weights, slopes = says / (noise**2 + errors**2), self._slopes(moves)
             curvature = slopes.T @ (slopes * weights[:, None]) + np.diag(stiffness)
             gradient = slopes.T @ (weights * errors) + stiffness * moves
             step, over = np.zeros_like(moves), excess(moves) > 0
@@ -127,7 +128,7 @@ class _Fit:
             step /= max(1, abs(step).max() / _LONGEST_MOVE)
             for share in (1.0, 0.4, 0.1):
                 after = self._errors(moves + share * step)
-                gain = self.weights @ np.log((noise**2 + errors**2) / (noise**2 + after**2))
+                gain = says @ np.log((noise**2 + errors**2) / (noise**2 + after**2))
                 if gain > penalty(moves + share * step) - penalty(moves):
                     moves, errors = moves + share * step, after
                     break
@@ -155,6 +156,11 @@ class _Fit:
                 plain = [scope for scope in scopes if "/" not in scope]
                 self.origins[name, own.partition("/")[0]] = nearest_value(self.start, name, plain)
                 self.origins[name, own] = nearest_value(self.start, name, scopes)
+            if self.one_site and prior.by == "engine":  # the engines' kernels move with the rest
+                for engine in ENGINES:
+                    theirs = [each for scope in plain for each in (f"{scope}/{engine}", scope)]
+                    scope = f"{own.partition('/')[0]}/{engine}"
+                    self.origins[name, scope] = nearest_value(self.start, name, theirs)
         self.rows[name] = rows
 
     def _scopes(self, prior: Prior, engine: str, network: str | None, gpu: Gpu) -> list[str]:

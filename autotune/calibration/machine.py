@@ -8,9 +8,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from autotune.costs.collectives import all_reduce_seconds, group_of
+from autotune.calibration.kernels import Collective, HostTransfer, Timing, Work
+from autotune.calibration.kernels_bursts import footprint
 from autotune.costs.constants import Constants, Values
 from autotune.costs.operations import Attention, Costs, Elementwise, Matmul, total
+from autotune.calibration.kernels_fit import fit_kernels
+from autotune.calibration.kernels_scores import changes_of, section_of
+from autotune.costs.profile import KERNELS, Section
+from autotune.inputs.files import AnyPath
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.cluster import Cluster
 from autotune.hardware.nvml import visible_devices, why_unavailable
@@ -31,7 +36,6 @@ SECONDS_PER_READING = {"cuda": 1.0, "cpu": 0.15}
 TIMEOUT_SECONDS = 600
 CPU_RANKS = 2
 MOST_CPU_RANKS = 64
-_ROUNDS = 8
 
 
 def this_cluster(values: Mapping[str, Any]) -> Cluster:
@@ -71,92 +75,102 @@ def measure(cluster: Cluster) -> list[Reading]:
             launcher.close()
     if failure(finished):
         raise NothingFits(f"The probe failed:\n{finished.last_lines(10)}")
-    return [reading | _described(reading, cluster.gpus) for reading in readings]
+    return [reading | _described(reading, cluster) for reading in readings]
 
 
-def constants_from(readings: Sequence[Reading], cluster: Cluster, start: Constants) -> Values:
-    """Each constant is scaled until the model's own formula gives the probe's time."""
-    job, generation = _job_on(cluster), cluster.gpu.generation
-    by_probe: dict[str, list[Reading]] = {}
-    for reading in readings:
-        by_probe.setdefault(reading["probe"], []).append(reading)
-    messages = by_probe.get("all-reduce", [])
-
-    def all_reduce(reading: Reading, costs: Costs) -> float:
-        return all_reduce_seconds(reading["bytes"], group_of(cluster, cluster.gpus, 1, costs.links))
-
-    def transfer(reading: Reading, costs: Costs) -> float:
-        speed = cluster.gpu.pcie_gb_per_second * 1e9 * costs.rates.pcie_efficiency
-        return reading["bytes"] / speed
-
-    # The constant, its readings, their formula, and whether time falls (1) or rises (-1) with it.
-    solved: list[tuple[str, list[Reading], Callable[[Reading, Costs], float], int]] = [
-        ("memory_efficiency", by_probe["memory"], _memory_seconds, 1),
-        ("matmul_efficiency", by_probe["matmul"], _matmul_seconds, 1),
-        ("attention_efficiency", by_probe["attention"], _attention_seconds, 1),
-        ("link_hop_us", messages[:1], all_reduce, -1),
-        ("link_efficiency", messages[-1:], all_reduce, 1),
-        ("pcie_efficiency", by_probe["host transfer"], transfer, 1),
-        ("host_adam_thread_rate", by_probe["CPU Adam"][:1], _adam_seconds, 1),
+def calibrated(
+    readings: Sequence[Reading], cluster: Cluster, profile: AnyPath | None = None
+) -> tuple[dict[str, Section], list[dict[str, Any]]]:
+    """Returns the sections of a profile for this machine, and the constants that moved."""
+    timings, generation = timings_from(readings, cluster), cluster.gpu.generation
+    kernels, training = KERNELS.load(profile), CONSTANTS.load(profile)
+    fitted = fit_kernels(timings, kernels, one_site=True)
+    on_host = host_constants(readings, cluster, training)
+    updated = training.updated(on_host, frozenset({f"{generation}/probe"}))
+    changes = changes_of(timings, kernels, fitted) + [
+        {"constant": name, "scope": generation}
+        | {"before": training.get(name, generation), "after": updated.get(name, generation)}
+        for name in on_host
     ]
-    values: Values = {}
-    for _ in range(_ROUNDS):
-        for name, own, formula, power in solved:
-            if own:
-                constants = start.updated(values)
-                costs = costs_for(job, "other", constants)
-                ratio = median(formula(reading, costs) / reading["seconds"] for reading in own)
-                value = constants.get(name, generation) * ratio**power
-                values[name] = {generation: min(value, CONSTANTS.priors[name].most_for(generation))}
-    widest = by_probe["CPU Adam"][-1]
+    values, fitted_on = section_of(updated, CONSTANTS.shipped)[:2]
+    sections: dict[str, Section] = {
+        CONSTANTS.section: (values, fitted_on, updated.software),
+        KERNELS.section: section_of(fitted, KERNELS.shipped),
+    }
+    return sections, changes
+
+
+def timings_from(readings: Sequence[Reading], cluster: Cluster) -> list[Timing]:
+    """Returns the readings that inform the kernels' constants, as rows of a kernel table."""
+    return [
+        Timing(found[0], cluster.gpu, found[1], reading["seconds"], burst=False)
+        for reading in readings
+        if (found := _work(reading, cluster))
+    ]
+
+
+def host_constants(readings: Sequence[Reading], cluster: Cluster, start: Constants) -> Values:
+    """Returns the rates of the optimizer on the host, which are constants of training."""
+    adam = [reading for reading in readings if reading["probe"] == "CPU Adam"]
+    thread_rate, widest = adam[0]["parameters"] / adam[0]["seconds"] / 1e9, adam[-1]
+    values = {"host_adam_thread_rate": {cluster.gpu.generation: thread_rate}}
     if widest["threads"] > 1:
         # What the threads fail to gain is put down to the memory that a node's cores share.
-        alone = _adam_seconds(widest, costs_for(job, "other", start.updated(values)))
+        alone = widest["parameters"] / widest["threads"] / (thread_rate * 1e9)
         shared = max(widest["seconds"] - alone, widest["seconds"] / 10)
         node_rate = widest["parameters"] * cluster.ranks_per_node / shared / 1e9
-        values["host_adam_node_rate"] = dict.fromkeys(
-            start.values["host_adam_node_rate"], node_rate
-        )
+        values["host_adam_node_rate"] = dict.fromkeys(start.values["host_adam_node_rate"], node_rate)
     return values
 
 
+def _work(reading: Reading, cluster: Cluster) -> tuple[str, Work] | None:
+    """Returns the table that the reading belongs to, and what was timed."""
+    probe, shape = reading["probe"], reading.get("shape", ())
+    precision = "fp32" if cluster.device == "cpu" else "fp16"
+    if probe in ("matmul", "fp8 matmul"):
+        rows, columns, depth = shape
+        return "matmul", Matmul(rows, columns, depth, precision if probe == "matmul" else "fp8")
+    if probe == "experts":
+        experts, rows, columns, depth = shape
+        return "matmul", Matmul(rows, columns, depth, precision, experts, grouped=True)
+    if probe in ("attention", "attention backward"):
+        heads, tokens, width = shape
+        work = Attention(tokens, tokens / 2, heads, width, kernel=reading["kernel"], precision=precision)
+        return "attention", work if probe == "attention" else work.backward()[0]
+    if probe == "decode attention":
+        sequences, kv_heads, group, tokens, width = shape
+        work = Attention(sequences, tokens, kv_heads * group, width, "decode")
+        return "decode", work._replace(kv_heads=kv_heads, precision=precision)
+    if probe == "memory":
+        return "elementwise", Elementwise(reading["bytes"], "copy")
+    if probe == "host transfer":
+        return "transfers", HostTransfer(reading["bytes"])
+    if probe == "CPU Adam":
+        return None
+    return "collectives", Collective(probe, cluster, reading["bytes"])
+
+
 def _job_on(cluster: Cluster) -> Job:
-    """Costs belong to a job, though none of those probed depends on its model."""
+    """Returns a job of any model, to share out the cores as a trial would."""
     model = resolve_model({"layers": 1, "hidden": 64, "heads": 1})
     job = Job(model=model, cluster=cluster, seq_len=1, global_batch=1, precision="fp16")
     return replace(job, precision="fp32") if job.on_cpu else job
 
 
-def _memory_seconds(reading: Reading, costs: Costs) -> float:
-    return total(costs, Elementwise(reading["bytes"], "copy"))
-
-
-def _matmul_seconds(reading: Reading, costs: Costs) -> float:
-    rows, columns, depth = reading["shape"]
-    return total(costs, Matmul(rows, columns, depth, "fp16"))
-
-
-def _attention_seconds(reading: Reading, costs: Costs) -> float:
-    heads, tokens, width = reading["shape"]
-    causal = Attention(tokens, tokens / 2, heads, width)
-    return total(costs, causal, *causal.backward())
-
-
-def _adam_seconds(reading: Reading, costs: Costs) -> float:
-    return reading["parameters"] / reading["threads"] / (costs.rates.host_adam_thread_rate * 1e9)
-
-
-def _described(reading: Reading, ranks: int) -> Reading:
+def _described(reading: Reading, cluster: Cluster) -> Reading:
     probe, per_second = reading["probe"], 1 / reading["seconds"]
-    if "shape" in reading:
-        # Causal attention has seven matmuls in its two passes, each over half of the scores.
-        flops = prod(reading["shape"]) * (2 if probe == "matmul" else 7 * reading["shape"][1])
-        size = " x ".join(map(str, reading["shape"]))
-        return {"size": size, "rate": flops * per_second / 1e12, "unit": "TFLOP/s"}
-    if probe == "CPU Adam":
+    found = _work(reading, cluster)
+    if not found:
         rate = reading["parameters"] * per_second / 1e9
         return {"size": f"{reading['threads']} thread(s)", "rate": rate, "unit": "billion/s"}
-    kib = reading["bytes"] / 2**10
-    size = f"{kib / 2**10:g} MiB" if kib >= 2**10 else f"{kib:g} KiB"
-    moved = reading["bytes"] * (2 * (ranks - 1) / ranks if probe == "all-reduce" else 1)
+    if isinstance(work := found[1], Matmul | Attention):
+        size = " x ".join(map(str, reading["shape"]))
+        size += f" ({reading['kernel']})" if "kernel" in reading else ""
+        if probe == "decode attention":
+            return {"size": size, "rate": footprint(work) * per_second / 1e9, "unit": "GB/s"}
+        return {"size": size, "rate": work.flops * per_second / 1e12, "unit": "TFLOP/s"}
+    kib, moved = reading["bytes"] / 2**10, reading["bytes"]
+    if isinstance(work, Collective):  # the bus bandwidth, as nccl-tests states it
+        moved *= (1 - 1 / cluster.gpus) * (2 if probe == "all-reduce" else 1)
+    size = f"{kib / 2**10:.3g} MiB" if kib >= 1000 else f"{kib:.3g} KiB"
     return {"size": size, "rate": moved * per_second / 1e9, "unit": "GB/s"}
