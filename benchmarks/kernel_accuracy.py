@@ -128,7 +128,8 @@ def main() -> None:
         f"{len(timings):,} timings. {len(unpriced)} more rows do not state their network's speed."
     )
     if options.write:
-        return write(timings)
+        write(timings)
+        return
     errors: dict = defaultdict(list)
     if options.by_gpu:
         for name in sorted({each.gpu.name for each in timings}):

@@ -31,7 +31,11 @@ _LARGE_MESSAGE_BYTES = 2**20
 
 
 def validate_kernels(
-    paths: Sequence[AnyPath], *, profile: AnyPath | None = None, leave_out: bool = False, worst: int = 5
+    paths: Sequence[AnyPath],
+    *,
+    profile: AnyPath | None = None,
+    leave_out: bool = False,
+    worst: int = 5,
 ) -> Result:
     """With `leave_out`, each half of the shapes is scored by a fit to the other half."""
     timings, unpriced = _read(paths)

@@ -1,29 +1,27 @@
 """Measure this machine, and turn the readings into constants."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import prod
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from autotune.calibration.kernels import Collective, HostTransfer, Timing, Work
 from autotune.calibration.kernels_bursts import footprint
-from autotune.costs.constants import Constants, Values
-from autotune.costs.operations import Attention, Costs, Elementwise, Matmul, total
 from autotune.calibration.kernels_fit import fit_kernels
 from autotune.calibration.kernels_scores import changes_of, section_of
+from autotune.costs.constants import Constants, Values
+from autotune.costs.operations import Attention, Elementwise, Matmul
 from autotune.costs.profile import KERNELS, Section
-from autotune.inputs.files import AnyPath
 from autotune.errors import InvalidInput, NothingFits
 from autotune.hardware.cluster import Cluster
 from autotune.hardware.nvml import visible_devices, why_unavailable
 from autotune.hardware.resolve import resolve_cluster
+from autotune.inputs.files import AnyPath
 from autotune.inputs.values import given, integer
 from autotune.models.resolve import resolve_model
 from autotune.settings.training import Job
-from autotune.training.constants import CONSTANTS, costs_for
+from autotune.training.constants import CONSTANTS
 from autotune.training.layout import cores_per_rank
 from autotune.trials.classify import failure
 from autotune.trials.command import Resources, Workload
@@ -119,7 +117,9 @@ def host_constants(readings: Sequence[Reading], cluster: Cluster, start: Constan
         alone = widest["parameters"] / widest["threads"] / (thread_rate * 1e9)
         shared = max(widest["seconds"] - alone, widest["seconds"] / 10)
         node_rate = widest["parameters"] * cluster.ranks_per_node / shared / 1e9
-        values["host_adam_node_rate"] = dict.fromkeys(start.values["host_adam_node_rate"], node_rate)
+        values["host_adam_node_rate"] = dict.fromkeys(
+            start.values["host_adam_node_rate"], node_rate
+        )
     return values
 
 
@@ -135,7 +135,9 @@ def _work(reading: Reading, cluster: Cluster) -> tuple[str, Work] | None:
         return "matmul", Matmul(rows, columns, depth, precision, experts, grouped=True)
     if probe in ("attention", "attention backward"):
         heads, tokens, width = shape
-        work = Attention(tokens, tokens / 2, heads, width, kernel=reading["kernel"], precision=precision)
+        work = Attention(
+            tokens, tokens / 2, heads, width, kernel=reading["kernel"], precision=precision
+        )
         return "attention", work if probe == "attention" else work.backward()[0]
     if probe == "decode attention":
         sequences, kv_heads, group, tokens, width = shape

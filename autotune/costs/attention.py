@@ -3,7 +3,7 @@
 from math import hypot, sqrt
 
 from autotune.costs.constants import Rates
-from autotune.costs.families import best_flops, peak_flops
+from autotune.costs.families import best_flops, family_of, peak_flops
 from autotune.costs.operations import PRECISION_BYTES, TENSOR_CORE_MULTIPLE, Attention
 from autotune.hardware.cluster import Gpu
 
@@ -12,7 +12,10 @@ _USUAL_WIDTHS = 256  # of a head's keys and values together, at which the effici
 _TILE_QUERIES = 128
 _H100_TFLOPS_EACH = 989 / 132  # of one multiprocessor
 _SPLIT_KEYS = 1024
-_FLASH_ATTENTION_2 = ("sdpa", "fa2")  # torch's own kernel is a copy of it
+_FLASH_ATTENTION_2: tuple[str, ...] = ("sdpa", "fa2")  # torch's own kernel is a copy of it
+# The kernels that lack the instructions of a family's tensor cores. Elsewhere all run alike.
+_OLDER_KERNELS = dict.fromkeys(("hopper", "cdna3", "cdna4"), _FLASH_ATTENTION_2)
+_OLDER_KERNELS["blackwell"] = (*_FLASH_ATTENTION_2, "fa3")
 
 
 class AttentionCosts:
@@ -27,8 +30,7 @@ class AttentionCosts:
         self.softmax_width = (
             kernels.softmax_width * gpu.tflops / gpu.multiprocessors / _H100_TFLOPS_EACH
         )
-        # These kernels lack the instructions of the newer tensor cores.
-        self.older = _FLASH_ATTENTION_2 + ("fa3",) * (gpu.generation == "blackwell")
+        self.older = _OLDER_KERNELS.get(family_of(gpu), ())
 
     def fused(self, each: Attention) -> float:
         """Each tile of queries runs through its keys, and the tiles run in waves."""

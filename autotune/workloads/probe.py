@@ -20,7 +20,13 @@ Probe = Iterator[tuple[Event, Callable[[], Any]]]
 MIB = 2**20
 # Rows, columns and depth: from a decoding step and a narrow tensor-parallel shard to a wide MLP.
 MATMULS = {
-    "cuda": [(16, 28672, 8192), (2048, 1024, 1024), (4096, 4096, 512), (4096, 4096, 4096), (8192, 16384, 8192)],
+    "cuda": [
+        (16, 28672, 8192),
+        (2048, 1024, 1024),
+        (4096, 4096, 512),
+        (4096, 4096, 4096),
+        (8192, 16384, 8192),
+    ],
     "cpu": [(4, 4096, 2048), (256, 128, 128), (512, 512, 64), (512, 512, 512), (1024, 2048, 512)],
 }
 EXPERTS = {"cuda": (16, 1024, 1536, 4096), "cpu": (4, 64, 256, 256)}  # experts, and as above

@@ -78,7 +78,15 @@ def test_every_constant_of_that_release_moves_its_successor_by_as_much(tmp_path,
 
 @pytest.mark.parametrize(
     "name",
-    ["matmul_efficiency", "matmul_kernel_factor", "attention_efficiency", "attention_kernel_factor", "memory_efficiency", "link_efficiency", "network_efficiency"],
+    [
+        "matmul_efficiency",
+        "matmul_kernel_factor",
+        "attention_efficiency",
+        "attention_kernel_factor",
+        "memory_efficiency",
+        "link_efficiency",
+        "network_efficiency",
+    ],
 )
 def test_a_halved_rate_slows_a_training_step(tmp_path, name):
     path = profile(tmp_path, "training", **{name: 0.5})
