@@ -16,15 +16,24 @@ from autotune.costs.collectives import (
     group_of,
     send_seconds,
 )
-from autotune.costs.operations import Costs
+from autotune.costs.operations import Costs, Elementwise, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.models.architecture import Block
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.kernels import imbalance
-from autotune.training.stages import GRID, Stage, expert_replicas, share_of, split_of, stages_of
-from autotune.training.states import SETTINGS, bytes_per_parameter, gathered_bytes
+from autotune.training.stages import (
+    GRID,
+    PIPELINE,
+    SHARDING,
+    Stage,
+    expert_replicas,
+    share_of,
+    split_of,
+    stages_of,
+)
+from autotune.training.states import bytes_per_parameter, gathered_bytes
 
 LEAST_BUCKET_BYTES = 25 * 2**20  # DDP's default
 
@@ -50,7 +59,8 @@ class Reduction:
     each_backward: float = 0.0
     first_forward: float = 0.0
     last_backward: float = 0.0
-    after_step: float = 0.0
+    alone: float = 0.0  # which nothing runs beside
+    exposed: float = 1.0  # share of the rest that it costs even where there is enough to hide it
 
 
 @reads(*GRID, "cp", "micro_batch", "sequence_parallel")
@@ -175,8 +185,14 @@ def _grid_pass(
     return len(matmuls) * each * exposed, len(matmuls)
 
 
-@reads("framework", "tp", "cp", "dp", "pp", "micro_batch", "sequence_parallel", "tp_mode")
-def boundary_send_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+@reads("framework", "tp", "tp_mode", "tp_depth", "cp", "pp", "micro_batch", "sequence_parallel")
+def stage_sends(job: Job, layout: Layout, costs: Costs) -> tuple[float, float]:
+    """Returns the seconds of one send between stages, and of summing a tied table's gradients."""
+    call = costs.rates.collective_call_us * 1e-6
+    return _send_seconds(job, layout, costs) + call, _tied_table_seconds(job, layout, costs)
+
+
+def _send_seconds(job: Job, layout: Layout, costs: Costs) -> float:
     """One micro-batch's activations, from one stage to the next."""
     payload = (
         job.value_bytes * layout.micro_batch * job.seq_len / layout.cp * job.architecture.hidden
@@ -190,8 +206,7 @@ def boundary_send_seconds(job: Job, layout: Layout, costs: Costs) -> float:
     return send_seconds(payload, group)
 
 
-@reads(*GRID, "cp", "dp", "pp")
-def tied_table_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+def _tied_table_seconds(job: Job, layout: Layout, costs: Costs) -> float:
     """The first and last stages each hold a tied embedding, and sum its gradients once a step."""
     if not job.architecture.tied_embeddings:
         return 0.0
@@ -199,7 +214,7 @@ def tied_table_seconds(job: Job, layout: Layout, costs: Costs) -> float:
     return send_seconds(job.value_bytes * share_of(job, layout).head, group)
 
 
-@reads(*SETTINGS)
+@reads(*GRID, *PIPELINE, *SHARDING, "zero", "offload")
 def reductions_of(job: Job, layout: Layout, costs: Costs) -> list[Reduction]:
     """In the order of `stages_of`."""
     return [_reduction(job, layout, costs, stage) for stage in stages_of(job, layout)]
@@ -208,10 +223,12 @@ def reductions_of(job: Job, layout: Layout, costs: Costs) -> list[Reduction]:
 def _reduction(job: Job, layout: Layout, costs: Costs, stage: Stage) -> Reduction:
     """Experts have fewer replicas than the other weights, so each has its own groups."""
     traffic, sharded = Reduction(), layout.zero_ranks if layout.zero else layout.shards
+    if software_of(job, layout).dp_overlap:
+        traffic.exposed = costs.rates.exposed_reduction
     trained = stage.trained - stage.trained_experts
     frozen = gathered_bytes(job, stage.blocks - stage.experts, stage.tables)
     groups = _replica_groups(job, costs, sharded, layout.shards, layout.tp)
-    _add_reduction(traffic, job, layout, trained, frozen, stage.layers, *groups)
+    _add_reduction(traffic, job, layout, costs, trained, frozen, stage.layers, *groups)
     if stage.experts:
         shards, replicas = (
             round(expert_replicas(job, layout, n)) for n in (sharded, layout.shards)
@@ -219,7 +236,9 @@ def _reduction(job: Job, layout: Layout, costs: Costs, stage: Stage) -> Reductio
         stride = layout.ep * split_of(job, layout).expert_parts
         groups = _replica_groups(job, costs, shards, replicas, stride)
         frozen = gathered_bytes(job, stage.experts, 0.0)
-        _add_reduction(traffic, job, layout, stage.trained_experts, frozen, stage.layers, *groups)
+        _add_reduction(
+            traffic, job, layout, costs, stage.trained_experts, frozen, stage.layers, *groups
+        )
     return traffic
 
 
@@ -237,6 +256,7 @@ def _add_reduction(
     traffic: Reduction,
     job: Job,
     layout: Layout,
+    costs: Costs,
     trained: float,
     frozen: float,
     layers: int,
@@ -255,6 +275,8 @@ def _add_reduction(
     whole = zero == 0 or (zero < 3 and profile.runs_zero_engine)
     reduce = all_reduce_seconds if whole else all_gather_seconds
     reduction = buckets * reduce(gradients / buckets, group)
+    if profile.runs_zero_engine and group.ranks > 1:  # it fills, divides and empties its buckets
+        reduction += total(costs, Elementwise(6 * gradients, "copy"))
     if copies.ranks > 1:
         reduction += buckets * all_reduce_seconds(gradients / buckets / group.ranks, copies)
     if zero < 2 or layout.pp > 1:
@@ -265,7 +287,7 @@ def _add_reduction(
         return
     if zero < 3 and not profile.fsdp:
         if profile.runs_zero_engine:
-            traffic.after_step += all_gather_seconds(weights, group)
+            traffic.alone += all_gather_seconds(weights, group)
         else:
             traffic.first_forward += all_gather_seconds(weights, group)
         return

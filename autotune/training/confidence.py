@@ -1,6 +1,7 @@
 """How far to trust a prediction: its ranges, and what no published run has checked."""
 
 from collections.abc import Mapping
+from itertools import repeat
 
 from autotune.costs.constants import Constants, Rates
 from autotune.frameworks.profile import framework
@@ -28,7 +29,7 @@ def time_spread(
     job: Job, layout: Layout, time: Mapping[str, float], unchecked: bool, rates: Rates
 ) -> tuple[float, float]:
     """Returns the factors by which a step may be faster, and slower."""
-    steady = sum([time.get(name, 0.0) for name in _STEADY_PARTS])
+    steady = sum(map(time.get, _STEADY_PARTS, repeat(0.0)))
     site_share = 1 - steady / (sum(time.values()) - time.get("pipeline bubble", 0.0))
     spread = _STEADY_SPREAD + _SITE_SPREAD * site_share + unchecked * _UNVALIDATED_SPREAD
     spread += (job.architecture.experts > 1) * _EXPERT_SPREAD

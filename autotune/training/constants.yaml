@@ -4,14 +4,13 @@
 # with none of them is never fitted. fitted.yaml holds the fit.
 
 sustained_clock:
-  value: {default: 0.9, volta: 0.95, ampere: 0.97, ada: 0.97}
+  value: 0.95
   by: generation
-  spread: 0.04
-  scope_spread: 0.03
+  spread: 0.03
   most: 1.1
   source: >-
-    Arithmetic in a long run over that of a short burst. From Hopper on, a data-centre GPU under
-    load runs at its power limit, about a tenth below its boost clock (stas00/ml-engineering).
+    Arithmetic in a run of hours, on the slowest of its GPUs, over that of one long kernel. GPUs of
+    one node differ by some 5% at their power limit (stas00/ml-engineering).
 traffic_factor:
   value: 1.4
   by: kernels

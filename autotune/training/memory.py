@@ -1,6 +1,6 @@
 """Peak memory of the fullest GPU and of its host, in named parts."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from autotune.costs.constants import Rates
 from autotune.frameworks.profile import framework
@@ -15,8 +15,7 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "buffers"
 _Bytes = tuple[float, float, float, float, float, float]  # in the order of PARTS
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Memory:
+class Memory(NamedTuple):
     parts: dict[str, float]  # GiB, summing to `peak_gib`
     tensor_gib: float
     passing_gib: float  # the most that is held in tensors which come and go
@@ -36,7 +35,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
             for w, g, o, a, logits, b in moments
         ]
     fullest = max(moments, key=sum)
-    parts = {name: size / GIB for name, size in zip(PARTS, fullest, strict=True)}
+    parts = dict(zip(PARTS, [size / GIB for size in fullest], strict=True))
     offloaded = state_on_host / GIB
     capacity = job.cluster.gpu.memory_gib
     context = rates.context_gib + rates.group_gib * _groups(layout)
@@ -95,11 +94,15 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
         # Each layer's backward pass frees its activations and leaves a gradient to reduce.
         first_layers = states.in_backward + max(0.0, states.reducing - (not piped) * one_layer)
         last_layer = max(others, one_layer, tokens * held.lingering) + working
+        # From the last layer's backward pass on, all the gradients are there.
+        late, buffers = last_layer, states.at_last_layer
+        if others + states.at_embedding > late + buffers:
+            late, buffers = others, states.at_embedding
+        if states.in_update > late + buffers:
+            late, buffers = 0.0, states.in_update
         moments += [
             (weights, early, optimizer, kept + working, 0.0, first_layers),
-            (weights, gradients, optimizer, last_layer, 0.0, states.at_last_layer),
-            (weights, gradients, optimizer, others, 0.0, states.at_embedding),
-            (weights, gradients, optimizer, 0.0, 0.0, states.in_update),
+            (weights, gradients, optimizer, late, 0.0, buffers),
         ]
         if states.stage.last:
             at_loss, logits = kept + tokens * each.head, loss_of(job, layout).peak_bytes

@@ -1,20 +1,20 @@
 """Seconds of one optimizer step, in named parts."""
 
-from dataclasses import dataclass
 from math import log2
 
 from autotune.costs.model import KernelCosts, overlapped
+from autotune.costs.operations import Seconds
 from autotune.frameworks.profile import framework
-from autotune.frameworks.software import software_of
-from autotune.models.architecture import weighted
+from autotune.models.architecture import Counts
 from autotune.settings.training import Job, Layout
+from autotune.training import states
 from autotune.training.activations import bytes_by_stage
 from autotune.training.caching import reads
 from autotune.training.communication import (
+    Reduction,
     block_communication,
-    boundary_send_seconds,
     reductions_of,
-    tied_table_seconds,
+    stage_sends,
 )
 from autotune.training.host import graphed_share, launch_seconds, waits_for_routing
 from autotune.training.kernels import (
@@ -28,51 +28,66 @@ from autotune.training.kernels import (
 from autotune.training.memory import Memory
 from autotune.training.stages import Stage, recomputed_share, stages_of, tokens_of
 from autotune.training.states import STATES
-from autotune.training.update import host_bytes_per_second, update_of
+from autotune.training.update import Update, host_bytes_per_second, update_of
 
 # The host runs ahead of the GPU, so a block takes little more than the slower of the two. Where the
 # host stops in each block to read the router's counts, they overlap far less.
 _AHEAD_ORDER, _STOPPING_ORDER = 12.0, 2.0
 
 
-@dataclass(frozen=True, slots=True)
 class BlockTimes:
-    """Seconds for one micro-batch, with an entry for each kind of block."""
+    """Seconds for one micro-batch, by cause, of a block of each kind."""
 
-    parts: dict[str, list[float]]
-    seconds: list[float]
+    __slots__ = ("_summed", "kinds")
+
+    def __init__(self, kinds: list[Seconds]) -> None:
+        self.kinds = kinds
+        self._summed: dict[Counts, tuple[float, Seconds]] = {}
+
+    def of(self, counts: Counts) -> tuple[float, Seconds]:
+        """Returns the seconds of a stage with so many blocks of each kind, and their causes."""
+        found = self._summed.get(counts)
+        if found is None:
+            parts = dict.fromkeys(self.kinds[0], 0.0)
+            for count, kind in zip(counts, self.kinds, strict=True):
+                for name, seconds in kind.items():
+                    parts[name] += count * seconds
+            found = self._summed[counts] = sum(parts.values()), parts
+        return found
 
 
-def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> dict[str, float]:
+def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> Seconds:
     rates, stages, passes = costs.rates, stages_of(job, layout), layout.accumulation
-    output = output_layer_seconds(job, layout, costs)
-    embedding = embedding_seconds(job, layout, costs)
-    blocks = [_block_times(job, layout, costs, layout.recompute)] * len(stages)
+    blocks, embedding, output = _micro_batch(job, layout, costs, layout.recompute)
+    layers = [blocks.of(stage.counts) for stage in stages]
     if layout.recompute_layers is not None:
-        plain = _block_times(job, layout, costs, "none")
-        blocks = [_mixed(blocks[0], plain, recomputed_share(layout, stage)) for stage in stages]
-    paces = [
-        weighted(s.counts, each.seconds) + s.last * output + s.first * embedding
-        for s, each in zip(stages, blocks, strict=True)
-    ]
+        plain = _micro_batch(job, layout, costs, "none")[0]
+        layers = [
+            _mixed(each[1], plain.of(stage.counts)[1], recomputed_share(layout, stage))
+            for each, stage in zip(layers, stages, strict=True)
+        ]
+    paces = [seconds for seconds, _ in layers]
+    paces[0] += embedding
+    paces[-1] += output
     pace = max(paces)
     index = paces.index(pace)
-    slowest, counts = stages[index], stages[index].counts
-    time = {name: weighted(counts, each) * passes for name, each in blocks[index].parts.items()}
-    time["element-wise"] += slowest.first * embedding * passes
-    time["output layer"] = slowest.last * output * passes
+    time = {name: seconds * passes for name, seconds in layers[index][1].items()}
+    time["element-wise"] += stages[index].first * embedding * passes
+    time["output layer"] = stages[index].last * output * passes
     if layout.pp > 1:
-        time |= _pipeline(job, layout, costs, stages, paces)
-    if layout.shards > 1:
-        time["dp communication"] = _exposed_reduction(job, layout, costs, pace)
-    update = update_of(job, layout, costs)
+        time["pipeline bubble"], time["pp communication"] = _pipeline(
+            job, layout, costs, stages, paces
+        )
+    reductions, update = _between_passes(job, layout, costs)
+    if reductions:
+        time["dp communication"] = _exposed_reduction(layout, reductions, pace)
     if layout.offload == "none":
         time["optimizer"] = update.on_gpu
     else:
-        copies = passes * _exposed(update.each_pass, pace, rates.exposed_reduction)
+        copies = _exposed(update.beside_pass, pace, rates.exposed_reduction) + update.each_pass
         time["optimizer"] = memory.resident * update.on_gpu
         time["CPU optimizer"] = (1 - memory.resident) * update.on_host
-        time["PCIe"] = (1 - memory.resident) * (copies + update.each_step)
+        time["PCIe"] = (1 - memory.resident) * (passes * copies + update.each_step)
     if layout.activation_offload:
         moving = _offloading_seconds(job, layout, costs, index, pace)
         time["PCIe"] = time.get("PCIe", 0.0) + passes * moving
@@ -83,7 +98,21 @@ def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> dic
     return {name: site * seconds for name, seconds in time.items() if seconds > 0}
 
 
+@reads(*states.SETTINGS, "threads")
+def _between_passes(job: Job, layout: Layout, costs: KernelCosts) -> tuple[list[Reduction], Update]:
+    reductions = reductions_of(job, layout, costs) if layout.shards > 1 else []
+    return reductions, update_of(job, layout, costs)
+
+
 @reads(*SETTINGS, *STATES, "pipelined")
+def _micro_batch(
+    job: Job, layout: Layout, costs: KernelCosts, recompute: str
+) -> tuple[BlockTimes, float, float]:
+    """Returns the seconds of its blocks, of its embedding, and of its output layer."""
+    blocks = _block_times(job, layout, costs, recompute)
+    return blocks, embedding_seconds(job, layout, costs), output_layer_seconds(job, layout, costs)
+
+
 def _block_times(job: Job, layout: Layout, costs: KernelCosts, recompute: str) -> BlockTimes:
     rates, kinds, beside = costs.rates, [], costs.rates.exposed_exchange
     call_seconds = 1e-6 * rates.collective_call_us * graphed_share(job, layout)
@@ -102,7 +131,7 @@ def _block_times(job: Job, layout: Layout, costs: KernelCosts, recompute: str) -
         parts["element-wise"] += summing
         parts["recompute"] = sum(again[name] * each for name, each in passes.forward.items())
         computing, matmuls, attention = sum(parts.values()), parts["matmuls"], parts["attention"]
-        if layout.tp > 1 or sent.tensor:
+        if layout.tp > 1 or layout.expert_tp:
             parts["tp communication"] = sent.tensor + _exposed(sent.tensor_beside, matmuls, beside)
         if layout.cp > 1:
             ring = _exposed(sent.context_beside, attention, beside)
@@ -116,51 +145,43 @@ def _block_times(job: Job, layout: Layout, costs: KernelCosts, recompute: str) -
         # A CPU rank launches and computes on the same cores.
         parts["kernel launches"] = overlapped(busy, launching, 1 if job.on_cpu else order) - busy
         kinds.append(parts)
-    by_cause = {name: [parts.get(name, 0.0) for parts in kinds] for name in kinds[-1]}
-    return BlockTimes(by_cause, [sum(parts.values()) for parts in kinds])
+    return BlockTimes(kinds)
 
 
-def _mixed(a: BlockTimes, b: BlockTimes, share: float) -> BlockTimes:
-    """Returns the mean block of a stage where this share of the blocks are like `a`."""
-
-    def mean(first: list[float], second: list[float]) -> list[float]:
-        return [share * x + (1 - share) * y for x, y in zip(first, second, strict=True)]
-
-    parts = {name: mean(each, b.parts[name]) for name, each in a.parts.items()}
-    return BlockTimes(parts, mean(a.seconds, b.seconds))
+def _mixed(a: Seconds, b: Seconds, share: float) -> tuple[float, Seconds]:
+    """Returns the seconds of a stage where this share of the blocks run as in `a`."""
+    parts = {name: share * seconds + (1 - share) * b[name] for name, seconds in a.items()}
+    return sum(parts.values()), parts
 
 
 def _exposed(transfer: float, cover: float, share: float) -> float:
     """What is left of a transfer that runs beside `cover` seconds of computation."""
-    return transfer - (1 - share) * min(transfer, cover)
+    return transfer - (1 - share) * (transfer if transfer < cover else cover)
 
 
 def _pipeline(
     job: Job, layout: Layout, costs: KernelCosts, stages: list[Stage], paces: list[float]
-) -> dict[str, float]:
+) -> tuple[float, float]:
+    """Returns the seconds of the bubble, and of the sends that nothing hides."""
     rates, chunks, pace = costs.rates, layout.virtual_stages, max(paces)
     # Every other stage's work lies before the slowest one's first pass or after its last.
     others = sum([each * stage.ranks for each, stage in zip(paces, stages, strict=True)]) - pace
-    send = boundary_send_seconds(job, layout, costs) + rates.collective_call_us * 1e-6
+    send, tied_table = stage_sends(job, layout, costs)
     steady = 2 * chunks * send
     if chunks > 1:  # an interleaved schedule has another chunk to compute meanwhile
         steady = _exposed(steady, pace, rates.exposed_exchange)
     sending = rates.exposed_send * (layout.accumulation * steady + 2 * (layout.pp - 1) * send)
-    return {
-        "pipeline bubble": others / chunks,
-        "pp communication": sending + tied_table_seconds(job, layout, costs),
-    }
+    return others / chunks, sending + tied_table
 
 
-def _exposed_reduction(job: Job, layout: Layout, costs: KernelCosts, pace: float) -> float:
-    share = costs.rates.exposed_reduction if _overlaps_reduction(job, layout) else 1.0
+def _exposed_reduction(layout: Layout, reductions: list[Reduction], pace: float) -> float:
     forward = pace / (4 if layout.recompute == "full" else 3)
     backward = pace - forward
     # An interleaved schedule ends with a round of pp micro-batches for each chunk in turn.
     rounds = 1 + (layout.pp - 1) * (1 - 1 / layout.virtual_stages)
     longest = 0.0
-    for each in reductions_of(job, layout, costs):
-        seconds = each.after_step
+    for each in reductions:
+        seconds, share = each.alone, each.exposed
         if each.each_backward:
             both = _exposed(each.each_forward, forward, share)
             seconds += layout.accumulation * (both + _exposed(each.each_backward, backward, share))
@@ -168,13 +189,9 @@ def _exposed_reduction(job: Job, layout: Layout, costs: KernelCosts, pace: float
             seconds += _exposed(each.first_forward, rounds * forward, share)
         if each.last_backward:
             seconds += _exposed(each.last_backward, rounds * backward, share)
-        longest = max(longest, seconds)
+        if seconds > longest:
+            longest = seconds
     return longest
-
-
-@reads("framework", "zero")
-def _overlaps_reduction(job: Job, layout: Layout) -> bool:
-    return bool(software_of(job, layout).dp_overlap)
 
 
 def _offloading_seconds(

@@ -6,10 +6,9 @@ from autotune.costs.model import KernelCosts
 from autotune.costs.operations import Elementwise, Matmul, total
 from autotune.frameworks.profile import framework
 from autotune.settings.training import Job, Layout
-from autotune.training.caching import reads
 from autotune.training.layout import cores_per_rank
-from autotune.training.stages import stages_of
-from autotune.training.states import MOMENT_BYTES, SETTINGS, bytes_per_parameter, frozen_shard_bytes
+from autotune.training.stages import Stage, stages_of
+from autotune.training.states import MOMENT_BYTES, bytes_per_parameter, frozen_shard_bytes
 
 CROWDED_SLOWDOWN = 1.3  # when ranks share cores (DeepSpeed pull request 7474)
 _NEWTON_SCHULZ_MATMULS = 15  # five steps of three, for each of Muon's matrices
@@ -21,8 +20,9 @@ class Update:
     on_gpu: float
     on_host: float = 0.0  # in its place, for offloaded state
     # Copies between the host and the GPU:
-    each_pass: float = 0.0  # which run beside a micro-batch
-    each_step: float = 0.0  # which nothing runs beside
+    beside_pass: float = 0.0  # which run beside each micro-batch
+    each_pass: float = 0.0  # which each micro-batch waits for
+    each_step: float = 0.0
 
 
 def host_bytes_per_second(job: Job, costs: KernelCosts) -> float:
@@ -31,10 +31,9 @@ def host_bytes_per_second(job: Job, costs: KernelCosts) -> float:
     return costs.host_bytes_per_second * costs.rates.host_link_share / (1 + shared)
 
 
-@reads(*SETTINGS, "threads", "accumulation")
 def update_of(job: Job, layout: Layout, costs: KernelCosts) -> Update:
     stage = max(stages_of(job, layout), key=lambda stage: stage.trained)
-    rates, each, value = costs.rates, bytes_per_parameter(job, layout), job.value_bytes
+    rates, each = costs.rates, bytes_per_parameter(job, layout)
     updated = stage.trained_shard if layout.zero else stage.trained
     # Gradients are unscaled, clipped, read and cleared. The rest is read and written.
     state = max(each.master, each.weights) + MOMENT_BYTES[job.optimizer]
@@ -50,20 +49,34 @@ def update_of(job: Job, layout: Layout, costs: KernelCosts) -> Update:
     node_share = rates.host_adam_node_rate * 1e9 / job.cluster.ranks_per_node
     on_host = updated / (threads * rates.host_adam_thread_rate * 1e9) + updated / node_share
     on_host *= CROWDED_SLOWDOWN if layout.threads > cores else 1.0
-    profile = framework(layout.framework)
-    weights = (each.weights if profile.fsdp else value) * updated
+    speed = host_bytes_per_second(job, costs)
+    beside_pass, each_pass, each_step = (size / speed for size in _copies(job, layout, stage))
+    return Update(
+        on_gpu=on_gpu,
+        on_host=on_host,
+        beside_pass=beside_pass,
+        each_pass=each_pass,
+        each_step=each_step,
+    )
+
+
+def _copies(job: Job, layout: Layout, stage: Stage) -> tuple[float, float, float]:
+    """Returns the bytes of offloaded state that cross the host's link, as `Update` sorts them."""
+    profile, each = framework(layout.framework), bytes_per_parameter(job, layout)
+    updated = stage.trained_shard if layout.zero else stage.trained
+    weights = (each.weights if profile.fsdp else job.value_bytes) * updated
+    beside_pass = each_pass = each_step = 0.0
     if profile.fsdp:
-        each_pass, each_step = each.gradients * updated, 0.0
+        beside_pass = each.gradients * updated
+    elif profile.runs_zero_engine and layout.zero >= 2:
+        # DeepSpeed keeps the gradients' sum on the host, and fetches it for each micro-batch but
+        # the first to add to. The optimizer then gets it in fp32.
+        # Source: runtime/zero/stage3.py, partition_grads.
+        each_pass, each_step = 2 * weights, 4 * updated - weights
     else:
-        # The optimizer gets fp32 gradients. Until then DeepSpeed keeps their sum on the host, and
-        # fetches it for each micro-batch to add to (runtime/zero/stage3.py, partition_grads).
-        sums = 2 * layout.accumulation - 1 if layout.zero >= 2 else 0
-        each_pass, each_step = 0.0, (4 * profile.runs_zero_engine + value * sums or 4) * updated
+        each_step = max(each.gradients, job.value_bytes) * updated
     if layout.offload == "full":
-        each_pass += max(1, layout.zero - 1) * (weights + frozen_shard_bytes(job, layout, stage))
+        beside_pass += max(1, layout.zero - 1) * (weights + frozen_shard_bytes(job, layout, stage))
     else:
         each_step += weights
-    speed = host_bytes_per_second(job, costs)
-    return Update(
-        on_gpu=on_gpu, on_host=on_host, each_pass=each_pass / speed, each_step=each_step / speed
-    )
+    return beside_pass, each_pass, each_step
