@@ -12,13 +12,14 @@ sustained_clock:
     Arithmetic in a run of hours, on the slowest of its GPUs, over that of one long kernel. GPUs of
     one node differ by some 5% at their power limit (stas00/ml-engineering).
 traffic_factor:
-  value: 1.4
+  value: {default: 1.4, megatron: 1.1, megatron-deepspeed: 1.1}
   by: kernels
   spread: 0.2
   site_spread: 0.9
   source: >-
     Time of a block's element-wise work over that of a tuned copy of the bytes that we count. Timed
     norms, rotations and activations reach 0.3 to 0.8 of the bandwidth, where a copy reaches 0.9.
+    Megatron's kernels are written for its layouts, and need few copies between them.
 score_traffic_factor:
   value: 1.0
   spread: 0.3
@@ -44,17 +45,17 @@ update_traffic_factor:
   spread: 0.3
   source: The same for the optimizer step.
 launch_us:
-  value: 850
+  value: 470
   by: kernels
   spread: 0.4
   site_spread: 0.6
-  source: Host time to launch a GPT layer's forward pass, at some 40 operators of about 20 us.
+  source: Host time to launch a plain GPT layer's forward pass, at some 35 operators of 13 us.
 routing_launches:
-  value: 1.5
+  value: 2.6
   spread: 0.3
   source: >-
     The same for a router, and for sorting tokens to their experts and back, in GPT layers. An
-    estimate from their 60 or so operators in Megatron's moe_utils.py and token_dispatcher.py.
+    estimate from their 90 or so operators in Megatron's moe_utils.py and token_dispatcher.py.
 sharding_hook_us:
   value: 180
   spread: 0.4
@@ -130,12 +131,13 @@ host_adam_thread_rate:
   spread: 0.4
   source: Billions of parameters a second that one thread updates. An estimate, at 5 GB/s a thread.
 host_adam_node_rate:
-  value: 2.5
+  value: {default: 2.5, deepspeed: 1.5, megatron-deepspeed: 1.5}
   by: software
   spread: 0.4
   source: >-
     The same for all of a node's cores, which share its memory bandwidth. ZeRO-Offload updates 10
-    billion in 2.6 s (arXiv 2101.06840), before it casts and checks the gradients.
+    billion in 2.6 s (arXiv 2101.06840), before it casts and checks the gradients. Until
+    recently DeepSpeed also scaled, measured and cast them on the host, each in a pass of its own.
 
 context_gib:
   value: {default: 0.8, cpu: 0.05}

@@ -14,7 +14,7 @@ PASSES = 3  # a backward pass launches about twice what a forward pass does
 _ATTENTION_SHARE = 0.3  # of a block's launches
 _NARROW_LAUNCHES = 1.3  # the casts and scales around each fp8 or fp4 matmul
 _UNPACKING_LAUNCHES = 0.1  # of a GPT block's, for each quantised linear layer
-_EXPERT_LAUNCHES = 0.04  # likewise for each expert whose matmuls are launched one by one
+_EXPERT_LAUNCHES = 0.07  # likewise for each expert whose matmuls are launched one by one
 _FUSED_DISPATCH_SHARE = 0.5  # of the routing's launches, where one kernel sorts and sends tokens
 # What is still launched from Python where CUDA graphs replay the dense parts, or everything.
 _GRAPHED = {"none": (1.0, 1.0), "partial": (0.3, 1.0), "full": (0.05, 0.05)}

@@ -26,7 +26,7 @@ from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.loss import loss_of
 from autotune.training.stages import GRID, execution_of, share_of, tokens_of
-from autotune.training.states import QUANTISED_BYTES, STATES, bytes_per_parameter
+from autotune.training.states import QUANTISED_BYTES, STATES, bytes_per_parameter, gathered_bytes
 
 SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
 CAUSES = ("matmuls", "attention", "element-wise")
@@ -103,9 +103,17 @@ def _as_trained(each: Operation, busiest: float) -> Operation:
 
 @reads(*GRID, *STATES)
 def summing_seconds(job: Job, layout: Layout, costs: Costs) -> list[float]:
-    """Returns the time to add a block's gradients to those of the step, for each kind."""
-    trained = share_of(job, layout).trained
-    return [total(costs, _summing(job, layout, parameters)) for parameters in trained]
+    """Returns the time to add a block's gradients to those of the step, for each kind.
+
+    FSDP also copies its weights out of each gather's buffer.
+    """
+    share, found = share_of(job, layout), []
+    gathers = layout.zero - 1 if layout.zero and framework(layout.framework).fsdp else 0
+    for held, trained in zip(share.blocks, share.trained, strict=True):
+        weights = job.value_bytes * trained + gathered_bytes(job, held, 0.0)
+        copies = Elementwise(2 * gathers * weights, "copy")
+        found.append(total(costs, _summing(job, layout, trained), copies))
+    return found
 
 
 @reads(*SETTINGS)

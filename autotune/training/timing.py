@@ -33,6 +33,7 @@ from autotune.training.update import Update, host_bytes_per_second, update_of
 # The host runs ahead of the GPU, so a block takes little more than the slower of the two. Where the
 # host stops in each block to read the router's counts, they overlap far less.
 _AHEAD_ORDER, _STOPPING_ORDER = 12.0, 2.0
+_LONGEST_THRASHED_SECONDS = 10.0  # a longer micro-batch has longer kernels, and no more blocks to free
 
 
 class BlockTimes:
@@ -92,8 +93,10 @@ def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> Sec
         moving = _offloading_seconds(job, layout, costs, index, pace)
         time["PCIe"] = time.get("PCIe", 0.0) + passes * moving
     # Short of room, torch's allocator stops the GPU to hand blocks back and ask for new ones.
-    lost = rates.straggling * log2(job.cluster.nodes) + rates.thrashing * memory.pressure
-    time["overhead"] = lost * sum(time.values()) + rates.step_overhead_ms * 1e-3
+    seconds = sum(time.values())
+    lost = rates.thrashing * memory.pressure * min(seconds, passes * _LONGEST_THRASHED_SECONDS)
+    lost += rates.straggling * log2(job.cluster.nodes) * seconds
+    time["overhead"] = lost + rates.step_overhead_ms * 1e-3
     site = rates.site_time_factor
     return {name: site * seconds for name, seconds in time.items() if seconds > 0}
 
