@@ -8,10 +8,12 @@ from autotune.costs.constants import Constants
 from autotune.fitting.predictor import Case, Estimate, Measurement, Predictor, Quantity
 from autotune.frameworks.profile import kernels_of
 from autotune.frameworks.software import software_of
+from autotune.frameworks.support import software_refusal
 from autotune.inputs.settings import declared, stated
 from autotune.settings.training import Job, Layout, Software
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
+from autotune.training.rules import refusal
 from autotune.trials.outcome import Outcome, Status
 
 if TYPE_CHECKING:
@@ -35,7 +37,6 @@ _CHANCE_OF_ANOTHER = {
     "dp_overlap": 0.25,
     "ep_overlap": 0.15,
 }
-_ONLY_ON = {"fa3": "hopper", "fa4": "blackwell"}  # Source: Dao-AILab/flash-attention, README.
 _FIGURES = {
     "step_seconds": "time",
     "tensor_memory_gib": "allocated memory",
@@ -53,7 +54,7 @@ def alternatives(subject: Subject) -> dict[str, dict[Any, float]]:
         others = [
             value
             for value in values
-            if value != getattr(launched, key) and _may_have(job, layout, key, value)
+            if value != getattr(launched, key) and _with(job, layout, key, value)
         ]
         if others:
             found[key] = dict.fromkeys(others, chance / (1 - chance) / len(others))
@@ -63,9 +64,9 @@ def alternatives(subject: Subject) -> dict[str, dict[Any, float]]:
 def assume(subject: Subject, settings: Mapping[str, Any]) -> Subject:
     """Fills in those of the settings that the layout leaves unnamed, and could have."""
     job, layout = subject
-    parsed = stated(Software, settings)
-    own = {key: value for key, value in parsed.items() if _may_have(job, layout, key, value)}
-    return (job, replace(layout, **own)) if own else subject
+    for key, value in stated(Software, settings).items():
+        layout = _with(job, layout, key, value) or layout
+    return job, layout
 
 
 def with_learned(job: Job, layout: Layout, constants: Constants) -> Layout:
@@ -106,11 +107,18 @@ def learn(runs: Iterable[tuple[Job, Layout, Outcome]], constants: Constants) -> 
     return learn_site(PREDICTOR, ended, constants)
 
 
-def _may_have(job: Job, layout: Layout, key: str, value: Any) -> bool:
+def _with(job: Job, layout: Layout, key: str, value: Any) -> Layout | None:
+    """Returns None where the layout names the setting, has no use for it, or could not run so.
+
+    A measured layout may break a rule of the search already, which is not held against the value.
+    """
     if getattr(layout, key) is not None or getattr(software_of(job, layout), key) is None:
-        return False
-    generation = job.cluster.gpu.generation
-    return _ONLY_ON.get(value, generation) == generation
+        return None
+    changed = replace(layout, **{key: value})
+    for rule in (software_refusal, refusal):
+        if (reason := rule(job, changed)) and reason != rule(job, layout):
+            return None
+    return changed
 
 
 def _estimate(subject: Subject, constants: Constants) -> Estimate:
