@@ -21,6 +21,12 @@ COMMANDS = {
     "search --model gpt-4b --gpus 8 --trials 0": (AUTOTUNE, 2, 200),
     "search --model llama-3.1-405b --gpus 16384 --gpu h100": (AUTOTUNE, 10, None),
     "search --model llama-3.1-405b --gpus 16384 --gpu h100 --seq-len 131072": (AUTOTUNE, 10, None),
+    "search --model deepseek-v3 --gpus 2048 --gpu h100": (AUTOTUNE, 5, None),
+    "search --model qwen3-32b --gpu h100,h200,b200 --gpus 64,128,256 --global-batch 1024": (
+        AUTOTUNE,
+        8,
+        None,
+    ),
 }
 
 

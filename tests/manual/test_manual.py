@@ -84,6 +84,10 @@ def test_python_example_runs():
     assert "is the fastest, measured" in printed
 
 
+def test_own_study_example_runs():
+    assert "micro_batch" in run(sys.executable, REPO / "examples/own_study.py")
+
+
 @pytest.mark.skipif(os.name == "nt", reason="it is a POSIX script")
 def test_colossalai_example_prints_the_table(scripts_on_path):
     printed = run(REPO / "examples/colossalai_table/tune.sh")

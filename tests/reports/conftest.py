@@ -27,6 +27,8 @@ def storage(tmp_path_factory):
         **job, framework="megatron", measure=slower_cluster, trials=12, study="measured"
     )
     autotune.inference(model="llama-2-7b", gpus=4, gpu="a100-40gb", storage=path, study="inference")
+    clusters = {"gpu": ["a100-40gb", "h100"], "gpus": [8, 16], "train_tokens": "10B", "pp": 1}
+    autotune.search(**job | clusters, tp=1, study="clusters")
     space = {"size": [1, 2, 4], MARKUP: [MARKUP, "=SUM(A1)"]}
     autotune.tune(speed, space=space, direction="maximize", storage=path, study="tune")
     autotune.threads(

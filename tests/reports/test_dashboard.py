@@ -1,10 +1,13 @@
+import json
 import subprocess
 import sys
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import psutil
 import pytest
 
+import autotune
 from autotune.tuning.journal import open_storage
 
 
@@ -64,3 +67,16 @@ def test_pruned_trial_shows_its_reason(page, dashboard, storage):
 
     page.get_by_text("predicted OOM: it needs").first.wait_for()
     assert "Pruned" in page.locator("body").inner_text()
+
+
+def test_the_dashboards_best_trial_is_the_answer_and_its_rows_are_short(dashboard, storage):
+    number = open_storage(storage, create=False).optuna.get_study_id_from_name("predicted")
+    with urlopen(f"http://{urlsplit(dashboard[1]).netloc}/api/studies/{number}") as response:
+        study = json.load(response)
+    config = autotune.best("predicted", storage)
+
+    (best,) = study["best_trials"]
+    assert best["values"] == [config["evidence"]["figures"]["samples_per_second"]]
+    assert any(trial["constraints"] == [1] for trial in study["trials"])
+    assert "accumulation" not in {each["name"] for each in study["union_search_space"]}
+    assert max(len(each["value"]) for t in study["trials"] for each in t["user_attrs"]) <= 200

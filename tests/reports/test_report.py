@@ -1,11 +1,16 @@
 import csv
 import io
+import itertools
 import re
 from pathlib import Path
 
 import pytest
 
+import autotune
+from autotune import best
 from autotune.answers.figures import count, figure
+from autotune.api.export import export_for
+from autotune.launch.export import launch_line
 from tests.reports.conftest import MARKUP
 
 
@@ -15,6 +20,7 @@ from tests.reports.conftest import MARKUP
         ("predicted", "predicted", 2, ["best layout", "OOM", "invalid", "Why the others lost"]),
         ("measured", "measured", 3, ["Predicted against measured", "torchrun", MARKUP]),
         ("inference", "predicted", 3, ["One replica", "against latency", "vllm serve"]),
+        ("clusters", "predicted", 3, ["Cost against time", "frontier", "16 x h100-80gb"]),
         ("threads", "measured", 1, ["Thread curve", "95% intervals"]),
         ("tune", "measured", 1, [f"{MARKUP}={MARKUP}"]),
     ],
@@ -51,6 +57,62 @@ def test_report_has_every_figure_that_the_terminal_prints(cli, storage, study):
     figures = [set(re.findall(r"\d[\d,]*\.\d+", each)) for each in (printed, text)]
     assert figures[0]
     assert figures[0] <= figures[1]
+
+
+def opened(cli, storage, page, study):
+    cli("report", study, "--storage", storage)
+    page.goto(Path(f"{study}.html").absolute().as_uri())
+    page.locator(".js-plotly-plot .main-svg").first.wait_for()
+
+
+@pytest.mark.parametrize("study", ["measured", "inference", "threads"])
+def test_report_works_on_a_phone(cli, storage, page, study):
+    page.set_viewport_size({"width": 390, "height": 800})
+
+    opened(cli, storage, page, study)
+
+    plots = page.locator(".js-plotly-plot").evaluate_all(
+        "plots => plots.map(({_fullLayout: l}) => [l._size.w, l.dragmode, l.xaxis.fixedrange])"
+    )
+    assert all(width > 250 and not drags and fixed for width, drags, fixed in plots)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    table = page.locator(".scroll:visible").first
+    table.evaluate("box => box.scrollLeft = 1000")
+    assert table.locator("td").first.bounding_box()["x"] >= 0
+    flags = page.locator(".answer pre span").evaluate_all("all => all.map(e => e.offsetHeight)")
+    assert len(set(flags)) == 1
+
+
+def test_the_copy_button_copies_the_launch_line(cli, storage, page):
+    opened(cli, storage, page, "inference")
+    page.evaluate("() => { navigator.clipboard.writeText = async text => window.copied = text }")
+
+    page.get_by_role("button", name="Copy").first.click()
+
+    assert page.evaluate("window.copied") == launch_line(export_for(best("inference", storage)))
+
+
+def test_a_measured_report_charts_its_runners_up_as_predictions_below_the_capacity(
+    cli, storage, page
+):
+    opened(cli, storage, page, "measured")
+
+    memory = page.locator(".js-plotly-plot").nth(1)
+    assert memory.evaluate("plot => plot.layout.shapes[0].x0") == pytest.approx(40, abs=1)
+    assert memory.evaluate("plot => plot.data[0].x.length") > 1
+    assert "these parts are predictions" in page.locator("body").inner_text()
+
+
+def test_a_tie_is_called_a_tie():
+    seconds = itertools.cycle([1.0, 1.02, 1.1, 0.95, 1.01, 1.08])
+    layouts = [{"micro_batch": 1}, {"micro_batch": 2}]
+
+    evidence = autotune.search(
+        model="gpt2", gpus=1, gpu="h100", layouts=layouts, measure=lambda _: next(seconds), trials=6
+    )["evidence"]
+
+    assert evidence["ties"]
+    assert evidence["alternatives"][0]["why"].startswith("tied")
 
 
 def test_csv_holds_no_formula(cli, storage):
