@@ -1,16 +1,18 @@
 """Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import isclose, isfinite
 from typing import Any
 
 from autotune.calibration.fit import fit
+from autotune.calibration.kernels import is_kernel_table
+from autotune.calibration.kernels_scores import calibrate_kernels
 from autotune.calibration.runs import by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import estimate_all, score
 from autotune.calibration.studies import is_study, read_study_runs
 from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
-from autotune.costs.profile import Section, check_writable, write_sections
+from autotune.costs.profile import KERNELS, Section, check_writable, write_sections
 from autotune.errors import InvalidInput
 from autotune.fitting.site import Learned, learn_site
 from autotune.inputs.files import AnyPath, check_output
@@ -32,7 +34,8 @@ def calibrate_to_runs(
     if sites and not from_priors:
         raise InvalidInput("--site is for --from-priors. Without it, all the runs are one site's.")
     studies = [path for path in dict.fromkeys(paths) if is_study(path)]
-    runs = read_runs([path for path in paths if path not in studies], warn)
+    timed = [path for path in paths if path not in studies and is_kernel_table(path)]
+    runs = read_runs([path for path in paths if path not in (*studies, *timed)], warn)
     runs += [run for study in studies for run in read_study_runs(study, storage, warn)]
     weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs)
     if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
@@ -40,11 +43,22 @@ def calibrate_to_runs(
     check_output(out, paths)
     check_writable(out)
     sections: dict[str, Section] = {}
-    tables, changes = [], []
+    tables: list[dict[str, Any]] = []
+    changes: list[dict[str, Any]] = []
     inferred: list[dict[str, Any]] = []
+    kernels = KERNELS.load(profile)
+    if timed:
+        section, tables, changes = calibrate_kernels(
+            timed, profile=profile, from_priors=from_priors
+        )
+        sections[KERNELS.section] = section
+        kernels = (unfitted(KERNELS.priors) if from_priors else kernels).updated(*section)
+    elif kernels.values != KERNELS.shipped.values:  # the runs are fitted on top of these
+        sections[KERNELS.section] = (_differing(kernels, KERNELS.shipped), kernels.fitted_on)
     for kind, own in by_kind(runs):
         base = unfitted(kind.constants.priors) if from_priors else kind.constants.shipped
         start = kind.constants.load(profile) if profile else base
+        start = replace(start, kernels=kernels) if timed else start
         if from_priors:
             learned = Learned(fit(kind, own, start, weight_of, site_of))
         else:
@@ -80,21 +94,18 @@ def calibrate_to_machine(
     out: AnyPath, hardware: Mapping[str, Any], *, profile: AnyPath | None = None
 ) -> dict[str, Any]:
     from autotune.calibration import machine
-    from autotune.training.constants import CONSTANTS
 
-    base, start = CONSTANTS.shipped, CONSTANTS.load(profile)
     cluster = machine.this_cluster(hardware)
+    KERNELS.load(profile)  # a bad profile is refused before the machine is measured
     check_writable(out)
     readings = machine.measure(cluster)
-    generation = cluster.gpu.generation
-    fitted = start.updated(machine.constants_from(readings, cluster, start))
-    seen = (fitted.fitted_on | {f"{generation}/probe"}) - base.fitted_on
+    sections, changes = machine.calibrated(readings, cluster, profile)
     return {
-        "profile": str(write_sections(out, {CONSTANTS.section: (_differing(fitted, base), seen)})),
+        "profile": str(write_sections(out, sections)),
         "gpu": cluster.gpu.name,
         "ranks": cluster.gpus,
         "readings": readings,
-        "changes": _changes(start, fitted, {generation}),
+        "changes": changes,
     }
 
 

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from math import isfinite, log
 from typing import Any
 
+from autotune.calibration.kernels import is_kernel_table
+from autotune.calibration.kernels_scores import validate_kernels
 from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import Estimates, error, estimate_all, score
 from autotune.errors import InvalidInput
@@ -31,7 +33,10 @@ def validate(
         raise InvalidInput(f"{flag} applies to the fits of --leave-out. Add that, or drop it.")
     if plot:
         check_output(plot, [*paths, profile], begins=WEB_PAGE)
-    runs = read_runs(paths, warn)
+    timed = [path for path in paths if is_kernel_table(path)]
+    runs = read_runs([path for path in paths if path not in timed], warn)
+    kernels = timed and validate_kernels(timed, profile=profile, leave_out=leave_out, worst=worst)
+    plot = plot if runs else None  # it shows whole runs
     weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs) or None
     estimates: dict[Run, Any] = {}
     tables = []
@@ -62,7 +67,7 @@ def validate(
         "worst": main[:worst],
         "unpredicted": [{"where": run.where, "why": run.refusal} for run in runs if run.refusal],
         "plot": plot,
-    }
+    } | ({"kernels": kernels} if kernels else {})
 
 
 def _points(runs: Sequence[Run], estimates: Estimates) -> list[dict[str, Any]]:

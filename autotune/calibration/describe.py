@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from autotune.answers.description import Description, Note, Paste, Row, Section, Table
+from autotune.calibration.kernels_scores import describe_kernels
 from autotune.inputs.shell import shell_line
 
 Result = Mapping[str, Any]
@@ -33,6 +34,7 @@ def describe_validation(result: Result) -> Description:
         for kind in dict.fromkeys(table["kind"] for table in result["tables"])
     ]
     sections.append(Section(_notes(result)))
+    sections += describe_kernels(result["kernels"]) if "kernels" in result else []
     if rows := [_worst(row) for row in result["worst"]]:
         table = Table(["row", "run", "measured", "predicted", "error"], rows, left=(0, 1))
         sections.append(Section([table], "Worst rows"))
