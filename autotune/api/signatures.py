@@ -93,7 +93,8 @@ class HardwareSettings(TypedDict, total=False):
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
-    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
+    instance: str | None
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -114,7 +115,8 @@ class SearchSettings(
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
-    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
+    instance: Several[str]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -205,7 +207,8 @@ class InferenceSettings(
     inter_node_gbps: One[float]
     node_memory_gib: One[float]
     node_cores: One[int]
-    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]]
+    instance: Several[str]
+    network: One[Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"]]
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
@@ -449,7 +452,8 @@ class ClusterKeys(TypedDict):
     inter_node_gbps: float
     node_memory_gib: float
     node_cores: int
-    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"] | None
+    instance: str | None
+    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"] | None
     nvlink_domain: int | None
     device: Literal["cuda", "cpu"]
     memory_limit: float | None

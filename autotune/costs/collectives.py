@@ -63,8 +63,8 @@ def group_of(cluster: Cluster, ranks: int, stride: int, rates: LinkRates) -> Gro
     nodes, microsecond = -(-ranks // members), 1e-6 * rates.latency_factor
     in_node = _in_node_bytes_per_second(cluster, members, stride, kernels) * rates.link_share
     # A ring leaves a node once, through the share of the node's network that its members own.
-    outside = cluster.inter_node_gbps * 1e9 / 8 * members / cluster.ranks_per_node
-    outside *= network.network_efficiency * rates.network_share
+    outside = min(cluster.inter_node_gbps / 8, network.network_most_gb_per_second) * 1e9
+    outside *= network.network_efficiency * rates.network_share * members / cluster.ranks_per_node
     speed = in_node if nodes == 1 else outside if members == 1 else min(in_node, outside)
     on_pcie = gpu.link == "pcie"
     sums = gpu.link == "nvlink" and members >= _LEAST_SWITCH_RANKS

@@ -371,6 +371,12 @@ network_efficiency:
   <<: &network {table: collectives, by: network, spread: 0.1, scope_spread: 0.25}
   most: 0.98
   source: A ring's bus bandwidth over the node's network, for huge messages.
+network_most_gb_per_second:
+  value: {default: 1000000, tcp: 4}
+  by: network
+  source: >-
+    What a node sends at most when its host copies every byte. NCCL reaches about 3 GB/s on
+    Polaris over TCP (argonne-lcf/alcf-nccl-tests) and on AWS's g6e (aws/aws-ofi-nccl issue 547).
 network_all_to_all_share:
   value: 0.9
   <<: *network

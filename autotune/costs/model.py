@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from autotune.costs.attention import AttentionCosts
 from autotune.costs.collectives import LinkRates
@@ -63,10 +64,10 @@ class KernelCosts:
         self._fitted = constants.kernels if constants and constants.kernels else KERNELS.shipped
         self._factors: dict[str, float] = {}
         for name, prior in site_factors().items():
-            for scaled in prior.scales:
-                factor = getattr(self.rates, name, 1.0)
+            factor = getattr(self.rates, name, 1.0)
+            for scaled in prior.scales if factor != 1 else ():
                 self._factors[scaled] = self._factors.get(scaled, 1.0) * factor
-        self.kernels = kernels = self._values(KERNELS.priors, scopes_of(gpu, engine))
+        self.kernels = kernels = self._values(False, scopes_of(gpu, engine))
         bandwidth = gpu.memory_gb_per_second * 1e9 * derating.memory
         self._matmuls = MatmulCosts(gpu, kernels, derating.clock * derating.matmul, bandwidth)
         self._attention = AttentionCosts(
@@ -76,10 +77,9 @@ class KernelCosts:
         self.kernel_seconds = kernels.kernel_us * 1e-6
         host_link = gpu.host_gb_per_second * 1e9 * kernels.host_link_efficiency
         self.host_bytes_per_second = host_link * derating.host_link
-        names = [name for name, prior in KERNELS.priors.items() if prior.by == "network"]
         self.links = LinkRates(
             kernels=kernels,
-            networks={n: self._values(names, network_scopes(gpu, n)) for n in (None, *NETWORKS)},
+            networks={n: self._values(True, network_scopes(gpu, n)) for n in (None, *NETWORKS)},
             link_share=derating.link,
             network_share=derating.network,
             latency_factor=derating.latency,
@@ -117,6 +117,17 @@ class KernelCosts:
             return self._attention.eager(each, self.derating.traffic.get("scores", 1.0)), 0.0
         return self._attention.fused(each), 0.0
 
-    def _values(self, names: Iterable[str], scopes: list[str]) -> Rates:
-        fitted, factors = self._fitted, self._factors
-        return Rates({n: nearest_value(fitted, n, scopes) * factors.get(n, 1.0) for n in names})
+    def _values(self, by_network: bool, scopes: list[str]) -> Rates:
+        values = _nearest_values(self._fitted, by_network, tuple(scopes))
+        return Rates(values | {n: values[n] * f for n, f in self._factors.items() if n in values})
+
+
+@lru_cache(maxsize=1024)
+def _nearest_values(
+    fitted: Constants, by_network: bool, scopes: tuple[str, ...]
+) -> dict[str, float]:
+    return {
+        name: nearest_value(fitted, name, scopes)
+        for name, prior in KERNELS.priors.items()
+        if (prior.by == "network") == by_network
+    }

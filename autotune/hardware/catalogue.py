@@ -3,63 +3,31 @@
 import os
 import re
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.hardware.cluster import Entry, Gpu
-from autotune.inputs.files import package_data
-from autotune.inputs.values import fold, suggestion
+from autotune.hardware.names import BRANDS, catalogue, entries, listed, suggestion
+from autotune.inputs.values import fold
+
+__all__ = ["Entry", "catalogue", "find_gpu", "recognise", "sliced"]
 
 MIG_SLICES = 7  # of compute, in a whole GPU
 _MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
-_NOT_GPU_FIGURES = ("node", "reported_as", "aliases", "best_matmul_tflops")
-_VARIANTS = {"laptop", "nvl", "nvl16", "ti", "3e", "d", "active", "max"}
-_BRANDS = {"nvidia", "tesla", "geforce", "amd", "instinct"}
-
-
-@cache
-def catalogue() -> dict[str, Entry]:
-    return {name: Entry(_gpu(name, entry), entry["node"]) for name, entry in _entries().items()}
-
-
-def _gpu(name: str, entry: dict[str, Any]) -> Gpu:
-    figures = {key: value for key, value in entry.items() if key not in _NOT_GPU_FIGURES}
-    best = entry.get("best_matmul_tflops")
-    return Gpu(name=name, best_matmul_share=best and best / entry["tflops"], **figures)
-
-
-def _entries() -> dict[str, dict[str, Any]]:
-    return package_data("hardware", "gpus.yaml")
+_VARIANTS = {"laptop", "nvl", "nvl16", "ti", "3e", "active", "max"}
 
 
 def find_gpu(name: str | os.PathLike[str]) -> Entry:
     """A name from the catalogue, as we or the driver spell it, or a YAML or JSON file."""
     text = os.fspath(name) if isinstance(name, os.PathLike) else str(name).strip()
-    wanted = _squeezed(text)
-    for known, entry in _entries().items():
-        if wanted in map(_squeezed, (known, *entry.get("aliases", ()))):
-            return catalogue()[known]
+    if entry := listed(text):
+        return entry
     if os.path.isfile(text) or text.lower().endswith((".yaml", ".yml", ".json")):
         from autotune.hardware.gpu_file import read_gpu_file  # pydantic is slow to import
 
-        return read_gpu_file(text, catalogue())
+        return read_gpu_file(text)
     if reported := _as_reported(text):
         return reported
-    raise InvalidInput(
-        f"Unknown gpu {text!r:.80}. {suggestion(text, catalogue())} "
-        "`autotune hardware` lists the catalogue, and --gpu also takes a file of your own."
-    )
-
-
-def _squeezed(name: str) -> str:
-    """A100-SXM4-80GB, "nvidia a100 80gb" and a100-80gb are one name."""
-    words = [
-        word
-        for word in fold(name).split("-")
-        if word not in _BRANDS and not re.fullmatch(r"sxm\d?|hbm\de?", word)
-    ]
-    return "".join(sorted(words, key=lambda word: word == "pcie"))
+    raise InvalidInput(f"Unknown gpu {text!r:.80}. {suggestion(text)}")
 
 
 def _as_reported(name: str) -> Entry | None:
@@ -71,7 +39,7 @@ def _as_reported(name: str) -> Entry | None:
         return Entry(replace(gpu, name=name), whole.node) if fits else None
     size = _size_in(name)
     least, most = (recognise(name, memory_gib) for memory_gib in (0, 1e6))
-    if least is None or least is not most or fold(name).split("-")[0] not in _BRANDS:
+    if least is None or least is not most or fold(name).split("-")[0] not in BRANDS:
         return None
     return least if not size or abs(least.gpu.memory_gib / size - 1) < 0.1 else None
 
@@ -87,16 +55,16 @@ def recognise(reported_name: str, memory_gib: float) -> Entry | None:
     memory_gib = _size_in(reported_name) or memory_gib
     matches = [
         (-len(entry["reported_as"]), abs(entry["memory_gib"] - memory_gib), name)
-        for name, entry in _entries().items()
+        for name, entry in entries().items()
         if words.issuperset(entry["reported_as"])
     ]
-    # Such variants share a name with an entry, but not its rates.
     if not matches:
         return None
     name = min(matches)[2]
-    if words & _VARIANTS - set(_entries()[name]["reported_as"]):
-        return None
-    return catalogue()[name]
+    entry = entries()[name]
+    # Such variants share a name with an entry, but not its rates.
+    variants = {*_VARIANTS, *entry.get("unlike", ())} - {*entry["reported_as"]}
+    return None if words & variants else catalogue()[name]
 
 
 def sliced(gpu: Gpu, share: float, memory_gib: float) -> Gpu:

@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from autotune.hardware.instances import instance_name
 from autotune.inputs.settings import declared, setting
 from autotune.inputs.values import number
 
 GIB = 2**30
 MAX_GPUS = 2**17
 _ONLY_WHERE_STATED = ("nvlink_domain", "network", "instance")
-Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo"]
+Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"]
 NETWORKS: tuple[Network, ...] = get_args(Network)
+# Those of a GPU that the studies of format 1 hold.
+_FIRST_FIGURES = frozenset(
+    """name generation memory_gib tflops fp8_tflops bf16 multiprocessors memory_gb_per_second link
+    link_gb_per_second pcie_gb_per_second""".split()  # noqa: SIM905
+)
 _GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
 
 
@@ -66,6 +72,11 @@ class Cluster:
     )
     node_memory_gib: float = setting(help="RAM in each node.", low=0.001, high=1e6)
     node_cores: int = setting(help="Physical cores in each node.", high=2**14)
+    instance: str | None = setting(
+        None,
+        help="A cloud instance from `autotune hardware`. It sets the GPU, node, network, RAM and cores.",
+        read=instance_name,
+    )
     network: Network | None = setting(
         None, help="The kind of network between nodes. Default: priced like InfiniBand."
     )
@@ -86,6 +97,7 @@ class Cluster:
     detected: bool = False  # these GPUs are this machine's own
     # A GPU that is no catalogue entry as it stands, before any memory is taken off it.
     own_gpu: Gpu | None = None
+    stated_figures: tuple[str, ...] = ()  # the keys of its file
     notes: tuple[str, ...] = ()  # what was assumed of the GPUs, for the user to see
     node_note: str = ""  # and of the machines around them
 
@@ -93,6 +105,14 @@ class Cluster:
         """Returns its part of a config."""
         values = {key: getattr(self, key) for key in declared(Cluster)} | {"gpu": self.gpu.name}
         return {k: v for k, v in values.items() if v is not None or k not in _ONLY_WHERE_STATED}
+
+    @property
+    def gpu_figures(self) -> dict[str, Any] | None:
+        """What a study holds of `own_gpu`. A later figure counts only where a file states it."""
+        if self.own_gpu is None:
+            return None
+        figures = asdict(self.own_gpu).items()
+        return {k: v for k, v in figures if k in _FIRST_FIGURES or k in self.stated_figures}
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -118,3 +138,4 @@ class Entry:
 
     gpu: Gpu
     node: Mapping[str, Any]  # what to assume of the machine around it
+    stated_figures: tuple[str, ...] = ()  # the keys of the user's file

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from autotune.errors import InvalidInput
 from autotune.hardware.cluster import Entry, Gpu
+from autotune.hardware.names import listed, suggestion
 from autotune.inputs.files import read_yaml, validated
-from autotune.inputs.values import choice
 
 _Figure = Annotated[float, Field(gt=0, lt=1e7)]
 _Count = Annotated[int, Field(gt=0, lt=100_000)]
@@ -46,16 +47,31 @@ class _GpuFile(BaseModel):
     node_cores: _Count = 48
 
 
-def read_gpu_file(path: str, catalogue: Mapping[str, Entry]) -> Entry:
+def read_gpu_file(path: str) -> Entry:
     data: Any = read_yaml(path)
+    stated: tuple[str, ...] = ()
     if isinstance(data, dict):
         data = {str(key).strip().lower().replace("-", "_"): value for key, value in data.items()}
         data |= {key: str(data[key]).lower() for key in ("generation", "link") if key in data}
+        stated = tuple(data)
         if "like" in data:
-            base = catalogue[choice(f"`like` in {path}:", data["like"], catalogue)]
-            data = asdict(base.gpu) | dict(base.node) | data
+            base = listed(str(data["like"]))
+            if base is None:
+                raise InvalidInput(
+                    f"{path}: `like` must name a GPU of the catalogue. {suggestion(str(data['like']))}"
+                )
+            data = _inherited(base, data) | data
     file = validated(_GpuFile, data, path)
     gpu = Gpu(name=path, **file.model_dump(exclude=_NODE_KEYS | {"name", "like"}))
+    if gpu.bridged and not (gpu.link == "pcie" and gpu.bridge_gb_per_second):
+        raise InvalidInput(f"{path}: `bridged` is for a pcie card with a bridge_gb_per_second.")
     if gpu.link == "pcie":
         gpu = replace(gpu, link_gb_per_second=min(gpu.link_gb_per_second, gpu.pcie_gb_per_second))
-    return Entry(gpu, file.model_dump(include=_NODE_KEYS, exclude_none=True))
+    return Entry(gpu, file.model_dump(include=_NODE_KEYS, exclude_none=True), stated)
+
+
+def _inherited(base: Entry, data: Mapping[str, Any]) -> dict[str, Any]:
+    figures = asdict(base.gpu) | dict(base.node)
+    if "tflops" in data and (base.gpu.best_matmul_share or 0) > 1:
+        figures["best_matmul_share"] = None  # only a GeForce beats its rated peak
+    return figures

@@ -15,6 +15,8 @@
 #   node                   what is assumed of a machine when the user does not say. For SXM parts it
 #                          is the vendor's reference server (DGX-1, DGX A100, DGX H100, DGX B200)
 #   reported_as            words that NVML's name for the device holds
+#   unlike                 words that make such a name another product
+#   near                   words that name GPUs which are not listed, but are close to this one
 #   aliases                other names that mean this entry
 
 v100-16gb: &v100
@@ -79,6 +81,7 @@ rtx-3090:
   <<: *pcie-4
   bridge_gb_per_second: 56
   reported_as: ["3090"]
+  near: ["3080", "3070"]
   aliases: ["3090", rtx-3090-24gb]
 a100-40gb: &a100
   generation: ampere
@@ -104,6 +107,7 @@ a100-40gb-pcie:
   best_matmul_tflops: 241.5
   bridge_gb_per_second: 300
   reported_as: [a100, pcie]
+  near: [a30]
 a100-80gb-pcie:
   <<: [*pcie-4, *a100]
   memory_gib: 80
@@ -142,6 +146,7 @@ a5000-24gb:
   memory_gb_per_second: 768
   bridge_gb_per_second: 56
   reported_as: [a5000]
+  near: [a4000, a4500, a5500]
   aliases: [a5000, rtx-a5000, rtx-a5000-24gb]
 a6000-48gb:
   <<: *ga102
@@ -187,6 +192,7 @@ rtx-4090:
   memory_gb_per_second: 1008
   <<: *pcie-4
   reported_as: ["4090"]
+  near: ["4080", "4070", 4090d]
   aliases: ["4090", rtx-4090-24gb]
 l40-48gb:
   generation: ada
@@ -198,6 +204,7 @@ l40-48gb:
   memory_gb_per_second: 864
   <<: *pcie-4
   reported_as: [l40]
+  near: [l20]
   aliases: [l40]
 rtx-6000-ada:
   generation: ada
@@ -209,6 +216,7 @@ rtx-6000-ada:
   memory_gb_per_second: 960
   <<: *pcie-4
   reported_as: ["6000", ada]
+  near: [ada]
   aliases: [6000-ada, rtx-6000-ada-48gb, rtx-6000-ada-generation]
 
 h100-80gb: &h100
@@ -262,7 +270,7 @@ h200-nvl:
   bridge_gb_per_second: 450
   reported_as: [h200, nvl]
   aliases: [h200-nvl-141gb]
-h800-80gb: {<<: *h100, link_gb_per_second: 200, reported_as: [h800], aliases: [h800]}
+h800-80gb: {<<: *h100, link_gb_per_second: 200, reported_as: [h800], unlike: [pcie], aliases: [h800]}
 h20-96gb:
   <<: *h100
   memory_gib: 95.58
@@ -306,6 +314,7 @@ b200: &b200
   pcie_gb_per_second: 63
   node: *dgx-h100
   reported_as: [b200]
+  near: [b100]
   aliases: [b200-180gb, b200-192gb]
 b300:
   <<: *b200
@@ -349,6 +358,7 @@ rtx-pro-6000: &rtx-pro-6000  # the Server Edition
   multiprocessors: 188
   memory_gb_per_second: 1597
   reported_as: [pro, "6000", server]
+  near: [pro]
   aliases: [rtx-pro-6000-server, rtx-pro-6000-96gb, rtx-pro-6000-blackwell]
 rtx-pro-6000-workstation:
   <<: *rtx-pro-6000
@@ -379,6 +389,8 @@ rtx-5090:
   memory_gb_per_second: 1792
   peer_to_peer: false
   reported_as: ["5090"]
+  unlike: [d]
+  near: ["5080", "5070", 5090d]
   aliases: ["5090", rtx-5090-32gb]
 rtx-5060-ti-16gb:  # the rates are the RTX 5070's, scaled by multiprocessors and clock
   <<: *gb202
@@ -406,7 +418,8 @@ mi250x:  # one of a module's two dies, which software sees as a GPU
   pcie_gb_per_second: 31
   node: {inter_node_gbps: 800, node_memory_gib: 512, node_cores: 64}  # Frontier's and LUMI's
   reported_as: [mi250x]
-  aliases: [mi250x-64gb]
+  near: [mi250, mi210]
+  aliases: [mi250x-64gb, mi250x/mi250]
 mi300x: &mi300x
   generation: cdna3
   memory_gib: 191.98
@@ -420,6 +433,7 @@ mi300x: &mi300x
   pcie_gb_per_second: 63
   node: *dgx-h100
   reported_as: [mi300x]
+  near: [mi300, mi300a]
   aliases: [mi300x-192gb]
 mi325x:
   <<: *mi300x
@@ -440,4 +454,5 @@ mi355x:
   memory_gb_per_second: 8000
   link_gb_per_second: 535.5
   reported_as: [mi355x]
+  near: [mi355, mi350, mi350x]
   aliases: [mi355x-288gb, mi355-oam]

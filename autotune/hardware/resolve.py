@@ -8,6 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.hardware.catalogue import Entry, catalogue, find_gpu, recognise, sliced
 from autotune.hardware.cluster import Cluster, Gpu
 from autotune.hardware.host import this_host
+from autotune.hardware.instances import instances
 from autotune.hardware.nvml import Device, visible_devices
 from autotune.inputs import settings
 from autotune.inputs.values import fold
@@ -27,12 +28,14 @@ _GLOO_GB_PER_SECOND = 1.0
 def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluster:
     """Without `detect` this machine's GPUs are not looked at, as for a table of others' runs."""
     stated = _checked(settings.stated(Cluster, values))
+    instance = instances().get(stated.get("instance", ""), {})
+    stated = {key: value for key, value in instance.items() if key in CLUSTER_KEYS} | stated
     if stated.get("device") == "cpu":
         return _cpu_cluster(stated)
     # Trials take the idle ones first.
     devices = sorted(visible_devices() if detect else [], key=lambda device: not device.idle)
     entry, detected, notes = _choose_gpu(stated, devices)
-    gpus = stated.get("gpus") or (len(devices) if detected else None)
+    gpus = stated.get("gpus") or (len(devices) if detected else instance.get("gpus_per_node"))
     if gpus is None:
         raise InvalidInput("Say how many GPUs the job has, as in --gpus 8.")
 
@@ -47,6 +50,10 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
             known |= {*here, "gpus_per_node"}
     node |= {key: stated[key] for key in node if key in stated}
     gpu = entry.gpu
+    if instance and gpu.name != instance["gpu"]:
+        notes.append(f"{stated['instance']} has {instance['gpu']}, but the plan is for {gpu.name}.")
+    elif not instance.get("peer_to_peer", True):
+        gpu = replace(gpu, peer_to_peer=False)
     listed = catalogue().get(gpu.name)
     is_own = listed is None or listed.gpu.multiprocessors != gpu.multiprocessors
     if detected and gpus <= len(devices):
@@ -55,12 +62,16 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
         notes.append(f"A memory limit of {limit:g} GiB is above the GPU's own, and has no effect.")
     elif limit:
         gpu = replace(gpu, memory_gib=limit)
+    if (domain := stated.get("nvlink_domain")) and domain > node["gpus_per_node"]:
+        _check_domain(domain, node["gpus_per_node"], gpu)
     cluster = Cluster(
         gpu=gpu,
         gpus=gpus,
         detected=detected,
         own_gpu=entry.gpu if is_own else None,
         memory_limit=stated.get("memory_limit"),
+        stated_figures=entry.stated_figures,
+        instance=stated.get("instance"),
         network=stated.get("network"),
         nvlink_domain=stated.get("nvlink_domain"),
         **node,
@@ -81,11 +92,25 @@ def _checked(stated: dict[str, Any]) -> dict[str, Any]:
     names_cpu = str(stated.get("gpu")).strip().lower() == "cpu"
     if names_cpu:
         stated.setdefault("device", "cpu")
+    if "instance" in stated and stated.get("device") == "cpu":
+        raise InvalidInput(
+            f"device cpu contradicts instance {stated['instance']}. Leave one of them out."
+        )
     if "gpu" in stated and names_cpu != (stated.get("device") == "cpu"):
         raise InvalidInput(
             f"device {stated['device']} contradicts gpu {stated['gpu']}. Leave one of them out."
         )
     return stated
+
+
+def _check_domain(domain: int, gpus_per_node: int, gpu: Gpu) -> None:
+    if gpu.link != "nvlink":
+        raise InvalidInput(f"{gpu.name} has no NVLink between nodes. Leave nvlink_domain out.")
+    if domain % gpus_per_node:
+        raise InvalidInput(
+            f"nvlink_domain {domain} is not a whole number of nodes of {gpus_per_node} GPUs. "
+            f"The nearest is {round(domain / gpus_per_node) * gpus_per_node}."
+        )
 
 
 def _choose_gpu(
@@ -109,7 +134,10 @@ def _choose_gpu(
     if asked and (found is None or asked.gpu.name != found.gpu.name):
         # A file of the user's own is how a GPU that we do not know gets measured.
         same_size = abs(asked.gpu.memory_gib / smallest.memory_gib - 1) < 0.1
-        return asked, found is None and same_size, []
+        describes_it = found is None or (
+            bool(asked.stated_figures) and _alike(asked.gpu, found.gpu)
+        )
+        return asked, same_size and describes_it, []
     assert found is not None
     notes = []
     if len({device.name for device in used}) > 1:
@@ -117,14 +145,21 @@ def _choose_gpu(
     gpu = _as_installed(found.gpu, smallest)
     if smallest.share < 1:
         notes.append(f"A MIG instance, with {smallest.share:.0%} of the GPU's multiprocessors.")
-    if len(used) > 1 and min(device.nvlink_peers for device in used) < len(used) - 1:
-        # A DGX-1 links each GPU to four of seven peers, and its rings still run on NVLink.
-        if gpu.link == "nvlink" and min(device.nvlink_peers for device in used) < 2:
-            gpu = replace(gpu, link="pcie", link_gb_per_second=gpu.pcie_gb_per_second)
-            notes.append("NVLink does not join these GPUs, so they talk over PCIe.")
-    elif len(used) > 1 and gpu.link == "pcie":
-        notes.append("An NVLink bridge joins these GPUs, but they are priced as on PCIe.")
+    peers = min(device.nvlink_peers for device in used)
+    # A DGX-1 links each GPU to four of seven peers, and its rings still run on NVLink.
+    if gpu.link == "nvlink" and peers < min(2, len(used) - 1):
+        gpu = replace(gpu, link="pcie", link_gb_per_second=gpu.pcie_gb_per_second)
+        notes.append("NVLink does not join these GPUs, so they talk over PCIe.")
+    elif gpu.link == "pcie" and peers and len(used) > 1:
+        gpu = replace(gpu, bridged=bool(gpu.bridge_gb_per_second))
+        priced = "in neighbouring pairs" if gpu.bridged else "but they are priced as on PCIe"
+        notes.append(f"NVLink bridges join these GPUs, {priced}.")
     return Entry(gpu, found.node), True, notes
+
+
+def _alike(gpu: Gpu, other: Gpu) -> bool:
+    ratios = (gpu.tflops / other.tflops, gpu.memory_gb_per_second / other.memory_gb_per_second)
+    return gpu.generation == other.generation and all(abs(ratio - 1) < 0.1 for ratio in ratios)
 
 
 def _as_installed(gpu: Gpu, device: Device) -> Gpu:
@@ -157,8 +192,10 @@ def _node_note(cluster: Cluster, known: set[str]) -> str:
         "node_cores": f"{cluster.node_cores} cores",
         "node_memory_gib": f"{cluster.node_memory_gib:g} GiB of RAM",
     }
-    if cluster.nodes > 1:
+    if cluster.gpus > cluster.gpus_per_domain:
         phrases["inter_node_gbps"] = f"{cluster.inter_node_gbps:g} Gbit/s to other nodes"
+    if cluster.nodes > 1 and cluster.gpus_per_domain > cluster.gpus_per_node:
+        phrases["nvlink_domain"] = f"NVLink among {cluster.gpus_per_domain} GPUs"
     assumed = [phrase for key, phrase in phrases.items() if key not in known]
     return f"Nodes of {', '.join(assumed)}." if assumed else ""
 

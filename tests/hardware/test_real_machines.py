@@ -120,7 +120,7 @@ def test_gpu_takes_the_name_of_a_mig_instance():
 
 
 @pytest.mark.parametrize(
-    "name", ["NVIDIA H100 NVL", "NVIDIA H100 40GB", f"{RTX} Laptop GPU", "NVIDIA A100-PG509-200"]
+    "name", ["NVIDIA H800 PCIe", "NVIDIA H100 40GB", f"{RTX} Laptop GPU", "NVIDIA A100-PG509-200"]
 )
 def test_a_name_that_only_resembles_an_entry_is_refused(name):
     with pytest.raises(autotune.InvalidInput, match="Unknown gpu"):
