@@ -5,9 +5,16 @@ from typing import Any, Unpack, cast
 
 from autotune.api.signatures import Estimate, EstimateSettings
 from autotune.inputs.builder import names_builder
+from autotune.inputs.settings import declared
 from autotune.inputs.values import AnyPath, given, python_values, reject_unknown
+from autotune.settings import serving as serving_settings
+from autotune.settings import training as training_settings
 
-_SERVING_ONLY_KEYS = ("input_tokens", "output_tokens", "engine")
+_SERVING_ONLY_KEYS = tuple(
+    key
+    for key in declared(serving_settings.Job, serving_settings.Layout)
+    if key not in declared(training_settings.Job, training_settings.Layout)
+)
 
 
 def estimate(

@@ -107,6 +107,7 @@ class ThreadTuning(RacedJob):
             metric=self.engine.metric,
             direction=self.race.direction,
             dimensions=self.space.dimensions,
+            when_unset={"threads": self.space.default_count},
         )
 
     def close(self) -> None:

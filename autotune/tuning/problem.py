@@ -28,6 +28,8 @@ class Problem:
     metric: str
     direction: Direction
     dimensions: Mapping[str, Sequence[Any]]  # every value that each setting can take
+    # The parameter that a trial gets for a setting which it leaves at None, for the plots.
+    when_unset: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,7 @@ class TrialStore:
         self._study.sampler = sampler
         self._study.pruner = CannotWinPruner()
         self._distributions = distributions(problem.dimensions)
+        self._when_unset = problem.when_unset
         self._signature = {**(_signature(os.getpid()) or {}), "tuner": secrets.token_hex(4)}
         self._mine: dict[int, optuna.Trial] = {}
         self._settled = 0  # the trials before this one have all finished, and are not read again
@@ -76,7 +77,8 @@ class TrialStore:
             if isinstance(proposal, Stop):
                 return proposal
             known = as_before(self._distributions, trials)
-            params = parameters(proposal.settings, known)
+            unset = {k: v for k, v in self._when_unset.items() if proposal.settings[k] is None}
+            params = parameters(proposal.settings | unset, known)
             attributes = {
                 "basis": "measured",
                 "purpose": proposal.purpose or None,
