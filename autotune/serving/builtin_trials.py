@@ -35,7 +35,7 @@ class BuiltIn(Method):
         if model.is_plain:
             return None
         return (
-            f"the built-in decoder has only plain layers, which are not those of {model.short_name}; "
+            f"the built-in decoder has only plain layers, and {model.short_name} has others; "
             "install the engine, or give your own command after --"
         )
 

@@ -60,7 +60,9 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Note("Ties", _ties(evidence["ties"]) if basis == "measured" else []),
     ]
     clusters = cluster_sections(config, name_settings)
-    sections = [Section([Note("Assumed", evidence["assumptions"])]), *clusters, Section(answer)]
+    read = Note("Read", evidence.get("baseline_files", {}).get("read", ()))
+    opening = Section([read, Note("Assumed", evidence["assumptions"])])
+    sections = [opening, *clusters, Section(answer)]
     if "by_batch" in evidence:
         bests = [{"settings": best, **best["evidence"]} for best in evidence["by_batch"].values()]
         sections.append(Section([_layouts(config, bests)], "The best for each concurrency"))
@@ -120,11 +122,12 @@ def _launch(evidence: Config) -> list[Item]:
     lines, notes = evidence["launch"], evidence["launch_notes"]
     if not lines:
         return [Note("Launch", notes)]
+    to_files = ["--to", "baseline"] * ("baseline_files" in evidence)
     others = f"Start {len(lines) - 1} more like it, each on the next GPUs and port."
     return [
         Paste("Launch", lines[:1]),
         Note("", [others, *notes] if len(lines) > 1 else notes),
-        study_command("Next", "export", evidence),
+        study_command("Next", "export", evidence, *to_files),
     ]
 
 
@@ -315,7 +318,8 @@ def _breakdowns(config: Config) -> Section:
         shown += [(f"baseline: {words.describe(baseline['settings'])}", figures)] * (
             "time" in figures
         )
-    return breakdowns(shown, "seconds a request")
+    measured = evidence["figures"] if "predicted" in evidence else None
+    return breakdowns(shown, "seconds a request", shown[0][1]["memory_limit_gib"], measured)
 
 
 def _parts(parts: Mapping[str, float], unit: str) -> Table:

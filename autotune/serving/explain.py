@@ -139,7 +139,8 @@ def _pipeline_parallelism(planner: Planner, base: Option, sharding: Sharding) ->
     before, after = token_ms(base), token_ms(deeper)
     opening = (
         "Pipeline parallelism splits the layers between GPUs that work one after another, so a "
-        f"token still passes through all the weights. At {_name(deeper)}, reading them takes "
+        f"token still passes through all the weights. At {_name(deeper)}, "
+        "reading them takes "
         f"{_ms(after['weights'])} against {_ms(before['weights'])}, and hand-overs "
         f"{_ms(after['hand_over'])}: {_gain(deeper, base)} the throughput"
     )

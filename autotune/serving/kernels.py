@@ -21,7 +21,7 @@ from autotune.costs.operations import Attention, Elementwise, Experts, Matmul, O
 from autotune.engines.profile import engine
 from autotune.models.architecture import Block
 from autotune.models.execution import Tokens
-from autotune.serving.stages import execution_of
+from autotune.serving.stages import execution_of, padded_expert
 from autotune.settings.serving import Job, Sharding
 
 # A trained router favours some experts. This is the deviation of their tokens over the mean.
@@ -100,7 +100,9 @@ def _block(
         if isinstance(each, Elementwise):
             moved += each.bytes
         elif isinstance(each, Experts):
-            experts.append(_on_busiest_rank(each._replace(tokens=total, dispatched=dispatched)))
+            hidden, width = padded_expert(each.precision, each.hidden, each.width)
+            each = each._replace(tokens=total, hidden=hidden, width=width, dispatched=dispatched)
+            experts.append(_on_busiest_rank(each))
         else:
             (attention if isinstance(each, Attention) else matmuls).append(each)
     dense, routed = costs.seconds_by_limit(matmuls), costs.seconds_by_limit(experts)

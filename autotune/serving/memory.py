@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from functools import lru_cache
+from math import prod
 
 from autotune.engines.memory import PEERS_GIB, POOL_RULES, Held, Memory, step_tokens, whole_gpu_gib
 from autotune.engines.profile import engine
 from autotune.hardware.cluster import GIB
-from autotune.models.architecture import weighted
-from autotune.models.execution import Split
-from autotune.serving.stages import execution_of, stage_counts
+from autotune.models.architecture import Block, weighted
+from autotune.models.execution import Execution, Split
+from autotune.serving.stages import execution_of, padded_expert, stage_counts
 from autotune.serving.workload import traffic_of
 from autotune.settings.serving import Job, Sharding
 
@@ -55,6 +56,12 @@ def replica_memory(job: Job, sharding: Sharding, max_batch: int, runtime_gib: fl
     )
 
 
+def least_gib(job: Job) -> float:
+    """Returns the size of the weights and of the longest request's cache, on all GPUs together."""
+    weights, _, longest = _stored_gib(job, Sharding())
+    return weights + longest
+
+
 def default_batch(job: Job) -> int:
     """Returns the sequences that a vLLM server runs at most, unless it is told otherwise."""
     gpu = job.cluster.gpu
@@ -87,7 +94,7 @@ def served_length(job: Job, sharding: Sharding, memory: Memory) -> int | None:
 def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float]:
     """Returns the weights, the cache of a running sequence, and that of the longest one."""
     model, run = job.architecture, execution_of(job, sharding)
-    blocks = [block.weight_bytes(run) for block in model.kinds]
+    blocks = [block.weight_bytes(run) + _padding_bytes(block, run) for block in model.kinds]
     weights = max(
         weighted(counts, blocks)
         + model.table_bytes(run, first=stage == 0, last=stage == sharding.pp - 1)
@@ -95,6 +102,16 @@ def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float]:
     )
     sequence = _cache_bytes(job, sharding, traffic_of(job).decode_span[1], engine(job.engine).paged)
     return weights / GIB, sequence / GIB, _longest_bytes(job, sharding, job.longest_tokens) / GIB
+
+
+def _padding_bytes(block: Block, run: Execution) -> float:
+    """Returns what the engines' kernels add to the size of its experts."""
+    routed = [each for each in block.linears if each.experts > 1]
+    if not routed:
+        return 0.0
+    hidden, width = routed[-1].outputs, routed[-1].inputs / run.split.expert_parts
+    growth = prod(padded_expert(routed[-1].precision(run), hidden, width)) / (hidden * width) - 1
+    return growth * sum(each.bytes_on_rank(run) for each in routed)
 
 
 def _cache_bytes(job: Job, sharding: Sharding, length: float, paged: bool) -> float:

@@ -155,7 +155,7 @@ class Planner:
         return [at(each_copy) for each_copy in sorted(sizes)]
 
     def one_replica_table(self, space: Space, concurrency: int | None) -> list[Option]:
-        """Returns each split at its best batch, whichever splits and replicas the user has pinned."""
+        """Returns each split at its best batch, whichever ones the user has pinned."""
         job, cluster = self.job, self.job.cluster
         listed = {*shardings(job, {}, cluster.gpus)[0], *shardings(job, space, cluster.gpus)[0]}
         return [
@@ -199,7 +199,7 @@ def concurrencies(space: Space) -> Sequence[int | None]:
 
 
 def ranked(options: Iterable[Option]) -> list[Option]:
-    """Those that keep the limits, fastest first; then the nearest misses of a limit or of memory."""
+    """Those that keep the limits, fastest first; then the nearest misses of a limit or memory."""
 
     def rank(option: Option) -> tuple[int, float, int]:
         prediction, job = option.prediction, option.job

@@ -19,7 +19,7 @@ replica_of = lru_cache(maxsize=512)(Replica)
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """Under a stream, the throughput is the most that keeps the limits, and the rest is at its rate."""
+    """Under a stream, the throughput is the most within the limits. The rest is at its rate."""
 
     reason: str  # why it does not fit; empty if it does
     memory: Memory

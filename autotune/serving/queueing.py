@@ -89,7 +89,7 @@ def serve(service: Service, rate: float, percentile: float | None = None) -> Out
         return Outcome(mean, mean, batch.running, queue_seconds)
 
     # An arrival meets either a step that only decodes, or prompts and the wait behind them.
-    busy = prefilling - (1 - prefilling) * expm1(-rate * pace)
+    busy = min(0.9999, prefilling - (1 - prefilling) * expm1(-rate * pace))
     first_draw, second_draw, _ = _draws()
     shape = wait.variation**-1.086  # of the Weibull distribution that varies as much
     scale = (wait.seconds - step / 2) / busy / gamma(1 + 1 / shape)
@@ -107,6 +107,9 @@ def _batch(service: Service, rate: float, prefilling: float) -> _Batch | None:
     counts = np.arange(1, len(service.step_seconds) + 1)
     # With k sequences running, requests arrive this many times as fast as they finish.
     growth = rate * service.mean_steps / (1 - prefilling) * service.step_seconds / counts
+    # A request also holds its place while its own prompt runs, when it decodes nothing.
+    held = 1 + prefilling * (1 - 1 / len(counts)) / (float(growth[-1]) * len(counts))
+    growth *= held
     if (load := float(growth[-1])) >= 1:
         return None
     logs = np.cumsum(np.log(growth))
@@ -117,7 +120,7 @@ def _batch(service: Service, rate: float, prefilling: float) -> _Batch | None:
     # Answers of one length leave more evenly than the chain's, which shortens the wait.
     evenness = float(service.steps @ service.steps) / SAMPLES / service.mean_steps**2 / 2
     wait_seconds = max(0.65, evenness) * load / (rate * (1 - load))
-    return _Batch(float(weights @ counts), float(weights[-1]), wait_seconds)
+    return _Batch(float(weights @ counts) / held, float(weights[-1]), wait_seconds)
 
 
 def _prompt_wait(service: Service, rate: float, step: float) -> _Wait | None:

@@ -36,6 +36,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         listed=listed,
         notes=notes,
         baseline=None if baseline is None else _baseline(baseline, jobs[0]),
+        baseline_files=values.get("baseline_files"),
         constants=CONSTANTS.load(profile),
         profile=profile,
     )

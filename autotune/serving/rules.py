@@ -83,7 +83,7 @@ def _inputs_cut(job: Job, *, routed: bool) -> set[int]:
 
 
 def _fp8_block(job: Job) -> int:
-    """An fp8 checkpoint that has not been seen is taken to be block-wise, as most with experts are."""
+    """An unseen fp8 checkpoint is taken to be block-wise, as most with experts are."""
     if job.precision != "fp8":
         return 1
     return (job.model.fp8_block or 1) if job.model.weight_precision == "fp8" else _FP8_BLOCK

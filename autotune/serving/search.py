@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.baselines.merge import with_baseline
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import resolve_cluster
 from autotune.inputs.columns import IGNORED_KEYS
@@ -46,9 +47,10 @@ def run(
     measure_if_able: bool = False,
 ) -> Config:
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
-    values = without_lists_of_one(given(values))
-    options, budget = run_options(values), read_budget(values)
+    options = run_options(given(values))
     local, theirs = options.launcher == "local", bool(command) or measure is not None
+    values = without_lists_of_one(with_baseline(values, "inference", detect=local))
+    budget = read_budget(values)
     if places := cells_of(values) or _fleet_to_size(values, local):
         refuse_trials(options.trials or theirs or "benchmark" in values)
         return comparison_of(values, budget).run(places, options)

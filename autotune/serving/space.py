@@ -12,6 +12,7 @@ from autotune.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.inputs.settings import declared
 from autotune.inputs.values import given
 from autotune.planning.request import pinned
+from autotune.serving.memory import least_gib
 from autotune.serving.rules import refusal
 from autotune.settings.serving import Job, Layout, Sharding
 
@@ -20,6 +21,7 @@ Space = dict[str, list[int]]  # a key that is absent is searched freely
 MOST_TP = 64
 MOST_PP = 32
 MOST_COMBINATIONS = 500
+_PIPELINE_ROOM = 6  # times the GPUs that the weights and one request fill
 _WITHIN_TP = ("ep", "attention_dp")
 
 
@@ -40,11 +42,14 @@ def load_space(path: AnyPath | None = None, pins: Mapping[str, Any] | None = Non
 
 
 def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counter[str]]:
-    """Returns the valid ones, the smallest first, and why others are not. Some may exceed `gpus`."""
+    """Returns the valid ones, smallest first, and why others are not. Some may exceed `gpus`."""
     model, within = job.architecture, [*space.get("ep", ()), *space.get("attention_dp", ())]
     divided = (job.shape.heads, model.experts)
     tps = space.get("tp") or [n for n in range(1, MOST_TP + 1) if any(d % n == 0 for d in divided)]
     pps = space.get("pp") or range(1, min(MOST_PP, model.layers) + 1)
+    # Beyond a node, a pipeline pays only for its memory. Past that, replicas do better.
+    needed = least_gib(job) / job.cluster.gpu.memory_gib
+    deepest = max(job.cluster.gpus_per_node, _PIPELINE_ROOM * needed)
     valid, reasons = [], Counter[str]()
     for tp, pp in product(tps, pps):
         size = tp * pp
@@ -52,6 +57,8 @@ def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counte
         asked_for &= "tp" in space or "pp" in space
         asked_for |= tp in within and pp == 1
         if not asked_for and (size > gpus or (gpus % size and size.bit_count() > 1)):
+            continue
+        if pp > 1 and size > deepest and not space.keys() & {"tp", "pp"}:
             continue
         if "tp" not in space and not all(_divides(space, key, tp) for key in _WITHIN_TP):
             continue

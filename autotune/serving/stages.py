@@ -27,3 +27,10 @@ def execution_of(job: Job, sharding: Sharding) -> Execution:
 def stage_counts(model: Architecture, pp: int) -> list[Counts]:
     """Returns how many blocks of each kind each stage holds."""
     return model.stage_counts(spread(model.layers, pp))
+
+
+def padded_expert(precision: str, hidden: float, width: float) -> tuple[float, float]:
+    """Returns an expert's two sizes on one rank, as the engines' mxfp4 kernels round them up."""
+    if not precision.startswith("mxfp4"):
+        return hidden, width
+    return hidden + -hidden % 256, width + -width % 128

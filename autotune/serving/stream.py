@@ -12,7 +12,7 @@ from autotune.serving.queueing import SAMPLES, Array, Latencies, Outcome, Servic
 from autotune.serving.timing import Timing, lone_prefill, request_seconds, steady
 from autotune.settings.serving import Job
 
-_BATCHES = (1, 4, 16, 48, 128, 256, 512, 1024, 2048, 4096)  # those between them are interpolated
+_BATCHES = (1, 4, 16, 48, 128, 384, 1024, 3072)  # those between them are interpolated
 _PROMPT_LENGTHS = 5  # likewise
 _HALVINGS = 11
 _IDLE = 1e-4  # of the rate that saturates it

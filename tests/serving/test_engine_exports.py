@@ -18,6 +18,13 @@ def config_of(**settings):
     return autotune.estimate(**JOB | settings)
 
 
+def memory_flag(config, engine=None):
+    content = autotune.export(config, engine)
+    content |= content.get("kv_cache_config", {})
+    keys = ("gpu-memory-utilization", "mem-fraction-static", "free_gpu_memory_fraction")
+    return next(content[key] for key in keys if key in content)
+
+
 def test_the_batch_is_per_micro_batch_for_trtllm_and_a_total_for_the_others():
     config = config_of(pp=4, max_batch=62)
 
@@ -25,21 +32,29 @@ def test_the_batch_is_per_micro_batch_for_trtllm_and_a_total_for_the_others():
     assert autotune.export(config, "vllm")["max-num-seqs"] == 62
     assert autotune.export(config, "sglang")["max-running-requests"] == 64
     llama = autotune.export(config, "llamacpp")
-    assert (llama["parallel"], llama["ctx-size"]) == (62, 62 * 1280)
+    assert (llama["parallel"], llama["ctx-size"]) == (62, 62 * 1026)
     assert (llama["split-mode"], llama["tensor-split"]) == ("layer", "1,1,1,1")
 
 
-def test_each_engines_memory_flag_leaves_the_same_kv_cache():
-    config = config_of(max_batch=8, memory_limit=40)
-    memory, pool = config["memory"], config["kv_pool_gib"]
-    free = 80 - memory["weights"] - memory["activations"] - memory["runtime"]
+@pytest.mark.parametrize("engine", ["trtllm", "sglang"])
+def test_a_memory_limit_becomes_the_flag_that_leaves_the_same_kv_cache(engine):
+    config = config_of(max_batch=8, memory_limit=40, engine=engine)
 
-    trtllm = autotune.export(config, "trtllm")["kv_cache_config"]["free_gpu_memory_fraction"]
-    sglang = autotune.export(config, "sglang")["mem-fraction-static"]
+    flagged = config_of(max_batch=8, engine=engine, gpu_memory_utilization=memory_flag(config))
 
-    assert trtllm * free == pytest.approx(pool, abs=0.1)
-    assert sglang * 80 - memory["weights"] == pytest.approx(pool, abs=0.1)
+    assert flagged["kv_pool_gib"] == pytest.approx(config["kv_pool_gib"], abs=0.1)
     assert autotune.export(config, "vllm")["gpu-memory-utilization"] == 0.5
+
+
+@pytest.mark.parametrize("engine", ["vllm", "trtllm", "sglang"])
+def test_a_memory_flag_keeps_its_kv_cache_on_every_engine(engine):
+    config = config_of(max_batch=8, gpu_memory_utilization=0.6)
+
+    there = config_of(
+        max_batch=8, engine=engine, gpu_memory_utilization=memory_flag(config, engine)
+    )
+
+    assert there["kv_pool_gib"] == pytest.approx(config["kv_pool_gib"], abs=0.1)
 
 
 def test_without_a_limit_vllm_is_left_to_size_its_own_cache():

@@ -26,10 +26,10 @@ def flags(job):
 
 
 def test_the_report_is_answered_with_tp_and_told_why_a_pipeline_did_not_help():
-    config = autotune.inference(**REPORT, concurrency=16)
+    config = autotune.inference(**REPORT, concurrency=16, pp=[1, 2, 4])
 
     evidence = config["evidence"]
-    assert (*split_of(config), config["max_batch"], evidence["basis"]) == (4, 1, 1, 16, "predicted")
+    assert (*split_of(config), config["max_batch"], evidence["basis"]) == (4, 1, 1, 32, "predicted")
     table = {split_of(row["settings"])[:2]: row["figures"] for row in evidence["splits"]}
     assert set(table) == {(1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (2, 2)}
     why = " ".join(evidence["why"])
@@ -37,6 +37,82 @@ def test_the_report_is_answered_with_tp_and_told_why_a_pipeline_did_not_help():
     assert f"reading them takes {table[1, 4]['time']['weights']:.1f} ms" in why
     assert f"{table[1, 4][RATE] / table[1, 1][RATE]:.2f}x" in why
     assert "with 64 in flight, pp 4" in why
+
+
+def test_unasked_about_pp_the_answer_only_sets_the_winner_against_the_runner_up():
+    evidence = autotune.inference(**REPORT, concurrency=16)["evidence"]
+
+    assert len(evidence["why"]) == 2
+    assert "The runner-up is 2 replicas of tp 2" in evidence["why"][1]
+    assert "one after another" in " ".join(evidence["lesson"])
+
+
+def test_the_lesson_names_a_pipeline_of_split_layers_in_full():
+    job = CHAT | {"model": "llama-3-70b", "gpu": "a100-40gb", "gpus": 8, "concurrency": 16}
+
+    lesson = " ".join(autotune.inference(**job)["evidence"]["lesson"])
+
+    assert "At tp 4 x pp 2, reading them" in lesson
+
+
+@pytest.mark.parametrize("baseline", ["tp=2,pp=2", {"tp": 2, "pp": 2, "max_batch": 64}])
+def test_a_baseline_gets_the_same_load_and_its_gain_is_told(baseline, cli):
+    evidence = autotune.inference(**REPORT, concurrency=16, baseline=baseline, study="s")[
+        "evidence"
+    ]
+
+    alone = autotune.estimate(**REPORT, tp=2, pp=2, max_batch=16)[RATE]
+    assert evidence["baseline"]["figures"][RATE] == pytest.approx(alone)
+    assert evidence["baseline"]["gain"] == pytest.approx(evidence["figures"][RATE] / alone)
+    assert f"The best is {evidence['baseline']['gain']:.2f}x" in cli("show", "s").stdout
+
+
+def test_a_baseline_that_breaks_a_limit_has_no_gain_and_one_that_can_run_is_measured_first():
+    job = REPORT | {"concurrency": 16, "baseline": "pp=4"}
+    seen = []
+
+    slow = autotune.inference(**job, max_tpot_ms=10)["evidence"]["baseline"]
+    measured = autotune.inference(
+        **job, measure=lambda c: seen.append(c["pp"]) or c["tp"], trials=2
+    )
+
+    assert (slow["gain"], slow["status"]) == (None, "rejected")
+    assert (seen[0], measured["evidence"]["baseline"]["gain"]) == (4, measured["tp"])
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        CHAT | {"tp": 2, "pp": 1, "max_model_len": 4096, "gpu_memory_utilization": 0.8},
+        {"model": "deepseek-v3", "gpu": "h200", "gpus": 8, "ep": 8, "attention_dp": 8},
+    ],
+)
+def test_our_own_launch_line_reads_back_as_the_layout_that_made_it(job, engine):
+    config = autotune.inference(**job, engine=engine)
+
+    same = {
+        key: job[key] for key in ("model", "gpu", "input_tokens", "output_tokens") if key in job
+    }
+    again = autotune.inference(**same, baseline=config["evidence"]["launch"][0])
+
+    baseline = again["evidence"]["baseline"]
+    assert baseline["settings"].items() <= config.items()
+    assert baseline["figures"][RATE] == pytest.approx(config["evidence"]["figures"][RATE], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"model": "deepseek-v3", "gpu": "h200", "gpus": 16},
+        {"model": "qwen2.5-72b", "gpu": "h100", "gpus": 2, "engine": "trtllm"},
+        CHAT | {"gpus": 16, "request_rate": 90, "max_ttft_ms": 500, "percentile": 99},
+    ],
+)
+def test_the_plain_answer_fits_one_screen(job, cli):
+    lines = cli("inference", *flags(job), "--trials", 0).stdout.splitlines()
+
+    assert 20 < sum(max(1, -(-len(line) // 80)) for line in lines) <= 40
 
 
 def test_the_config_is_stored_and_can_be_estimated_again():
@@ -185,7 +261,7 @@ def test_the_command_prints_the_table_the_reason_and_the_launch_line(cli):
 
     assert shown.exit_code == 0
     text = " ".join(shown.stdout.split())
-    for part in ("Best tp 4", "predicted", "One replica", "one after another", "against latency"):
+    for part in ("Best tp 4", "predicted", "The best layouts", "The runner-up"):
         assert part in text
     assert "vllm serve meta-llama/Llama-2-7b-hf --tensor-parallel-size 4" in text
     wide = [line for line in shown.stdout.splitlines() if len(line) > 80]

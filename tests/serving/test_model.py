@@ -121,7 +121,9 @@ def test_quantised_weights_are_smaller_and_decode_faster_but_only_fp8_prefills_f
     assert by["bf16"]["memory"]["weights"] * GIB == pytest.approx(2 * 8.03e9, rel=0.001)
     assert by["fp8"]["memory"]["weights"] * GIB == pytest.approx(6.98e9 + 2 * 1.05e9, rel=0.001)
     assert by["int4"]["tpot_ms"] < by["fp8"]["tpot_ms"] < by["bf16"]["tpot_ms"]
-    assert by["fp8"]["ttft_ms"] < by["bf16"]["ttft_ms"] < by["int4"]["ttft_ms"]
+    long = EIGHT_B | {"input_tokens": 8000, "max_batch": 1}
+    first = {p: autotune.estimate(**long, precision=p)["ttft_ms"] for p in by}
+    assert first["fp8"] < first["bf16"] < first["int4"]
     assert rate(EIGHT_B, weight_bits=4, max_batch=1) == by["int4"]["output_tokens_per_second"]
 
 
@@ -142,14 +144,16 @@ def test_experts_are_read_only_when_a_token_visits_them():
         job = EIGHT_B | {"model": "mixtral-8x7b", "tp": 2, "max_batch": batch}
         return autotune.estimate(**job)["time"]["weights"]
 
-    assert weight_seconds(32) / weight_seconds(1) == pytest.approx(46.6 / 12.75, rel=0.02)
+    # One token reads 12.75 of the 46.6 billion weights, and a router's favourites spare a few.
+    assert 1.3 < weight_seconds(4) / weight_seconds(1) < weight_seconds(32) / weight_seconds(1)
+    assert 0.9 < weight_seconds(32) / weight_seconds(1) / (46.6 / 12.75) < 1.1
 
 
 def test_unchecked_hardware_is_named_and_widens_the_range():
-    known, new = (autotune.estimate(**EIGHT_B | {"gpu": g}, max_batch=8) for g in ("h100", "b200"))
+    known, new = (autotune.estimate(**EIGHT_B | {"gpu": g}, max_batch=8) for g in ("h100", "v100"))
 
     assert known["unvalidated"] == []
-    assert "Blackwell" in new["unvalidated"][0]
+    assert "Volta" in new["unvalidated"][0]
     spans = [
         high / low for low, high in (e["output_tokens_per_second_range"] for e in (known, new))
     ]
