@@ -20,12 +20,11 @@ Config = Mapping[str, Any]
 
 
 def cost_in_words(budget: Config | None, figures: Config) -> list[str]:
-    if not budget:
+    if not budget or not (budget["price"] or budget["train_tokens"]):
         return []
-    unit = "" if budget["price"] else " GPU-hours"
-    million = f"{figure(figures['cost_per_million_tokens'])}{unit} a million"
     if not budget["train_tokens"]:
-        return [f"{figure(figures['cost_per_hour'])}{unit} an hour, or {million} tokens."]
+        hour, million = (figure(figures[k]) for k in ("cost_per_hour", "cost_per_million_tokens"))
+        return [f"{hour} an hour, or {million} a million tokens."]
     priced = f", and cost {_likely(figures, 'cost')}" if budget["price"] else ""
     deadline = f" The deadline is {budget['deadline']:g} days." if budget["deadline"] else ""
     return [
@@ -46,26 +45,31 @@ def cluster_sections(config: Config, name: Namer) -> list[Section]:
     if not (cells := evidence.get("by_cluster")):
         return []
     budget = evidence["budget"]
-    columns = _columns(budget, serves="engine" in config)
+    scales = len({cell["gpus"] for cell in cells.values()}) > 1 and any(
+        cell["evidence"]["figures"].get("scaling_efficiency", 1) != 1 for cell in cells.values()
+    )
+    columns = _columns(budget, "engine" in config, scales)
     rows = [_row(label, cell, columns, name) for label, cell in cells.items()]
     statuses = {cell["evidence"]["status"] for cell in cells.values()}
     legend = [
         "Likely ranges are in brackets",
-        "scaling is the speed of a GPU, against that in the smallest cluster",
-        *["cost is in GPU-hours"] * (not budget["price"]),
+        *["scaling is the speed of a GPU, against that in the smallest cluster"] * scales,
         *["~ level with the choice"] * any(c["evidence"]["level"] for c in cells.values()),
         *["! misses the deadline"] * ("late" in statuses),
     ]
     table = Table(["predicted", *columns, ""], rows, legend="; ".join(legend), left=(0,))
     choice = Note("Choice", evidence["why_this_cluster"])
-    return [Section([table]), Section([choice]), *_chart(cells, budget)]
+    clusters = {(cell["gpu"], cell["gpus"]) for cell in cells.values()}
+    return [Section([table]), Section([choice]), *_chart(cells, budget) * (len(clusters) > 1)]
 
 
-def _columns(budget: Config, serves: bool) -> dict[str, str]:
+def _columns(budget: Config, serves: bool, scales: bool) -> dict[str, str]:
     columns = {"tokens/s": "output_tokens_per_second" if serves else "tokens_per_second"}
-    columns["scaling"] = "scaling_efficiency"
+    columns |= {"scaling": "scaling_efficiency"} if scales else {}
     if not budget["train_tokens"]:
-        return columns | {"cost/h": "cost_per_hour", "cost/M tokens": "cost_per_million_tokens"}
+        if budget["price"]:
+            return columns | {"cost/h": "cost_per_hour", "cost/M tokens": "cost_per_million_tokens"}
+        return columns | {"GiB": "peak_memory_gib", "GPU-h/M tokens": "cost_per_million_tokens"}
     columns |= {"days": "train_days", "GPU-h": "gpu_hours"}
     return columns | ({"cost": "cost"} if budget["price"] else {})
 

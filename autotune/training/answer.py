@@ -1,12 +1,14 @@
 """The config that a training search answers with, and the evidence for it."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from autotune.frameworks.profile import framework, unmaintained
+from autotune.inputs.settings import declared
 from autotune.planning.plan import best_of_each
 from autotune.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
-from autotune.settings.training import Job, Layout
+from autotune.settings.training import Job, Layout, Software
 from autotune.training import problem
 from autotune.training.faster import faster_software
 from autotune.training.method import Method
@@ -23,7 +25,7 @@ from autotune.tuning.problem import Run
 from autotune.tuning.running import Predictions
 from autotune.tuning.standings import Standing
 
-_OTHER_STRATEGIES = 2
+_OTHER_STRATEGIES, _OTHER_SOFTWARE = 2, 4
 _REASONS_KEPT = 12
 _SURPRISING_RATIO = 2.0
 _LOW_MFU = 0.1
@@ -149,6 +151,9 @@ def _runners_up(plan: Plan, winner: Option) -> list[Option]:
     named = filter(None, [best_different_split(rivals, winner)])  # in the answer's "why"
     others = [o for o in dict.fromkeys([*named, *by_strategy]) if o not in by_framework]
     del others[_OTHER_STRATEGIES:]
+    software = attrgetter(*declared(Software))  # where lists of it, or of optimizers, were given
+    by_software = best_of_each([winner, *rivals], lambda o: (o.job, software(o.layout)))
+    others += [o for o in by_software[1:] if o not in (*by_framework, *others)][:_OTHER_SOFTWARE]
     return sorted(by_framework[1:] + others, key=lambda o: (not o.prediction.fits, -o.value))
 
 

@@ -112,7 +112,7 @@ def _field(config: Config) -> Table:
     compared = [
         key
         for key in (*declared(Software), "optimizer")
-        if any(each.get(key) not in (None, config.get(key)) for each in others)
+        if len({repr(each[key]) for each in (config, *others) if each.get(key) is not None}) > 1
     ]
     rows = [Row(_cells(e, config["global_batch"], compared), e is winner) for e in entries]
     words = (word for entry in entries for word in describe_split(entry["settings"]).split())

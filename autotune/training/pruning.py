@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from math import inf
 
-from autotune.settings.training import Job, Layout
+from autotune.inputs.settings import declared
+from autotune.settings.training import Job, Layout, Software
 from autotune.training.option import Option, handicap, option_of
 from autotune.training.request import Request
 from autotune.training.space import Branch, Settings
@@ -87,7 +88,8 @@ class Pruner:
         name = branch.grid["framework"]
         rivals: Hashable = job
         if self._bounded and not self._best_only:
-            rivals = job, name, strategy_of(Layout(**branch.grid, **states))
+            software = tuple(branch.grid.get(key) for key in declared(Software))
+            rivals = job, name, software, strategy_of(Layout(**branch.grid, **states))
         return _Line(states, rivals, handicap(name, states["offload"]))
 
     def _loses(self, line: _Line, speed: float) -> bool:
