@@ -51,13 +51,13 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
 def _plan(values: dict[str, Any]) -> tuple[Any, ...]:
     from autotune.inputs.columns import IGNORED_KEYS
     from autotune.training.advice import nothing_fits
-    from autotune.training.plan import make_plan
+    from autotune.training.plan import MOST_TO_CHOOSE_FROM, make_plan
     from autotune.training.request import PLAN_KEYS, read_request
     from autotune.training.synonyms import in_our_words
     from autotune.tuning.suggesting import dimensions_of
 
     reject_unknown(values, (*PLAN_KEYS, *IGNORED_KEYS))
-    plan = make_plan(read_request(in_our_words(values)))
+    plan = make_plan(read_request(in_our_words(values)), most_whole=MOST_TO_CHOOSE_FROM)
     options = [option for option in plan.options if option.can_win]
     options = [option for option in options if not option.prediction.tight] or options
     if not options:

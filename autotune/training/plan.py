@@ -17,16 +17,20 @@ from autotune.trials.outcome import Status
 
 Plan = BasePlan[Job, Layout, Option]
 
-_MOST_PREDICTED_WHOLE = 10_000  # layouts; of a larger space, those that cannot win are passed over
+# Of a space with more layouts than these, those that cannot win are passed over. Trials and traces
+# may show that they can after all, so these get more.
+MOST_PREDICTED_WHOLE, MOST_TO_CHOOSE_FROM = 2_000, 30_000
 
 
-def make_plan(request: Request, *, best_only: bool = False) -> Plan:
+def make_plan(
+    request: Request, *, most_whole: int = MOST_PREDICTED_WHOLE, best_only: bool = False
+) -> Plan:
     """With `best_only`, nothing is predicted that could not become the winner."""
     invalid, unpredicted = Counter[str](), Counter[str]()
     if request.listed:
         options = [option_of(request, *pair) for pair in request.listed]
     else:
-        options, unpredicted = _searched(request, invalid, best_only)
+        options, unpredicted = _searched(request, invalid, most_whole, best_only)
     configs = [job.config for job in dict.fromkeys(option.job for option in options)]
     layout = baseline_layout(request)
     baseline = None if layout is None else option_of(request, request.job, layout)
@@ -54,7 +58,7 @@ def _without_logged_oom(option: Option, failed: Option) -> Option:
 
 
 def _searched(
-    request: Request, invalid: Counter[str], best_only: bool
+    request: Request, invalid: Counter[str], most_whole: int, best_only: bool
 ) -> tuple[list[Option], Counter[str]]:
     space, found = request.space | request.held, []
     for job in request.jobs:
@@ -67,7 +71,7 @@ def _searched(
         found = [(job, branch, None) for job, branch, _ in found]
     if best_only:
         found = [each for each in found if not each[-1]]
-    large = sum(len(branch) for _, branch, _ in found) > _MOST_PREDICTED_WHOLE
+    large = sum(len(branch) for _, branch, _ in found) > most_whole
     pruner = Pruner(request, bounded=large or best_only, best_only=best_only)
     options = [option for each in found for option in pruner.options(*each)]
     space |= request.pins

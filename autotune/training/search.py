@@ -28,7 +28,13 @@ from autotune.training.layout import needs_more_memory
 from autotune.training.logged import with_log
 from autotune.training.method import Method, read_method
 from autotune.training.narrowing import narrowed
-from autotune.training.plan import Option, Plan, make_plan
+from autotune.training.plan import (
+    MOST_PREDICTED_WHOLE,
+    MOST_TO_CHOOSE_FROM,
+    Option,
+    Plan,
+    make_plan,
+)
 from autotune.training.request import PLAN_KEYS, read_request
 from autotune.training.space import UNSEARCHED
 from autotune.training.synonyms import in_our_words
@@ -69,11 +75,13 @@ def run(
             request = replace(request, held=held)
     if log := stated(BaselineLog, values).get("baseline_log"):
         request = with_log(request, log, method.trials)
-    plan = make_plan(request)
+    tries = options.trials != 0 and bool(options.trials or measure_if_able)
+    own_trials = tries and method.is_built_in and not why_no_gpus(request.job, options)
     # A trace runs our own code, so unasked it spares only our own trials, and only a GPU's time.
-    tries = options.trials != 0 and bool(options.trials or measure_if_able) and method.is_built_in
-    spares = tries and not (plan.job.on_cpu or why_no_gpus(plan.job, options))
-    if stated(Tracing, values).get("trace", spares):
+    traces = stated(Tracing, values).get("trace", own_trials and not request.job.on_cpu)
+    corrected = traces or own_trials or not method.is_built_in
+    plan = make_plan(request, most_whole=MOST_TO_CHOOSE_FROM if corrected else MOST_PREDICTED_WHOLE)
+    if traces:
         plan = traced_plan(plan)
     return _Search(plan, options, method, budget=budget).run(
         asked=not method.is_built_in, own_trials=method.is_built_in, measure_if_able=measure_if_able

@@ -1,6 +1,5 @@
 import pytest
 
-from autotune.training import plan as planning
 from autotune.training.plan import make_plan
 from autotune.training.request import read_request
 from autotune.training.strategies import comparison
@@ -20,13 +19,11 @@ JOBS = [
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job["model"])
-def test_passing_layouts_over_changes_neither_the_winner_nor_any_strategys_best(job, monkeypatch):
+def test_passing_layouts_over_changes_neither_the_winner_nor_any_strategys_best(job):
     request = read_request(job | {"recompute_layers": "all"}, detect=False)
-    monkeypatch.setattr(planning, "_MOST_PREDICTED_WHOLE", 10**9)
-    whole = make_plan(request)
-    monkeypatch.setattr(planning, "_MOST_PREDICTED_WHOLE", 0)
+    whole = make_plan(request, most_whole=10**9)
 
-    pruned, quick = make_plan(request), make_plan(request, best_only=True)
+    pruned, quick = make_plan(request, most_whole=0), make_plan(request, best_only=True)
 
     def speeds(plan):
         cells = (cell for row in comparison(plan) for cell in row["cells"].values())
