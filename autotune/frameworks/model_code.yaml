@@ -24,4 +24,5 @@ plain-on-cpu:
 # Its config.json says which GELU and dropout it has. accelerate makes an fp32 copy of any logits
 # that the model returns. benchmarks/host_time.py measures its operators.
 transformers:
-  {rms_norm: written, autocast: true, tables_in_root: true, fused_logit_bytes: 6, operators: 1.45}
+  {rms_norm: written, autocast: true, tables_in_root: true, fused_logit_bytes: 6, operators: 1.45,
+   in_transformers: true}

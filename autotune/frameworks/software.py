@@ -17,6 +17,7 @@ _DECIDING = ("framework", "tp", "pp", "cp", "ep", "zero", "offload", "recompute"
 _deciding = attrgetter(*_DECIDING)
 
 _GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
+_NARROW_SOFTMAX = ("gpt_oss", "t5")  # like GPT-2, their eager attention stays in 16 bits
 _FUSED_BLOCKS: dict[str, Any] = {"rms_norm": "fused", "fused_gate": True, "fused_rotary": True}
 _COMPILED_OPERATORS = 0.6  # a compiled block launches its kernels without autograd or dispatch
 
@@ -138,7 +139,7 @@ def _transformers_code(job: Job) -> ModelCode:
     activation = config.get("activation_function") or config.get("hidden_act")
     return replace(
         _code("transformers"),
-        fused_softmax=is_gpt2,
+        fused_softmax=is_gpt2 or model.model_type in _NARROW_SOFTMAX,
         fused_qkv=not job.shape.gated,
         written_gelu=activation in ("gelu_new", "gelu_fast") if activation else is_gpt2,
         dropout=any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),

@@ -6,7 +6,7 @@
 sustained_clock:
   value: 0.95
   by: generation
-  spread: 0.03
+  spread: 0.012
   most: 1.1
   source: >-
     Arithmetic in a run of hours, on the slowest of its GPUs, over that of one long kernel. GPUs of
@@ -14,15 +14,15 @@ sustained_clock:
 traffic_factor:
   value: {default: 1.4, megatron: 1.1, megatron-deepspeed: 1.1}
   by: kernels
-  spread: 0.2
+  spread: 0.06
   site_spread: 0.9
   source: >-
     Time of a block's element-wise work over that of a tuned copy of the bytes that we count. Timed
     norms, rotations and activations reach 0.3 to 0.8 of the bandwidth, where a copy reaches 0.9.
     Megatron's kernels are written for its layouts, and need few copies between them.
 score_traffic_factor:
-  value: 1.0
-  spread: 0.3
+  value: 0.9
+  spread: 0.2
   source: The same for eager attention's scores.
 loss_traffic_factor:
   value: 1.0
@@ -71,7 +71,7 @@ launch_jitter:
   source: What is added to that time when eight tensor ranks all wait for the slowest host.
 link_share:
   value: 0.95
-  spread: 0.1
+  spread: 0.05
   most: 1.2
   source: A collective's speed within a node during training, over its speed in a benchmark.
 network_share:
@@ -152,10 +152,10 @@ group_gib:
   spread: 0.4
   source: An estimate of NCCL's buffers for one group of ranks.
 fragmentation:
-  value: {default: 0.08, megatron: 0.05, transformers: 0.12}
+  value: {default: 0.08, megatron: 0.05, transformers: 0.13}
   by: kernels
   affects: memory
-  spread: 0.4
+  spread: 0.1
   source: >-
     Share of the short-lived tensors' bytes that is lost in split blocks. An estimate: least where
     fused layers repeat a few sizes, and most where written-out ones mix 16-bit and fp32 tensors.
@@ -168,7 +168,7 @@ cached_passing:
   value: 0.12
   by: software
   affects: memory
-  spread: 0.6
+  spread: 0.2
   source: Share of the same bytes that the allocator caches beyond that while there is room.
 cached_share:
   value: {default: 0.03, deepspeed: 0.18, megatron-deepspeed: 0.18}

@@ -100,7 +100,7 @@ def share_of(job: Job, layout: Layout) -> Share:
     if framework(layout.framework).pads_vocabulary:
         vocab += -vocab % (VOCABULARY_MULTIPLE * parts)
     table_parts = parts if code.split_logit_bytes else 1
-    table = vocab * model.hidden / table_parts
+    table = model.table_parameters * vocab / model.vocab / table_parts
     blocks = [block.parameters_on_rank(split) for block in model.kinds]
     experts = [block.expert_parameters_on_rank(split) for block in model.kinds]
     return Share(
