@@ -68,8 +68,11 @@ def why_untraceable(job: Job, layout: Layout) -> str | None:
         return "torch.compile makes its kernels on a GPU"
     if job.model.model_type and not builtin.runs_transformers(job, layout):
         return f"the built-in workload does not split transformers' {job.model.model_type} this way"
-    # flash-attn has a stand-in, so the package need not be installed.
-    return builtin.refusal(job if job.on_cpu else replace(job, attention="eager"), layout)
+    if job.on_cpu:
+        return builtin.refusal(job, layout)
+    # flash-attn and Liger have stand-ins, so they need not be installed.
+    plain = replace(layout, attention_kernel=None, fused_loss=None)
+    return builtin.refusal(replace(job, attention="eager"), plain)
 
 
 def traced_by(tracer: Tracer, constants: Constants, option: Option) -> Option | NoTrace:

@@ -59,7 +59,6 @@ def real_peak_gib(tmp_path_factory, repo):
 
 def check(estimate, real_gib):
     assert estimate["traced"], estimate["warnings"]
-    print("RATIO", estimate["tensor_memory_gib"] / real_gib, real_gib, estimate["trace"]["peak_phase"])
     assert estimate["tensor_memory_gib"] == pytest.approx(real_gib, rel=0.01)
 
 

@@ -49,7 +49,9 @@ def test_offloaded_states_are_the_hosts_and_not_the_gpus(wide, framework, least_
 
 
 def test_four_bit_weights_are_traced_at_half_a_byte(wide):
-    found = autotune.estimate(wide, **JOB, framework="torch", lora_rank=8, weight_bits=4, trace=True)
+    found = autotune.estimate(
+        wide, **JOB, framework="torch", lora_rank=8, weight_bits=4, trace=True
+    )
 
     tables = 2 * 32000 * 4096
     expected = 2 * tables + 0.5 * (found["parameters"] - tables) + 4 * found["trained_parameters"]
@@ -72,7 +74,10 @@ def test_trace_is_made_once_and_again_when_its_file_is_damaged(llama, tracer, mo
 
 @pytest.mark.parametrize(
     ("layout", "reason"),
-    [({"framework": "megatron"}, "runs only on GPUs"), ({"framework": "torch", "pp": 2}, "pipeline")],
+    [
+        ({"framework": "megatron"}, "runs only on GPUs"),
+        ({"framework": "torch", "pp": 2}, "pipeline"),
+    ],
 )
 def test_what_cannot_be_traced_falls_back_to_the_formulas_and_is_named(layout, reason):
     plain = autotune.estimate("llama-2-7b", **JOB, **layout)
