@@ -247,7 +247,12 @@ h100-80gb-pcie:
   reported_as: [h100, pcie]
   aliases: [h100-pcie]
 # The HBM2e part of pytorch/torchtitan's benchmarks/, which are run at a 500 W cap.
-h100-96gb: {<<: *h100, memory_gib: 95, memory_gb_per_second: 2400, aliases: []}
+h100-96gb:
+  <<: *h100
+  memory_gib: 95
+  best_matmul_tflops: 630  # an estimate, between the 400 W NVL's 488 and the 700 W module's 794
+  memory_gb_per_second: 2400
+  aliases: []
 h200-141gb: {<<: *h100, memory_gib: 140.4, memory_gb_per_second: 4800, reported_as: [h200], aliases: [h200]}
 h100-nvl: &h100-nvl
   <<: *h100
