@@ -50,7 +50,8 @@ def run(values: Mapping[str, Any], method: Method, options: RunOptions) -> Confi
     candidates = layouts(space, chosen, names)
 
     def is_larger(a: Settings, b: Settings) -> bool:
-        return needs_more_memory(space.run_of(a)[1].settings(), space.run_of(b)[1].settings())
+        whole = (space.run_of(each)[1].settings() | {"accumulation": 1} for each in (a, b))
+        return needs_more_memory(*whole)
 
     sampler: Sampler = CoordinateSampler(candidates, chosen, is_larger)
     if options.sampler:

@@ -62,14 +62,14 @@ class CoordinateSampler(Sampler):
         return -places.get("micro_batch", 0), sum(places.get(key, 0) for key in _SAVES_MEMORY)
 
     def _distance(self, settings: Settings, best: Settings, runs: Sequence[Run]) -> tuple[int, ...]:
-        """A direction in which a trial has lost comes last, and the batch first among equals."""
+        """A direction in which a trial has lost comes last, and a larger batch first among equals."""
         moves = self._moves(settings, best)
         lost = sum(
             len(past := self._moves(run.settings, best)) == 1
             and all(step * moves.get(key, 0) > 0 for key, step in past.items())
             for run in runs
         )
-        return lost, len(moves), sum(map(abs, moves.values())), "micro_batch" not in moves
+        return lost, len(moves), sum(map(abs, moves.values())), -moves.get("micro_batch", 0)
 
     def _moves(self, settings: Settings, origin: Settings) -> dict[str, int]:
         here, there = self._places(origin), self._places(settings)

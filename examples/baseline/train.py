@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
+import accelerate.state
+import deepspeed
+import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,7 +21,15 @@ class ScriptArguments:
     max_seq_length: int
 
 
+def allow_deepspeed_on_cpu() -> None:
+    """Only so that the example needs no GPU: accelerate starts DeepSpeed on accelerators alone."""
+    accelerate.state.get_distributed_backend = lambda device_type: "gloo"
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it compiles for minutes
+
+
 def main() -> None:
+    if not torch.cuda.is_available():
+        allow_deepspeed_on_cpu()
     parser = HfArgumentParser((ScriptArguments, TrainingArguments))
     script, training = parser.parse_args_into_dataclasses()
 
