@@ -102,10 +102,10 @@ def _result(
         )
     ]
     named = {file for _, file in files.links} | files.sourced
-    if elsewhere := [files.shown(file) for file in changed if file in named]:
+    if linked := [names[file] for file in changed if file in named]:
         notes.append(
-            f"Your launch still names {', '.join(elsewhere)}. Put the changed copy in its place, "
-            "or name the copy."
+            f"The paths in your files are as they were. Make sure that a launch finds the new "
+            f"{' and '.join(linked)}, as it does once the copies replace the originals."
         )
     if not changed and not notes:
         notes.append("Nothing changed: your files already have this layout.")

@@ -56,7 +56,6 @@ def settings_of(
     job = given({key: found.get(key) for key in JOB_KEYS})
     _settle_shards(found, their_gpus or gpus)
     layout = PLAIN | given({key: found.get(key) for key in declared(Layout)})
-    layout.pop("accumulation", None)
     for each in several(values.get("gpus", gpus)):
         batch = _first(values, "global_batch") or job.get("global_batch")
         _fit_batch(reading, layout, integer("gpus", each), batch)
@@ -98,14 +97,15 @@ def _settle_shards(found: Found, gpus: int) -> None:
 
 def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | None) -> None:
     """On more GPUs, or with a smaller batch, a replica may have less than one micro-batch."""
-    micro_batch, dp = layout.get("micro_batch"), gpus // reading.replica_gpus
-    if not (global_batch and micro_batch and dp) or global_batch % dp:
+    passes, size = layout.pop("accumulation", None), layout.get("micro_batch")
+    dp = gpus // reading.replica_gpus
+    if not (global_batch and dp) or global_batch % dp:
         return
-    if global_batch % (dp * micro_batch):
-        share = global_batch // dp
-        layout["micro_batch"] = max(
-            n for n in range(1, min(micro_batch, share) + 1) if share % n == 0
-        )
+    share = global_batch // dp
+    if not size and passes and share % passes == 0:
+        layout["micro_batch"] = share // passes
+    elif size and share % size:
+        layout["micro_batch"] = max(n for n in range(1, min(size, share) + 1) if share % n == 0)
         reading.notes.append(
             f"A global batch of {global_batch} on {gpus} GPUs leaves the baseline a micro-batch of "
             f"{layout['micro_batch']}."

@@ -327,7 +327,7 @@ TOOL = Tool(
         ),
         _follows(switch("overlap_moe_expert_parallel_comm", "ep_overlap"), "ep", "ep"),
         choice("cp_comm_type", "cp_mode", {"p2p": "ring", "a2a": "ulysses"}),
-        choice("moe_token_dispatcher_type", "dispatcher", _named("alltoall", "flex")),
+        choice("moe_token_dispatcher_type", "dispatcher", {"alltoall": None, "flex": "flex"}),
         choice("moe_flex_dispatcher_backend", "flex_backend", _named("deepep", "hybridep")),
         switch("moe_router_force_load_balancing", "routing", "balanced"),
         switch("enable_cuda_graph external_cuda_graph", "cuda_graphs", "partial", adds=False),
