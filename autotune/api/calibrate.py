@@ -1,6 +1,6 @@
 """Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from math import isclose, isfinite
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from autotune.calibration.fit import fit
 from autotune.calibration.kernels import is_kernel_table
 from autotune.calibration.kernels_scores import calibrate_kernels
-from autotune.calibration.runs import by_kind, grouped, read_runs, table_sites, table_weights
+from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_sites, table_weights
 from autotune.calibration.scores import estimate_all, score
 from autotune.calibration.studies import is_study, read_study_runs
 from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
@@ -33,14 +33,11 @@ def calibrate_to_runs(
         raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
     if sites and not from_priors:
         raise InvalidInput("--site is for --from-priors. Without it, all the runs are one site's.")
-    studies = [path for path in dict.fromkeys(paths) if is_study(path)]
-    timed = [path for path in paths if path not in studies and is_kernel_table(path)]
-    runs = read_runs([path for path in paths if path not in (*studies, *timed)], warn)
-    runs += [run for study in studies for run in read_study_runs(study, storage, warn)]
+    runs, timed = _read(paths, storage, warn)
     weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs)
     if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.refusal}")
-    check_output(out, paths)
+    check_output(out, [*paths, storage])
     check_writable(out)
     sections: dict[str, Section] = {}
     tables: list[dict[str, Any]] = []
@@ -62,9 +59,7 @@ def calibrate_to_runs(
         if from_priors:
             learned = Learned(fit(kind, own, start, weight_of, site_of))
         else:
-            learned = learn_site(
-                kind, [r for r in own if weight_of.get(r.table) != 0], start, weight_of
-            )
+            learned = learn_site(kind, own, start, weight_of)
         fitted = learned.constants
         inferred += map(asdict, learned.inferred)
         sections[kind.constants.section] = (
@@ -72,16 +67,8 @@ def calibrate_to_runs(
             fitted.fitted_on - base.fitted_on,
             fitted.software,
         )
-        cases = [run.case for run in own if run.case]
-        scopes = {s for case in cases for s in (case.generation, case.software, case.kernels)}
-        changes += _changes(start, fitted, scopes)
-        for name, rows in grouped(own, "table").items():
-            before, after = (score(rows, estimate_all(rows, c)).errors for c in (start, fitted))
-            tables += [
-                {"table": name, "quantity": q, "before": before[q], "after": after[q]}
-                for q in before
-                if isfinite(before[q])
-            ]
+        changes += _changes(start, fitted, own)
+        tables += _errors(start, fitted, own)
     return {
         "profile": str(write_sections(out, sections)),
         "errors": tables,
@@ -109,6 +96,16 @@ def calibrate_to_machine(
     }
 
 
+def _read(
+    paths: Sequence[AnyPath], storage: AnyPath | None, warn: Callable[[str], None]
+) -> tuple[list[Run], list[AnyPath]]:
+    """Returns the runs of the tables and the studies, and the tables that hold kernels."""
+    studies = [path for path in dict.fromkeys(paths) if is_study(path)]
+    timed = [path for path in paths if path not in studies and is_kernel_table(path)]
+    runs = read_runs([path for path in paths if path not in (*studies, *timed)], warn)
+    return runs + [run for each in studies for run in read_study_runs(each, storage, warn)], timed
+
+
 def _differing(constants: Constants, base: Constants) -> Values:
     return {
         name: changed
@@ -117,8 +114,22 @@ def _differing(constants: Constants, base: Constants) -> Values:
     }
 
 
-def _changes(before: Constants, after: Constants, scopes: set[str]) -> list[dict[str, Any]]:
-    """Of the values that these generations and frameworks use."""
+def _errors(before: Constants, after: Constants, runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
+    for name, rows in grouped(runs, "table").items():
+        old, new = (score(rows, estimate_all(rows, each)).errors for each in (before, after))
+        for quantity in filter(lambda each: isfinite(old[each]), old):
+            yield {
+                "table": name,
+                "quantity": quantity,
+                "before": old[quantity],
+                "after": new[quantity],
+            }
+
+
+def _changes(before: Constants, after: Constants, runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Of the values that these runs' generations and frameworks use."""
+    cases = [run.case for run in runs if run.case]
+    scopes = {scope for case in cases for scope in (case.generation, case.software, case.kernels)}
     return [
         {
             "constant": name,

@@ -48,7 +48,10 @@ def learn_site(
     start: Constants,
     weights: Mapping[str, float] | None = None,
 ) -> Learned:
-    fit = _begin(predictor, runs, start, weights or {}, MOST_LAYOUTS)
+    """`weights` scale the say of whole tables, and one of weight 0 is ignored."""
+    weights = weights or {}
+    runs = [run for run in runs if weights.get(run.table) != 0]
+    fit = _begin(predictor, runs, start, weights, MOST_LAYOUTS)
     if not fit:
         return Learned(start)
     fit, inferred = _with_software(fit)
@@ -108,9 +111,10 @@ def _factors(predictor: Predictor, observations: Sequence[Observation]) -> Itera
 
 
 def _settled(fit: Fit) -> Fit:
-    """At first all of a site's runs may be far off, and none of them is an outlier."""
-    lenient = replace(fit, reach=10 * OUTLIER_NOISES).solved()
-    return replace(lenient, reach=OUTLIER_NOISES).solved()
+    """A run that is far off may be an outlier, or the truth about its site. Both are tried."""
+    trusting = replace(fit, reach=10 * OUTLIER_NOISES).solved()
+    both = (replace(each, reach=OUTLIER_NOISES).solved() for each in (trusting, fit))
+    return min(both, key=lambda each: each.cost)
 
 
 def _with_software(fit: Fit) -> tuple[Fit, tuple[Inference, ...]]:

@@ -10,6 +10,7 @@ from autotune.frameworks.profile import kernels_of
 from autotune.frameworks.software import software_of
 from autotune.frameworks.support import software_refusal
 from autotune.inputs.settings import declared, stated
+from autotune.inputs.values import reject_unknown
 from autotune.settings.training import Job, Layout, Software
 from autotune.training.constants import CONSTANTS
 from autotune.training.predict import predict
@@ -64,6 +65,7 @@ def alternatives(subject: Subject) -> dict[str, dict[Any, float]]:
 def assume(subject: Subject, settings: Mapping[str, Any]) -> Subject:
     """Fills in those of the settings that the layout leaves unnamed, and could have."""
     job, layout = subject
+    reject_unknown(settings, declared(Software), "software setting of the profile,")
     for key, value in stated(Software, settings).items():
         layout = _with(job, layout, key, value) or layout
     return job, layout
@@ -143,7 +145,7 @@ def _memory(noise: float) -> Quantity:
 PREDICTOR = Predictor(
     constants=CONSTANTS,
     quantities={
-        "time": Quantity(unit="s", noise=0.05, site_noise=0.06),
+        "time": Quantity(unit="s", noise=0.06, site_noise=0.08),
         "allocated memory": _memory(0.03),
         "reserved memory": _memory(0.05),
         "device memory": _memory(0.05),
