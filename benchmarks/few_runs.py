@@ -90,7 +90,7 @@ def trial(rows, start, draw):
 
 
 def simulated(job, software, draw):
-    """The layouts that a search would try, of up to 1.5 times the memory, as this site runs them."""
+    """The layouts that a search would try, up to 1.5 times too big, as this site runs them."""
     plan = make_plan(read_request(job | {"framework": software["framework"]}, detect=False))
     shipped, priors = KIND.constants.shipped, KIND.constants.priors
     factors = {

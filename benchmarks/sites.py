@@ -25,9 +25,9 @@ WEIGHTS = {
     "prime-rl": 0.5,
 }
 HIGH_TRUST = (
-    "vtrain mosaicml bigscience-a100 nvidia-seqsel simumax torchtitan megatron-bridge "
-    "megatron-moe-recipes dgxc llmq fms-acceleration"
-).split()
+    *("vtrain", "mosaicml", "bigscience-a100", "nvidia-seqsel", "simumax", "torchtitan"),
+    *("megatron-bridge", "megatron-moe-recipes", "dgxc", "llmq", "fms-acceleration"),
+)
 
 
 def table_paths(paths):

@@ -76,9 +76,11 @@ def table_sites(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, str]:
     sites: dict[str, str] = {}
     for text in texts:
         tables = [choice("table", name, list(grouped(runs, "table"))) for name in several(text)]
+        if not tables:
+            raise InvalidInput("--site takes the names of tables, as in --site dgxc,nemo.")
         if twice := next((table for table in tables if table in sites), None):
             raise InvalidInput(f"The table {twice} is in two sites. Name it in one --site.")
-        sites |= {table: tables[0] for table in tables}
+        sites |= dict.fromkeys(tables, tables[0])
     return sites
 
 

@@ -50,6 +50,10 @@ def read_study_runs(
             f"The study {record.name} is one of `autotune {record.kind}`, which predicts nothing. "
             "Name a study of `search` or `inference`."
         )
+    if "choices" in record.job:
+        raise InvalidInput(
+            f"The study {record.name} was measured without a model, so it has no prediction to fit."
+        )
     if record.basis != "measured":
         raise InvalidInput(
             f"The study {record.name} holds only predictions. Measure one with --trials."

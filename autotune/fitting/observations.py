@@ -31,6 +31,7 @@ class Observation:
     weight: float = 1.0
     layouts: float = 1.0  # how many distinct layouts it stands for, after thinning
     status: str = "ok"
+    surprising: bool = False  # a verdict that the prediction got wrong
 
     @property
     def sort(self) -> tuple[str | None, str]:
@@ -40,15 +41,18 @@ class Observation:
 def observe(
     predictor: Predictor, runs: Sequence[Measurement], constants: Constants, most: int
 ) -> list[Observation]:
-    """Returns at most `most` observations of each sort from each table, spread evenly over it."""
+    """Returns at most `most` observations of each sort from each table, spread evenly over it.
+
+    Surprising verdicts are thinned apart from the rest, since a few may be all that there are.
+    """
     found = [
         observation
         for repeats in grouped_by(runs, _layout_of).values()
         for observation in _of_layout(predictor, repeats, constants)
     ]
     kept = []
-    for alike in grouped_by(found, lambda each: (each.table, each.sort)).values():
-        count = min(len(alike), most // 2 if alike[0].side else most)
+    for alike in grouped_by(found, lambda each: (each.table, each.sort, each.surprising)).values():
+        count = min(len(alike), most // 3 if alike[0].side else most)
         chosen = (alike[(2 * index + 1) * len(alike) // (2 * count)] for index in range(count))
         kept += [replace(each, layouts=len(alike) / count) for each in chosen]
     return kept
@@ -102,7 +106,8 @@ def _of_layout(
         side=-1 if run.status == "ok" else 1,
         weight=_VERDICT_SAY[run.status],
     )
-    found = [verdict] if estimate.memory_share**verdict.side < _CLEAR_MARGIN else []
+    margin = estimate.memory_share**verdict.side
+    found = [replace(verdict, surprising=margin < 1)] if margin < _CLEAR_MARGIN else []
     for name, quantity in predictor.quantities.items():
         if not 0 < estimate.values.get(name, 0) < float("inf"):
             continue

@@ -21,6 +21,7 @@ from autotune.fitting.solver import OUTLIER_NOISES, Factor, Fit, begin, scopes_o
 MOST_LAYOUTS = 40  # of a table; more add time and little else
 LOOSENED = 2.0  # how much further one site may lie from the shipped constants than priors allow
 _LEAST_EFFECT = 0.01  # a setting that moves no run by this much cannot be told from the runs
+_LEAST_ODDS = 3  # on which a setting is inferred, since it goes on into exports
 _MOST_LINEARISATIONS = 4  # they end once the solver's stand-in agrees with the formulas
 # A range narrows towards the errors that the runs would have had if each had been left out.
 _RANGE_AFTER_RUNS = 0.7  # of the stated one, before those errors are looked at
@@ -71,7 +72,12 @@ def infer_software(
     if not any(run.case and predictor.alternatives(run.case.subject) for run in runs):
         return ()
     fit = _begin(predictor, runs, start, {}, most)
-    return _with_software(fit)[1] if fit else ()
+    if not fit:
+        return ()
+    # No constant is kept from this fit, so memory that is far off has to be put down to software.
+    priors = predictor.constants.priors
+    of_memory = [priors[factor.constant or ""].affects == "memory" for factor in fit.factors]
+    return _with_software(replace(fit, spreads=fit.spreads / np.where(of_memory, 2, 1)))[1]
 
 
 def by_software(inferred: Sequence[Inference]) -> dict[str, dict[str, Any]]:
@@ -118,7 +124,7 @@ def _settled(fit: Fit) -> Fit:
 
 
 def _with_software(fit: Fit) -> tuple[Fit, tuple[Inference, ...]]:
-    """Takes the alternative that gains most, again and again, while one is likelier than not."""
+    """Takes the alternative that gains most, again and again, while one is clearly likelier."""
     predictor, inferred = fit.predictor, []
     odds = {
         (each.case.software, setting, value): odds
@@ -139,7 +145,7 @@ def _with_software(fit: Fit) -> tuple[Fit, tuple[Inference, ...]]:
                 other = replace(fit, observations=observations, offsets=fit.offsets + change)
                 tried[choice] = _settled(other)
         gains = {c: fit.cost - other.cost + log(odds[c]) for c, other in tried.items()}
-        if not gains or gains[best := max(gains, key=gains.__getitem__)] <= 0:
+        if not gains or gains[best := max(gains, key=gains.__getitem__)] < log(_LEAST_ODDS):
             break
         rivals = [choice for choice in gains if choice[:2] == best[:2]]
         runner_up = max([0, *(gains[choice] for choice in rivals if choice != best)])
