@@ -92,6 +92,7 @@ class Evidence(TypedDict):
     trials: NotRequired[dict[str, int]]
     stopped: NotRequired[str]
     slurm_options: NotRequired[list[str]]
+    command: NotRequired[list[str]]
     baseline_files: NotRequired[dict[str, Any]]
 
 

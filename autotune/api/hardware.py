@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.hardware.catalogue import catalogue, recognise
 from autotune.hardware.host import this_host
+from autotune.hardware.instances import instances
 from autotune.hardware.nvml import visible_devices
 
 
@@ -16,4 +17,5 @@ def hardware() -> dict[str, Any]:
     return {
         "detected": {"gpus": gpus, **asdict(this_host())},
         "catalogue": [asdict(entry.gpu) for entry in catalogue().values()],
+        "instances": [{"name": name, **entry} for name, entry in instances().items()],
     }

@@ -28,6 +28,8 @@ def runner_for(kind: Kind, record: "Record", options: "RunOptions") -> "tuple[Ru
     match kind:
         case "search" if names_builder(record.job.get("model")):
             from autotune.modules.search import runner_for as rebuild
+        case "search" if "choices" in record.job:
+            from autotune.training.command_only import runner_for as rebuild
         case "search":
             from autotune.training.search import runner_for as rebuild
         case "inference":
@@ -48,6 +50,8 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
     match kind:
         case "search" if "module" in config["evidence"]:
             from autotune.modules.describe import describe as of_job
+        case "search" if "command" in config["evidence"] and "layers" not in config:
+            from autotune.training.command_only_describe import describe as of_job
         case "search":
             from autotune.training.describe import describe as of_job
         case "inference":

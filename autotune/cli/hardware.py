@@ -4,7 +4,7 @@ from autotune.cli.options import Json
 
 
 def command(as_json: Json = False) -> None:
-    """Show what this machine has, and the GPUs that --gpu knows.
+    """Show what this machine has, and the GPUs and cloud instances that are known.
 
     Example: autotune hardware
     """
@@ -40,11 +40,24 @@ def command(as_json: Json = False) -> None:
             f"{gpu['memory_gib']:.0f}",
             f"{gpu['tflops']:.0f}",
             f"{gpu['fp8_tflops']:.0f}" if gpu["fp8_tflops"] else "-",
+            f"{gpu['fp4_tflops']:.0f}" if gpu["fp4_tflops"] else "-",
             f"{gpu['memory_gb_per_second']:.0f}",
             gpu["link"],
             f"{gpu['link_gb_per_second']:.0f}",
         )
         for gpu in found["catalogue"]
     ]
-    columns = ("--gpu", "GiB", "16-bit TFLOP/s", "fp8", "memory GB/s", "link", "GB/s")
-    print_table(console, columns, rows, left=(0, 5))
+    columns = ("--gpu", "GiB", "16-bit\nTFLOP/s", "fp8", "fp4", "memory\nGB/s", "link", "GB/s")
+    print_table(console, columns, rows, left=(0, 6))
+    heading(console, "Cloud instances")
+    machines = [
+        (
+            each["name"],
+            f"{each['gpus_per_node']} x {each['gpu']}",
+            each["network"],
+            *(str(each[key]) for key in ("inter_node_gbps", "node_memory_gib", "node_cores")),
+        )
+        for each in found["instances"]
+    ]
+    titles = ("--instance", "GPUs", "network", "Gbit/s", "RAM GiB", "cores")
+    print_table(console, titles, machines, left=(0, 1, 2))

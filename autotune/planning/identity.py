@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from autotune.hardware.cluster import Cluster
@@ -55,7 +54,7 @@ def job_identity(request: Request[Any, Any], section: str) -> dict[str, Any]:
     constants = [own.get("constants"), *later] if later else own.get("constants")
     return {
         **{k: v for k, v in job.config.items() if _is_first(k, job.config) or k in request.values},
-        "gpu_figures": job.cluster.own_gpu and asdict(job.cluster.own_gpu),
+        "gpu_figures": job.cluster.gpu_figures,
         "model_config_digest": digest(config) if config else None,
         "profile_digest": digest(constants) if constants else None,
     }

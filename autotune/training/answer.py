@@ -59,7 +59,9 @@ def measured_answer(plan: Plan, runs: Sequence[Run], method: Method) -> Config:
     if favourite and (reason := method.refusal(favourite.job, favourite.layout)):
         warnings.append(f"The best predicted layout could not be tried: {reason}.")
     why = _why_measured(plan, winner.option, winner.figures, 1 + len(others))
-    return _answer(plan, ranking, others, why, warnings)
+    config = _answer(plan, ranking, others, why, warnings)
+    config["evidence"] |= {"command": list(method.command)} if method.command else {}
+    return config
 
 
 def assumptions(job: Job) -> list[str]:

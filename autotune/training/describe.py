@@ -23,6 +23,7 @@ from autotune.answers.words import part_name, status_word
 from autotune.inputs.settings import declared
 from autotune.settings.training import Software
 from autotune.tracing.summary import trace_sections, tracing_notes
+from autotune.training.command_only_describe import name_settings as name_carried
 from autotune.training.words import (
     ABBREVIATIONS,
     describe_beside,
@@ -45,7 +46,7 @@ _MOST_BATCHES_WITH_TFLOPS = 4  # more of them do not fit into the terminal's wid
 
 
 def name_settings(settings: Config) -> str:
-    return describe_layout(settings)
+    return describe_layout(settings) if "tp_mode" in settings else name_carried(settings)
 
 
 def describe(config: Config, record: Record | None = None) -> Description:

@@ -19,7 +19,7 @@ from autotune.settings.budget import Budget
 from autotune.settings.job import BaselineLog, Comparison
 from autotune.settings.training import Layout, Trials
 from autotune.tracing.settings import Tracing
-from autotune.training import problem
+from autotune.training import command_only, problem
 from autotune.training.advice import nothing_fits
 from autotune.training.answer import measured_answer, predictions_of
 from autotune.training.clusters import comparison_of
@@ -57,6 +57,8 @@ def run(
     values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
     values = with_baseline(values, "search", detect=options.launcher == "local")
+    if method.command and command_only.has_no_model(values):
+        return command_only.run(values, method, options)
     budget = read_budget(values)
     if places := cells_of(values):
         refuse_trials(options.trials or not method.is_built_in)

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 
 import autotune
 from autotune.api.best import read_study
@@ -57,10 +56,6 @@ def test_stored_study_resumes_and_keeps_its_trials(stored, name):
     assert name not in TRIALS or len(after) == len(before) + 1
 
 
-def test_stored_profile_opens_whole():
-    profile = STORED / "profile.yaml"
-    stored = yaml.safe_load(profile.read_text())["training"]["constants"]
-
-    constants = CONSTANTS.load(profile)
-
-    assert {n: {s: constants.get(n, s) for s in scopes} for n, scopes in stored.items()} == stored
+def test_stored_profile_keeps_its_effect():
+    # It holds the values that its release shipped, so it had none. tests/costs has other profiles.
+    assert CONSTANTS.load(STORED / "profile.yaml").values == CONSTANTS.shipped.values
