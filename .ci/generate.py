@@ -26,6 +26,7 @@ SIGNATURES, REFERENCE = "autotune/api/signatures.py", "docs/settings.md"
 # These stand in the functions' own signatures, so a TypedDict may not repeat them.
 OWN_ARGUMENTS = {"threads": {"engine"}, "estimate": {"profile"}}
 DERIVED = ("estimate", "suggest")  # these take settings that a search takes too
+UNLESS_SET = ("instance", "network", "nvlink_domain")  # a config leaves these out
 Types = dict[str, str]  # each key's annotation
 
 
@@ -75,7 +76,10 @@ def config_keys(command: str) -> list[tuple[str, Types]]:
     found = []
     for owner in CONFIGS[command]:
         name = "" if owner.__module__.startswith("autotune.settings") else f"{owner.__name__}Keys"
-        found.append((name, {key: config_type(each) for key, each in declared(owner).items()}))
+        types = {key: config_type(each) for key, each in declared(owner).items()}
+        found.append(
+            (name, types | {k: f"NotRequired[{types[k]}]" for k in types.keys() & UNLESS_SET})
+        )
     return [*found, ("", {"profile": "NotRequired[str]"})]
 
 

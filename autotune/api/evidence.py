@@ -60,6 +60,8 @@ class ServingFigures(Figures, total=False):
     request_seconds: float
     running_batch: int
     kv_capacity: int
+    kv_tokens: int
+    served_output_tokens_per_second: float
     kv_pool_gib: float
     gpus_used: int
 
@@ -125,6 +127,8 @@ class InferenceEvidence(PlanEvidence):
     invalid: dict[str, Any]
     launch: list[str]
     launch_notes: list[str]
+    lesson: NotRequired[list[str]]
+    compares_pp: NotRequired[bool]
     predicted: NotRequired[ServingFigures]
     measured_with: NotRequired[str]
     load: NotRequired[dict[str, Any]]

@@ -452,9 +452,11 @@ class ClusterKeys(TypedDict):
     inter_node_gbps: float
     node_memory_gib: float
     node_cores: int
-    instance: str | None
-    network: Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"] | None
-    nvlink_domain: int | None
+    instance: NotRequired[str | None]
+    network: NotRequired[
+        Literal["infiniband", "roce", "efa", "slingshot", "tcpx", "tcpxo", "tcp"] | None
+    ]
+    nvlink_domain: NotRequired[int | None]
     device: Literal["cuda", "cpu"]
     memory_limit: float | None
 

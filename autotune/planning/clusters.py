@@ -52,6 +52,26 @@ def cells_of(values: Values) -> list[dict[str, Any]]:
     return [dict(zip(lists, cell, strict=True)) for cell in cells]
 
 
+def completed(places: Sequence[Values], values: Values, *, sized: bool) -> list[dict[str, Any]]:
+    """Adds the GPU and their count where the user left them to an instance or to this machine.
+
+    With `sized`, a count that is left out stays so, and will be the fewest that will do.
+    """
+    found = []
+    for place in places:
+        cluster = resolve_cluster({**({"gpus": 1} if sized else {}), **values, **place})
+        own = {} if sized or "gpus" in place else {"gpus": cluster.gpus}
+        named = place.keys() & {"gpu", "instance"} or not cluster.detected
+        found.append(
+            {
+                **({} if named or cluster.device == "cpu" else {"gpu": cluster.gpu.name}),
+                **place,
+                **own,
+            }
+        )
+    return found
+
+
 def refuse_trials(asked: object) -> None:
     if asked:
         raise InvalidInput(

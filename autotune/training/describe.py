@@ -40,7 +40,11 @@ Config = Mapping[str, Any]
 _SHORT_NAMES = {"megatron-deepspeed": "megatron-ds"}
 _MOST_BARS = 14
 _TIGHT = "tight: it may not fit"
-_SOFTWARE_SHOWN = ("fused_loss", "attention_kernel", "compile", "grad_precision")
+_LOSSES: dict[str | None, str] = {
+    "none": "No fused loss",
+    "cross_entropy": "Fused cross-entropy",
+    "linear_cross_entropy": "Fused output layer and loss",
+}
 _SMALLEST_SHARE_SHOWN = 0.0005
 _MOST_BATCHES_WITH_TFLOPS = 4  # more of them do not fit into the terminal's width
 
@@ -192,8 +196,13 @@ def _strategy(cell: Config, winner: Config, narrow: bool) -> Cell:
 
 def _software(config: Config) -> list[str]:
     """What the prediction assumed, which the export sets, and what else would be faster."""
-    assumed = software_in_words(config, _SOFTWARE_SHOWN)
-    sentences = [f"{assumed}."] if assumed else []
+    assumed = [
+        _LOSSES.get(config.get("fused_loss")),
+        (kernel := config.get("attention_kernel")) and f"{kernel} attention",
+        (width := config.get("grad_precision")) and f"{width} gradients",
+        config.get("compile") and "torch.compile",
+    ]
+    sentences = [", ".join(filter(None, assumed)) + "."] * any(assumed)
     for each in config["evidence"].get("faster_software", ()):
         ((key, value),) = each["settings"].items()
         numerics = "changes the" if each["changes_numerics"] else "same"
@@ -219,8 +228,8 @@ def _tally(config: Config) -> list[str]:
     evidence = config["evidence"]
     counts, ties = evidence["layouts"], evidence["ties"]
     fit = counts["valid"] - counts["oom"] - (slower := counts.get("passed_over", 0))
-    sentences = [f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid."]
-    sentences += [f"{slower:,} more cannot beat one that fits."] * bool(slower)
+    tally = f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid"
+    sentences = [tally + (f", {slower:,} surely slower." if slower else ".")]
     if "trials" in evidence:
         ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
         sentences.append(f"Trials: {ends}; {evidence['stopped']}.")

@@ -12,7 +12,7 @@ from autotune.inputs.columns import IGNORED_KEYS
 from autotune.inputs.settings import declared, stated
 from autotune.inputs.values import given, reject_unknown
 from autotune.planning.budget import read_budget
-from autotune.planning.clusters import cells_of, refuse_trials, without_lists_of_one
+from autotune.planning.clusters import cells_of, completed, refuse_trials, without_lists_of_one
 from autotune.planning.plan import best_of_each
 from autotune.planning.search import Search, why_no_gpus
 from autotune.settings.budget import Budget
@@ -66,8 +66,7 @@ def run(
             raise InvalidInput("Clusters are compared by formulas. To trace, name just one.")
         if "baseline_log" in values:
             raise InvalidInput("A log is of one cluster and one length. Name just those.")
-        if "gpus" not in values and not budget.deadline:
-            raise InvalidInput("Say how many GPUs to compare, as in --gpus 64,128.")
+        places = completed(places, values, sized=bool(budget.deadline))
         return comparison_of(values, budget, places).run(places, options)
     request = read_request(values, detect=options.launcher == "local")
     if method.command:

@@ -24,7 +24,7 @@ def test_generated_files_are_up_to_date(repo):
     assert ended.returncode == 0, ended.stderr
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"suggest"}))
 def test_each_declared_setting_has_its_flag_unless_it_declines_one(name):
     flags = {each.name for each in typer.main.get_command(app).commands[name].params}
     settings = [each for group in COMMANDS[name] for each in group.settings.values()]

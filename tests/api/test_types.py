@@ -36,7 +36,7 @@ assert_type(tuned["evidence"]["no_difference"], bool)
 assert_type(tuned["n"], Any)
 
 autotune.search("gpt2", micro_bach=2)  # wrong
-autotune.search("gpt2", gpus=[1, 2])  # wrong
+autotune.search("gpt2", lora_rank=[1, 2])  # wrong
 autotune.inference("gpt2", zero=1)  # wrong
 autotune.estimate("gpt2", tp=[1, 2])  # wrong
 autotune.threads("gpt2", thraeds=2)  # wrong

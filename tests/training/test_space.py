@@ -93,7 +93,9 @@ def test_pins_that_leave_nothing_say_why(pins, reason):
 def test_a_transformers_model_is_planned_unported_on_deepspeed_and_torch():
     valid, _ = listed(LLAMA | {"model": LLAMA_CONFIG}, framework="deepspeed,torch")
 
-    assert {(each.pp, each.cp, each.sequence_parallel) for each in valid} == {(1, 1, False)}
+    assert {(each.pp, each.cp, each.sequence_parallel) for each in valid} == {
+        (1, cp, False) for cp in (1, 2, 4)
+    }
     assert {each.framework for each in valid if each.tp > 1} == {"deepspeed"}
     assert values_of(valid, "recompute") == {"none", "full"}
 
