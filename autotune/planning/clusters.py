@@ -135,8 +135,9 @@ class Cell:
 
     @property
     def cluster_name(self) -> str:
-        instance = f" ({self.place['instance']})" if self.place.get("instance") else ""
-        return f"{self.place['gpus']} x {self.place['gpu']}{instance}"
+        if instance := self.place.get("instance"):
+            return f"{self.place['gpus']} GPUs of {instance}"
+        return f"{self.place['gpus']} x {self.place['gpu']}"
 
 
 @dataclass(frozen=True)
@@ -303,7 +304,7 @@ class Comparison(ABC):
         lines += [f"  {self._name(cell, cells)}: {cell.why.rstrip('.')}" for cell in cells]
         shortest = min(cell.place.get("seq_len", 0) for cell in cells)
         largest = {
-            cell.place["gpu"]: cell.place
+            (cell.place["gpu"], cell.place.get("instance")): cell.place
             for cell in cells
             if cell.place.get("seq_len", 0) == shortest
         }

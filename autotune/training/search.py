@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.baselines.merge import with_baseline
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import framework
 from autotune.frameworks.targets import targets_in
@@ -25,7 +24,6 @@ from autotune.training.answer import measured_answer, predictions_of
 from autotune.training.clusters import comparison_of
 from autotune.training.job import JOB_KEYS
 from autotune.training.layout import needs_more_memory
-from autotune.training.logged import with_log
 from autotune.training.method import Method, read_method
 from autotune.training.narrowing import narrowed
 from autotune.training.plan import (
@@ -56,7 +54,10 @@ def run(
     reject_unknown(values, (*KEYS, *IGNORED_KEYS))
     values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
-    values = with_baseline(values, "search", detect=options.launcher == "local")
+    if "baseline" in values:
+        from autotune.baselines.merge import with_baseline  # with the reader of every tool
+
+        values = with_baseline(values, "search", detect=options.launcher == "local")
     if method.command and command_only.has_no_model(values):
         return command_only.run(values, method, options)
     budget = read_budget(values)
@@ -75,6 +76,8 @@ def run(
             held = {k: v for k, v in UNSEARCHED.items() if k not in method.placeholders}
             request = replace(request, held=held)
     if log := stated(BaselineLog, values).get("baseline_log"):
+        from autotune.training.logged import with_log
+
         request = with_log(request, log, method.trials)
     tries = options.trials != 0 and bool(options.trials or measure_if_able)
     own_trials = tries and method.is_built_in and not why_no_gpus(request.job, options)
