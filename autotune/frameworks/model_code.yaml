@@ -7,9 +7,8 @@ megatron: &megatron_code  # 16-bit logits, and an fp32 copy that is softmaxed in
    operators: 1.8}
 transformer-engine:
   {<<: *megatron_code, fused_gate: true}
-torchtitan:  # it compiles SwiGLU and the rotation even where the blocks are not compiled
-  {casts_by_layer: true, split_logit_bytes: 12, fused_gate: true, fused_rotary: true,
-   fused_qkv: false}
+torchtitan:  # with its chunked loss, it compiles SwiGLU and the rotation too
+  {casts_by_layer: true, split_logit_bytes: 12, fused_qkv: false}
 foundry:  # a GPT of ordinary modules under autocast, as in mosaicml/llm-foundry
   {autocast: true, fused_softmax: true, split_logit_bytes: 6}
 nanotron:

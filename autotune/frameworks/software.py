@@ -48,7 +48,8 @@ def _launched(job: Job, layout: Layout) -> dict[str, Any]:
         "implementation": "transformers" if unported else "native",
         "fused_loss": loss,
         "attention_kernel": _attention_kernel(job, layout, titan),
-        "compile": False,
+        # torchao's casts cost more than its narrow matmuls save, unless they are compiled.
+        "compile": name == "torch" and job.precision in ("fp8", "fp4"),
         "grad_precision": _grad_precision(job, layout),
         "cp_mode": None if layout.cp == 1 else "ulysses" if name == "deepspeed" else "ring",
         "fp8_recipe": _fp8_recipe(job, unported),
@@ -122,7 +123,7 @@ def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: b
         code = replace(code, **_FUSED_BLOCKS)
     if compiled:
         code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)
-        code = replace(code, operators=_COMPILED_OPERATORS)
+        code = replace(code, compiled=True, operators=_COMPILED_OPERATORS)
     return code
 
 

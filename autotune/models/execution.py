@@ -48,6 +48,7 @@ class ModelCode:
     # `composite`, which is torch's on CPU, keeps both in fp32.
     rms_norm: str = "fused"
     in_transformers: bool = False  # its blocks are transformers' own, with the copies they keep
+    compiled: bool = False  # torch.compile joins neighbouring element-wise operators
     fused_gate: bool = False  # SwiGLU is one kernel; written out, it keeps the SiLU's output too
     fused_rotary: bool = False  # rotary positions are one kernel
     fused_qkv: bool = True  # q, k and v are one matmul, and so are gate and up

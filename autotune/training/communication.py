@@ -101,6 +101,9 @@ def _add_tensor(
     asynchronous = model_code(job, layout).regathers and not job.lora_rank
     if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
         each, calls = all_gather_seconds(payload, group), 2 * passes
+        if framework(layout.framework).fsdp and layout.micro_batch > 1:
+            # DTensor gathers along the batch, and then copies the pieces into their sequences.
+            each += total(costs, Elementwise(2 * payload))
     else:
         each, calls = all_reduce_seconds(payload, group), passes
     beside = calls if software_of(job, layout).tp_overlap else asynchronous

@@ -12,9 +12,9 @@ from autotune.training.memory import Memory
 # A step's range is wider the more of it goes to what differs between sites: the network and the
 # host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
 _STEADY_PARTS = ("matmuls", "attention", "element-wise", "recompute", "output layer")
-_STEADY_SPREAD = 0.18
-_SITE_SPREAD = 0.47
-_SLOW_SIDE = 1.1
+_STEADY_SPREAD = 0.22
+_SITE_SPREAD = 0.45
+_SLOW_SIDE = 1.25
 _EXPERT_SPREAD = 0.1  # their kernels and their routing differ more than dense layers' do
 _UNVALIDATED_SPREAD = 0.08
 

@@ -80,9 +80,9 @@ network_share:
   most: 1.2
   source: The same between nodes, where other groups and other jobs share the switches.
 exposed_reduction:
-  value: {default: 0.2, deepspeed: 0.5, megatron-deepspeed: 0.5, patrickstar: 0.5}
+  value: {default: 0.3, deepspeed: 0.5, megatron-deepspeed: 0.5, patrickstar: 0.5}
   by: software
-  spread: 0.35
+  spread: 0.15
   site_spread: 0.6
   most: 1.0
   source: >-

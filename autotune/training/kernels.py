@@ -36,6 +36,8 @@ CAUSES = ("matmuls", "attention", "element-wise")
 # the current maximum reads the tensor once more, rowwise twice, and NVFP4 rotates the values too.
 _CAST_BYTES = {"delayed": 1, "mxfp8": 3, "blockwise": 3, "tensorwise": 2, "rowwise": 7, None: 5}
 _FUSED_CAST_SHARE = 0.4  # Transformer Engine casts within the norm or activation before a matmul
+_WRITTEN_CAST_BYTES = 20  # uncompiled, torchao scales and clamps each value in fp32, step by step
+_COMPILED_TRAFFIC = 0.7  # sums, norms and copies that follow each other become one kernel
 _MOST_IMBALANCE = 2.0
 # More trips of an expert's output where it is weighted in fp32, cast back and added by its index.
 _WRITTEN_PERMUTE_TRIPS = 10
@@ -78,7 +80,14 @@ def _block_passes(
         if not run.code.fused_permute:
             rows = sum(each.rows * each.hidden for each in forward if isinstance(each, Experts))
             forward.append(Elementwise(_WRITTEN_PERMUTE_TRIPS * rows * run.value_bytes))
+        if run.code.compiled:
+            forward = [_joined(each) for each in forward]
         backward = backward_of(forward)
+        if not (run.code.fused_qkv or run.code.compiled):
+            # Matmuls that read one input each make a gradient of it, which autograd adds up.
+            sums = sum(len(part.linears) - len(part.fused_linears()) for part in block.parts)
+            values = tokens * job.architecture.hidden / run.split.stream_parts
+            backward.append(Elementwise(3 * sums * values * run.value_bytes, kernels=sums))
         if job.weight_bits < 16:  # each pass unpacks the weights
             each_weight = QUANTISED_BYTES[job.weight_bits] + job.value_bytes
             unpacking = Elementwise(block.parameters_on_rank(run.split) * each_weight, "copy")
@@ -86,12 +95,21 @@ def _block_passes(
             backward.append(unpacking)
         if job.precision in ("fp8", "fp4"):
             cast = _CAST_BYTES[run.fp8_recipe] * costs.rates.cast_traffic_factor
-            cast *= _FUSED_CAST_SHARE if run.code.saves_narrow else 1.0
+            if run.code.saves_narrow:
+                cast *= _FUSED_CAST_SHARE
+            elif not run.code.compiled:
+                cast += _WRITTEN_CAST_BYTES
             narrow = [e for e in as_matmuls(forward) if isinstance(e, Matmul)]
             forward.append(Elementwise(cast * sum(e.copies * e.m * e.k for e in narrow), "copy"))
             backward.append(Elementwise(cast * sum(e.copies * e.m * e.n for e in narrow), "copy"))
         found.append(Passes(costs.seconds(forward), costs.seconds(backward)))
     return found
+
+
+def _joined(each: Operation) -> Operation:
+    if isinstance(each, Elementwise):
+        return each._replace(bytes=_COMPILED_TRAFFIC * each.bytes)
+    return each
 
 
 def _as_trained(each: Operation, busiest: float) -> Operation:
