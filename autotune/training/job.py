@@ -13,7 +13,7 @@ from autotune.models.resolve import MODEL_KEYS, resolve_model
 from autotune.models.shape import Model
 from autotune.settings.training import LORA_TARGETS, Job
 
-WITHOUT_SDPA = ("bloom", "gemma2")  # transformers runs these with eager attention
+WITHOUT_SDPA = ("bloom", "gemma2", "gpt_oss")  # transformers runs these with eager attention
 LONGEST_DEFAULT_SEQ_LEN = 4096
 DEFAULT_GLOBAL_BATCH = 128
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
@@ -103,7 +103,10 @@ def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes:
         return values["attention"]
     # FlashAttention 2 needs Ampere or newer. Source: Dao-AILab/flash-attention, README.
     too_old = cluster.gpu.generation in ("volta", "turing")
-    attention = "eager" if too_old or model.model_type in WITHOUT_SDPA else "flash"
+    in_transformers = model.is_hugging_face or values.get("lora_rank")
+    attention = (
+        "eager" if too_old or (in_transformers and model.model_type in WITHOUT_SDPA) else "flash"
+    )
     notes.append(f"{attention.capitalize()} attention (--attention).")
     return attention
 
