@@ -34,6 +34,8 @@ class Engine:
     # The most tokens in one pass. Longer prompts go in chunks. It is vLLM's default on large GPUs
     # and TensorRT-LLM's, and the exports set it.
     step_tokens: int = 8192
+    table_on_host: bool = False  # the token table stays in the host's memory
+    int4_size: float = 1.0  # of its 4-bit weights, over those of GPTQ and AWQ
     most_batch: int = 1024  # that a search proposes for each copy of attention
     mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
     worker_flag: str | None = None  # or as one server a node, of which all but the first get this

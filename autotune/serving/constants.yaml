@@ -25,11 +25,19 @@ gpu_floor_factor:
     may start while the last one ends. In dstack's runs of DeepSeek-R1 at 4 in flight, one release
     of vLLM takes 1.8 times as long for a token on MI300X as on H200.
 floor_factor:
-  value: 1.0
+  value: {default: 1.0, fastertransformer: 1.2}
   by: software
   spread: 0.2
   scope_spread: 0.15
-  source: The same for an engine, which may fuse kernels or run them on two streams.
+  source: The same for an engine, which may fuse kernels or run them on two streams, or lack CUDA graphs.
+helper_share:
+  value: 0.7
+  by: software
+  spread: 0.3
+  scope_spread: 0.2
+  source: >-
+    What is left of the kernels that quantise, unpack and sort, which an engine fuses into the norms
+    and the router. An estimate.
 lockstep_factor:
   value: 1.15
   by: software
@@ -123,7 +131,7 @@ sequence_us:
   scope_spread: 0.5
   source: The same for each sequence in the step. llama.cpp samples on the host.
 host_step_us:
-  value: {default: 1400, builtin: 100}
+  value: {default: 1200, builtin: 100}
   by: software
   spread: 0.4
   scope_spread: 0.4
@@ -139,30 +147,37 @@ hand_over_us:
   by: software
   spread: 0.5
   source: In Argonne's runs at batch 1, pp 4 adds 0.2 ms to a token of Llama-2-7B.
+pipeline_factor:
+  value: {default: 1.15, trtllm: 1.05, fastertransformer: 1.0, builtin: 1.0}
+  by: software
+  scope_spread: 0.08
+  source: >-
+    The largest micro-batch's time over the mean one's. vLLM and SGLang leave a request in the
+    micro-batch that it happened to join. An estimate.
 scattered_share:
-  value: 0.25
+  value: {default: 0.4, trtllm: 0.25}
   by: software
   source: >-
     How much is left of the stalls that prompts arriving one by one would cause in a pipeline.
-    Requests come in bursts, and vLLM cuts a prompt over its micro-batches. An estimate.
+    Under a steady load, requests come in waves. An estimate.
 request_us:
-  value: 10000
-  by: software
-  spread: 0.7
-  scope_spread: 1.5
-  source: The front end's time for a request, from its socket to the scheduler and back. An estimate.
-tokenise_us:
-  value: 2
+  value: 5000
   by: software
   spread: 0.5
-  source: The same for each token of its prompt. A fast tokenizer reads about 500,000 a second.
+  scope_spread: 2.0
+  source: The front end's time for a request, from its socket to the scheduler and back. An estimate.
+tokenise_us:
+  value: 1
+  by: software
+  spread: 0.5
+  source: The same for each token of its prompt. A fast tokenizer reads about a million a second.
 first_token_passes:
   value: 1.5
   by: software
   spread: 0.3
   source: Steps that a new request waits for, the rest of one under way and one already scheduled.
 first_token_prompts:
-  value: 0.5
+  value: 0.7
   by: software
   spread: 0.4
   scope_spread: 0.3
@@ -176,7 +191,7 @@ burst_share:
 runtime_gib:
   value: {default: 2.5, vllm: 1.9, llamacpp: 0.8, builtin: 1.2}
   by: software
-  spread: 0.25
+  scope_spread: 0.25
   affects: memory
   source: >-
     The CUDA context, CUDA graphs and workspaces on a lone GPU. vLLM's is from its start-up logs, and

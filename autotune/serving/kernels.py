@@ -25,7 +25,8 @@ from autotune.serving.stages import execution_of, padded_expert
 from autotune.settings.serving import Job, Sharding
 
 # A trained router favours some experts. This is the deviation of their tokens over the mean.
-_EXPERT_SKEW = 0.5
+_EXPERT_SKEW = 1.0
+_PLAIN_MATMUL = Matmul(1, 1, 1, "bf16")
 
 
 class Work(NamedTuple):
@@ -36,7 +37,10 @@ class Work(NamedTuple):
     expert_reads: float = 0.0
     expert_arithmetic: float = 0.0
     attention: float = 0.0
-    floors: float = 0.0  # what its kernels take however little they do, which those above leave out
+    # What its kernels take however little they do, which those above leave out: the matmuls and
+    # attention themselves, and the helpers that quantise, unpack and sort for them.
+    floors: float = 0.0
+    helper_floors: float = 0.0
     traffic: float = 0.0  # one trip of its activations through memory
     collectives: float = 0.0
     visits: float = 0.0  # the tokens that an expert gets, on average
@@ -110,6 +114,7 @@ def _block(
         sum(_floor_seconds(costs, _smallest(each)) for each in group)
         for group in (matmuls, experts, attention)
     ]
+    plain = floors[2] + (len(matmuls) + 2 * len(experts)) * _floor_seconds(costs, _PLAIN_MATMUL)
 
     widths, collectives = block.exchanged(run.split, "tp"), 0.0
     if experts and sharding.attention_dp > 1:  # the experts' exchange replaces their all-reduce
@@ -125,7 +130,8 @@ def _block(
         expert_reads=routed["weights"],
         expert_arithmetic=max(0.0, routed["matmuls"] - floors[1]),
         attention=max(0.0, sum(costs.seconds_by_limit(attention).values()) - floors[2]),
-        floors=sum(floors),
+        floors=plain,
+        helper_floors=max(0.0, sum(floors) - plain),
         traffic=moved / costs.bytes_per_second,
         collectives=collectives,
         visits=max((e.rows * e.ep / e.experts for e in experts), default=0.0),

@@ -93,14 +93,16 @@ def served_length(job: Job, sharding: Sharding, memory: Memory) -> int | None:
 @lru_cache(maxsize=4096)
 def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float]:
     """Returns the weights, the cache of a running sequence, and that of the longest one."""
-    model, run = job.architecture, execution_of(job, sharding)
+    model, run, profile = job.architecture, execution_of(job, sharding), engine(job.engine)
     blocks = [block.weight_bytes(run) + _padding_bytes(block, run) for block in model.kinds]
+    size = profile.int4_size if job.precision == "int4" else 1.0
+    on_gpu = job.on_cpu or not profile.table_on_host
     weights = max(
-        weighted(counts, blocks)
-        + model.table_bytes(run, first=stage == 0, last=stage == sharding.pp - 1)
+        size * weighted(counts, blocks)
+        + model.table_bytes(run, first=on_gpu and stage == 0, last=stage == sharding.pp - 1)
         for stage, counts in enumerate(stage_counts(model, sharding.pp))
     )
-    sequence = _cache_bytes(job, sharding, traffic_of(job).decode_span[1], engine(job.engine).paged)
+    sequence = _cache_bytes(job, sharding, traffic_of(job).decode_span[1], profile.paged)
     return weights / GIB, sequence / GIB, _longest_bytes(job, sharding, job.longest_tokens) / GIB
 
 

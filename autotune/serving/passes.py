@@ -33,7 +33,7 @@ def beside_host(gpu_seconds: float, host_seconds: float) -> float:
     return overlapped(gpu_seconds, host_seconds, _HOST_ORDER) - gpu_seconds
 
 
-def _read_share(visits: float, skew: float) -> float:
+def _active_share(visits: float, skew: float) -> float:
     """Returns the experts that get any token from a real router, over those from an even one.
 
     Their popularity is taken to be gamma-distributed, with `skew` as its variance.
@@ -75,13 +75,15 @@ class Replica:
         rates, routed = self.rates, work.expert_reads > 0
         speed = rates.sustained_clock * rates.matmul_share
         reading = rates.sustained_reads
-        arithmetic = (work.arithmetic + work.expert_arithmetic / rates.expert_share) / speed
-        expert_reads = routed and work.expert_reads * _read_share(work.visits, rates.expert_skew)
+        active = _active_share(work.visits, rates.expert_skew) if routed else 0.0
+        arithmetic = work.arithmetic + active * work.expert_arithmetic / rates.expert_share
         kernels = rates.layer_kernels + rates.routing_kernels * routed
-        floors = work.floors + kernels * self.costs.kernel_seconds
+        floors = work.floors + work.helper_floors * rates.helper_share
+        floors += kernels * self.costs.kernel_seconds
         parts = {
-            "weights": (work.weight_reads + expert_reads) / (reading * rates.read_share),
-            "matmuls": arithmetic + work.traffic * rates.activation_passes,
+            "weights": (work.weight_reads + active * work.expert_reads)
+            / (reading * rates.read_share),
+            "matmuls": arithmetic / speed + work.traffic * rates.activation_passes,
             "kv_reads": 0.0,
             "all_reduce": work.collectives / rates.collective_share,
             "overhead": floors * rates.floor_factor * rates.gpu_floor_factor,

@@ -108,7 +108,8 @@ def _batch(service: Service, rate: float, prefilling: float) -> _Batch | None:
     # With k sequences running, requests arrive this many times as fast as they finish.
     growth = rate * service.mean_steps / (1 - prefilling) * service.step_seconds / counts
     # A request also holds its place while its own prompt runs, when it decodes nothing.
-    held = 1 + prefilling * (1 - 1 / len(counts)) / (float(growth[-1]) * len(counts))
+    starting = (prefilling + rate * float(service.step_seconds[-1]) / 2) * (1 - 1 / len(counts))
+    held = 1 + starting / (float(growth[-1]) * len(counts))
     growth *= held
     if (load := float(growth[-1])) >= 1:
         return None

@@ -108,7 +108,8 @@ def steady(replica: Replica, running: float, waves: bool = True) -> Steady:
     # One micro-batch for each stage keeps them all busy, but each reads the weights anew.
     micro_batches = min(replica.pp, running) if engine(job.engine).micro_batches else 1
     lap = replica.decode(running / micro_batches)
-    wait = max(0.0, micro_batches * lap.stage_seconds - lap.seconds) if replica.pp > 1 else 0.0
+    round_seconds = micro_batches * lap.stage_seconds * rates.pipeline_factor
+    wait = max(0.0, round_seconds - lap.seconds) if micro_batches > 1 else 0.0
     sequences = running / replica.sharding.attention_dp
     host = (rates.host_step_us + sequences * rates.host_sequence_us) * 1e-6
     overhead = lap.parts["overhead"] + beside_host(lap.seconds + wait, host)
@@ -160,7 +161,7 @@ def _prefills(
     trains = 1.0
     if profile.continuous:
         steps_met = -job.output_tokens * expm1(-chunks / own_chunks / job.output_tokens)
-        trains += replica.rates.scattered_share * max(0.0, steps_met - 1)
+        trains += (replica.rates.scattered_share if waves else 1.0) * max(0.0, steps_met - 1)
     filling = max(0.0, chunk.seconds - chunk.stage_seconds)
     total = added * (chunks * chunk.stage_seconds + trains * filling)
 

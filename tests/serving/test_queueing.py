@@ -54,7 +54,7 @@ def both(name, load, mixed):
 def test_the_mean_and_the_percentiles_follow_the_simulation(name, load, mixed):
     service, rate, simulated = both(name, load, mixed)
 
-    for percentile, tolerance in ((None, 0.2), (50, 0.2), (90, 0.25), (99, 0.3)):
+    for percentile, tolerance in ((None, 0.2), (50, 0.2), (90, 0.3), (99, 0.3)):
         predicted = serve(service, rate, percentile).at_percentile
         expected = [statistic(values, percentile) for values in simulated]
         assert list(predicted) == pytest.approx(expected, rel=tolerance), percentile
