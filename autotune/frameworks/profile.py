@@ -114,9 +114,10 @@ def runs_unported(job: Job, name: str, implementation: str | None = None) -> boo
     return wanted and framework(name).runs_unported
 
 
-def kernels_of(job: Job, name: str) -> str:
+def kernels_of(job: Job, name: str, implementation: str | None = None) -> str:
     """Two frameworks that run the same code compute at the same speed."""
-    return "transformers" if runs_unported(job, name) else framework(name).kernels or name
+    unported = runs_unported(job, name, implementation)
+    return "transformers" if unported else framework(name).kernels or name
 
 
 def unmaintained(layout: Layout) -> str | None:

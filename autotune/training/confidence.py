@@ -21,6 +21,7 @@ _UNVALIDATED_SPREAD = 0.08
 # Weights and optimizer state are counted nearly exactly. Activations depend on the model's code.
 _STATE_SPREAD = 0.04
 _PASSING_SPREAD = 0.15
+_MOST_CACHED = 1.2  # times what we expect the allocator to cache
 _UNKNOWN_FRAMEWORK = 2.0  # times those
 _UNEVEN_ROUTING = 1.5  # times the second, where a rank may get more than its share of tokens
 
@@ -38,7 +39,7 @@ def time_spread(
 
 
 def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tuple[float, float]:
-    """Returns the GiB between which the peak should lie. A layout is tight if the GPU's does too."""
+    """Returns the GiB between which the peak should lie. If the GPU ends there, it is tight."""
     passing = _PASSING_SPREAD * memory.passing_gib
     if layout.ep > 1 and layout.routing != "balanced":
         passing *= _UNEVEN_ROUTING
@@ -47,7 +48,7 @@ def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tupl
         spread *= _UNKNOWN_FRAMEWORK
     # torch's own readings leave out the CUDA context.
     low = max(0.0, memory.least_gib - memory.parts["context"] - spread)
-    return low, max(memory.peak_gib, memory.least_gib + spread)
+    return low, memory.least_gib + max(spread, _MOST_CACHED * memory.cached_gib)
 
 
 @reads("framework", "tp_mode", "offload")

@@ -21,10 +21,10 @@ CONSTANTS = ConstantSet("training", _scopes)
 
 
 @lru_cache(maxsize=64)
-def costs_for(job: Job, framework: str, constants: Constants) -> KernelCosts:
-    gpu = job.cluster.gpu
+def costs_for(job: Job, framework: str, constants: Constants, implementation: str | None = None) -> KernelCosts:
+    gpu, kernels = job.cluster.gpu, kernels_of(job, framework, implementation)
     values = CONSTANTS.values(
-        constants, generation=gpu.generation, software=framework, kernels=kernels_of(job, framework)
+        constants, generation=gpu.generation, software=framework, kernels=kernels
     )
     rates = Rates(values | _ON_CPU if job.on_cpu else values)
     derating = Derating(

@@ -20,6 +20,7 @@ class Memory(NamedTuple):
     tensor_gib: float
     passing_gib: float  # the most that is held in tensors which come and go
     least_gib: float  # below this the run is out of memory
+    cached_gib: float  # what the allocator would keep beyond that, given the room
     peak_gib: float
     host_gib: float  # of one node
     pressure: float  # share of what the allocator would cache that there is no room for
@@ -63,6 +64,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
         tensor_gib=tensors,
         passing_gib=passing,
         least_gib=least,
+        cached_gib=cached,
         peak_gib=peak,
         host_gib=job.cluster.ranks_per_node * (host + peak if job.on_cpu else host),
         pressure=min(1.0, max(0.0, least + cached - capacity) / cached) if cached else 0.0,

@@ -37,7 +37,7 @@ class Prediction:
 
 
 def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
-    costs = costs_for(job, layout.framework, constants)
+    costs = costs_for(job, layout.framework, constants, layout.implementation)
     memory = memory_of(job, layout, costs.rates)
     time = time_of(job, layout, costs, memory)
     seconds = sum(time.values())
@@ -98,12 +98,13 @@ def throughput(job: Job, step_seconds: float) -> dict[str, float]:
 @lru_cache(maxsize=64)
 def model_flops_per_token(job: Job) -> float:
     """Forward and backward, without recomputation or the masked half of causal attention."""
-    model, token = job.architecture, Tokens(1, 0, job.seq_len)
+    model = job.architecture.with_prediction_layers(job.mtp_layers)
+    token = Tokens(1, 0, job.seq_len)
     operations = (block.operations(Execution(), token) for block in model.kinds)
     attention = (sum(e.flops for e in each if isinstance(e, Attention)) for each in operations)
     parts = ([part for part in block.parts if part.linears] for block in model.kinds)
     multiplied = weighted(model.counts, (sum(p.active_parameters for p in each) for each in parts))
-    multiplied += model.table_parameters
+    multiplied += (1 + job.mtp_layers) * model.table_parameters
     return (4 if job.lora_rank else 6) * multiplied + 3 * weighted(model.counts, attention)
 
 
