@@ -29,7 +29,7 @@ from transformers.models.auto import modeling_auto
 from autotune import InvalidInput
 from autotune.models import inspection
 from autotune.models.architecture import Architecture
-from autotune.models.execution import Execution, Tokens
+from autotune.models.execution import Execution, ModelCode, Tokens
 from autotune.models.parts.recurrent import Recurrent
 from autotune.models.resolve import resolve_model
 from autotune.workloads import inspect_model
@@ -109,7 +109,7 @@ def forward_pass(real: Any, model: Architecture) -> tuple[int, int] | None:
             getattr(seen["cache"], "self_attention_cache", seen["cache"]), "layers", ()
         )
         held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
-        cached = sum(each.numel() for each in held if torch.is_tensor(each))
+        cached = sum({id(each): each.numel() for each in held if torch.is_tensor(each)}.values())
         return counter.get_total_flops() - seen["before"], cached
     except Exception:  # its code reads a tensor's values, or needs an image
         return None
@@ -118,7 +118,8 @@ def forward_pass(real: Any, model: Architecture) -> tuple[int, int] | None:
 
 def predicted_pass(model: Architecture) -> tuple[float, float]:
     """A recurrence is compared by its linear layers alone, since its kernels differ."""
-    run, tokens = Execution(flash=False, cache_value_bytes=1), Tokens(TOKENS, 0, TOKENS)
+    run = Execution(code=ModelCode(in_transformers=True), flash=False, cache_value_bytes=1)
+    tokens = Tokens(TOKENS, 0, TOKENS)
     flops = cached = 0.0
     for part in (part for block in model.blocks[:BLOCKS] for part in block.parts):
         if isinstance(part, Recurrent):

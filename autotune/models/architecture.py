@@ -165,6 +165,7 @@ class Architecture:
         tables = max(first, last) if self.tied_embeddings else first + last
         split = tables * self.table_parameters + first * self.tower_parameters
         whole = first * (self.input_parameters - self.tower_parameters)
+        whole += last * sum(stack.norm.parameters for stack in self.stacks)
         return run.value_bytes * (split / run.split.tp + whole)
 
     @cached_property

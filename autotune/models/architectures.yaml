@@ -15,7 +15,8 @@ gpt2:
 gpt_bigcode: {like: gpt2, defaults: {multi_query: true, num_key_value_heads: null}}
 opt:
   fixed: {family: gpt, learned_positions: true, extra_rows: 2}
-  defaults: {tie_word_embeddings: true, max_position_embeddings: 2048, ffn_dim: 3072, enable_bias: true, word_embed_proj_dim: null}
+  defaults: {tie_word_embeddings: true, max_position_embeddings: 2048, ffn_dim: 3072, enable_bias: true, word_embed_proj_dim: null,
+             layer_norm_elementwise_affine: true}
   renamed: {qkv_bias: enable_bias, o_bias: enable_bias, mlp_bias: enable_bias}
 bloom:
   fixed: {family: gpt, rotary: false, qkv_bias: true, o_bias: true, mlp_bias: true, extra_rows: 2}
@@ -37,7 +38,7 @@ phi:
   note: *parallel
 falcon:
   fixed: {family: gpt}
-  defaults: {tie_word_embeddings: true, multi_query: true, max_position_embeddings: 2048, bias: false, num_kv_heads: null,
+  defaults: {tie_word_embeddings: true, multi_query: true, max_position_embeddings: 2048, bias: false, num_kv_heads: null, num_key_value_heads: null,
              ffn_hidden_size: null, new_decoder_architecture: false, parallel_attn: true, num_ln_in_parallel_attn: null}
   renamed: {qkv_bias: bias, o_bias: bias, mlp_bias: bias}
   note: *parallel
@@ -52,10 +53,10 @@ phi3:
 mistral: {like: phi3, defaults: {num_key_value_heads: 8, sliding_window: 4096}}
 mixtral: {like: phi3, defaults: {num_key_value_heads: 8, num_local_experts: 8, num_experts_per_tok: 2}}
 olmo2:
-  fixed: {family: llama, qk_norm: whole}
+  fixed: {family: llama, qk_norm: whole, fp32_norms: true}
   defaults: &grouped {tie_word_embeddings: false, intermediate_size: null, num_key_value_heads: null, head_dim: null, attention_bias: false}
   renamed: *attention_bias
-llama: {like: olmo2, fixed: {qk_norm: false}, defaults: {mlp_bias: false}}
+llama: {fixed: {family: llama}, defaults: {<<: *grouped, mlp_bias: false}, renamed: *attention_bias}
 granite: {like: llama}
 smollm3:
   like: llama
@@ -63,7 +64,10 @@ smollm3:
   defaults: {tie_word_embeddings: true, num_key_value_heads: 4, use_sliding_window: false, sliding_window: null, layer_types: null,
              no_rope_layers: null, no_rope_layer_interval: 4}
 
-gemma: {like: olmo2, fixed: {qk_norm: false}, defaults: {tie_word_embeddings: true, head_dim: 256, num_key_value_heads: 16}}
+gemma:
+  fixed: {family: llama, fp32_norms: true}
+  defaults: {<<: *grouped, tie_word_embeddings: true, head_dim: 256, num_key_value_heads: 16}
+  renamed: *attention_bias
 gemma2:
   like: gemma
   fixed: {norms: 4, full_every: 2}
@@ -97,7 +101,7 @@ qwen3_moe:
 qwen3_vl_text: {like: qwen3}
 qwen3_vl_moe_text: {like: qwen3_moe, defaults: {num_key_value_heads: 16, num_experts: 60, num_experts_per_tok: 4, moe_intermediate_size: 1408}}
 qwen3_5_text:
-  fixed: {family: llama, qk_norm: true, gated_attention: true, other_layers: linear_attention}
+  fixed: {family: llama, qk_norm: true, fp32_norms: true, gated_attention: true, other_layers: linear_attention}
   defaults: {<<: *grouped, num_key_value_heads: 4, head_dim: 256, layer_types: null, full_attention_interval: 4, linear_conv_kernel_dim: 4,
              linear_key_head_dim: 128, linear_value_head_dim: 128, linear_num_key_heads: 16, linear_num_value_heads: 32, attn_output_gate: true}
   renamed: {<<: *attention_bias, full_every: full_attention_interval}
@@ -127,12 +131,12 @@ glm4_moe:
   renamed: {qkv_bias: attention_bias, qk_norm: use_qk_norm}
 
 gpt_oss:
-  fixed: {family: llama, mlp_bias: true, router_bias: true, sinks: true, full_every: 2}
+  fixed: {family: llama, mlp_bias: true, router_bias: true, sinks: true, clamped: true, fp32_norms: true, full_every: 2}
   defaults: {<<: *grouped, num_key_value_heads: 8, head_dim: 64, attention_bias: true, sliding_window: 128, layer_types: null,
              num_local_experts: 128, num_experts_per_tok: 4, experts_per_token: null}
   renamed: *attention_bias
 llama4_text:
-  fixed: {family: llama, other_layers: chunked_attention}
+  fixed: {family: llama, other_layers: chunked_attention, runs_every_expert: true}
   defaults: {<<: *grouped, num_key_value_heads: 8, head_dim: 128, attention_chunk_size: 8192, layer_types: null, no_rope_layers: null,
              no_rope_layer_interval: 4, num_local_experts: 16, num_experts_per_tok: 1, intermediate_size_mlp: 16384, moe_layers: null,
              interleave_moe_layer_step: 1, use_qk_norm: true}
@@ -140,14 +144,14 @@ llama4_text:
             dense_width: intermediate_size_mlp, shared_expert_intermediate_size: intermediate_size}
 llama4: {text: llama4_text, tower: llama4, defaults: {tie_word_embeddings: false}}
 nemotron_h:
-  fixed: {family: llama, design: single_parts, gated: false, rotary: false}
+  fixed: {family: llama, design: single_parts, tie_word_embeddings: false, fp32_norms: true, gated: false, rotary: false}
   defaults: {<<: *grouped, num_key_value_heads: 8, head_dim: 128, mlp_bias: false, hybrid_override_pattern: null, layers_block_type: null,
              mamba_num_heads: 128, mamba_head_dim: 64, ssm_state_size: 128, n_groups: 8, conv_kernel: 4, expand: 2, use_conv_bias: true,
              n_routed_experts: 8, n_shared_experts: 1, num_experts_per_tok: 2, moe_intermediate_size: 7688, moe_shared_expert_intermediate_size: 7688}
   renamed: {shared_expert_intermediate_size: moe_shared_expert_intermediate_size}
 
 t5:
-  fixed: {family: llama, design: t5, rotary: false, tie_word_embeddings: true}
+  fixed: {family: llama, design: t5, fp32_norms: true, rotary: false, tie_word_embeddings: true}
   defaults: {d_ff: 2048, d_kv: 64, num_decoder_layers: null, feed_forward_proj: relu, relative_attention_num_buckets: 32, is_encoder_decoder: true,
              is_gated_act: null, tie_word_embeddings: true}
   note: Its output layer is counted as tied, as transformers builds it, and the adding of position biases to the scores is not priced.

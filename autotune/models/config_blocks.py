@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from autotune.errors import InvalidInput
 from autotune.models.architecture import Architecture, Block, Stack
-from autotune.models.config_keys import LENGTH_KEYS, Keys
+from autotune.models.config_keys import LENGTH_KEYS, BeyondTheTable, Keys
 from autotune.models.parts.attention import CrossAttention, SelfAttention
 from autotune.models.parts.feed_forward import FeedForward
 from autotune.models.parts.latent_attention import LatentAttention
@@ -12,7 +12,6 @@ from autotune.models.parts.linear import Linear
 from autotune.models.parts.norm import Norm
 from autotune.models.parts.part import Part
 from autotune.models.parts.recurrent import Recurrent
-from autotune.models.shape_keys import shape_from_keys
 
 _PATTERN = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _SAME_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
@@ -68,14 +67,15 @@ def _single_parts(keys: Keys) -> tuple[Stack, ...]:
         "mlp": lambda: (_dense(keys),),
     }
     if unknown := set(kinds) - set(makers):
-        raise InvalidInput(f"it has layers of the unknown type {min(unknown):.40}.")
+        raise BeyondTheTable(f"it has layers of the unknown type {min(unknown):.40}.")
     blocks = {kind: Block((norm, *makers[kind]())) for kind in set(kinds)}
     return (Stack(tuple(blocks[kind] for kind in kinds), norm),)
 
 
 def _t5(keys: Keys) -> tuple[Stack, ...]:
     norm, attention, layers = _norm(keys), _attention(keys), keys.size("layers")
-    mlp = replace(_dense(keys), gated=str(keys.get("feed_forward_proj")).startswith("gated"))
+    gated = keys.switch("is_gated_act", str(keys.get("feed_forward_proj")).startswith("gated"))
+    mlp = replace(_dense(keys), gated=gated)
     both_ways = replace(attention, causal=False)
     encoder = Block((norm, both_ways, norm, mlp), encodes=True)
     decoder = Block((norm, attention, norm, CrossAttention(**asdict(both_ways)), norm, mlp))
@@ -93,7 +93,8 @@ _DESIGNS = {"decoder": _decoder, "single_parts": _single_parts, "t5": _t5, "bert
 
 
 def _norm(keys: Keys) -> Norm:
-    return Norm(hidden=keys.size("hidden"), rms=keys.get("family") == "llama")
+    rms = keys.get("family") == "llama"
+    return Norm(hidden=keys.size("hidden"), rms=rms, keeps_fp32=keys.switch("fp32_norms"))
 
 
 def _layer_types(keys: Keys) -> list[str]:
@@ -142,11 +143,16 @@ def _mixer(keys: Keys, layer_type: str, *, indexes: bool) -> Part:
         slides = keys.switch("use_sliding_window", True)
         return replace(attention, window=slides * keys.size("sliding_window", 0))
     if layer_type == "chunked_attention":
+        if keys.switch("use_qk_norm"):  # Llama 4's has no weights
+            width = attention.head_dim
+            attention = replace(
+                attention, qk_norm=Norm(hidden=width, rms=True, extra_parameters=-width)
+            )
         return replace(attention, window=keys.size("attention_chunk_size", 0), chunked=True)
     if layer_type != "full_attention":
-        raise InvalidInput(f"it has layers of the unknown type {layer_type:.40}.")
+        raise BeyondTheTable(f"it has layers of the unknown type {layer_type:.40}.")
     if head_dim := keys.size("global_head_dim", 0):
-        norm = Norm(hidden=head_dim, rms=True)
+        norm = replace(_norm(keys), hidden=head_dim)
         attention = replace(attention, head_dim=head_dim, qk_norm=norm)
     if keys.switch("attention_k_eq_v"):
         kv_heads = keys.size("num_global_key_value_heads", attention.kv_heads)
@@ -159,8 +165,11 @@ def _attention(keys: Keys) -> SelfAttention:
     kv_heads = keys.size("kv_heads", heads)
     if keys.get("multi_query") is not None and not keys.switch("new_decoder_architecture"):
         kv_heads = 1 if keys.switch("multi_query") else heads
-    sizes = {"layers": 1, "hidden": hidden, "heads": heads, "kv_heads": kv_heads, "ffn_hidden": 1}
-    head_dim = shape_from_keys(sizes | {"head_dim": keys.size("head_dim", 0) or None})[0].head_dim
+    if heads % kv_heads:
+        raise InvalidInput(f"its {heads} heads do not share {kv_heads} KV heads evenly.")
+    if hidden % heads and not keys.size("head_dim", 0):
+        raise BeyondTheTable(f"its hidden size of {hidden} does not split into {heads} heads.")
+    head_dim = keys.size("head_dim", hidden // heads)
     qk_norm = keys.get("qk_norm")
     return SelfAttention(
         hidden=hidden,
@@ -168,7 +177,7 @@ def _attention(keys: Keys) -> SelfAttention:
         kv_heads=kv_heads,
         head_dim=head_dim,
         bias="all" if keys.switch("o_bias") else "qkv" if keys.switch("qkv_bias") else "none",
-        qk_norm=Norm(hidden=head_dim, rms=True) if qk_norm else None,
+        qk_norm=replace(_norm(keys), hidden=head_dim) if qk_norm else None,
         rotary=keys.switch("rotary", not keys.switch("learned_positions")),
         packed_qkv=keys.get("family") == "gpt",
         gated=keys.switch("gated_attention"),
@@ -235,6 +244,7 @@ def _dense(keys: Keys, width: int = 0) -> FeedForward:
         width=width or keys.size("ffn_hidden", 4 * hidden if is_gpt else None),
         gated=keys.switch("gated", not is_gpt),
         bias=keys.switch("mlp_bias"),
+        clamped=keys.switch("clamped"),
     )
 
 
@@ -245,6 +255,7 @@ def _experts(keys: Keys) -> tuple[Part, ...]:
     one = _dense(keys, keys.size("moe_intermediate_size", 0) or keys.size("ffn_hidden"))
     router_bias = keys.switch("router_bias") * experts
     routed = replace(one, experts=experts, experts_per_token=chosen, extra_parameters=router_bias)
+    routed = replace(routed, runs_every_expert=keys.switch("runs_every_expert"))
     if keys.switch("experts_beside_mlp"):  # Gemma 4 has three more norms, and scales in its router
         norm = _norm(keys)
         after = replace(norm, feeds_linear=False)

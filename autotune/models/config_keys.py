@@ -41,9 +41,14 @@ _HARMLESS = re.compile(
     |^seq_aux|^task_spec|^problem_type|^prefix|^n_ctx|^original_max|^gradient_check|^unsloth|alibi
     |^reorder_|residual|_fusion$|^skip_bias|^slow_but|^use_mamba_k|^num_logits|^mtp_|_distance$
     |^position_embedding_type|^do_layer_norm|^mlp_type|^norm_type|tokens_per_image|_temperature
-    |^moe_layer_freq|overlap$|^for_llm|^pad_vocab|^use_flash""",
+    |overlap$|^for_llm|^pad_vocab|^use_flash|^m(ax|in)_length|^num_(beam|return)|^top_[kp]$
+    |^temperature|^typical_p|_penalty$|^do_sample|^no_repeat|^early_stop""",
     re.VERBOSE,
 )
+
+
+class BeyondTheTable(InvalidInput):
+    """The config may be sound, though architectures.yaml cannot read it."""
 
 
 @cache
@@ -64,7 +69,7 @@ def unread_keys(config: Mapping[str, Any], entry: Mapping[str, Any]) -> list[str
         key
         for key, value in stated.items()
         if value and key not in _READ_BY_ALL and key not in entry["defaults"]
-        if not _HARMLESS.search(key)
+        if not _HARMLESS.search(key) and (key, value) != ("moe_layer_freq", 1)
     ]
     if config.get("word_embed_proj_dim") not in (None, config.get("hidden_size")):
         keys.append("word_embed_proj_dim")

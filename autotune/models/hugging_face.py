@@ -12,12 +12,20 @@ from autotune.models.config_blocks import architecture_of
 from autotune.models.config_keys import (
     LENGTH_KEYS,
     PREDICTION_KEYS,
+    BeyondTheTable,
     Keys,
     first_size,
     table_entry,
     unread_keys,
 )
-from autotune.models.inspection import CannotBuild, Reading, inspected, keys_in_use
+from autotune.models.inspection import (
+    CannotBuild,
+    Reading,
+    inspected,
+    keys_in_use,
+    transformers_has,
+)
+from autotune.models.parts.recurrent import Recurrent
 from autotune.models.quantisation_config import read_quantisation
 from autotune.models.shape import Model
 from autotune.models.summary import shape_of
@@ -55,6 +63,12 @@ def model_from_config(
             f"It is planned by its language model. The {towers / 1e6:,.0f}M parameters of its "
             "vision or audio towers are counted, but their work and activations are not."
         )
+    parts = (part for block in architecture.kinds for part in block.parts)
+    if any(isinstance(part, Recurrent) and part.key_dim for part in parts):
+        notes.append(
+            "On a GPU, its recurrent layers are priced with the kernels of mamba_ssm or "
+            "flash-linear-attention. Without them transformers needs several times their memory."
+        )
     if "auto_map" in config:
         notes.append(
             f"The config names remote code, which is not run: it is read as {native_type(config)}."
@@ -91,7 +105,8 @@ def native_type(config: Mapping[str, Any]) -> str:
     model_type = str(config.get("model_type"))
     stem = _class_name(config).lower().removesuffix("forcausallm")
     known = {each.replace("_", ""): each for each in package_data("models", "architectures.yaml")}
-    return model_type if table_entry(model_type) else known.get(stem, model_type)
+    is_own = table_entry(model_type) or stem not in known or transformers_has(model_type)
+    return model_type if is_own else known[stem]
 
 
 def _class_name(config: Mapping[str, Any]) -> str:
@@ -107,39 +122,42 @@ def _language_type(config: Mapping[str, Any]) -> str:
 def _read(
     config: dict[str, Any], reading: Reading | None
 ) -> tuple[Architecture, list[str], Reading | None]:
-    """The table is trusted unless the config has a key that only transformers understands."""
-    model_type = native_type(config)
-    known = table_entry(model_type) is not None
+    """The table is trusted unless the config has something that only transformers understands."""
+    model_type, text_type = native_type(config), _language_type(config)
+    known, tabled, notes = table_entry(model_type) is not None, None, list[str]()
+    failure = f"{model_type:.60} is not an architecture that autotune knows"
     unread = _unread(config) if known else []
-    failure = ""
-    if reading is None and (not known or keys_in_use(unread, model_type, _language_type(config))):
+    if table_entry(text_type):
+        try:
+            tabled, notes = _from_table(config)
+        except InvalidInput as error:
+            # A language model's config within another may leave out whatever has its default.
+            if text_type == model_type and not isinstance(error, BeyondTheTable):
+                raise
+            failure = str(error).rstrip(".")
+    cause = ""
+    if not reading and (not (known and tabled) or keys_in_use(unread, model_type, text_type)):
         try:
             reading = inspected(config | {"model_type": model_type})
         except CannotBuild as error:
-            failure = str(error)
-    if reading and not known:
+            cause = str(error)
+    if reading:
         return reading.architecture, list(reading.notes), reading
-    if not known and table_entry(_language_type(config)) is None:
+    if tabled is None:
         raise InvalidInput(
-            f"{model_type:.60} is not an architecture that autotune knows, and {failure}. "
-            "To plan for a plain decoder of about its size, give --family, --layers, --hidden, "
-            "--heads, --ffn-hidden and --vocab instead."
+            f"{failure}, and {cause}. To plan for a plain decoder of about its size, give "
+            "--family, --layers, --hidden, --heads, --ffn-hidden and --vocab instead."
         )
-    architecture, notes = _from_table(config)
-    if reading and abs(reading.architecture.parameters / architecture.parameters - 1) > 1e-4:
-        return reading.architecture, list(reading.notes), reading
     if not known:
-        notes.append(
-            f"Only its language model is counted, and no vision or audio tower, because {failure}."
-        )
-    if unread and not reading:
+        notes.append(f"Its towers are only estimated, as a plain vision transformer: {cause}.")
+    if unread:
         listed = ", ".join(f"{key:.40}" for key in unread[:_MOST_KEYS_NAMED])
-        cause = f"and {failure}" if failure else "nor does transformers"
+        listed += " and more" * (len(unread) > _MOST_KEYS_NAMED)
         notes.append(
-            f"autotune does not read {listed}{' and more' * (len(unread) > _MOST_KEYS_NAMED)} in "
-            f"a {model_type} config, {cause}. If that changes the model, the figures are off."
+            f"autotune does not read {listed} in a {model_type} config, and "
+            f"{cause or 'nor does transformers'}. If that changes the model, the figures are off."
         )
-    return architecture, notes, None
+    return tabled, notes, None
 
 
 def _unread(config: Mapping[str, Any]) -> list[str]:
@@ -163,9 +181,10 @@ def _from_table(config: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     architecture = architecture_of(Keys(text, entry))
     notes = [f"{model_type}: {entry['note']}"] if "note" in entry else []
     vision = config.get("vision_config")
-    if "tower" in wrapper and (vision or wrapper["tower"] != "gemma4"):
+    formula = wrapper.get("tower") if wrapper else "any_vit"
+    if formula and (vision or formula not in ("gemma4", "any_vit")):
         vision = vision if isinstance(vision, dict) else {}
-        towers = tower_parameters(wrapper["tower"], vision, architecture.hidden)
+        towers = tower_parameters(formula, vision, architecture.hidden)
         architecture = replace(architecture, tower_parameters=towers)
     class_name = _class_name(config)
     if class_name and not _WRITES_TOKENS.search(class_name) and not class_name.endswith("LM"):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -25,6 +26,8 @@ from autotune.models.parts.recurrent import Recurrent
 
 _PACKAGE = Path(__file__).parents[1]
 _LIMIT_SECONDS = 300
+_COUNTS = re.compile(r"(_layers|^n_layer|^depth|(local|routed)_experts)$")
+_MOST_MODULES = 4096
 _PARTS = (SelfAttention, CrossAttention, LatentAttention, Recurrent, FeedForward, Norm, Projection)
 _CLASSES = {each.__name__: each for each in (Architecture, Stack, Block, Linear, *_PARTS)}
 
@@ -97,6 +100,11 @@ def keys_in_use(keys: list[str], *model_types: str) -> list[str]:
     return [key for key in keys if any(f"{before}{key}" in source for before in '."')]
 
 
+def transformers_has(model_type: str) -> bool:
+    root = _transformers_folder()
+    return bool(root and model_type.isidentifier() and (root / "models" / model_type).is_dir())
+
+
 def _transformers_folder() -> Path | None:
     with suppress(ImportError, ValueError):
         if (spec := find_spec("transformers")) and spec.origin:
@@ -110,6 +118,7 @@ def inspected(config: dict[str, Any]) -> Reading:
             "transformers, which could build it, is not installed "
             "(pip install 'parallel-autotune[all]')"
         )
+    _check_size(config)
     path = _cache_path(config)
     with suppress(OSError, ValueError):  # a damaged entry is made again
         if reading := Reading.from_json(json.loads(path.read_bytes())):
@@ -125,6 +134,15 @@ def inspected(config: dict[str, Any]) -> Reading:
     reading = Reading.from_json(answer)
     assert reading
     return reading
+
+
+def _check_size(config: dict[str, Any]) -> None:
+    """Even on the meta device, a million layers or experts would take minutes to build."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_size(value)
+        elif isinstance(value, int) and _COUNTS.search(key) and value > _MOST_MODULES:
+            raise InvalidInput(f"{key:.60} must be at most {_MOST_MODULES:,}, not {value:,}.")
 
 
 def _cache_path(config: dict[str, Any]) -> Path:

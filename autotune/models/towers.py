@@ -78,7 +78,16 @@ def _gemma4(size: _Size, text_hidden: int) -> int:
     return size("num_hidden_layers", 16) * layer + (rows + text_hidden) * hidden
 
 
+def _any_vit(size: _Size, text_hidden: int) -> int:
+    """Returns an estimate, for a tower whose code is not at hand."""
+    hidden = size("hidden_size", size("vt_hidden_size", 0))
+    layers = size("num_hidden_layers", size("depth", size("vt_num_hidden_layers", 0)))
+    width = size("intermediate_size", size("vt_intermediate_size", 4 * hidden))
+    return layers * _vit_layer(hidden, width) + hidden * text_hidden
+
+
 _FORMULAS: dict[str, Callable[[_Size, int], int]] = {
+    "any_vit": _any_vit,
     "siglip": _siglip,
     "siglip_with_pooling": _siglip_with_pooling,
     "qwen3_vl": partial(_qwen, taps=3),

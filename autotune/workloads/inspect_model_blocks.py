@@ -20,6 +20,7 @@ from autotune.workloads.inspect_model_weights import (
     holding,
     is_norm,
     matrices,
+    read_norm,
 )
 
 _RECURRENT = re.compile("Mixer$|Mamba|Delta|Lightning|ShortConv|RecurrentBlock|LSTMLayer|RwkvSelf")
@@ -28,6 +29,10 @@ _CROSS = re.compile("cross|EncDec|encoder_(decoder_)?att", re.IGNORECASE)
 _MLP = re.compile(r"(mlp|ffn?|feed_?forward|moe|experts)_?(block|layer)?$", re.IGNORECASE)
 _LOOSE_MLP = re.compile(r"(fc\d|intermediate|output|ffn|ffn_output|router|experts)$")
 _DOWN = r"down|w2|wo\b|fc2|output_linear|c_proj"
+_HABITS: dict[str, dict[str, Any]] = {  # of a class's code, which its weights do not show
+    "GptOssMLP": {"clamped": True},
+    "Llama4TextMoe": {"runs_every_expert": True},
+}
 _CHOSEN = ("top_k", "num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k", "moe_top_k")
 
 
@@ -81,12 +86,6 @@ def _normalises(module: nn.Module, hidden: int) -> bool:
     return is_norm(module) and {tuple(p.shape) for p in module.parameters()} == {(hidden,)}
 
 
-def read_norm(module: nn.Module, hidden: int) -> Norm:
-    norm = Norm(hidden=hidden, rms=getattr(module, "bias", None) is None)
-    held = sum(each.numel() for each in module.parameters())
-    return replace(norm, extra_parameters=held - norm.parameters)
-
-
 def _units(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, dict[str, nn.Module]]]:
     """Yields each mixer, each MLP and each other module that has weights, with its role."""
     loose = {}  # BERT's and BART's MLP is no module, but its layers lie in the block
@@ -125,6 +124,7 @@ def _read_mlp(unit: Unit, hidden: int) -> Read | None:
         chosen = min(count, unit.size(*_CHOSEN, "num_experts_per_token") or 1)
         linears = [e._replace(experts=count, experts_per_token=chosen) for e in experts.linears]
         stated = (*(each.linear("router", cut="none") for each in routers), *linears)
+        experts = replace(experts, **_HABITS.get(unit.kind, {}))
         parts.append(
             replace(experts, experts=count, experts_per_token=chosen, stated_linears=stated)
         )

@@ -9,10 +9,16 @@ from torch import nn
 from autotune.models.parts.attention import CrossAttention, SelfAttention
 from autotune.models.parts.latent_attention import LatentAttention
 from autotune.models.parts.linear import Linear
-from autotune.models.parts.norm import Norm
 from autotune.models.parts.part import Part
 from autotune.models.parts.recurrent import Recurrent
-from autotune.workloads.inspect_model_weights import Matrix, Unit, attribute, holding, size_of
+from autotune.workloads.inspect_model_weights import (
+    Matrix,
+    Unit,
+    attribute,
+    holding,
+    read_norm,
+    size_of,
+)
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _HEAD_DIM = ("head_dim", "attention_head_size", "key_value_proj_dim", "head_size", "dim_head")
@@ -62,7 +68,10 @@ def read_attention(unit: Unit, place: Place, *, cross: bool = False) -> Read | N
     kv_heads = k.outputs // head_dim if k else unit.size("num_key_value_heads") or heads
     window, chunked = _window(unit, place)
     gates = [e for e in rest if e.named(r"gate_proj$|\bg_proj$") and e.outputs in (o.inputs, heads)]
-    normed = any(name.endswith(("q_norm", "q_layernorm")) for name in _module_names(unit))
+    named = (pair for member in unit.members.values() for pair in member.named_modules())
+    norm = next(
+        (each for name, each in named if name.endswith(("q_norm", "qk_norm", "q_layernorm"))), None
+    )
     part = (CrossAttention if cross else SelfAttention)(
         hidden=place.hidden,
         heads=heads,
@@ -73,7 +82,7 @@ def read_attention(unit: Unit, place: Place, *, cross: bool = False) -> Read | N
         chunked=chunked,
         causal=place.causal and not cross,
         bias="all" if q.bias and o.bias else "qkv" if q.bias else "none",
-        qk_norm=Norm(hidden=head_dim, rms=True) if normed else None,
+        qk_norm=None if norm is None else read_norm(norm, head_dim),
         rotary=place.rotary and not cross,
         packed_qkv=packed is not None,
         gated=q.outputs == 2 * heads * head_dim or any(e.outputs > heads for e in gates),
@@ -184,7 +193,3 @@ def read_recurrent(unit: Unit, place: Place) -> Read | None:
 
 def _first(matrices: list[Matrix], pattern: str) -> Matrix | None:
     return next((each for each in matrices if each.named(pattern)), None)
-
-
-def _module_names(unit: Unit) -> list[str]:
-    return [name for member in unit.members.values() for name, _ in member.named_modules()]

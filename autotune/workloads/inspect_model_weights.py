@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from autotune.models.parts.linear import Linear
+from autotune.models.parts.norm import Norm
 from autotune.models.parts.part import Part
 
 _P = TypeVar("_P", bound=Part)
@@ -98,6 +101,26 @@ def matrices(module: nn.Module, prefix: str) -> Iterator[Matrix]:
 def is_norm(module: nn.Module) -> bool:
     is_leaf = next(module.children(), None) is None
     return is_leaf and bool(re.search("Norm|RMS", type(module).__name__))
+
+
+def read_norm(module: nn.Module, hidden: int) -> Norm:
+    rms = getattr(module, "bias", None) is None
+    norm = Norm(hidden=hidden, rms=rms, keeps_fp32=rms and _keeps_fp32(type(module)))
+    held = sum(each.numel() for each in module.parameters())
+    return replace(norm, extra_parameters=held - norm.parameters)
+
+
+@cache
+def _keeps_fp32(kind: type[nn.Module]) -> bool:
+    """Runs a small one, and sees whether its backward pass keeps 8 bytes of each value."""
+    kept: list[torch.Tensor] = []
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            kind(8).bfloat16()(torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True))
+    except (TypeError, AttributeError, RuntimeError):  # it takes more than a width
+        return False
+    sizes = {each.data_ptr(): each.element_size() for each in kept if each.shape == (2, 8)}
+    return sum(sizes.values()) >= 8
 
 
 def holding(part: _P, linears: Iterable[Linear], parameters: int) -> _P:

@@ -1,19 +1,18 @@
 import csv
 import json
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import autotune
 from autotune import InvalidInput
 from autotune.inputs.files import package_data
-from autotune.models.resolve import hub_name, resolve_model
+from autotune.models.execution import Execution
+from autotune.models.resolve import hub_name, model_of_config, resolve_model
 
-REFUSED = {
-    "deepseek-v3": "latent attention",
-    "gemma-4-26b-a4b": "two head sizes",
-    "t5-v1.1-xxl": "encoder-decoder",
-}
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -29,36 +28,157 @@ def from_config(config):
     return resolve_model({"model": "config.json"})
 
 
-def test_published_configs_count_within_half_a_percent_or_name_what_is_not_modelled(shared):
-    with (shared / "hf-configs/parameters.csv").open() as file:
-        counts = {row["name"]: int(row["parameters"]) for row in csv.DictReader(file)}
-    assert len(counts) > len(REFUSED)
+def published(shared):
+    """Yields the name, path and transformers' count of each published config."""
+    for folder, suffix in ((shared / "hf-configs", ".json"), (shared / "hf-configs/recent", "")):
+        with (folder / "parameters.csv").open() as file:
+            for row in csv.DictReader(file):
+                yield row["name"], folder / (row["name"] + suffix), int(row["parameters"])
 
-    for name, count in counts.items():
-        values = {"model": shared / "hf-configs" / f"{name}.json"}
-        if name in REFUSED:
-            with pytest.raises(InvalidInput, match=REFUSED[name]):
-                resolve_model(values)
-        else:
-            assert resolve_model(values).architecture.parameters == pytest.approx(
-                count, rel=0.005
-            ), name
+
+def test_published_configs_count_exactly_and_equal_their_presets(shared):
+    found = list(published(shared))
+    assert len(found) > 20
+
+    for name, path, count in found:
+        model = resolve_model({"model": path})
+        assert (model.architecture.parameters, model.reading) == (count, None), name
+        if name != "pythia-1b-vocab32k":  # which is not the published Pythia
+            assert resolve_model({"model": name}).architecture == model.architecture, name
+
+
+def test_new_name_for_a_known_class_is_read_as_that_class(shared):
+    model = resolve_model({"model": shared / "hf-configs/recent/kimi-k2"})
+
+    assert model.architecture == resolve_model({"model": "kimi-k2"}).architecture
+    assert "read as deepseek_v3" in model.notes[-1]
+
+
+def test_known_architectures_are_read_without_torch_or_another_process(repo):
+    script = (
+        "import subprocess, sys; subprocess.run = None\n"
+        "from autotune.models.resolve import preset_names, resolve_model\n"
+        "for name in preset_names(): resolve_model({'model': name})\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+
+    subprocess.run([sys.executable, "-c", script], cwd=repo, check=True)
+
+
+def real_parameters(config):
+    pytest.importorskip("transformers")
+    from autotune.workloads.inspect_model import build
+
+    return build(json.loads(json.dumps(config))).num_parameters()
 
 
 @pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
 def test_each_architecture_counts_like_the_real_transformers_model(model_type):
-    torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
-    config = transformers.AutoConfig.for_model(model_type)
-    if model_type == "bloom":  # its default is a toy, in which one norm is a visible share
-        config.hidden_size = 1024
-    config.save_pretrained("model")
-    with torch.device("meta"):
-        real = transformers.AutoModelForCausalLM.from_config(config)
+    config = transformers.AutoConfig.for_model(model_type).to_dict()
+    text = config.get("text_config", config)
+    if "gemma4" in model_type:  # a model with inputs for each layer is read off the real one
+        text["hidden_size_per_layer_input"] = 0
+    if model_type == "glm4_moe":  # its default heads do not divide its width
+        text["head_dim"] = 128
+    if "per_layer_config" in text:
+        del text["per_layer_config"]
+    if model_type.startswith("qwen3_vl") and text is config:  # alone, it has no output layer
+        config["tie_word_embeddings"] = True
 
-    model = resolve_model({"model": "model"})
+    model = resolve_model({"model": config})
 
-    assert model.architecture.parameters == pytest.approx(real.num_parameters(), rel=0.001)
+    assert model.reading is None
+    assert model.architecture.parameters == real_parameters(config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"model_type": "mistral", "num_key_value_heads": 2, "attention_bias": True},
+        {"model_type": "qwen3", "num_key_value_heads": 2, "attention_bias": True},
+        {"model_type": "starcoder2", "use_bias": False},
+        {"model_type": "falcon", "bias": True},
+        {"model_type": "gpt_neox", "attention_bias": False},
+        {"model_type": "opt", "enable_bias": False},
+    ],
+)
+def test_biases_are_those_of_the_real_model(keys):
+    assert from_config(LLAMA | keys).architecture.parameters == real_parameters(LLAMA | keys)
+
+
+def test_classifier_has_no_layer_over_the_vocabulary():
+    config = LLAMA | {"architectures": ["LlamaForSequenceClassification"]}
+
+    model = from_config(config).architecture
+
+    assert model.parameters == pytest.approx(real_parameters(config), rel=0.002)
+    assert model.output_columns == 2
+
+
+@pytest.mark.parametrize("name", ["kimi-k2", "gemma-3-27b", "pythia-1b", "bert-base"])
+def test_preset_without_a_published_config_here_counts_like_its_real_model(name):
+    model = resolve_model({"model": name})
+
+    assert model.architecture.parameters == real_parameters(model.hf_config)
+
+
+def test_windows_of_gemma_3_shrink_its_cache_to_a_fifth():
+    blocks = resolve_model({"model": "gemma-3-27b"}).architecture.blocks
+
+    cache = sum(block.cache_bytes(Execution(trains=False), 32768) for block in blocks)
+
+    assert cache == (10 * 32768 + 52 * 1024) * 2 * 16 * 128 * 2
+
+
+def test_towers_are_counted_and_that_is_stated():
+    model = resolve_model({"model": "gemma-4-26b-a4b"})
+
+    assert model.architecture.parameters - model.architecture.tower_parameters == 25_233_141_760
+    assert "573M parameters of its vision" in model.notes[0]
+
+
+def test_prediction_layer_is_apart_from_the_parameters_until_it_is_trained():
+    model = resolve_model({"model": "deepseek-v3"}).architecture
+
+    trained = model.with_prediction_layers(model.stated_prediction_layers)
+
+    assert (model.layers, trained.layers) == (61, 62)
+    join, norms = 2 * 7168 * 7168, 3 * 7168
+    assert trained.parameters - model.parameters == model.blocks[-1].parameters + join + norms
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [("llama-3-8b", True), ("opt-1.3b", True), ("gpt-oss-20b", False), ("bert-base", False)],
+)
+def test_model_says_whether_its_shape_describes_it(name, plain):
+    assert resolve_model({"model": name}).is_plain == plain
+
+
+def test_shape_key_changes_a_model_that_is_not_plain_and_keeps_its_blocks():
+    whole = resolve_model({"model": "gpt-oss-20b"})
+
+    cut = resolve_model({"model": "gpt-oss-20b", "layers": 4})
+
+    assert cut.architecture.blocks == whole.architecture.blocks[:4]
+    assert model_of_config(cut.config()).architecture == cut.architecture
+    with pytest.raises(InvalidInput, match="its family cannot be set"):
+        resolve_model({"model": "gpt-oss-20b", "family": "gpt"})
+
+
+def test_config_object_gives_a_json_config_that_estimate_reproduces():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.Gemma3TextConfig(num_hidden_layers=6, sliding_window=128)
+
+    config = autotune.search(model=model, gpus=2, gpu="h100-80gb", seq_len=1024, global_batch=8)
+    stored = json.loads(json.dumps(config, allow_nan=False))
+
+    assert (
+        autotune.estimate(**stored)["step_seconds"] == config["evidence"]["figures"]["step_seconds"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +193,9 @@ def test_each_architecture_counts_like_the_real_transformers_model(model_type):
         ("qwen2.5-72b", 72.7),
         ("qwen3-235b-a22b", 235),
         ("stories15M", 0.01519),
+        ("deepseek-v3", 671),
+        ("gpt-oss-120b", 116.8),
+        ("gemma-3-27b", 27.4),
     ],
 )
 def test_preset_has_the_size_that_its_makers_publish(name, billions):
@@ -125,29 +248,17 @@ def test_bad_model_gets_the_nearest_valid_value(values, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LLAMA | {"model_type": "mamba"}, "not an architecture that autotune knows"),
+        (LLAMA | {"num_key_value_heads": 3}, "do not share 3 KV heads"),
+        (LLAMA | {"model_type": "gemma2", "layer_types": ["full_attention"]}, "lists 1 layers"),
+        (LLAMA | {"model_type": "jamba", "num_hidden_layers": 10**7}, "at most 4,096"),
         (LLAMA | {"intermediate_size": None}, "no intermediate_size"),
         (LLAMA | {"hidden_size": "wide"}, "whole number"),
-        (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "3 bits"),
         ([1, 2], "no model_type"),
     ],
 )
 def test_config_that_would_need_a_guess_is_refused(config, message):
     with pytest.raises(InvalidInput, match=message):
         from_config(config)
-
-
-@pytest.mark.parametrize(
-    ("quantization", "precision"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "int4"),
-        ({"quant_method": "fbgemm_fp8"}, "fp8"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "int8"),
-        ({"config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "float"}}}}, "fp8"),
-    ],
-)
-def test_quantised_checkpoint_states_its_weights(quantization, precision):
-    assert from_config(LLAMA | {"quantization_config": quantization}).weight_precision == precision
 
 
 def test_remote_code_beside_a_config_is_not_run():

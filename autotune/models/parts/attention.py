@@ -68,7 +68,14 @@ class SelfAttention(Part):
             value_dim=self.value_dim,
             causal=self.causal,
         )
+        if self._is_masked(run, tokens.last):
+            core = core._replace(keys=tokens.last, causal=False)
         return as_run(core, run, tokens, self._token_bytes(run))
+
+    def _is_masked(self, run: Execution, seq_len: int) -> bool:
+        """SDPA knows no window, so transformers hands it a mask, and it computes every score."""
+        is_sdpa = run.flash and run.attention_kernel in (None, "sdpa")
+        return run.code.in_transformers and is_sdpa and 0 < self.window < seq_len
 
     def attended(self, tokens: Tokens) -> float:
         """Returns how many keys a query looks at, on average."""
@@ -88,6 +95,8 @@ class SelfAttention(Part):
         inner = (1 + self._value_dim / self.head_dim) * (q + (kv if run.flash else q))
         if run.code.keeps_unrotated and self.rotary and run.flash:
             inner += q + kv
+        if self._is_masked(run, seq_len):  # it keeps the mask, and the keys of every head
+            inner += seq_len + 2 * (q - kv)
         if split.cp > 1:  # the output is kept as attention laid it out, and again by token
             inner += q
         inner += 2 * q * self.gated  # the gate after its sigmoid, and the gated output

@@ -1,6 +1,6 @@
 """The MLP of a block: plain or gated; dense, a mixture of experts, or the experts' shared one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.costs.operations import Elementwise, Experts, Operation
 from autotune.models.execution import Execution, Split, Tokens
@@ -19,6 +19,8 @@ class FeedForward(Part):
     bias: bool = False
     experts: int = 1
     experts_per_token: int = 1
+    clamped: bool = False  # gpt-oss clamps and shifts both inputs of its gate
+    runs_every_expert: bool = False  # transformers' Llama 4 passes each token through them all
     shared: bool = False  # it stands beside routed experts, and shares their input and their sum
 
     def usual_linears(self) -> tuple[Linear, ...]:
@@ -33,6 +35,8 @@ class FeedForward(Part):
         )
 
     def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
+        if self.runs_every_expert and run.code.in_transformers:
+            return self._with_every_expert().operations(run, tokens)
         code = run.code
         trips = (3 if code.fused_gate else 5) if self.gated else 2 + 16 * code.written_gelu
         moved = trips * self._active_width(run.split)
@@ -62,14 +66,22 @@ class FeedForward(Part):
         )
 
     def saved(self, run: Execution, seq_len: int) -> Saved:
+        if self.runs_every_expert and run.code.in_transformers:  # no token is sorted or gathered
+            unsorted = replace(run, code=replace(run.code, in_transformers=False))
+            return self._with_every_expert().saved(unsorted, seq_len)
         code, value, width = run.code, run.value_bytes, self._active_width(run.split)
-        tensors = (2 if code.fused_gate else 3) if self.gated else 1 + 3 * code.written_gelu
+        tensors = (
+            (2 if code.fused_gate else 3 + 3 * self.clamped)
+            if self.gated
+            else 1 + 3 * code.written_gelu
+        )
         activated = value * run.copies_kept("down") * width
         inner = value * tensors * width + activated
         modules = {"shared_experts" if self.shared else "mlp": inner}
         if self.experts > 1:  # each chosen expert gets a copy of the token, and weights its output
-            copies = 1 if code.fused_permute else 2
+            copies = 1 if code.fused_permute else 2 + code.in_transformers
             inner += copies * value * self.experts_per_token * self.hidden / run.split.stream_parts
+            inner += 4 * self.hidden * code.in_transformers  # the router's input, in fp32
             modules = {"moe": inner, "moe_act": activated}
         around = self.saved_around(run, *(("gate", "up") if self.gated else ("up",)))
         if self.shared and not run.autocasts:
@@ -97,6 +109,9 @@ class FeedForward(Part):
         if self.shared:
             return _SHARED_LAUNCHES
         return super().launches(run) + _GATED_LAUNCHES * self.gated
+
+    def _with_every_expert(self) -> "FeedForward":
+        return replace(self, experts_per_token=self.experts, runs_every_expert=False)
 
     def _active_width(self, split: Split) -> float:
         """However the experts are spread, a rank of the group does an even share of the work."""

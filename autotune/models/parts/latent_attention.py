@@ -99,9 +99,9 @@ class LatentAttention(Part):
         latents = (self.q_rank + self.kv_rank) / split.stream_parts
         latents *= self._norm.kept_bytes(run, value) + value * run.copies_kept("q", "kv_up")
         expanded = value * heads * (2 * self.head_dim + self.value_dim)
-        if run.code.rms_norm != "fused" and run.flash:  # the values are a view of `kv_up`'s output
+        if run.code.in_transformers and run.flash:  # the values are a view of `kv_up`'s output
             expanded += value * heads * self.nope_dim
-        output = value * heads * self.value_dim * (1 + (split.cp > 1))
+        output = value * heads * self.value_dim * (1 + (split.cp > 1 or run.code.in_transformers))
         scores, gradients = score_bytes(run, heads * seq_len)
         around = self.saved_around(run, "q_down" if self.q_rank else "q", "kv_down")
         return Saved(

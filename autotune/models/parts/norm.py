@@ -10,6 +10,7 @@ from autotune.models.parts.part import Part, Saved
 @dataclass(frozen=True, kw_only=True)
 class Norm(Part):
     rms: bool
+    keeps_fp32: bool = False  # written out, it keeps the normalised values in fp32
     feeds_linear: bool = True  # False where its output is added to the stream
 
     @property
@@ -36,8 +37,9 @@ class Norm(Part):
         """Returns what it keeps for each value that it normalises."""
         if self._is_fused(run):
             return input_bytes
-        normalised = input_bytes if run.code.rms_norm == "written" else 4
-        return 4 + (0 if run.lora_rank else normalised)  # only the scale's gradient needs them
+        normalised = input_bytes if run.code.rms_norm == "written" and not self.keeps_fp32 else 4
+        trains_scale = self.parameters and not run.lora_rank  # only its gradient needs them
+        return 4 + (normalised if trains_scale else 0)
 
     def backward_bytes(self, run: Execution) -> float:
         """Returns a token's peak in its backward pass, which takes four fp32 steps unless fused."""

@@ -56,11 +56,19 @@ class Recurrent(Part):
         value, tp, output = run.value_bytes, run.split.tp, self.heads * self.value_dim
         inner = self.projected + self.convolved + (1 + run.copies_kept("o")) * output
         states = 4 * output * self.key_dim / _CHUNK  # which the backward pass makes again
+        written_out = self._written_out_bytes() * run.on_cpu
         return Saved(
-            whole=self.saved_around(run, "in") + value * inner / tp,
+            whole=self.saved_around(run, "in") + (value * inner + written_out) / tp,
             per_operator=value * self.projected / tp,
             gradients=(value * self.projected + 2 * states) / tp,
         )
+
+    def _written_out_bytes(self) -> float:
+        """Without the kernels, transformers keeps each step of the chunked scan, in fp32."""
+        keys, values, scores, states = (8, 7, 4, 1) if self.delta_rule else (5, 10, 3, 2)
+        each_head = keys * self.key_dim + values * self.value_dim + scores * _CHUNK
+        each_head += states * self.key_dim * self.value_dim / _CHUNK
+        return 4 * self.heads * each_head * bool(self.key_dim)
 
     def inner_width(self, split: Split) -> float:
         return (self.projected + self.convolved + self.heads * self.value_dim) / split.tp
