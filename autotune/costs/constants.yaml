@@ -166,13 +166,14 @@ attention_fp8_gain:
   <<: *attention
   source: How much faster it runs on fp8 keys and values.
 fa2_share:
-  value: {default: 1.0, hopper: 0.55, blackwell: 0.3, cdna3: 0.6, cdna4: 0.6}
+  value: {default: 1.0, hopper: 0.55, blackwell: 0.3, cdna3: 0.6, cdna4: 0.6, unthrottled: 0.8}
   table: attention
   scope_spread: 0.2
   most: 1.0
   source: >-
     What FlashAttention 2, which is also torch's own kernel, reaches of that. It does not use the
-    matmul instructions of Hopper and Blackwell (arXiv 2407.08608). AMD's is an estimate.
+    matmul instructions of Hopper and Blackwell (arXiv 2407.08608). The values for AMD and for the
+    H20 are estimates.
 attention_backward_ratio:
   value: {default: 2.9, cpu: 2.5}
   table: attention
