@@ -25,6 +25,7 @@ _HEADER_LINES = 50
 _TRANSFER_BYTES = 2**30  # a table of transfers gives rates alone
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send")
 _TRANSFERS = ("host-to-device", "device-to-host", "memory-copy", "memory-triad")
+_FLASH_ATTENTION_2 = ("fa2", "flash-attention-2", "sdpa", "torch-sdpa")
 _LATENT_SHARE = 1.25  # one KV head whose keys are a little wider than its values is a latent
 _LEAST_LATENT_WIDTH = 256
 _DEEPEP_GBPS_PER_GPU = 400  # its tables do not state the network; DeepEP's own tests use this
@@ -78,7 +79,7 @@ class Timing:
 
     @property
     def half(self) -> int:
-        """Splits the shapes in two. A shape is in one half for every GPU, library, type and batch."""
+        """Splits the shapes in two. Each is in one half for every GPU, library and type."""
         work = self.work
         if isinstance(work, Matmul):
             shape = sorted((work.n, work.k))
@@ -162,7 +163,8 @@ def _attention(row: Row, gpu: Gpu) -> Found:
     queries = _whole(row, "q_tokens", 1 if phase == "decode" else length)
     kv_heads, value_dim = _whole(row, "kv_heads", heads), _whole(row, "v_head_dim", key_dim)
     causal = boolean("causal", row.get("causal", "true"))
-    seen = keys = min(length, integer("window", row.get("window", 0), low=0) or length)
+    seen = min(length, integer("window", row.get("window", 0), low=0) or length)
+    keys = float(seen)
     if causal and phase != "decode":  # the earliest queries see fewer keys
         keys -= max(0, seen - max(0, length - queries)) ** 2 / 2 / queries
     latent = kv_heads == 1 and _LEAST_LATENT_WIDTH < value_dim < key_dim < _LATENT_SHARE * value_dim
@@ -174,9 +176,7 @@ def _attention(row: Row, gpu: Gpu) -> Found:
         "decode" if phase == "decode" else "backward" if phase == "backward" else "forward",
         kv_heads=kv_heads,
         value_dim=value_dim,
-        kernel="fa2"
-        if re.search(r"sdpa$|^(fa|flash-attention-)2$", fold(row.get("kernel", "")))
-        else "best",
+        kernel="fa2" if fold(row.get("kernel", "")) in _FLASH_ATTENTION_2 else "best",
         precision=_dtype(row, "kv_dtype"),
         causal=causal,
         latent=latent,
@@ -274,7 +274,7 @@ def _cluster(row: Row, gpu: Gpu, usual_gbps_per_gpu: float = 0) -> Cluster:
         gpus=ranks,
         gpus_per_node=per_node if nodes > 1 else max(per_node, 8),
         inter_node_gbps=gbps or 1,
-        network=network if network in NETWORKS else None,  # type: ignore[arg-type]
+        network=network if network in NETWORKS else None,
         node_memory_gib=1,
         node_cores=1,
     )
@@ -293,8 +293,8 @@ _READERS: dict[str, Callable[[Row, Gpu], Found]] = {
 }
 _OTHER_COLUMNS = """
     source gpu library role dtype batch m n kernel phase kv_dtype q_tokens heads kv_heads head_dim
-    v_head_dim causal window routing tokens hidden ffn_hidden experts_per_token tp ep operation width
-    nodes link network inter_node_gbps mode multiprocessors timing
+    v_head_dim causal window routing tokens hidden ffn_hidden experts_per_token tp ep operation
+    width nodes link network inter_node_gbps mode multiprocessors timing
 """
 COLUMNS = frozenset((*_READERS, *_TIME_COLUMNS, *_OTHER_COLUMNS.split()))
 

@@ -39,7 +39,8 @@ class AttentionCosts:
             return 0.0
         key_dim, value_dim = each.head_dim, each.value_dim or each.head_dim
         key_width, value_width = (dim + -dim % self.multiple for dim in (key_dim, value_dim))
-        widths, softmax = key_width + value_width, self.softmax_width
+        widths: float = key_width + value_width
+        softmax = self.softmax_width
         if each.phase == "backward":  # three matmuls with keys and two with values, for one softmax
             widths, softmax = (3 * key_width + 2 * value_width) / 2.5, softmax / 2.5
         flops = self.plain_flops if each.precision == "fp32" else self.flops

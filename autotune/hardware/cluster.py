@@ -74,7 +74,7 @@ class Cluster:
     node_cores: int = setting(help="Physical cores in each node.", high=2**14)
     instance: str | None = setting(
         None,
-        help="A cloud instance from `autotune hardware`. It sets the GPU, node, network, RAM and cores.",
+        help="A cloud instance from `autotune hardware`. It sets the GPU, node and network.",
         read=instance_name,
     )
     network: Network | None = setting(

@@ -58,7 +58,7 @@ def read_gpu_file(path: str) -> Entry:
             base = listed(str(data["like"]))
             if base is None:
                 raise InvalidInput(
-                    f"{path}: `like` must name a GPU of the catalogue. {suggestion(str(data['like']))}"
+                    f"{path}: `like` names no known GPU. {suggestion(str(data['like']))}"
                 )
             data = _inherited(base, data) | data
     file = validated(_GpuFile, data, path)
