@@ -17,7 +17,7 @@ colossalai:
   {autocast: true, dropout: true, attention_dropout: true, regathers: true, split_logit_bytes: 12,
    operators: 1.8}
 plain: &plain  # ordinary PyTorch modules, as in the built-in workload
-  {fused_softmax: true, regathers: true, split_logit_bytes: 6}
+  {fused_softmax: true, regathers: true, split_logit_bytes: 6, looped_experts: true}
 plain-on-cpu:
   {<<: *plain, rms_norm: composite}
 # Its config.json says which GELU and dropout it has. accelerate makes an fp32 copy of any logits

@@ -21,7 +21,9 @@ CONSTANTS = ConstantSet("training", _scopes)
 
 
 @lru_cache(maxsize=64)
-def costs_for(job: Job, framework: str, constants: Constants, implementation: str | None = None) -> KernelCosts:
+def costs_for(
+    job: Job, framework: str, constants: Constants, implementation: str | None = None
+) -> KernelCosts:
     gpu, kernels = job.cluster.gpu, kernels_of(job, framework, implementation)
     values = CONSTANTS.values(
         constants, generation=gpu.generation, software=framework, kernels=kernels

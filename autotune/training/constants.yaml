@@ -12,7 +12,7 @@ sustained_clock:
     Arithmetic in a run of hours, on the slowest of its GPUs, over that of one long kernel. GPUs of
     one node differ by some 5% at their power limit (stas00/ml-engineering).
 traffic_factor:
-  value: {default: 1.4, megatron: 1.1, megatron-deepspeed: 1.1}
+  value: {default: 1.4, megatron: 1.1, megatron-deepspeed: 1.1, other: 1.1}
   by: kernels
   spread: 0.06
   site_spread: 0.9
@@ -152,7 +152,7 @@ group_gib:
   spread: 0.4
   source: An estimate of NCCL's buffers for one group of ranks.
 fragmentation:
-  value: {default: 0.08, megatron: 0.05, transformers: 0.13}
+  value: {default: 0.08, megatron: 0.05, transformers: 0.11}
   by: kernels
   affects: memory
   spread: 0.1

@@ -5,33 +5,33 @@ training:
     ampere/megatron-deepspeed, ampere/torch, blackwell/megatron, blackwell/other, blackwell/torch, cdna3/torch,
     hopper/megatron, hopper/nanotron, hopper/torch, volta/deepspeed, volta/megatron, volta/megatron-deepspeed]
   constants:
-    sustained_clock: {default: 0.9382}
-    traffic_factor: {default: 1.363, megatron: 1.071, megatron-deepspeed: 1.071}
-    score_traffic_factor: {default: 0.903}
-    loss_traffic_factor: {default: 0.8505}
-    cast_traffic_factor: {default: 0.9967}
-    summing_traffic_factor: {default: 0.9887, megatron: 0.2472, other: 0.2472}
-    update_traffic_factor: {default: 0.7199}
-    launch_us: {default: 469.3}
-    routing_launches: {default: 2.618}
-    sharding_hook_us: {default: 182.1}
-    collective_call_us: {default: 19.35}
-    launch_jitter: {default: 0.1385}
-    link_share: {default: 0.9319}
-    network_share: {default: 0.7387}
-    exposed_reduction: {default: 0.4476, deepspeed: 1.0, megatron-deepspeed: 1.0, patrickstar: 1.0}
-    exposed_send: {default: 0.8006}
-    exposed_exchange: {default: 0.4409}
-    routing_spread: {default: 0.4457}
-    straggling: {default: 0.003822}
-    thrashing: {default: 0.05649, megatron: 0.02118, torch: 0.02118}
-    step_overhead_ms: {default: 17.3}
-    host_link_share: {default: 1.025}
-    host_adam_thread_rate: {default: 0.149}
-    host_adam_node_rate: {default: 2.421, deepspeed: 1.453, megatron-deepspeed: 1.453}
-    context_gib: {default: 0.6567, cpu: 0.04105}
-    group_gib: {default: 0.634, cpu: 0.001057}
-    fragmentation: {default: 0.07563, megatron: 0.04727, transformers: 0.1229}
-    rounding: {default: 0.008921}
-    cached_passing: {default: 0.1041}
-    cached_share: {default: 0.02744, deepspeed: 0.1646, megatron-deepspeed: 0.1646}
+    sustained_clock: {default: 0.9417}
+    traffic_factor: {default: 1.361, megatron: 1.07, megatron-deepspeed: 1.07}
+    score_traffic_factor: {default: 0.905}
+    loss_traffic_factor: {default: 1.024}
+    cast_traffic_factor: {default: 1.052}
+    summing_traffic_factor: {default: 1.019, megatron: 0.2547, other: 0.2547}
+    update_traffic_factor: {default: 0.9412}
+    launch_us: {default: 461.0}
+    routing_launches: {default: 2.629}
+    sharding_hook_us: {default: 184.3}
+    collective_call_us: {default: 19.56}
+    launch_jitter: {default: 0.1587}
+    link_share: {default: 0.9282}
+    network_share: {default: 0.7924}
+    exposed_reduction: {default: 0.3722, deepspeed: 0.6204, megatron-deepspeed: 0.6204, patrickstar: 0.6204}
+    exposed_send: {default: 0.8156}
+    exposed_exchange: {default: 0.4007}
+    routing_spread: {default: 0.4424}
+    straggling: {default: 0.003817}
+    thrashing: {default: 0.06362, megatron: 0.02386, torch: 0.02386}
+    step_overhead_ms: {default: 17.13}
+    host_link_share: {default: 1.03}
+    host_adam_thread_rate: {default: 0.1476}
+    host_adam_node_rate: {default: 2.384, deepspeed: 1.43, megatron-deepspeed: 1.43}
+    context_gib: {default: 0.673, cpu: 0.04206}
+    group_gib: {default: 0.6449, cpu: 0.001075}
+    fragmentation: {default: 0.07656, megatron: 0.04785, transformers: 0.1244}
+    rounding: {default: 0.01009}
+    cached_passing: {default: 0.1137}
+    cached_share: {default: 0.03163, deepspeed: 0.1898, megatron-deepspeed: 0.1898}

@@ -39,6 +39,8 @@ def loss_of(job: Job, layout: Layout) -> Loss:
             chunks, held = min(tokens, max(_LEAST_CHUNKS, tokens / _MOST_CHUNK_TOKENS)), unfused
     logits = tokens * vocab
     held = max(held, 2 * job.value_bytes)
+    if layout.tp_mode in ("2d", "2.5d"):  # SUMMA double-buffers the output layer's blocks
+        held += 2 * job.value_bytes
     # Each prediction layer has logits of its own, of which one copy waits for the backward pass.
     waiting = job.mtp_layers * (kept or logits * min(4, held / 2))
     return Loss(

@@ -33,7 +33,9 @@ from autotune.training.update import Update, host_bytes_per_second, update_of
 # The host runs ahead of the GPU, so a block takes little more than the slower of the two. Where the
 # host stops in each block to read the router's counts, they overlap far less.
 _AHEAD_ORDER, _STOPPING_ORDER = 24.0, 2.0
-_LONGEST_THRASHED_SECONDS = 10.0  # a longer micro-batch has longer kernels, and no more blocks to free
+_LONGEST_THRASHED_SECONDS = (
+    10.0  # a longer micro-batch has longer kernels, and no more blocks to free
+)
 
 
 class BlockTimes:

@@ -104,7 +104,7 @@ def test_lora_trains_the_parameters_that_peft_counts():
     assert found["trained_parameters"] == 4_194_304
 
 
-def test_each_way_to_fine_tune_needs_less_and_is_marked_unvalidated():
+def test_each_way_to_fine_tune_needs_less_and_those_that_no_run_checks_say_so():
     ways = [
         {"optimizer": "adamw"},
         {"optimizer": "adamw-8bit"},
@@ -118,8 +118,9 @@ def test_each_way_to_fine_tune_needs_less_and_is_marked_unvalidated():
 
     peaks = [each.tensor_memory_gib for each in (full, *lighter)]
     assert peaks == sorted(set(peaks), reverse=True)
-    assert lighter[-1].memory["weights"] == pytest.approx(3.75, abs=0.05)
-    assert all(len(each.unvalidated) > len(full.unvalidated) for each in lighter)
+    # 3.11 GiB of 4-bit layers, 0.98 of tables that peft has upcast to fp32, and 0.15 of adapters.
+    assert lighter[-1].memory["weights"] == pytest.approx(4.24, abs=0.05)
+    assert [len(each.unvalidated) - len(full.unvalidated) for each in lighter] == [1, 1, 0, 1, 0]
 
 
 def test_lora_has_a_cheaper_backward_pass_and_quantised_weights_must_be_unpacked():
