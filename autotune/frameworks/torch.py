@@ -137,6 +137,12 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
     if layout.tp > 1 and unported.holds(job, layout):
         return "only DeepSpeed's AutoTP splits a transformers model unported"
     tensor = expert_tp(layout)
+    if not (job.model.is_plain or unported.holds(job, layout)):
+        # Only torchtitan has native code for such a model.
+        if layout.cp > 1:
+            return "on native torch, cp is planned for plain decoders only"
+        if job.architecture.experts > 1 and tensor > 1:
+            return "torchtitan keeps each expert whole, so it needs expert_tp 1"
     folded = job.architecture.experts > 1 and tensor != layout.tp
     if folded and (tensor > 1 or layout.ep % layout.tp):
         return f"on native torch expert_tp is tp, or 1 with ep a multiple of tp {layout.tp}"

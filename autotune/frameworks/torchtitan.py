@@ -16,7 +16,7 @@ from autotune.frameworks.support import enforce, expert_tp, recomputed_layers, s
 from autotune.frameworks.torch import check_fsdp, pipeline_schedule, states_refusal
 from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.inputs.files import package_data
-from autotune.launch.export import HERE, Export, present, refuse
+from autotune.launch.export import HERE, Export, Refusal, present, refuse
 from autotune.models.resolve import resolve_model
 from autotune.models.shape import Shape
 from autotune.settings.training import Job, Layout
@@ -89,7 +89,12 @@ def _checked(job: Job, layout: Layout) -> Layout:
         ),
     )
     if can_build(shape):
-        _check_model(job, layout)
+        _check_model(job)
+        package, split = _package(shape), layout.cp > 1
+        refuse(
+            (split and package not in _FEATURES, f"the recipe has no cp for {package}"),
+            (split and hyperparameters(job).window, "the recipe has no sliding window under cp"),
+        )
     own = replace(layout, implementation="native", expert_tp=1)
     _check_software(job, replace(own, framework="torch"))
     enforce(job, own, "torch", *([states_refusal] if layout.zero else []))
@@ -125,13 +130,19 @@ def _check_software(job: Job, layout: Layout) -> None:
     )
 
 
-def _check_model(job: Job, layout: Layout) -> None:
-    package, model = _package(job.shape), hyperparameters(job)
-    if package in _FEATURES:
-        model.check_buildable("torchtitan", _FEATURES[package])
+def has_model(job: Job) -> bool:
+    try:
+        _check_model(job)
+    except Refusal:
+        return False
+    return can_build(job.shape) and not job.on_cpu
+
+
+def _check_model(job: Job) -> None:
+    if (package := _package(job.shape)) in _FEATURES:
+        hyperparameters(job).check_buildable("torchtitan", _FEATURES[package])
     else:
         _check_unchanged(job)
-        refuse((layout.cp > 1, f"the recipe has no cp for {package}"))
     refuse(
         (
             job.seq_len > _LONGEST[package],
@@ -139,7 +150,6 @@ def _check_model(job: Job, layout: Layout) -> None:
         ),
         remedy=UNPORTED,
     )
-    refuse((model.window and layout.cp > 1, "the recipe has no sliding window under cp"))
 
 
 def _check_unchanged(job: Job) -> None:

@@ -10,11 +10,14 @@ from autotune.frameworks import targets as registry
 from autotune.frameworks.profile import framework
 from autotune.frameworks.torchrun import ranks_per_node
 from autotune.hardware.cluster import GIB
-from autotune.inputs.values import choice
+from autotune.inputs.values import choice, fold
 from autotune.launch import slurm
 from autotune.launch.export import Export, Refusal
 from autotune.settings.training import Job, Layout
 from autotune.training.config import read_config
+
+_TARGET_SYNONYMS = dict.fromkeys(("trl", "hf", "huggingface", "trainer"), "transformers")
+_TARGET_SYNONYMS |= {"fsdp": "fsdp", "fsdp2": "fsdp", "megatron-lm": "megatron"}
 
 
 def targets() -> list[str]:
@@ -26,6 +29,9 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     if not config.get("framework"):
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
     job, layout = read_config(config)
+    target = _TARGET_SYNONYMS.get(fold(target), target) if isinstance(target, str) else target
+    if target == "fsdp":  # the target that the layout would have by default on torch
+        target = default_export(job, replace(layout, framework="torch"))[0]
     if target is None:
         return default_export(job, layout)[1]
     target = choice("target", target, [*targets(), *engines()])

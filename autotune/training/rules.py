@@ -51,6 +51,16 @@ def needs_porting(job: Job, name: str) -> str | None:
     return None
 
 
+@lru_cache(maxsize=256)
+def has_native(job: Job, name: str) -> bool:
+    """Whether a framework that takes transformers' model also has code of its own for it."""
+    return any(
+        has_model(job)
+        for target in framework(name).targets
+        if (has_model := getattr(module_of(target), "has_model", None))
+    )
+
+
 def first_refusal(rules: Sequence[Rule], job: Job, layout: Layout) -> str | None:
     for rule in rules:
         if reason := rule(job, layout):
