@@ -9,6 +9,7 @@ from autotune.frameworks.adapters import adapter_files
 from autotune.frameworks.base import Target
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM
 from autotune.frameworks.model_notes import model_notes
+from autotune.frameworks.software import software_of
 from autotune.frameworks.support import shard_groups
 from autotune.frameworks.torch import OPTIMIZERS
 from autotune.frameworks.torchrun import (
@@ -40,7 +41,7 @@ def export(job: Job, layout: Layout) -> Export:
         content |= {"distributed_type": "FSDP", "fsdp_config": _fsdp(job, layout)}
     if layout.tp * layout.cp * shard_groups(layout) > 1:
         content["parallelism_config"] = _parallelism(job, layout)
-    if layout.compile:
+    if software_of(job, layout).compile:
         content["dynamo_config"] = {"dynamo_backend": "INDUCTOR"}
     if job.precision == "fp8":
         content["fp8_config"] = {"backend": "AO"}

@@ -85,8 +85,11 @@ def settings(job: Job, layout: Layout) -> dict[str, Any]:
         content["tensor_parallel"] = {"autotp_size": layout.tp}
     if layout.pp > 1:
         content["pipeline"] = {"activation_checkpoint_interval": int(layout.recompute == "full")}
+        content["pipeline"]["stages"] = layout.pp
         if layout.tp > 1:  # or each layer would have to return a tuple
             content["pipeline"] |= {"pipe_partitioned": False, "grad_partitioned": False}
+    elif layout.recompute == "full":  # a record of the plan: the model's own code recomputes
+        content["activation_checkpointing"] = {"partition_activations": False}
     # Without these two it never prints its throughput.
     return content | {"steps_per_print": 1, "log_level": "info"}
 

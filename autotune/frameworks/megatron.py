@@ -305,6 +305,9 @@ def _states_refusal(job: Job, layout: Layout) -> str | None:
             return "Megatron has no full recomputation with cuda_graphs partial"
         if layout.activation_offload:
             return "Megatron offloads activations or recomputes whole layers, but not both"
+    graphed = layout.cuda_graphs not in (None, "none")
+    if layout.recompute == "selective" and graphed and not job.shape.gated:
+        return "Megatron cannot recompute a GPT's dropout inside a CUDA graph"
     if layout.recompute == "selective" and layout.recompute_modules:
         return _modules_refusal(job, layout, set(layout.recompute_modules))
     return None

@@ -91,8 +91,8 @@ def model_options(job: Job) -> dict[str, Any]:
         refuse(
             (is_hybrid(job), "extra prediction layers are not exported for a Mamba hybrid"),
             (
-                options.get("position-embedding-type") == "yarn",
-                "Megatron has no extra prediction layers under YaRN",
+                options.get("position-embedding-type") not in ("rope", "none"),
+                "Megatron has no extra prediction layers under YaRN or learned positions",
             ),
             remedy="search again without --mtp-layers",
         )

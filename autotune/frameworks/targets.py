@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from autotune.frameworks.base import Target
-from autotune.frameworks.logs import Reader
+from autotune.frameworks.logs import OTHER_READERS, Reader
 from autotune.frameworks.profile import frameworks, module_of
 from autotune.inputs.files import write_text
 from autotune.launch.export import Refusal
@@ -33,7 +33,8 @@ def refusal_of(job: Job, layout: Layout, target: str) -> str | None:
 def log_readers() -> dict[str, type[Reader]]:
     """Returns them by `log_format`. A log that states its step time is trusted first."""
     found = {name: each.reader for name, each in targets().items() if each.reader}
-    return dict(sorted(found.items(), key=lambda item: (not item[1].states_step_time, item[0])))
+    ordered = sorted(found.items(), key=lambda item: (not item[1].states_step_time, item[0]))
+    return dict(ordered) | OTHER_READERS
 
 
 @cache

@@ -89,7 +89,7 @@ def export(job: Job, layout: Layout) -> Export:
         job.precision in ("fp8", "fp4")
         and f"Convert its linear layers to {software.fp8_recipe or 'nvfp4'} with torchao.",
         job.optimizer != "adamw" and f"Use {OPTIMIZERS[job.optimizer]}.",
-        layout.compile and "Call compile() on each block.",
+        software.compile and "Call compile() on each block.",
     ]
     files = {FILE: json_text(content)} | adapter_files(job)
     program, about = [SCRIPT, "--config", FILE], launch_notes(job)

@@ -115,7 +115,7 @@ def _check_software(job: Job, layout: Layout) -> None:
             "torchtitan's narrow formats need a B200's kind",
         ),
         (
-            software.compile,
+            software.compile and not narrow,
             "torchtitan 0.4 compiles only regions of a block, as it does by default",
         ),
         (software.activation_offload, "torchtitan's trainer does not offload activations"),

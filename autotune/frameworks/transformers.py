@@ -14,6 +14,7 @@ from autotune.frameworks.adapters import adapter_files, architecture
 from autotune.frameworks.base import Target
 from autotune.frameworks.logs import Reader, Step, count_after, number_after
 from autotune.frameworks.model_notes import adapter_notes, loading_arguments
+from autotune.frameworks.software import software_of
 from autotune.frameworks.support import enforce, shard_groups
 from autotune.frameworks.torchrun import (
     SCRIPT,
@@ -71,7 +72,7 @@ def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
         # Liger's default loss is the linear one, for every architecture but Granite.
         if liger["cross_entropy"] or architecture(job) == "granite":
             arguments["liger_kernel_config"] = liger
-    if layout.compile:
+    if software_of(job, layout).compile:
         arguments["torch_compile"] = True
     if uses_fsdp(layout):
         # Otherwise each rank keeps whole gradients until the last micro-batch.

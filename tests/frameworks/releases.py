@@ -73,6 +73,7 @@ def check_megatron(config):
         stack.enter_context(mock.patch.object(sys, "argv", words))
         stack.enter_context(mock.patch.dict(os.environ, variables))
         stack.enter_context(mock.patch.object(arguments, "get_device_arch_version", lambda: 9))
+        stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda: (9, 0)))
         for name, module in list(sys.modules.items()):
             if name.startswith("megatron") and hasattr(module, "is_te_min_version"):
                 stack.enter_context(mock.patch.object(module, "is_te_min_version"))

@@ -37,10 +37,10 @@ def prepare_for_cpu() -> None:
 def start(grid: Grid) -> None:
     deepspeed.init_distributed()
     if compiles_cpu_adam(grid.job, grid.layout):
-        _build_cpu_adam()
+        build_cpu_adam()
 
 
-def _build_cpu_adam() -> None:
+def build_cpu_adam() -> None:
     """torch's lock on a build outlives a killed trial, and would hang every later one.
 
     So builds go in a folder of our own, under a lock that dies with its holder.
