@@ -1,4 +1,4 @@
-"""The sampler for problems with a prediction: run what is most likely to beat the best so far."""
+"""The sampler for problems with a prediction: run what is most likely to be the best."""
 
 import math
 import statistics
@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from autotune.trials.outcome import Status
+from autotune.tuning.feasibility import FeasibilitySurrogate
 from autotune.tuning.problem import (
     Candidate,
     Direction,
@@ -19,11 +20,13 @@ from autotune.tuning.problem import (
 )
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.standings import TIE_TOLERANCE, close_to, run_noise, standings
-from autotune.tuning.surrogate import Array, FeasibilitySurrogate, Similarity, SpeedSurrogate
+from autotune.tuning.surrogate import Array, Similarity, SpeedSurrogate
 
 _WORTH_A_TRIAL = 0.005  # the least chance of winning for which a trial is started
 _CUTOFF_MARGIN = 1.15  # a trial this many times worse than the best may be stopped early
 _STOPPED_TRIAL_NOISE = 0.05  # its few readings tell less than a whole run's
+_AS_GOOD_WITHIN = 0.02
+_MOST_CHALLENGERS = 48
 _FINALIST_WITHIN = 0.03
 _MOST_FINALISTS = 3
 _MOST_RUNS_EACH = 3
@@ -78,10 +81,8 @@ class GuidedSampler(Sampler):
         unanswered = np.array([group not in best for group in self._groups])
         if (chances * unanswered).max() >= _WORTH_A_TRIAL:
             return self._proposal(self._opening(known, chances * unanswered), best)
-        if anything_left:
-            chances *= self._chances_of_winning(known, best)
-            if chances.max() >= _WORTH_A_TRIAL:
-                return self._proposal(int(chances.argmax()), best)
+        if anything_left and (index := self._challenger(known, best, chances)) is not None:
+            return self._proposal(index, best)
         return self._repeat(runs) or Stop(
             "nothing left is likely to win" if anything_left else "nothing is left that might run"
         )
@@ -136,14 +137,30 @@ class GuidedSampler(Sampler):
         misses = sum(run.outcome is not None and run.outcome.value is None for _, run in known)
         with np.errstate(divide="ignore"):
             scores = np.log(np.where(chances >= _WORTH_A_TRIAL, chances, 0))
-        costs = self._speed.expected(*self._readings(known))
+        readings = self._readings(known)
+        costs = self._speed.given(*readings).likeliest() if readings[0] else self._speed.predicted
         return int((scores * (1 + misses) ** 2 - costs / _PREDICTION_SPREAD).argmax())
 
-    def _chances_of_winning(
-        self, known: Sequence[tuple[int, Run]], best: dict[Hashable, float]
-    ) -> Array:
-        bounds = np.array([best.get(group, math.inf) - TIE_TOLERANCE for group in self._groups])
-        return self._speed.chance_below(bounds, *self._readings(known))
+    def _challenger(
+        self, known: Sequence[tuple[int, Run]], best: dict[Hashable, float], running: Array
+    ) -> int | None:
+        """Of those that may beat the best so far, the likeliest to be as good as the best of all.
+
+        The likeliest to beat it at all is often its neighbour, and gains next to nothing.
+        """
+        posterior = self._speed.given(*self._readings(known))
+        to_beat = np.array([best.get(group, math.inf) for group in self._groups])
+        winning = running * posterior.chance_below(to_beat - TIE_TOLERANCE)
+        first = int(winning.argmax())
+        if winning[first] < _WORTH_A_TRIAL:
+            return None
+        winning *= [group == self._groups[first] for group in self._groups]
+        among = np.argsort(-winning, kind="stable")[:_MOST_CHALLENGERS]
+        among = among[winning[among] >= _WORTH_A_TRIAL]
+        costs = posterior.draws(among, running)
+        good_enough = costs.min(axis=1, keepdims=True) + _AS_GOOD_WITHIN
+        ends_search = (costs <= good_enough) & (good_enough < to_beat[first])
+        return int(among[ends_search.sum(axis=0).argmax()])
 
     def _readings(self, known: Sequence[tuple[int, Run]]) -> tuple[list[int], Array, Array]:
         """Returns the candidates that have been timed, their costs, and any added noise."""

@@ -1,19 +1,19 @@
-"""What the trials so far say about the candidates that have not run.
+"""What the trials so far say about the speed of the candidates that have not run.
 
-Each surrogate starts from the prediction and is a Gaussian process over its error, in which
+The surrogate starts from the prediction and is a Gaussian process over its error, in which
 candidates that share settings share errors. The spreads below were chosen on replays of published
 sweeps (benchmarks/search_replay.py).
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_ndtr, ndtr
+from scipy.special import ndtr
 
 from autotune.tuning.problem import WHAT_IF_FACTORS, Alternative, Candidate
 
@@ -26,7 +26,7 @@ _RATE_SPREAD = 1.2
 # Spreads of the whole and by settings, with their probability: a prediction that is far off as a
 # whole is seldom right about the order.
 _SPREADS = ((0.2, 0.025, 0.25), (0.4, 0.1, 0.43), (1.0, 0.33, 0.27), (2.0, 1.0, 0.05))
-_OWN_SHARE = 0.15  # of that last variance belongs to one candidate alone
+_OWN_SHARE = 0.3  # of that last variance belongs to one candidate alone
 _RUN_NOISE = 0.01
 _DISTURBANCE = 0.8
 _DISTURBED_ODDS = 0.1
@@ -34,16 +34,7 @@ _MOST_DISTURBED = 2
 _DISTRUSTING_SHARE = 0.08
 _GUESSES = 1024
 _GUESSES_KEPT = 384
-
-# Memory, in logarithms of the share of the limit.
-_MEMORY_OFFSET_SPREAD = 0.12
-_MEMORY_SETTINGS_SPREAD = 0.12
-_MEMORY_OWN_SPREAD = 0.04
-_MEMORY_READING_NOISE = 0.08  # what a trial reports is seldom all that the device holds
-
-# Other failures, on a probit scale: about one setting in ten fails, and its neighbours with it.
-_FAILURE_MEAN = -1.6
-_FAILURE_OWN_SPREAD = 0.6
+_DRAWS_OF_A_GUESS = 6
 
 
 class Similarity:
@@ -92,35 +83,15 @@ class SpeedSurrogate:
             costs = [[cost_of(value) for value in each.what_ifs[rate]] for each in candidates]
             times += _interpolation(errors) @ np.expm1(np.array(costs).T - self.predicted)
         gaps = self.predicted + np.log(times.clip(0.1)) - self.predicted.min()
-        odds, changes = _alternatives(candidates, lambda each: cost_of(each.value))
+        odds, changes = alternatives_of(candidates, lambda each: cost_of(each.value))
         gaps += _drawn(odds, random) @ changes
         # In a few guesses the predicted differences are overstated, or not there at all.
         trust = (random.uniform(size=(_GUESSES, 1)) / _DISTRUSTING_SHARE).clip(max=1)
         self._guesses = self.predicted.min() + trust * gaps
-        self._similarity = similarity
+        self._similarity, self._seed = similarity, seed
 
-    def chance_below(
-        self, bounds: Array, indices: Sequence[int], costs: Array, noise: Array
-    ) -> Array:
-        """For each candidate, the chance that its cost is under its bound, given those measured."""
-        parts = self._posterior(indices, costs, noise)
-        return (
-            sum(ndtr((bounds - means) / spreads).sum(axis=0) for means, spreads in parts)
-            / _GUESSES_KEPT
-        )
-
-    def expected(self, indices: Sequence[int], costs: Array, noise: Array) -> Array:
-        """Returns each candidate's likeliest cost, given those measured."""
-        if not indices:
-            return self.predicted
-        return np.median(
-            np.vstack([means for means, _ in self._posterior(indices, costs, noise)]), axis=0
-        )
-
-    def _posterior(
-        self, indices: Sequence[int], costs: Array, noise: Array
-    ) -> list[tuple[Array, Array]]:
-        """Returns equally likely costs, a row for each kept guess, with their standard deviations."""
+    def given(self, indices: Sequence[int], costs: Array, noise: Array) -> "Posterior":
+        """Returns what is likely once these candidates have been measured."""
         shared = np.stack([self._similarity.to(index) for index in indices]) * (1 - _OWN_SHARE)
         shared[np.arange(len(indices)), indices] += _OWN_SHARE
         residuals = costs - self._guesses[:, indices]
@@ -138,15 +109,58 @@ class SpeedSurrogate:
             misfit = ((residuals @ inverse) * residuals).sum(axis=1)
             prior = np.log(odds * _DISTURBED_ODDS**disturbed)
             evidence.append(prior - (misfit + np.linalg.slogdet(among)[1]) / 2)
-            gains = inverse @ across
-            left = offset**2 + spread**2 - (gains * across).sum(axis=0)
-            processes.append((gains, np.sqrt(left.clip(1e-8))))
-        return [
-            (self._guesses[kept] + residuals[kept] @ gains, spreads)
-            for (gains, spreads), kept in zip(
-                processes, _resampled(np.array(evidence)), strict=True
-            )
+            processes.append((offset, spread, across, inverse @ across))
+        parts = [
+            _Process(self._guesses[kept] + residuals[kept] @ process[-1], *process)
+            for process, kept in zip(processes, _resampled(np.array(evidence)), strict=True)
+            if len(kept)
         ]
+        return Posterior(parts, self._similarity, self._seed)
+
+
+class _Process(NamedTuple):
+    """One Gaussian process, under each of the guesses that were kept for it."""
+
+    means: Array  # a row for each guess
+    offset: float
+    spread: float
+    across: Array  # the covariances of the measured candidates with all of them
+    gains: Array
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Equally likely guesses at every candidate's cost, each with what it leaves uncertain."""
+
+    parts: Sequence[_Process]
+    similarity: Similarity
+    seed: int
+
+    def likeliest(self) -> Array:
+        return np.median(np.vstack([part.means for part in self.parts]), axis=0)
+
+    def chance_below(self, bounds: Array) -> Array:
+        chances = np.zeros(len(bounds))
+        for means, offset, spread, across, gains in self.parts:
+            left = offset**2 + spread**2 - (gains * across).sum(axis=0)
+            chances += ndtr((bounds - means) / np.sqrt(left.clip(1e-8))).sum(axis=0)
+        return chances / _GUESSES_KEPT
+
+    def draws(self, among: NDArray[np.intp], chances_of_running: Array) -> Array:
+        """Returns joint draws of these candidates' costs, infinite where one does not run."""
+        random, own = np.random.default_rng(self.seed), np.eye(len(among))
+        shared = np.stack([self.similarity.to(index)[among] for index in among])
+        shared = shared * (1 - _OWN_SHARE) + own * _OWN_SHARE
+        drawn = []
+        for means, offset, spread, across, gains in self.parts:
+            left = offset**2 + spread**2 * shared - across[:, among].T @ gains[:, among]
+            centres = np.tile(means[:, among], (_DRAWS_OF_A_GUESS, 1))
+            errors = random.normal(size=centres.shape) @ np.linalg.cholesky(left + own * 1e-9).T
+            drawn.append(centres + errors)
+        costs = np.vstack(drawn)
+        # Memory tends to be misjudged for all of them alike.
+        luck = (random.normal(size=(len(costs), 1)) + random.normal(size=costs.shape)) / np.sqrt(2)
+        return np.where(ndtr(luck) < chances_of_running[among], costs, np.inf)
 
 
 def _time_with_other_causes(candidates: Sequence[Candidate], random: np.random.Generator) -> Array:
@@ -160,7 +174,7 @@ def _time_with_other_causes(candidates: Sequence[Candidate], random: np.random.G
     return 1 + np.expm1(errors) @ shares.T
 
 
-def _alternatives(
+def alternatives_of(
     candidates: Sequence[Candidate], figure: Callable[[Candidate | Alternative], float]
 ) -> tuple[dict[tuple[str, str], float], Array]:
     """Returns the odds of each alternative, and how it changes a figure of each candidate."""
@@ -175,7 +189,8 @@ def _alternatives(
     return odds, np.array(changes).reshape(len(odds), len(candidates))
 
 
-def _chances(odds: Mapping[tuple[str, str], float]) -> Array:
+def chances_of(odds: Mapping[tuple[str, str], float]) -> Array:
+    """Returns the chance of each alternative, which competes with the others of its assumption."""
     totals: dict[str, float] = defaultdict(float)
     for (assumption, _), each in odds.items():
         totals[assumption] += each
@@ -184,7 +199,7 @@ def _chances(odds: Mapping[tuple[str, str], float]) -> Array:
 
 def _drawn(odds: Mapping[tuple[str, str], float], random: np.random.Generator) -> Array:
     """For each guess, which alternatives hold: at most one of each assumption."""
-    chances, holds = _chances(odds), np.zeros((_GUESSES, len(odds)))
+    chances, holds = chances_of(odds), np.zeros((_GUESSES, len(odds)))
     for assumption in dict.fromkeys(name for name, _ in odds):
         own = [column for column, (name, _) in enumerate(odds) if name == assumption]
         picks = np.searchsorted(chances[own].cumsum(), random.uniform(size=_GUESSES))
@@ -209,100 +224,3 @@ def _resampled(evidence: Array) -> list[NDArray[np.intp]]:
     picks = np.searchsorted(total, (np.arange(_GUESSES_KEPT) + 0.5) * total[-1] / _GUESSES_KEPT)
     rows, columns = np.unravel_index(picks, evidence.shape)
     return [columns[rows == row] for row in range(len(evidence))]
-
-
-class _Threshold:
-    """A hidden level for each candidate, which does not run if its level is above zero.
-
-    Each row of `patterns` is one standard deviation of an error that has a known shape.
-    """
-
-    def __init__(
-        self,
-        means: Array,
-        similarity: Similarity,
-        *,
-        offset: float,
-        settings: float,
-        own: float,
-        patterns: Iterable[Array] = (),
-    ) -> None:
-        self._means = means.copy()
-        self._similarity = similarity
-        self._offset, self._settings = offset**2, settings**2
-        self._variances = np.full(len(means), offset**2 + settings**2 + own**2)
-        self._updates: list[tuple[Array, float]] = [(pattern, -1.0) for pattern in patterns]
-        self._variances += sum(pattern**2 for pattern, _ in self._updates)
-
-    def margins(self) -> Array:
-        """How many standard deviations each level is below zero."""
-        return -self._means / np.sqrt(self._variances)
-
-    def observe_level(self, index: int, level: float, noise: float) -> None:
-        variance = self._variances[index] + noise**2
-        self._update(index, (level - self._means[index]) / variance, 1 / variance)
-
-    def observe_side(self, index: int, *, above: bool, explained: float = 0.0) -> None:
-        """`explained` is the chance that something else would have caused what was seen.
-
-        The update matches the posterior's first two moments (assumed-density filtering).
-        """
-        sign, spread = (1 if above else -1), np.sqrt(self._variances[index])
-        z = sign * self._means[index] / spread
-        floor = explained / max(1 - explained, 1e-9)
-        log_evidence = np.logaddexp(log_ndtr(z), np.log(max(floor, 1e-300)))
-        ratio = np.exp(-(z**2) / 2 - log_evidence) / np.sqrt(2 * np.pi)
-        self._update(index, sign * ratio / spread, max(ratio * (ratio + z), 0) / spread**2)
-
-    def _update(self, index: int, slope: float, curvature: float) -> None:
-        covariances = self._offset + self._settings * self._similarity.to(index)
-        for earlier, weight in self._updates:
-            covariances -= weight * earlier[index] * earlier
-        self._means += slope * covariances
-        self._variances = (self._variances - curvature * covariances**2).clip(1e-6)
-        self._updates.append((covariances, curvature))
-
-
-class FeasibilitySurrogate:
-    """Over whether each candidate runs: it may be out of memory, or fail for another reason."""
-
-    def __init__(self, candidates: Sequence[Candidate], similarity: Similarity) -> None:
-        def level(each: Candidate | Alternative) -> float:
-            return math.log(max(each.memory_share, 0.01))
-
-        odds, changes = _alternatives(candidates, level)
-        chances = _chances(odds)
-        self._memory = _Threshold(
-            np.array([level(candidate) for candidate in candidates]),
-            similarity,
-            offset=_MEMORY_OFFSET_SPREAD,
-            settings=_MEMORY_SETTINGS_SPREAD,
-            own=_MEMORY_OWN_SPREAD,
-            patterns=np.sqrt(chances * (1 - chances))[:, None] * changes,
-        )
-        self._failure = _Threshold(
-            np.full(len(candidates), _FAILURE_MEAN),
-            similarity,
-            offset=0.0,
-            settings=1.0,
-            own=_FAILURE_OWN_SPREAD,
-        )
-
-    def ran(self, index: int, memory_share: float | None) -> None:
-        if memory_share:
-            self._memory.observe_level(index, np.log(memory_share), _MEMORY_READING_NOISE)
-        self._memory.observe_side(index, above=False)
-        self._failure.observe_side(index, above=False)
-
-    def ran_out_of_memory(self, index: int) -> None:
-        self._memory.observe_side(index, above=True)
-
-    def failed(self, index: int) -> None:
-        """Many a failure is an OOM that did not say so."""
-        too_big = ndtr(-self._memory.margins()[index])
-        broken = ndtr(-self._failure.margins()[index])
-        self._memory.observe_side(index, above=True, explained=broken)
-        self._failure.observe_side(index, above=True, explained=too_big)
-
-    def chances(self) -> Array:
-        return ndtr(self._memory.margins()) * ndtr(self._failure.margins())

@@ -10,6 +10,9 @@ import autotune
 from autotune.inputs.settings import declared
 from autotune.settings.training import Layout
 from autotune.training.layout import needs_more_memory
+from autotune.trials.outcome import Outcome, Status
+from autotune.tuning.guided import GuidedSampler
+from autotune.tuning.problem import Alternative, Candidate, Run
 from tests.hardware import fake_nvml
 
 JOB = {
@@ -116,6 +119,59 @@ def test_oom_rules_out_what_needs_more_and_the_search_finds_what_fits():
     assert too_big
     assert config["evidence"]["trials"]["oom"] == len(too_big)
     assert layout(config) not in map(layout, too_big)
+
+
+def choices(speeds, shares, other):
+    """Candidates that are all unlike. `other` gives some a speed and a share with a fused loss."""
+    return [
+        Candidate(
+            settings={"name": name},
+            value=speed,
+            memory_share=share,
+            alternatives={
+                ("loss", "fused"): Alternative(odds=0.5, value=found[0], memory_share=found[1])
+                for found in other.get(name, ())
+            },
+        )
+        for name, speed, share in zip("abcd", speeds, shares, strict=False)
+    ]
+
+
+def ran(candidate, status=Status.OK, value=None, **figures):
+    outcome = Outcome(status=status, value=value, figures=figures)
+    return Run(number=0, settings=candidate.settings, outcome=outcome)
+
+
+def test_a_speed_that_points_to_other_software_leads_to_what_that_software_favours():
+    def next_after(other):
+        found = choices([10, 10, 9.9, 9], [0.5] * 4, other)
+        runs = [ran(found[0], value=10), ran(found[1], value=13)]
+        return GuidedSampler(found, "maximize").propose(runs, 1).settings["name"]
+
+    assert next_after({}) == "c"
+    assert next_after({"b": [(13, 0.5)], "d": [(15, 0.5)]}) == "d"
+
+
+def test_a_memory_reading_that_points_to_other_software_opens_what_it_makes_fit():
+    def next_after(other):
+        found = choices([10, 10.3, 14], [0.9, 0.5, 2.0], other)
+        runs = [ran(found[0], value=10, memory_share=0.6)]
+        return GuidedSampler(found, "maximize").propose(runs, 1).settings["name"]
+
+    assert next_after({}) == "b"
+    assert next_after({"a": [(10, 0.6)], "c": [(14, 0.6)]}) == "c"
+
+
+def test_a_run_from_outside_the_study_teaches_and_is_not_run_again():
+    found = choices([12, 11, 10], [0.8, 0.95, 0.4], {})
+    baseline = found[0].settings
+
+    def first(*observed):
+        sampler = GuidedSampler(found, "maximize", baseline=baseline, observed=observed)
+        return sampler.propose([], 3).settings["name"]
+
+    assert first() == "a"
+    assert first(ran(found[0], Status.OOM)) == "c"
 
 
 def test_close_finalists_are_repeated_and_tied():
