@@ -16,10 +16,12 @@ from autotune.costs.constants import Constants, Values
 from autotune.fitting.observations import Observation, grouped_by, observe, say_of
 from autotune.fitting.predictor import Measurement, Predictor
 from autotune.fitting.slopes import affects, log_ratios
-from autotune.fitting.solver import OUTLIER_NOISES, Factor, Fit, begin, scopes_of
+from autotune.fitting.solver import OUTLIER_NOISES, Bounds, Factor, Fit, begin, scopes_of
 
 MOST_LAYOUTS = 40  # of a table; more add time and little else
 LOOSENED = 2.0  # how much further one site may lie from the shipped constants than priors allow
+# A site's own OOM must not be predicted to fit afterwards, unless its other runs deny it.
+_OWN_BOUNDS = Bounds(noise=0.012, margin=0.01, unexplained=0.001)
 _LEAST_EFFECT = 0.01  # a setting that moves no run by this much cannot be told from the runs
 _LEAST_ODDS = 3  # on which a setting is inferred, since it goes on into exports
 _MOST_LINEARISATIONS = 4  # they end once the solver's stand-in agrees with the formulas
@@ -103,7 +105,7 @@ def _begin(
     if not observations or not factors:
         return None
     say = say_of(observations, {each.table: "" for each in observations}, weights)
-    return begin(predictor, start, observations, factors, say)
+    return replace(begin(predictor, start, observations, factors, say), bounds=_OWN_BOUNDS)
 
 
 def _factors(predictor: Predictor, observations: Sequence[Observation]) -> Iterator[Factor]:

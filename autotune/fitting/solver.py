@@ -5,7 +5,7 @@ slopes. Its callers evaluate the formulas again at the solution, and let it corr
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import exp, log
 
 import numpy as np
@@ -17,10 +17,17 @@ from autotune.fitting.predictor import Predictor
 from autotune.fitting.slopes import Array, log_ratios, slopes
 
 OUTLIER_NOISES = 2.0  # the scale of a Cauchy loss: errors beyond this many count less and less
-_BOUND_NOISE = 0.025  # the scale of the logistic error of a run's memory, against a bound
-_UNEXPLAINED_BOUND = 0.02  # the chance that a bound has a cause outside the formulas
 _MOST_STEPS = 30
 _SETTLED = 0.01  # a step that gains less than this is the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """How firmly a fit holds to what is known only as a bound, such as an OOM."""
+
+    noise: float = 0.025  # the scale of the logistic error of a run's memory
+    margin: float = 0.0  # how far beyond its bound a run is taken to be
+    unexplained: float = 0.02  # the chance that a bound has a cause outside the formulas
 
 
 @dataclass(frozen=True)
@@ -52,16 +59,16 @@ class Fit:
     spreads: Array  # of each factor's prior
     logs: Array  # of each factor
     reach: float = OUTLIER_NOISES
+    bounds: Bounds = field(default_factory=Bounds)
     # The stand-in. A last column, after those of `names`, is for the factors on no constant.
     slopes: Array
     slopes_at: Array  # the moves at which the slopes were taken
     offsets: Array  # what the stand-in adds to its curves
-    # What never changes: see `begin`.
-    felt: Array
-    columns: Array
-    headroom: Array
-    noise: Array
-    sides: Array
+    felt: Array  # 1 where an observation feels a factor
+    columns: Array  # 1 where a factor is on a constant
+    headroom: Array  # how far each constant may rise for each observation
+    noise: Array  # of each observation
+    sides: Array  # of each observation
 
     @property
     def constants(self) -> Constants:
@@ -119,9 +126,8 @@ class Fit:
 
     def information(self) -> Array:
         """Returns how much each observation tells of each factor, in units of its prior."""
-        return (self.say / self.noise**2 * (self.sides == 0))[:, None] * self._design(
-            self.logs
-        ) ** 2
+        precision = self.say / self.noise**2 * (self.sides == 0)
+        return precision[:, None] * self._design(self.logs) ** 2
 
     def errors_left_out(self) -> Array:
         """Returns what each error would be in a fit without its observation."""
@@ -163,11 +169,12 @@ class Fit:
         excess = (errors / self.noise / self.reach) ** 2
         stiffness = 1 / (1 + excess) / self.noise**2
         of_values = self.reach**2 * np.log1p(excess) / 2, stiffness * errors, stiffness
-        holds = expit(self.sides * errors / _BOUND_NOISE)
+        noise, beyond = self.bounds.noise, self.sides * errors - self.bounds.margin
+        holds = expit(beyond / noise)
         # A fit that takes no error for an outlier gives up no bound either.
-        chance = holds + (_UNEXPLAINED_BOUND if self.reach <= OUTLIER_NOISES else 1e-200)
-        pull = holds * (1 - holds) / chance / _BOUND_NOISE
-        curvature = pull / np.abs(errors).clip(2 * _BOUND_NOISE)
+        chance = holds + (self.bounds.unexplained if self.reach <= OUTLIER_NOISES else 1e-200)
+        pull = holds * (1 - holds) / chance / noise
+        curvature = pull / np.abs(beyond).clip(2 * noise)
         of_bounds = -np.log(chance), -self.sides * pull, curvature
         loss, slope, stiffness = self.say * np.where(self.sides == 0, of_values, of_bounds)
         return loss, slope, stiffness

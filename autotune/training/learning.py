@@ -84,7 +84,7 @@ def case_of(job: Job, layout: Layout) -> Case:
         subject=(job, layout),
         generation=job.cluster.gpu.generation,
         software=layout.framework,
-        kernels=kernels_of(job, layout.framework),
+        kernels=kernels_of(job, layout.framework, layout.implementation),
         label=" ".join([size, *degrees, f"mb{layout.micro_batch}"]),
     )
 

@@ -123,15 +123,16 @@ def test_oom_rules_out_what_needs_more_and_the_search_finds_what_fits():
 
 def choices(speeds, shares, other):
     """Candidates that are all unlike. `other` gives some a speed and a share with a fused loss."""
+
+    def fused(speed, share):
+        return Alternative(odds=0.5, value=speed, memory_share=share)
+
     return [
         Candidate(
             settings={"name": name},
             value=speed,
             memory_share=share,
-            alternatives={
-                ("loss", "fused"): Alternative(odds=0.5, value=found[0], memory_share=found[1])
-                for found in other.get(name, ())
-            },
+            alternatives={("loss", "fused"): fused(*other[name])} if name in other else {},
         )
         for name, speed, share in zip("abcd", speeds, shares, strict=False)
     ]
@@ -149,7 +150,7 @@ def test_a_speed_that_points_to_other_software_leads_to_what_that_software_favou
         return GuidedSampler(found, "maximize").propose(runs, 1).settings["name"]
 
     assert next_after({}) == "c"
-    assert next_after({"b": [(13, 0.5)], "d": [(15, 0.5)]}) == "d"
+    assert next_after({"b": (13, 0.5), "d": (15, 0.5)}) == "d"
 
 
 def test_a_memory_reading_that_points_to_other_software_opens_what_it_makes_fit():
@@ -159,7 +160,7 @@ def test_a_memory_reading_that_points_to_other_software_opens_what_it_makes_fit(
         return GuidedSampler(found, "maximize").propose(runs, 1).settings["name"]
 
     assert next_after({}) == "b"
-    assert next_after({"a": [(10, 0.6)], "c": [(14, 0.6)]}) == "c"
+    assert next_after({"a": (10, 0.6), "c": (14, 0.6)}) == "c"
 
 
 def test_a_run_from_outside_the_study_teaches_and_is_not_run_again():
