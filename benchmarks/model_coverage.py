@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
 
 import torch
 import transformers

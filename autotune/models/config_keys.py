@@ -42,7 +42,8 @@ _HARMLESS = re.compile(
     |^reorder_|residual|_fusion$|^skip_bias|^slow_but|^use_mamba_k|^num_logits|^mtp_|_distance$
     |^position_embedding_type|^do_layer_norm|^mlp_type|^norm_type|tokens_per_image|_temperature
     |overlap$|^for_llm|^pad_vocab|^use_flash|^m(ax|in)_length|^num_(beam|return)|^top_[kp]$
-    |^temperature|^typical_p|_penalty$|^do_sample|^no_repeat|^early_stop""",
+    |^temperature|^typical_p|_penalty$|^do_sample|^no_repeat|^early_stop
+    |^is_llama_config|\.js_config$""",
     re.VERBOSE,
 )
 

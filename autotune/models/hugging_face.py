@@ -202,4 +202,9 @@ def _without_output_layer(
         architecture = replace(architecture, stacks=architecture.stacks[:1])
     names = config.get("id2label")
     labels = len(names) if isinstance(names, dict) and names else 2
-    return replace(architecture, tied_embeddings=True, labels=labels)
+    hidden, extra = architecture.hidden, architecture.extra_parameters
+    if (table_entry(_language_type(config)) or {})["fixed"].get("design") == "bert":
+        pools = not re.search("Token|Question", class_name)  # in place of the output's dense layer
+        extra += pools * (hidden + 1) * hidden - (hidden + 3) * hidden - architecture.vocab
+    extra += labels * hidden * (not class_name.endswith("Model"))
+    return replace(architecture, tied_embeddings=True, labels=labels, extra_parameters=extra)

@@ -69,9 +69,7 @@ class Patterns:
         expressions = [text[3:] for text in self.texts if text.startswith("re:")]
         for text in self.texts:
             if "*" in text and not text.startswith("re:"):
-                # transformers reads `.*` as any text, and ModelOpt as a dot and any text.
-                glob = text.replace(".*.", "\0").replace(".*", "*" if text[0] == "." else ".*")
-                glob = glob.replace("\0", ".*.")
+                glob = text.lstrip(".")  # some write `.*` for any text
                 expressions += [fnmatch.translate(glob), fnmatch.translate(glob + ".*")]
         try:
             return frozenset(self.texts), [re.compile(each) for each in expressions]

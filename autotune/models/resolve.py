@@ -21,6 +21,11 @@ from autotune.models.shape import SHAPE_KEYS, Model, ModelName, Shape, json_read
 from autotune.models.shape_keys import shape_from_keys
 
 MODEL_KEYS = tuple(declared(ModelName, Shape))
+# A config of one of these types is rebuilt from its shape keys if it has lost its evidence.
+_SHAPE_IS_ENOUGH = """
+    gpt2 gpt_bigcode opt bloom gpt_neox gptj phi falcon starcoder2 llama granite smollm3 mistral
+    mixtral phi3 gemma gemma2 gemma3_text olmo2 qwen2 qwen3 qwen3_moe
+"""
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -144,14 +149,15 @@ def _preset_like(hub_name: str) -> str | None:
 
 
 def model_of_config(config: Mapping[str, Any]) -> Model:
-    """Returns the model that a config was made for. It reads no file, and asks no server."""
+    """Returns the model that a config was made for. With its evidence, no file is read."""
     evidence, shape = config.get("evidence") or {}, Shape(**stated(Shape, config))
     reading = Reading.from_json(evidence.get("inspected_model"))
     if isinstance(config.get("model"), Mapping):
         return _of_dict(config["model"], reading)
     name, model_type = (stated(ModelName, config).get(key) for key in ("model", "model_type"))
     preset, hf_config = presets().get(name or "", {}), evidence.get("hf_config")
-    if model_type and name in config_presets():
+    is_lost = not hf_config and model_type not in _SHAPE_IS_ENOUGH.split()
+    if model_type and name and (name in config_presets() or is_lost):
         return reshaped(_named(name), plain(shape))
     model = Model(
         name=name,

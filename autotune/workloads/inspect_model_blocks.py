@@ -74,12 +74,21 @@ def read_block(
 
 
 def _in_order(parts: list[Part]) -> tuple[Part, ...]:
-    """Returns them with the MLP last, as recomputation expects. Two norms feed linear layers."""
+    """Returns them with the MLP last, as recomputation expects. Each reader has one norm."""
     norms = [part for part in parts if isinstance(part, Norm)]
     rest = [part for part in parts if not isinstance(part, Norm)]
+    if any(each.experts > 1 for part in rest for each in part.linears):
+        rest = [_shared_if_named(part) for part in rest]
     readers = sum(not isinstance(p, Projection) and not getattr(p, "shared", False) for p in rest)
     norms = [replace(norm, feeds_linear=number < readers) for number, norm in enumerate(norms)]
-    return (*norms, *sorted(rest, key=lambda part: isinstance(part, FeedForward)))
+    return (*norms, *sorted(rest, key=lambda p: isinstance(p, FeedForward) and 2 - p.shared))
+
+
+def _shared_if_named(part: Part) -> Part:
+    """Granite's shared expert is a module of the block, and not of the routed experts."""
+    if isinstance(part, FeedForward) and all("shared" in each.module for each in part.linears):
+        return replace(part, shared=True)
+    return part
 
 
 def _normalises(module: nn.Module, hidden: int) -> bool:
@@ -114,7 +123,9 @@ def _read_mlp(unit: Unit, hidden: int) -> Read | None:
     parts, unusual = [], False
     if routed:
         count = routed[0].copies
-        routers = [each for each in rest if each.named("gate$|router") and each.outputs >= count]
+        routers = [
+            each for each in rest if each.named(r"gate$|gate\.wg|router") and each.outputs >= count
+        ]
         routers = [each for each in routers if not each.named("shared")][-1:]
         rest = [each for each in rest if each not in routers]
         one = [each._replace(copies=1) for each in routed]

@@ -65,6 +65,8 @@ def read_attention(unit: Unit, place: Place, *, cross: bool = False) -> Read | N
         k = v = packed._replace(outputs=width)
     if q is None:
         return None
+    if q.outputs not in (heads * head_dim, 2 * heads * head_dim):  # those were an indexer's heads
+        heads = max(1, o.inputs // head_dim)
     kv_heads = k.outputs // head_dim if k else unit.size("num_key_value_heads") or heads
     window, chunked = _window(unit, place)
     gates = [e for e in rest if e.named(r"gate_proj$|\bg_proj$") and e.outputs in (o.inputs, heads)]

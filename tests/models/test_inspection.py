@@ -116,6 +116,16 @@ def test_towers_of_an_unknown_multimodal_model_are_told_from_its_language_model(
     assert model.parameters - model.tower_parameters == real_model(text).num_parameters()
 
 
+def test_heads_of_an_indexer_are_not_taken_for_those_of_attention(in_process):
+    types = {"num_hidden_layers": 1, "layer_types": ["minimax_m3_sparse"]}
+    config = transformers.AutoConfig.for_model("minimax_m3_vl_text", **types)
+
+    model = resolve_model({"model": config})
+
+    assert model.shape.heads == config.num_attention_heads
+    assert "as softmax attention over all tokens" in " ".join(model.notes)
+
+
 def test_remote_wrapper_is_planned_by_its_known_language_model(in_process):
     vision = {"hidden_size": 64, "num_hidden_layers": 2}
     config = {"model_type": "own", "llm_config": SIZES | {"model_type": "llama"}}

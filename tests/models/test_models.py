@@ -109,12 +109,15 @@ def test_biases_are_those_of_the_real_model(keys):
     assert from_config(LLAMA | keys).architecture.parameters == real_parameters(LLAMA | keys)
 
 
-def test_classifier_has_no_layer_over_the_vocabulary():
-    config = LLAMA | {"architectures": ["LlamaForSequenceClassification"]}
+@pytest.mark.parametrize(
+    "name", ["LlamaForSequenceClassification", "BertModel", "BertForTokenClassification"]
+)
+def test_classifier_has_no_layer_over_the_vocabulary(name):
+    config = LLAMA | {"model_type": "bert" if "Bert" in name else "llama", "architectures": [name]}
 
     model = from_config(config).architecture
 
-    assert model.parameters == pytest.approx(real_parameters(config), rel=0.002)
+    assert model.parameters == pytest.approx(real_parameters(config), abs=2)  # its biases
     assert model.output_columns == 2
 
 
@@ -167,6 +170,12 @@ def test_shape_key_changes_a_model_that_is_not_plain_and_keeps_its_blocks():
     assert model_of_config(cut.config()).architecture == cut.architecture
     with pytest.raises(InvalidInput, match="its family cannot be set"):
         resolve_model({"model": "gpt-oss-20b", "family": "gpt"})
+
+
+def test_config_without_its_evidence_does_not_turn_into_a_plain_decoder():
+    model = from_config(resolve_model({"model": "deepseek-v3"}).hf_config)
+
+    assert model_of_config(model.config()).architecture == model.architecture
 
 
 def test_config_object_gives_a_json_config_that_estimate_reproduces():
