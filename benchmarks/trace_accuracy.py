@@ -4,7 +4,7 @@ A trace takes seconds, so this takes a seeded sample: `--each` rows of every str
 source, a kind of reading, a ZeRO stage, a kind of weights and a loss. `--each 0` takes them all.
 A row that cannot be traced is scored by the formulas, as the product would answer it.
 
-    python benchmarks/trace_accuracy.py [FOLDER] [--each 1] [--seed 0]
+    python benchmarks/trace_accuracy.py [FOLDER] [--each 1] [--seed 0] [--most-layers N]
 """
 
 import argparse
@@ -28,11 +28,12 @@ FOLDER = Path(__file__).resolve().parents[2] / "shared/measured-runs/recent/trai
 STRATUM = ("source", "memory_kind", "zero", "offload", "weight_bits", "fused_loss")
 
 
-def sample(folder, each, seed):
+def sample(folder, each, seed, most_layers):
     strata = defaultdict(list)
     for table in sorted(folder.glob("*.csv")):
         for row in csv.DictReader(table.read_text().splitlines()):
-            if row.get("implementation") == "transformers" and row.get("peak_memory_gib"):
+            is_read = row.get("implementation") == "transformers" and row.get("peak_memory_gib")
+            if is_read and int(row["layers"]) <= most_layers:
                 strata[tuple(row.get(key) or "-" for key in STRATUM)].append(given(row))
     draw = random.Random(seed)
     print(f"{sum(map(len, strata.values()))} rows in {len(strata)} strata")
@@ -57,9 +58,10 @@ def main():
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
     parser.add_argument("--each", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--most-layers", type=int, default=1000)
     asked, constants, scores = parser.parse_args(), CONSTANTS.load(None), defaultdict(list)
     with Tracer() as tracer:
-        for stratum, row in sample(asked.folder, asked.each, asked.seed):
+        for stratum, row in sample(asked.folder, asked.each, asked.seed, asked.most_layers):
             job = resolve_job(row, detect=False)
             layout = layout_from(row, job)
             option = Option(job, layout, predict(job, layout, constants))

@@ -17,7 +17,7 @@ PRIVATE_NAMES = [
     "torch.distributed.fsdp._fully_shard._fully_shard:_get_device_from_mesh",
     "torch.distributed.tensor:DTensor._local_tensor",
     "torch.testing._internal.distributed.fake_pg:FakeStore",
-    "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo",
     "torch:ops.aten._grouped_mm.default._schema",
     "torch:ops.aten._local_scalar_dense",
     "torch:ops.aten._reshape_alias",

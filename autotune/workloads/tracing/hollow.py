@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from autotune.tracing.record import Work
 from autotune.workloads.tracing import internals
@@ -48,7 +49,7 @@ class _Outcome(NamedTuple):
     workspace: list[int]
 
 
-class Hollow(internals.TorchDispatchMode):
+class Hollow(internals.DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -69,10 +70,12 @@ class Hollow(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if internals.is_inferring_shapes():
             return operator(*args, **kwargs)
-        if not all(each is Tensor or issubclass(each, torch.nn.Parameter) for each in types):
+        if types and not all(each is Tensor or issubclass(each, Parameter) for each in types):
             return NotImplemented  # a DTensor comes back here as its local shard
-        self.recorder.before_operator()
         if _only_views(operator):
+            return operator(*args, **kwargs)
+        self.recorder.before_operator()
+        if operator is internals.WRAPS_A_LIST or torch.Tag.inplace_view in operator.tags:
             return self._adopt(operator(*args, **kwargs), on_host=False)
         inputs, device = tensors_in((*args, *kwargs.values())), kwargs.get("device")
         if device.type == "meta" if device else any(each.is_meta for each in inputs):
@@ -119,7 +122,7 @@ class Hollow(internals.TorchDispatchMode):
     def _outcome(
         self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor], known: bool
     ) -> _Outcome:
-        key = (operator, _signature(args), _signature(tuple(kwargs.items())))
+        key = (operator, _signature(args), _signature(kwargs.items()) if kwargs else ())
         if key in self._outcomes:
             return self._outcomes[key]
         twins = [
@@ -208,11 +211,9 @@ class Hollow(internals.TorchDispatchMode):
 
 @cache
 def _only_views(operator: Any) -> bool:
-    changes_shape = torch.Tag.inplace_view in operator.tags
+    is_view = operator.is_view and operator is not internals.WRAPS_A_LIST
     is_no_kernel = operator.namespace in ("profiler", "prim")
-    return (
-        operator.is_view or changes_shape or is_no_kernel or operator in internals.VIEWS_IN_DISGUISE
-    )
+    return is_view or is_no_kernel or operator in internals.VIEWS_IN_DISGUISE
 
 
 @cache
@@ -230,12 +231,17 @@ def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return tensors_in(args[i] if i < len(args) else kwargs.get(k) for i, k in _writes(operator))
 
 
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
-    return None if isinstance(value, torch.Generator) else (type(value), value)
+def _signature(values: Any) -> tuple[Any, ...]:
+    """With each number's type, since 1 and 1.0 are equal but promote a tensor differently."""
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            parts.append((value.shape, value.stride(), value.dtype))
+        elif isinstance(value, (list, tuple)):
+            parts.append(_signature(value))
+        elif not isinstance(value, torch.Generator):
+            parts.append((type(value), value))
+    return tuple(parts)
 
 
 def _mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

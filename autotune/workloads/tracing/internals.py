@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as untraced  # noqa: F401
+from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
 flash_attention = aten._scaled_dot_product_flash_attention.default
 efficient_attention = aten._scaled_dot_product_efficient_attention.default
 READS_A_VALUE = aten._local_scalar_dense.default
+WRAPS_A_LIST = aten.lift_fresh.default  # in `torch.tensor([...])`
 VIEWS_IN_DISGUISE = (aten._unsafe_view.default, aten._reshape_alias.default)
 ALL_REDUCE = torch.ops.c10d.allreduce_.default
 CAST = aten._to_copy.default
@@ -31,6 +31,13 @@ ATTENTION = {
     aten._scaled_dot_product_efficient_attention_backward.default: (1, "backward"),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (1, "backward"),
 }
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and hiding from the compiler would slow every operator."""
+        return False
 
 
 def join_fake_group(ranks: int) -> None:
@@ -81,6 +88,11 @@ def running_node_number() -> int | None:
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a DTensor's shard without running an operator, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """As `parameters(recurse=False)` does, at a tenth of its cost."""
+    return [each for each in module._parameters.values() if each is not None]
 
 
 def set_fsdp_device(device: torch.device) -> None:

@@ -163,7 +163,7 @@ class Recorder:
             self._names |= {id(each): _plain(name) for name, each in module.named_modules()}
         self._running.append(self._names.get(id(module), self._module()))
         self._note_nodes()
-        for parameter in module.parameters(recurse=False):
+        for parameter in internals.own_parameters(module):
             if allocation := allocation_of(parameter):  # one made since start-up is gathered
                 allocation.label("weights" if allocation.number <= self._built else "buffers")
 

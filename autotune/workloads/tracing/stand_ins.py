@@ -42,7 +42,7 @@ def _flash_attn(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
 
 
 def _with_liger(model: Any, fused_loss: str | None) -> nn.Module:
-    """Liger, which gives transformers its fused losses, fuses the norms, gates and rotations too."""
+    """Liger gives transformers its fused losses, and fuses the norms, gates and rotations too."""
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
             module.forward = partial(_norm, module)
