@@ -8,8 +8,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import optuna
 import psutil
 import pytest
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
 
 import autotune
 from autotune.cpu.engines import base
@@ -55,6 +58,41 @@ def test_transformers_engine_runs_a_hub_models_generate(require):
 
     assert (config["engine"], config["threads"]) == ("transformers", 1)
     assert config["evidence"]["figures"]["tokens_per_second"] > 0
+
+
+def test_an_encoder_is_timed_on_its_forward_pass_and_never_on_generating(require):
+    require(find_spec("transformers"), "needs transformers")
+    encoder = "sentence-transformers/all-MiniLM-L6-v2"
+
+    config = autotune.threads(encoder, engine="transformers", tokens=8, threads=1, trials=1)
+
+    assert config["evidence"]["figures"]["samples_per_second"] > 0
+    with pytest.raises(autotune.InvalidInput, match="--engine transformers"):
+        autotune.threads(encoder)
+
+
+def test_a_model_with_mixed_layers_is_not_timed_as_a_plain_decoder(require):
+    require(find_spec("transformers"), "needs transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 16, "vocab_size": 128}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+    Path("mixed.json").write_text(json.dumps({"model_type": "gemma3_text"} | sizes | kinds))
+
+    config = autotune.threads("mixed.json", tokens=2, threads=1, trials=1)
+
+    assert "transformers' `generate`" in " ".join(config["evidence"]["assumptions"])
+    with pytest.raises(autotune.InvalidInput, match="not a plain decoder"):
+        autotune.threads("mixed.json", engine="llama2c", binary=sys.executable)
+
+
+def test_every_trial_has_a_thread_count_for_the_dashboard():
+    config = autotune.threads(command=[sys.executable, "-S", "-c", ""], threads=1, trials=3)
+
+    evidence = config["evidence"]
+    storage = JournalStorage(JournalFileBackend(evidence["storage"]))
+    trials = optuna.load_study(study_name=evidence["study"], storage=storage).trials
+    assert any(point["settings"]["threads"] is None for point in evidence["curve"])
+    assert all(trial.params["threads"] >= 1 for trial in trials)
 
 
 def test_llama_bench_is_driven_for_prompt_and_generation(require):
