@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from autotune.settings.training import Software
 from autotune.workloads.tracing.recorder import Recorder
+from autotune.workloads.training.layers import TokenTable
 
 _FLASH = "fused_without_mask"  # transformers takes any name with "flash" in it for the package
-_GATED_MLP = ("gate_proj", "up_proj", "down_proj")
+_TORCHTITAN_CHUNKS = 8
 
 
 def for_transformers(recorder: Recorder, software: Software) -> None:
@@ -28,9 +29,26 @@ def for_transformers(recorder: Recorder, software: Software) -> None:
         AttentionInterface.register(_FLASH, _flash_attn)
         hugging_face.attention_implementation = lambda *_, **__: _FLASH
     if software.fused_loss != "none":
-        recorder.stand_ins.add("Liger's kernels")
+        recorder.stand_ins.add("the fused loss")
         plain = hugging_face.plain_model
         hugging_face.plain_model = lambda *args: _with_liger(plain(*args), software.fused_loss)
+
+
+def for_built_in_model(recorder: Recorder, software: Software) -> None:
+    """Its output layer takes the loss that the trainer which it stands for has."""
+    if software.fused_loss != "linear_cross_entropy":
+        return
+    recorder.stand_ins.add("the fused loss")
+    look_up = TokenTable.forward
+
+    def forward(self: TokenTable, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return look_up(self, x)
+        whole = self.grid.expand.gather_input.gather(x)
+        chunk = -(-whole.shape[:-1].numel() // _TORCHTITAN_CHUNKS)
+        return _LinearCrossEntropy.apply(whole, self.use("weight").to(x.dtype), chunk)
+
+    TokenTable.forward = forward  # type: ignore[method-assign]
 
 
 def _flash_attn(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
@@ -42,12 +60,13 @@ def _flash_attn(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
 
 
 def _with_liger(model: Any, fused_loss: str | None) -> nn.Module:
-    """Liger gives transformers its fused losses, and fuses the norms, gates and rotations too."""
+    """Every library that fuses the loss fuses the norms and rotations too.
+
+    Only some fuse the MLP's gate, so it stays as it is, which errs towards more memory.
+    """
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
             module.forward = partial(_norm, module)
-        elif all(isinstance(getattr(module, name, None), nn.Linear) for name in _GATED_MLP):
-            module.forward = partial(_gated_mlp, module)
     code = sys.modules[type(model).__module__]
     if hasattr(code, "apply_rotary_pos_emb"):
         vars(code)["apply_rotary_pos_emb"] = lambda q, k, *_, **__: tuple(
@@ -55,17 +74,13 @@ def _with_liger(model: Any, fused_loss: str | None) -> nn.Module:
         )
     if fused_loss == "linear_cross_entropy":
         head = model.get_output_embeddings()
-        head.forward = lambda hidden: _LinearCrossEntropy.apply(hidden, head.weight)
+        head.forward = lambda hidden: _LinearCrossEntropy.apply(hidden, head.weight, None)
     model.loss_function = lambda logits, *_, **__: _CrossEntropy.apply(logits)
     return model
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], module.weight)
-
-
-def _gated_mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
 
 
 class _InPlace(torch.autograd.Function):
@@ -78,19 +93,6 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad.data.neg_()
-
-
-class _Gate(torch.autograd.Function):
-    """Keeps its two inputs, and writes their gradients over them."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, value: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, value)
-        return gate * value
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.data.mul_(grad) for each in ctx.saved_tensors)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -110,9 +112,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """Makes both gradients in the forward pass, from one chunk of the logits at a time."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk: int | None) -> Tensor:
+        """Without a `chunk` of rows it takes Liger's, whose logits are as large as the input."""
         rows, (vocab, width) = hidden.flatten(0, -2), weight.shape
-        chunk = 1 << (-(-len(rows) // -(-vocab // width)) - 1).bit_length()
+        chunk = chunk or 1 << (-(-len(rows) // -(-vocab // width)) - 1).bit_length()
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(grad_hidden := torch.zeros_like(hidden), grad_weight)
         for part, grad_part in zip(
@@ -125,5 +128,5 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return hidden.new_zeros(*hidden.shape[:-1], 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return tuple(ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (*ctx.saved_tensors, None)
