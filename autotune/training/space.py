@@ -9,14 +9,14 @@ from math import isqrt
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.profile import frameworks
+from autotune.frameworks.profile import frameworks, runs_unported
 from autotune.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.inputs.settings import declared
 from autotune.planning.identity import FIRST_SETTINGS, digest
 from autotune.planning.request import Space, pinned
 from autotune.settings.training import Job, Layout, Software
 from autotune.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
-from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES
+from autotune.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, has_native
 
 Settings = dict[str, Any]
 
@@ -132,7 +132,8 @@ class _Walk:
 
     def branches(self) -> Iterator[Branch]:
         software = [key for key in declared(Software) if key in self.space]
-        for split, values in product(self._grids(), product(*(self.space[k] for k in software))):
+        grids = (each for grid in self._grids() for each in self._implementations(grid))
+        for split, values in product(grids, product(*(self.space[k] for k in software))):
             grid = split | dict(zip(software, values, strict=True))
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
@@ -140,6 +141,13 @@ class _Walk:
                 states = self._states(grid)
                 valid = [s for s in states if self._passes(STATE_RULES, Layout(**grid, **s))]
                 yield from [Branch(grid, valid, batches)] * bool(valid)
+
+    def _implementations(self, grid: Settings) -> list[Settings]:
+        """A preset that runs through transformers may have native code too, as in torchtitan."""
+        job, name = self.job, grid["framework"]
+        free = job.model.source == "preset" and "implementation" not in self.space
+        both = free and not job.lora_rank and runs_unported(job, name) and has_native(job, name)
+        return [grid, grid | {"implementation": "native"}] if both else [grid]
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
         for rule in rules:
