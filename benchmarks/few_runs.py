@@ -12,6 +12,7 @@ the formulas' accuracy.
 import argparse
 import random
 import time
+from collections import Counter
 from dataclasses import replace
 from math import exp
 from statistics import median
@@ -22,7 +23,9 @@ from training_accuracy import held_out_constants
 from autotune.calibration.runs import Run, grouped
 from autotune.calibration.scores import estimate_all, score
 from autotune.calibration.training import KIND
-from autotune.fitting.site import learn_site
+from autotune.fitting.observations import grouped_by
+from autotune.fitting.site import infer_software, learn_site
+from autotune.frameworks.software import software_of
 from autotune.training.learning import case_of
 from autotune.training.plan import make_plan
 from autotune.training.request import read_request
@@ -30,6 +33,7 @@ from autotune.training.request import read_request
 RUNS, OOMS = 3, 2
 LEAST_LAYOUTS = 8
 MOST_SCORED = 150
+HIDDEN = ("fused_loss", "attention_kernel", "compile", "cuda_graphs", "dispatcher", "ep_overlap")
 METHODS = ("before", "one factor", "calibrate")
 SIMULATED = {
     "megatron, 16-bit gradients": (
@@ -163,20 +167,47 @@ def published_results(sites, draws):
 
 
 def simulated_results(draws):
-    results, right, wrong, hidden = {}, 0, 0, 0
+    results, verdicts = {}, Counter()
     for name, (job, software) in SIMULATED.items():
         for draw in map(random.Random, range(draws)):
             found = trial(list(simulated(job, software, draw)), KIND.constants.shipped, draw)
             results.setdefault(name, []).append(found)
-            hits = [software.get(each.setting) == each.value for each in found[1]]
-            right, wrong, hidden = (
-                right + sum(hits),
-                wrong + hits.count(False),
-                hidden + len(software) - 1,
-            )
+            verdicts.update(software.get(each.setting) == each.value for each in found[1])
+            verdicts["hidden"] += len(software) - 1
+    return results, inferences(verdicts)
+
+
+def stated_software(sites, draws):
+    """Hides the settings that published rows state, and counts the inferences that match them."""
+    verdicts = Counter()
+    for rows, start in sites:
+        ran = (run for run in rows if run.case and run.measured)
+        for (_, stated), own in grouped_by(ran, lambda run: (run.table, software_in(run))).items():
+            if not stated or len(own) < LEAST_LAYOUTS:
+                continue
+            for draw in map(random.Random, range(draws)):
+                given = [without(run, dict(stated)) for run in draw.sample(own, RUNS)]
+                assumed = software_of(*given[0].case.subject)
+                verdicts["hidden"] += sum(getattr(assumed, key) != value for key, value in stated)
+                for each in infer_software(KIND, given, start, RUNS):
+                    verdicts[(each.setting, each.value) in stated] += each.setting in dict(stated)
+    return inferences(verdicts)
+
+
+def software_in(run):
+    layout = run.case.subject[1]
+    return tuple((key, v) for key in HIDDEN if (v := getattr(layout, key)) is not None)
+
+
+def without(run, settings):
+    job, layout = run.case.subject
+    return replace(run, case=case_of(job, replace(layout, **dict.fromkeys(settings))))
+
+
+def inferences(verdicts):
     return (
-        results,
-        f"Of {hidden} hidden settings, {right} were inferred; {wrong} inferences were wrong.",
+        f"Of {verdicts['hidden']} hidden settings that are not the default, {verdicts[True]} were "
+        f"inferred. {verdicts[False]} inferences were wrong."
     )
 
 
@@ -187,6 +218,7 @@ def main():
     arguments = parser.parse_args()
     _, sites = held_out_constants(published_runs(arguments.tables))
     report("Published sites", published_results(sites, arguments.draws))
+    print(stated_software(sites, arguments.draws // 2))
     results, inferred = simulated_results(arguments.draws)
     report("Simulated sites", results)
     print(inferred)

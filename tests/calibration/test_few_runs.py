@@ -34,6 +34,12 @@ def runs(**hidden):
     ]
 
 
+def nearly_full(layout):
+    """The row, on GPUs that it is predicted to fit with a tenth to spare."""
+    share = autotune.estimate(**JOB | layout, memory_limit=70)["memory_share"]
+    return JOB | layout | {"memory_limit": 1.1 * 70 * share}
+
+
 @pytest.fixture
 def calibrate(cli):
     def run(*args):
@@ -90,11 +96,10 @@ def test_runs_that_agree_narrow_the_range_and_runs_that_scatter_do_not(calibrate
 
 
 def test_an_oom_is_a_bound_and_its_size_a_stronger_one(calibrate):
-    row = JOB | LAYOUTS[1]
-    limited = row | {"memory_limit": 1.1 * autotune.estimate(**row)["peak_memory_gib"]}
+    limited = nearly_full(LAYOUTS[1])
     before = autotune.estimate(**limited)
     assert before["fits"]
-    size = {"peak_memory_gib": 1.3 * before["tensor_memory_gib"], "memory_kind": "allocated"}
+    size = {"peak_memory_gib": 1.5 * before["tensor_memory_gib"], "memory_kind": "allocated"}
 
     plain, sized = (
         autotune.estimate(**limited, profile=calibrate(save([limited | more]))["profile"])
@@ -129,7 +134,7 @@ def test_a_study_in_which_everything_ran_out_of_memory_teaches_too(calibrate):
     def measure(config):
         raise MemoryError
 
-    job = JOB | {"memory_limit": 1.1 * autotune.estimate(**JOB | LAYOUTS[0])["peak_memory_gib"]}
+    job = JOB | {"memory_limit": nearly_full(LAYOUTS[0])["memory_limit"]}
     with pytest.raises(autotune.NothingFits):
         autotune.search(**job, layouts=LAYOUTS[:1], measure=measure, study="full", storage="s.log")
 
