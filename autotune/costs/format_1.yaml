@@ -1,5 +1,6 @@
 # The constants that a profile of format 1 could hold, with the values that its release shipped.
 # `becomes` names the constant that now has the same effect, where the name has changed.
+# One that `adds` time or memory is carried over as a difference, and any other as a ratio.
 # This is a record of that release: change `becomes` when a constant is renamed, and nothing else.
 
 training:
@@ -20,9 +21,11 @@ training:
     most: 0.8
     value: {default: 0.6062, cdna3: 0.4041}
   matmul_tail_waves:
+    adds: true
     becomes: matmul_tail_factor
     value: {default: 0.626, cpu: 0.0626}
   matmul_ramp_depth:
+    adds: true
     becomes: matmul_ramp_factor
     by: generation
     value: {default: 163.4, cpu: 8.17}
@@ -60,10 +63,12 @@ training:
   update_traffic_factor:
     value: {default: 0.7017}
   launch_us:
+    adds: true
     by: kernels
     value: {default: 927.7, torch: 742.1, transformers: 1076.0, megatron: 1044.0, megatron-deepspeed: 883.4,
       nanotron: 991.6}
   collective_call_us:
+    adds: true
     by: software
     value: {default: 20.59, colossalai: 20.59, deepspeed: 20.59, megatron: 20.71, megatron-deepspeed: 22.08,
       nanotron: 20.7, torch: 20.59}
@@ -100,12 +105,15 @@ training:
     most: 1.0
     value: {default: 0.5094}
   straggling:
+    adds: true
     value: {default: 0.00532}
   thrashing:
+    adds: true
     by: software
     value: {default: 0.0846, colossalai: 0.0846, deepspeed: 0.1174, megatron: 0.0846, megatron-deepspeed: 0.0846,
       nanotron: 0.08584, torch: 0.04327}
   step_overhead_ms:
+    adds: true
     by: software
     value: {default: 12.82, colossalai: 12.83, deepspeed: 12.83, megatron: 14.52, megatron-deepspeed: 13.09,
       nanotron: 12.9, torch: 12.48}
@@ -122,24 +130,31 @@ training:
     value: {default: 2.344, colossalai: 2.277, deepspeed: 2.183, megatron: 2.344, megatron-deepspeed: 2.344,
       nanotron: 2.344, torch: 2.344}
   context_gib:
+    adds: true
     by: generation
     value: {default: 1.11, cpu: 0.05548}
   group_gib:
+    adds: true
     by: generation
     value: {default: 0.6107, cpu: 0.001527}
   fragmentation:
+    adds: true
     value: {default: 0.06919}
   rounding:
+    adds: true
     value: {default: 0.0222}
   cached_passing:
+    adds: true
     by: software
     value: {default: 0.1006, colossalai: 0.1006, deepspeed: 0.1006, megatron: 0.1029, megatron-deepspeed: 0.1165,
       nanotron: 0.1006, torch: 0.07858}
   cached_share:
+    adds: true
     by: software
     value: {default: 0.07689, colossalai: 0.07689, deepspeed: 0.07689, megatron: 0.08527,
       megatron-deepspeed: 0.1446, nanotron: 0.07689, torch: 0.05806}
   process_gib:
+    adds: true
     by: generation
     value: {default: 3.0, cpu: 0.35}
   host_slack:
@@ -227,26 +242,32 @@ serving:
     value: {default: 0.5582, fastertransformer: 1.241, builtin: 1.047, llamacpp: 2.093, sglang: 0.5106,
       trtllm: 0.4388, vllm: 0.5986}
   eager_layer_us:
+    adds: true
     by: software
     value: {default: 252.2, fastertransformer: 67.08, llamacpp: 84.07, sglang: 136.9, trtllm: 366.1,
       vllm: 269.8}
   step_us:
+    adds: true
     by: software
     value: {default: 328.8, builtin: 131.5, fastertransformer: 247.9, sglang: 316.1, trtllm: 192.7,
       vllm: 1658.0}
   sequence_us:
+    adds: true
     by: software
     value: {default: 7.341, llamacpp: 146.8, builtin: 1.468, fastertransformer: 9.788, sglang: 15.45,
       trtllm: 3.009, vllm: 8.335}
   host_step_us:
+    adds: true
     by: software
     value: {default: 1051.0, builtin: 75.08, fastertransformer: 1048.0, sglang: 1016.0, trtllm: 815.3,
       vllm: 1056.0}
   host_sequence_us:
+    adds: true
     by: software
     value: {default: 34.3, builtin: 0.8576, fastertransformer: 35.08, sglang: 23.49, trtllm: 47.81,
       vllm: 31.59}
   hand_over_us:
+    adds: true
     by: software
     value: {default: 82.89}
   scattered_share:
@@ -259,5 +280,6 @@ serving:
     by: software
     value: {default: 0.146}
   runtime_gib:
+    adds: true
     by: software
     value: {default: 2.524, llamacpp: 0.8075, builtin: 1.211}

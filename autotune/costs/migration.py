@@ -7,20 +7,32 @@ values shipped now.
 
 from collections.abc import Collection, Mapping
 from functools import cache
+from typing import NamedTuple
 
 from autotune.costs.constants import DEFAULT, Constants, Prior, Values, priors_from, unfitted
 from autotune.inputs.files import package_data
 
 
+class Released(NamedTuple):
+    """The constants of one section of format 1."""
+
+    priors: dict[str, Prior]  # with the values that were shipped
+    names: dict[str, str]  # that each has now
+    adding: set[str]  # those that add time or memory, where the others scale it
+
+
 @cache
-def released(section: str) -> tuple[dict[str, Prior], dict[str, str]]:
-    """Returns the constants of format 1 as they were shipped, and the name that each has now."""
+def released(section: str) -> Released:
     entries = package_data("costs", "format_1.yaml").get(section, {})
     priors = {
-        name: {key: value for key, value in entry.items() if key != "becomes"} | {"source": ""}
+        name: {"source": ""} | {k: v for k, v in entry.items() if k not in ("becomes", "adds")}
         for name, entry in entries.items()
     }
-    return priors_from(priors), {name: e.get("becomes", name) for name, e in entries.items()}
+    return Released(
+        priors_from(priors),
+        {name: entry.get("becomes", name) for name, entry in entries.items()},
+        {name for name, entry in entries.items() if entry.get("adds")},
+    )
 
 
 def migrated(
@@ -29,20 +41,30 @@ def migrated(
     shipped: Constants,
     priors: Mapping[str, Prior],
     scopes: Mapping[str, Collection[str]],
+    kernels: Constants,
 ) -> Values:
     """`scopes` are those that each of today's constants takes, by name."""
-    old_priors, names = released(section)
+    old_priors, names, adding = released(section)
     before = unfitted(old_priors)
     after = before.updated(values)
     found = {name: given for name, given in values.items() if name not in names}
     for old in filter(names.__contains__, values):
+        if after.values[old] == before.values[old]:
+            continue
         new = names[old]
-        own = dict.fromkeys((DEFAULT, *after.values[old], *shipped.values[new]))
-        ratios = {scope: after.get(old, scope) / before.get(old, scope) for scope in own}
-        if any(ratio != 1 for ratio in ratios.values()):
-            found[new] = {
-                scope: min(shipped.get(new, scope) * ratio, priors[new].most_for(scope))
-                for scope, ratio in ratios.items()
-                if scope in scopes[new]
-            }
+        prior, found[new] = priors[new], {}
+        for scope in dict.fromkeys((DEFAULT, *after.values[old], *shipped.values[new])):
+            given, then, now = (
+                after.get(old, scope),
+                before.get(old, scope),
+                shipped.get(new, scope),
+            )
+            value = now * (given / then)
+            if old in adding:
+                # A site factor multiplies a constant of the kernels, which is in the old unit.
+                unit = kernels.get(prior.scales[0], scope) if prior.scales else 1
+                added = now + (given - then) / unit
+                value = added if given > then else max(added, value)  # which stays above zero
+            if scope in scopes[new]:
+                found[new][scope] = min(value, prior.most_for(scope))
     return found

@@ -101,7 +101,7 @@ class ConstantSet:
         ):
             raise InvalidInput("`software` must map each framework to its settings.")
         is_old = integer("format", section.get("format", file_format), high=FORMAT) == 1
-        priors = self.priors | released(self.section)[0] if is_old else self.priors
+        priors = self.priors | released(self.section).priors if is_old else self.priors
         reject_unknown(constants, priors, "constant")
         values = {
             name: _checked(name, given, priors[name], self._scopes_of(priors[name]))
@@ -109,7 +109,9 @@ class ConstantSet:
         }
         if is_old:
             scopes = {name: self._scopes_of(prior) for name, prior in self.priors.items()}
-            values = migrated(self.section, values, self.shipped, self.priors, scopes)
+            values = migrated(
+                self.section, values, self.shipped, self.priors, scopes, KERNELS.shipped
+            )
         return values, frozenset(map(str, fitted_on)), software
 
     def _scopes_of(self, prior: Prior) -> list[str]:

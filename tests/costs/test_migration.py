@@ -25,7 +25,7 @@ SERVED |= {"max_batch": 16, "engine": "vllm"}
 
 def profile(tmp_path, section, **ratios):
     """As that release wrote one: each value is a multiple of the one that it shipped."""
-    priors = released(section)[0]
+    priors = released(section).priors
     constants = {
         name: {scope: value * ratio for scope, value in priors[name].values.items()}
         for name, ratio in ratios.items()
@@ -66,14 +66,24 @@ def test_a_value_for_one_generation_leaves_the_others_and_serving_alone(tmp_path
 
 
 @pytest.mark.parametrize("section", SETS)
-def test_every_constant_of_that_release_moves_its_successor_by_as_much(tmp_path, section):
-    names, constant_set = released(section)[1], SETS[section]
+def test_every_constant_of_that_release_moves_its_successor(tmp_path, section):
+    (_, names, adding), constant_set = released(section), SETS[section]
 
     loaded = constant_set.load(profile(tmp_path, section, **dict.fromkeys(names, 0.5)))
 
     assert len(set(names.values())) == len(names)
-    for new in names.values():
-        assert loaded.get(new) == pytest.approx(constant_set.shipped.get(new) / 2), new
+    for old, new in names.items():
+        ratio = loaded.get(new) / constant_set.shipped.get(new)
+        assert 0.49 < ratio < 1 if old in adding else ratio == pytest.approx(0.5), old
+
+
+def test_time_that_a_profile_added_to_each_step_is_still_added(tmp_path):
+    path = tmp_path / "old.yaml"  # that release shipped 14.52 ms
+    path.write_text("format: 1\ntraining: {constants: {step_overhead_ms: {megatron: 514.52}}}")
+
+    slow, usual = (autotune.estimate(**JOB, profile=each)["step_seconds"] for each in (path, None))
+
+    assert slow - usual == pytest.approx(0.5, rel=0.05)
 
 
 @pytest.mark.parametrize(
