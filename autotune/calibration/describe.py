@@ -18,6 +18,7 @@ _COUNTS = {
     "in_range": "in\nrange",
 }
 _MOST_CHANGES = 12
+_LEAST_CHANGE = 0.02
 _MOST_UNPREDICTED = 3
 _CONSTANTS = {
     "shipped": "With the shipped constants, which were fitted to the published runs.",
@@ -131,6 +132,7 @@ def describe_calibration(result: Result) -> Description:
     if inferred := result.get("inferred"):
         sections.append(Section(_inferred(inferred), "The software that these runs point to"))
     changes = sorted(result["changes"], key=lambda row: -abs(log(row["after"] / row["before"])))
+    changes = [row for row in changes if abs(log(row["after"] / row["before"])) > _LEAST_CHANGE]
     if changes:
         titles = {"constant": "constant", "scope": "for"}
         table = _before_and_after(changes[:_MOST_CHANGES], titles, ".4g")

@@ -14,7 +14,7 @@ def command(
     files: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[RUNS.csv | STUDY ...]", help="Measured runs. Without, this machine."
+            metavar="RUNS.csv|STUDY", help="Measured runs or kernels. Without, this machine."
         ),
     ] = None,
     out: Annotated[
@@ -46,8 +46,11 @@ def command(
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
-    if not files and (from_priors or weights or sites):
-        raise InvalidInput("--from-priors, --weight and --site are for runs. Name a CSV file.")
+    if not files and (from_priors or weights or sites or storage):
+        raise InvalidInput(
+            "--from-priors, --weight, --site and --storage are for a fit to runs. "
+            "Name a CSV file or a study."
+        )
     if out is None:  # a profile is updated in place only where --out names it
         check_output(out := _OUT, [profile])
     with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
