@@ -58,13 +58,13 @@ def export_study(
         return Exported(
             content=changed.texts,
             paths=paths,
-            launch=[],
+            launch=[changed.line] if changed.line else [],
             notes=changed.notes,
             difference=changed.difference,
         )
     export = export_for(config, target)
     offers = {
-        "baseline": record and "writes your own files with this layout in them",
+        "baseline": record.get("writable") and "writes your own files with this layout in them",
         "command": config["evidence"].get("command")
         and config.get("layers")
         and "fills in your own command",

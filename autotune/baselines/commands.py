@@ -43,7 +43,7 @@ def launch_of(text: Text, open_file: Callable[[str], Text | None]) -> Launch:
     directives = _directives(text)
     script = Script(open_file, _slurm_variables(directives))
     script.follow(text)
-    commands = script.commands
+    commands = [each for each in script.commands if " install " not in _line(each)[:60]]
     variables = Variables({k: Text.joined(v) for k, v in script.variables.items()})
     if not commands and registry.marks_of(llamacpp.TOOL, variables.values):
         return Launch([(llamacpp.TOOL, variables)])

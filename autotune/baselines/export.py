@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from autotune.trials.placeholders import as_text
 class ChangedFiles:
     texts: dict[str, str]  # by the names that they are to be written under
     originals: dict[str, str]  # the path of each that is a file
+    line: str  # the command line, where one was given in place of a file
     difference: list[str]  # the lines of a unified diff
     notes: tuple[str, ...]
 
@@ -35,10 +37,11 @@ def changed_files(config: Config) -> ChangedFiles:
             "export to a framework."
         )
     files = _reopened(record)
-    before = read(files, {"layers": config["layers"]})
+    known = {"layers": config["layers"], **record["settings"]}
+    before = read(files, known)
     job = serving if "engine" in config else training
     job.check_expressible(before, config)
-    writer = Writer(before, record["given"], config | job.launch_settings(config))
+    writer = Writer(before, record["given"], known, {**config, **job.launch_settings(config)})
     old, wanted = job.present(before, config), writer.wanted
     settings = job.written_settings(before, config, record["asked"])
 
@@ -109,7 +112,10 @@ def _result(
         )
     if not changed and not notes:
         notes.append("Nothing changed: your files already have this layout.")
+    if variables := re.findall(r"[ =]\$\{?(\w*(?:TOKEN|KEY|SECRET|PASS\w*D))\b", record["line"]):
+        notes.append(f"The study holds no secret of your line, so set {' and '.join(variables)}.")
     return ChangedFiles(
+        line=texts.get(LINE, "").strip(),
         texts={names[file]: texts[file] for file in kept},
         originals={names[file]: file for file in kept if file != LINE},
         difference=difference,

@@ -12,6 +12,7 @@ from autotune.baselines.keys import Link, Raws, Tool, word
 from autotune.baselines.python_settings import PythonSettings
 from autotune.baselines.sections import Section
 from autotune.baselines.text import UNKNOWN, Text
+from autotune.baselines.tools import deepspeed
 from autotune.baselines.tools.registry import tool_of
 from autotune.baselines.trees import Tree, is_json, parse_tree
 from autotune.errors import InvalidInput
@@ -69,14 +70,17 @@ class Files:
 
     def open(self, given: Sequence[str]) -> None:
         self._given = given
-        for file in given:
+        for file in sorted(given, key=lambda name: not name.endswith(".json")):
             if all(part.file != file for part in self.parts):
                 with self._reading(file):
                     self._open(file)
-        tools = [part.tool for part in self.parts if part.file in given]
-        self.notes += [
-            note for tool, note in self._missing if tools.count(tool) < 1 + (" --config" in note)
-        ]
+        # A file that was given stands in for one of its tool that could not be found.
+        at_hand = {
+            part.tool
+            for part in self.parts
+            if part.file in given and isinstance(part.section, Tree)
+        }
+        self.notes += [note for tool, note in self._missing if tool not in at_hand]
 
     def _open(self, file: str) -> None:
         text = self._text(file)
@@ -85,7 +89,7 @@ class Files:
             if not (tool := tool_of(tree.values, flags=False)):
                 raise InvalidInput(
                     "its keys are not those of DeepSpeed, accelerate, TrainingArguments, Axolotl, "
-                    "LLaMA-Factory, vLLM or SGLang."
+                    "LLaMA-Factory, vLLM or SGLang, nor our own settings, as in `tp: 2`."
                 )
             self._add(Part(tool, tree, file), first=True)
             return
@@ -121,6 +125,11 @@ class Files:
         if written := self._written.get(name):
             file, text = named_in, written
         elif (found := self.find(name, named_in)) and os.path.isfile(found):
+            if found not in self._given and self._is_given(tool):
+                self.notes.append(
+                    f"{self.shown(named_in)} names {readable(name)}, in place of which the file that you gave was read."
+                )
+                return
             if (named_in, found) in self.links or found == named_in:
                 return
             self.links.append((named_in, found))
@@ -142,6 +151,13 @@ class Files:
                 return
         self.links = [link for link in self.links if link[1] != file]
 
+    def _is_given(self, tool: Tool | None) -> bool:
+        """Only DeepSpeed's files are whole: those of other tools may add up."""
+        own = (part for part in self.parts if part.file in self._given and not self._written)
+        return tool is deepspeed.TOOL and any(
+            p.tool is tool and _DOCUMENT.search(p.file) for p in own
+        )
+
     def _source(self, name: str, named_in: str) -> Text | None:
         file = self.find(name, named_in)
         # A virtual environment's scripts hold nothing of the job.
@@ -151,8 +167,11 @@ class Files:
             or re.search(r"activate|conda|rc$|profile", Path(file).name)
         ):
             return None
-        self.sourced.add(file)
-        return self._text(file)
+        with suppress(InvalidInput):
+            text = self._text(file)
+            self.sourced.add(file)
+            return text
+        return None
 
     def _text(self, file: str) -> Text:
         if file not in self.texts:

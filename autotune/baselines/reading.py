@@ -42,10 +42,11 @@ class Reading:
         if {"global_batch", "micro_batch", "accumulation"} <= self.sources.keys():
             dp, rest = divmod(found["global_batch"], found["micro_batch"] * found["accumulation"])
             return None if rest else int(dp * self.replica_gpus)
-        if {"mesh_shards", "mesh_replicas"} & found.keys():
-            return int(
-                found.get("mesh_shards", 1) * found.get("mesh_replicas", 1) * self.replica_gpus
-            )
+        if (
+            "mesh_shards" in found
+            and found["mesh_shards"] * found.get("mesh_replicas", 1) * self.replica_gpus > 1
+        ):
+            return int(found["mesh_shards"] * found.get("mesh_replicas", 1) * self.replica_gpus)
         return None
 
     @property

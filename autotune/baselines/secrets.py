@@ -8,6 +8,8 @@ _NAMED = re.compile(
     rf"""\b(?![-.])["']?)(=|:[ \t]*|[ \t]+(?!-)){_VALUE}""",
     re.I,
 )
+_OF_A_TOKENIZER = re.compile(r"(EOS|BOS|EOT|PAD|UNK|SEP|CLS|MASK|SPECIAL|START|END|PER)_TOKEN$")
+_NO_SECRET = re.compile(r"\"?\$|(?i:true|false|null|none)\b")
 _BY_ITS_LOOK = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,})|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
 )
@@ -18,6 +20,7 @@ def without_secrets(text: str) -> str:
 
     def variable(match: re.Match[str]) -> str:
         name = re.sub(r"\W+", "_", match[1]).strip("_").upper()
-        return match[0] if match[3].strip('"').startswith("$") else f"{match[1]}{match[2]}${name}"
+        is_plain = _OF_A_TOKENIZER.search(name) or _NO_SECRET.match(match[3])
+        return match[0] if is_plain else f"{match[1]}{match[2]}${name}"
 
     return _BY_ITS_LOOK.sub("${SECRET}", _NAMED.sub(variable, text))

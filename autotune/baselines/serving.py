@@ -1,17 +1,15 @@
 """From what the files say to a serving job and its present layout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from autotune.baselines.keys import Config, Found
 from autotune.baselines.reading import Reading
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import CLUSTER_KEYS
-from autotune.inputs.settings import declared
-from autotune.inputs.values import given
+from autotune.inputs.settings import declared, stated
+from autotune.inputs.values import given, reject_unknown
 from autotune.launch.export import present as present_notes
 from autotune.models.resolve import MODEL_KEYS
-from autotune.models.shape import SHAPE_KEYS
 from autotune.settings.serving import Job, Layout
 
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
@@ -19,9 +17,15 @@ OWN_KEYS = (*JOB_KEYS, *declared(Layout))
 _WRITTEN = ("tp", "pp", "data_parallel", "replicas", "attention_dp", "ep", "max_batch", "nodes")
 
 
-def job_of(config: Config) -> dict[str, Any]:
-    keys = [k for k in JOB_KEYS if not (k in SHAPE_KEYS and config.get("model"))]
-    return given({key: config.get(key) for key in keys})
+def own_settings(own: Config) -> Found:
+    """Checks the settings that were given beside the files, for what those do not say."""
+    reject_unknown(own, declared(Layout))
+    return stated(Layout, own)
+
+
+def stays_with_the_tool(reading: Reading, values: Config) -> bool:
+    theirs = reading.found.get("engine")
+    return bool(stated(Job, {"engine": values.get("engine", theirs)}).get("engine") == theirs)
 
 
 def settings_of(
@@ -36,7 +40,7 @@ def settings_of(
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
     job = given({key: found.get(key) for key in JOB_KEYS})
     layout = given({key: found.get(key) for key in (*declared(Layout), "data_parallel")})
-    if "engine" in values and values["engine"] != job.get("engine"):
+    if not stays_with_the_tool(reading, values):
         # Each engine's share of the memory covers other things.
         layout |= given({key: job.get(key) for key in ("engine", "gpu_memory_utilization")})
         job.pop("gpu_memory_utilization", None)

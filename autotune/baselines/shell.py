@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from autotune.baselines.shell_syntax import ASSIGNMENT, Statement, statements
 from autotune.baselines.shell_words import Variables, arithmetic, fields, whole
@@ -46,6 +46,7 @@ class Script:
     _followed: int = 0
 
     def follow(self, text: Text) -> bool | None:
+        self._followed += len(text) // 100
         return self._block(statements(text))
 
     def _block(self, block: Block) -> bool | None:
@@ -230,17 +231,26 @@ def _inner_script(words: list[str]) -> int | None:
 
 
 def _agreed(name: str, values: list[list[Text] | None]) -> list[Text]:
-    """Returns the words with which all the values begin, and an unknown one for any difference."""
+    """Returns the flags with which all the values begin, and an unknown word for any difference."""
     first = next(value for value in values if value is not None)
-    strings = [value and [item.string for item in value] for value in values]
-    if all(each == strings[0] for each in strings):
+    if all(value is first or _strings(value) == _strings(first) for value in values):
         return first
     unknown = Text.joined(first).unknown(f"${name}")
     if any(len(value or ()) > 1 for value in values):
-        return [*first[: len(os.path.commonprefix([each or [] for each in strings]))], unknown]
-    shared = os.path.commonprefix([(each or [""])[0] + " " for each in strings])
-    kept = Text.joined(first)[: shared.rfind(" ") + 1]
-    return [Text.joined([kept, unknown], " ") if "--" in kept.string else unknown]
+        return [*first[: _shared_length([_strings(value) or [] for value in values])], unknown]
+    shared = _shared_length([" ".join(_strings(value) or ()) + " " for value in values])
+    kept = Text.joined([*first, Text()], " ")[:shared]
+    kept = kept[: kept.string.rfind(" ") + 1]
+    return [Text.joined([kept, unknown]) if "--" in kept.string else unknown]
+
+
+def _strings(value: list[Text] | None) -> list[str] | None:
+    return None if value is None else [item.string for item in value]
+
+
+def _shared_length(sequences: Sequence[Sequence[str]]) -> int:
+    columns = zip(*sequences, strict=False)
+    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
 def _test(words: list[str]) -> bool | None:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune.baselines import account
 from autotune.baselines.keys import Config, Found
 from autotune.baselines.reading import Reading
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.inputs.settings import declared, stated
-from autotune.inputs.values import given, integer, several
+from autotune.inputs.values import given, integer, reject_unknown, several
 from autotune.models.resolve import MODEL_KEYS
-from autotune.models.shape import SHAPE_KEYS
 from autotune.settings.training import LORA_TARGETS, Job, Layout, Software
 from autotune.trials.placeholders import as_text
 
@@ -35,20 +35,28 @@ _HINTS = {
 _UNSEARCHED = {"expert_tp": "tp", "dp_shard": "all", "recompute_layers": "all"}
 
 
-def job_of(config: Config) -> dict[str, Any]:
-    keys = [k for k in JOB_KEYS if not (k in SHAPE_KEYS and config.get("model"))]
-    return given({key: config.get(key) for key in keys})
+def own_settings(own: Config) -> Found:
+    """Checks the settings that were given beside the files, for what those do not say."""
+    reject_unknown(own, declared(Layout))
+    return stated(Layout, own)
+
+
+def stays_with_the_tool(reading: Reading, values: Config) -> bool:
+    asked = map(declared(Layout)["framework"].parse, several(values.get("framework", ())))
+    return "framework" in reading.found and all(
+        name == reading.found["framework"] for name in asked
+    )
 
 
 def settings_of(
     reading: Reading, values: Config, own: Config, detect: bool
-) -> tuple[Found, Found, Found]:
+) -> tuple[Found, Found | None, Found]:
     """Returns the job as the files have it, the present layout on the job's GPUs, and the pins."""
     found = reading.found
-    found |= stated(Layout, own)
-    _settle_adapters(reading, values)
-    their_gpus = reading.gpus
-    gpus = _first(values, "gpus") or their_gpus or resolve_cluster(values, detect=detect).gpus
+    found |= own
+    _settle_adapters(found, values)
+    their_gpus, counts = reading.gpus, _gpus(reading, values, detect)
+    gpus = counts[0]
     if found.get("nodes", 1) > 1 or "nodes" in reading.unresolved:
         per_node = found.get("ranks_per_node") or (their_gpus or 0) // found.get("nodes", 1)
         found["gpus_per_node"] = per_node or None
@@ -56,32 +64,35 @@ def settings_of(
     job = given({key: found.get(key) for key in JOB_KEYS})
     _settle_shards(found, their_gpus or gpus)
     layout = PLAIN | given({key: found.get(key) for key in declared(Layout)})
-    for each in several(values.get("gpus", gpus)):
-        batch = _first(values, "global_batch") or job.get("global_batch")
-        _fit_batch(reading, layout, integer("gpus", each), batch)
+    batches = several(values.get("global_batch", job.get("global_batch", ())))
+    batch = min((integer("global_batch", each) for each in batches), default=None)
+    runs = all([_fit_batch(reading, layout, each, batch) for each in counts])
     left = reading.left_to_others - {*found, *values}
     if auto := [key for key in ("micro_batch", "accumulation") if key in left]:
         reading.notes.append(
             f'"auto" leaves {", ".join(auto)} to the Trainer\'s arguments. Add those with another '
             "--baseline."
         )
-    return job, layout, _pins(reading, layout, values)
+    return job, layout if runs else None, _pins(reading, layout, values)
 
 
-def _first(values: Config, key: str) -> int | None:
-    """Of a list that is compared, the baseline is for the smallest."""
-    return min((integer(key, each) for each in several(values.get(key, ()))), default=None)
+def _gpus(reading: Reading, values: Config, detect: bool) -> list[int]:
+    """Returns the numbers of GPUs that the search is for."""
+    if asked := [integer("gpus", each) for each in several(values.get("gpus", ()))]:
+        return sorted(asked)
+    try:
+        return [reading.gpus or resolve_cluster(values, detect=detect).gpus]
+    except InvalidInput as error:
+        keys = account.unresolved(reading, _LAUNCH)
+        cause = f"{keys} could not be resolved" if keys else "it does not say how many GPUs it uses"
+        raise InvalidInput(f"{cause}. {error}") from None
 
 
-def _settle_adapters(reading: Reading, values: Config) -> None:
-    found = reading.found
+def _settle_adapters(found: Found, values: Config) -> None:
     named = {*found.get("lora_targets", ()), *found.get("expert_targets", ())}
-    found["lora_targets"] = (
-        ["all"] if "all" in named else [t for t in LORA_TARGETS if t in named] or None
-    )
-    if not stated(Job, {"lora_rank": values.get("lora_rank", found.get("lora_rank"))}).get(
-        "lora_rank"
-    ):
+    targets = [name for name in ("all", *LORA_TARGETS) if name in named]
+    found["lora_targets"] = ["all"] if "all" in targets else targets or None
+    if not integer("lora_rank", values.get("lora_rank", found.get("lora_rank", 0)), low=0):
         found["lora_targets"] = found["weight_bits"] = None
 
 
@@ -95,12 +106,17 @@ def _settle_shards(found: Found, gpus: int) -> None:
         found["dp_shard"] = None
 
 
-def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | None) -> None:
-    """On more GPUs, or with a smaller batch, a replica may have less than one micro-batch."""
+def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | None) -> bool:
+    """Returns whether the layout runs on these GPUs at all, if need be with a smaller micro-batch."""
     passes, size = layout.pop("accumulation", None), layout.get("micro_batch")
-    dp = gpus // reading.replica_gpus
-    if not (global_batch and dp) or global_batch % dp:
-        return
+    dp, spare = divmod(gpus, reading.replica_gpus)
+    if spare or (global_batch or 0) % dp:
+        reading.files.notes.append(
+            f"The present layout cannot run this batch on {gpus} GPUs, so no gain over it is shown."
+        )
+        return False
+    if not global_batch:
+        return True
     share = global_batch // dp
     if not size and passes and share % passes == 0:
         layout["micro_batch"] = share // passes
@@ -110,23 +126,21 @@ def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | N
             f"A global batch of {global_batch} on {gpus} GPUs leaves the baseline a micro-batch of "
             f"{layout['micro_batch']}."
         )
+    return True
 
 
 def _pins(reading: Reading, layout: Found, values: Mapping[str, Any]) -> Found:
     """Holds a search to what the user's tool can express, and to the software that they run."""
-    framework = layout.get("framework")
-    asked = [
-        declared(Layout)["framework"].parse(name) for name in several(values.get("framework", ()))
-    ]
-    if framework is None or "layouts" in values or asked not in ([], [framework]):
+    if "layouts" in values or not stays_with_the_tool(reading, values):
         return {}
-    pins: Found = {"framework": framework}
+    pins: Found = {"framework": layout["framework"]}
     varies = {key for tool in reading.tools for key in tool.varies}
     for key in ("tp", "pp", "cp", "ep", "virtual_stages", "sequence_parallel"):
         if key not in varies:
             pins[key] = list(dict.fromkeys([PLAIN[key], layout[key]]))
     pins |= {} if varies else {"recompute": ["none", "full"]}
     pins |= {key: [layout.get(key, word)] for key, word in _UNSEARCHED.items() if key not in varies}
+    pins |= {} if "recompute_layers" in varies else {"recompute_layers": "all"}
     for key in declared(Software):
         if key in layout:
             pins[key] = [True, False] if key in _OPTIONAL and layout[key] else [layout[key]]
@@ -179,10 +193,10 @@ def check_expressible(reading: Reading, config: Config) -> None:
 
 def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) -> list[str]:
     """Returns what the user must still do. Refuses files that would then launch something else."""
-    held = [key for key in unwritten if key in reading.sources and key in _GRID]
+    held = [key for key in unwritten if key in _GRID and (key in reading.sources or key == "zero")]
     if held:
         raise InvalidInput(
-            f"Your files could not be changed to {_listed(held, new)}. Export to a framework instead."
+            f"Your files could not be changed to {_listed(held, new)}. Export without --to."
         )
     sentences = []
     if {"gpus", "nodes", "ranks_per_node"} & {*unwritten}:

@@ -14,6 +14,7 @@ from autotune.errors import InvalidInput
 MAX_KEYS = 20_000  # aliases can make a small file a huge tree
 # DeepSpeed reads its JSON as Hjson, which has comments.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\r\n]*|#[^\r\n]*|/\*.*?\*/', re.S)
+_LINE_END = re.compile(r"[\r\n]|\Z")
 _JSON_START = re.compile(r"(?:[\s\ufeff]|(?://|#)[^\n]*\n)*\{")
 
 
@@ -134,7 +135,9 @@ class Tree(Section):
             new = f"{gap}{self._spelt(names[0])}: {pair}"
         else:
             assert last is not None
-            at = len(re.match(r"[^\r\n]*", source[_end(last[1]) :])[0]) + _end(last[1])  # type: ignore[index]
+            if empty := names[1:] and self._pairs.get(key.partition(".")[0]):  # a key left blank
+                last, names, indent = empty[1:], names[1:], indent + "  "
+            at = _LINE_END.search(source, _end(last[1])).start()  # type: ignore[union-attr]
             lines = (f"{newline}{indent}{'  ' * n}{name}:" for n, name in enumerate(names))
             new = f"{''.join(lines)} {self._spelt(value)}"
         for place in reversed(self._text[at - 1 : at].places()):

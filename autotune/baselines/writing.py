@@ -16,13 +16,15 @@ _MOST_EDITS_TRIED = 40  # for one key
 class Writer:
     """Tries each edit on a copy of the text, and keeps it only if the files then read as meant."""
 
-    def __init__(self, reading: Reading, given: Sequence[str], config: Config) -> None:
+    def __init__(
+        self, reading: Reading, given: Sequence[str], known: Config, config: Config
+    ) -> None:
         self.reading = reading
         self.wanted = dict(config)
         for tool in reading.tools:
             self.wanted |= tool.view(config)
         self._given = given
-        self._known = {"layers": config["layers"]}
+        self._known = known
 
     def update(self, setting: str) -> None:
         """Writes a setting into each key that holds it already."""
@@ -86,7 +88,7 @@ class Writer:
                 return
 
     def _is_meant(self, tool: Tool, name: str, raw: Raw | None) -> bool:
-        """Whether a key that an edit changed as well, through a variable, now holds what it should."""
+        """Whether a key that an edit changed too, through a variable, now holds what it should."""
         raws = self.reading.raws(tool)
         keys = [key for key in tool.keys if key.write and name in key.names.split()]
         return any(_holds(raw, key.write(self.wanted, raws), key) for key in keys if key.write)
@@ -118,7 +120,7 @@ def _holds(raw: Raw | None, value: Value, key: Key) -> bool:
 
 
 def _new_names(part: Part, key: Key) -> Iterator[str]:
-    """Yields the spellings that suit a part: no nesting in flags, and a prefix like its own keys'."""
+    """Yields the spellings that suit a part: flags cannot nest, and a linked file has a prefix."""
     names = [name for name in key.names.split() if name.startswith(part.prefix)]
     if isinstance(part.section, Flags):
         return (name for name in names if "." not in name and "." not in key.names)

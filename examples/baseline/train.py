@@ -23,6 +23,7 @@ class ScriptArguments:
 
 def allow_deepspeed_on_cpu() -> None:
     """Only so that the example needs no GPU: accelerate starts DeepSpeed on accelerators alone."""
+    accelerate.state.get_torch_accelerator_backend = lambda: ("cpu", None)
     accelerate.state.get_distributed_backend = lambda device_type: "gloo"
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it compiles for minutes
 

@@ -88,7 +88,10 @@ TOOL = Tool(
         count("num_processes", "gpus"),
         count("num_machines", "nodes", usual=1),
         choice(
-            "mixed_precision", "precision", {"no": None, **{p: p for p in ("bf16", "fp16", "fp8")}}
+            "mixed_precision",
+            "precision",
+            {"no": None, **{p: p for p in ("bf16", "fp16", "fp8")}},
+            otherwise="fp32",
         ),
         choice("distributed_type", "framework", _FRAMEWORKS, adds=False),
         switch("use_deepspeed", "framework", "deepspeed"),

@@ -32,6 +32,12 @@ def _recompute(raw: Raw) -> str:
     return "full" if word(raw).startswith("offload") or truth(raw) else "none"
 
 
+def _settle(found: Found) -> list[str]:
+    if "replica_batch" in found and "micro_batch" in found:
+        found["accumulation"] = max(1, found["replica_batch"] // found["micro_batch"])
+    return accelerate.settle_mesh(found)
+
+
 def _limits(found: Found) -> Config:
     """FSDP is on as long as its block is there, and the user's block is not ours to remove."""
     return {"zero": [2, 3]} if found["framework"] == "torch" and found["zero"] else {}
@@ -47,6 +53,7 @@ TOOL = Tool(
         count("sequence_len", "seq_len"),
         count("micro_batch_size", "micro_batch"),
         count("gradient_accumulation_steps", "accumulation", usual=1),
+        count("batch_size", "replica_batch", adds=False, serves="global_batch gpus"),
         switch("float32", "precision", "fp32"),
         switch("fp16 float16", "precision", "fp16"),
         switch("bf16 bfloat16", "precision", "bf16"),
@@ -108,10 +115,10 @@ TOOL = Tool(
     unmodelled=rf"{trainer.UNMODELLED}|rl|reward_model|process_reward_model|unfrozen_parameters"
     r"|lora_\w+_kernel|tiled_mlp|layer_offloading|chunked_cross_entropy|deepcompile|gptq|relora"
     r"|peft_use_dora|qat\.weight_dtype|quantize_moe_experts|(xformers|flex|sage)_attention"
-    r"|selective_checkpointing.*|use_kernels|experts_implementation|batch_size|kd_trainer"
+    r"|selective_checkpointing.*|use_kernels|experts_implementation|kd_trainer"
     r"|expert_parallel_size",
     limits=_limits,
-    settle=accelerate.settle_mesh,
-    view=accelerate.mesh,
+    settle=_settle,
+    view=lambda c: {**accelerate.mesh(c), "replica_batch": c["global_batch"] // c["dp"]},
     cautions=trainer.cautions,
 )

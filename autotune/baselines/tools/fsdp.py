@@ -3,6 +3,7 @@
 Source: accelerate 1.16.0, utils/dataclasses.py and utils/constants.py.
 """
 
+import re
 from collections.abc import Callable
 
 from autotune.baselines.keys import Config, Key, Raws, switch, truth, word
@@ -42,7 +43,7 @@ def keys(is_used: Callable[[Raws], object], *, prefixed: bool, offload: str) -> 
     def resharding(config: Config, raws: Raws) -> Value:
         old = next((word(raws[name]) for name in sharding.split() if name in raws), None)
         is_first_version = any(raws.get(name) == "1" for name in names("version").split())
-        if not config["zero"]:
+        if not config["zero"] or (old is None and "shard" in word(raws.get("fsdp", ""))):
             return old
         if _name(old or "") not in STRATEGIES and not (old is None and is_first_version):
             return bool(config["zero"] == 3)
@@ -62,7 +63,7 @@ def starter(name: str, value: Value) -> Key:
     """A key that is added beside the others when a run that had no FSDP takes it up."""
 
     def write(config: Config, raws: Raws) -> Value:
-        has_config = any(key.startswith("fsdp_") for key in raws)
+        has_config = any(re.search("fsdp_.*(wrap|shard)", key) for key in raws)
         starts = config["framework"] == "torch" and config["zero"] and not has_config
         return raws.get(name, value if starts else None)
 

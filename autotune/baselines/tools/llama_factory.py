@@ -2,6 +2,7 @@
 
 from autotune.baselines.keys import Found, Key, Raws, Tool, choice, count, switch, text, truth, word
 from autotune.baselines.tools import peft, trainer
+from autotune.errors import InvalidInput
 
 _KERNELS = {"sdpa": "sdpa", "fa2": "fa2", "fa3": "fa3", "disabled": None}
 
@@ -11,9 +12,16 @@ def _uses_lora(raws: Raws) -> bool:
 
 
 def _settle(found: Found) -> list[str]:
+    if found.get("other_trainer"):
+        raise InvalidInput(
+            "LLaMA-Factory's v1 and Megatron trainers take other keys, which are not read. Give the "
+            "job as flags, and the layout as in --baseline tp=2,pp=2."
+        )
     if found.get("finetuning_type", "lora") == "lora":
         found.setdefault("lora_rank", 8)
-    return trainer.settle(found)
+    if found.get("stage", "sft") in ("sft", "pt"):
+        return []
+    return [f"The stage {found['stage']} runs more passes than the plain training that is planned."]
 
 
 TOOL = Tool(
@@ -23,7 +31,8 @@ TOOL = Tool(
     | {"micro_batch": 8, "seq_len": 2048, "precision": "fp32", "recompute": "full"},
     keys=(
         text("model_name_or_path", "model"),
-        text("stage", "stage"),
+        Key("model_class dist_config.name tensor_model_parallel_size", "other_trainer", word),
+        choice("stage", "stage", {each: each for each in ("pt", "sft", "rm", "ppo", "dpo", "kto")}),
         choice(
             "finetuning_type", "finetuning_type", {"lora": "lora", "full": "full"}, otherwise="full"
         ),

@@ -16,6 +16,7 @@ from autotune.baselines.keys import (
     count,
     flag,
     is_on,
+    positive,
     switch,
     text,
     truth,
@@ -44,6 +45,7 @@ OPTIMIZERS = {
 _KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}, "eager": None}
 _KERNELS |= {f"kernels-community/flash-attn{n}": f"fa{n or 2}" for n in ("", 2, 3, 4)}
 _KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2"}
+_CHECKPOINTING = "gradient_checkpointing_kwargs."
 DEFAULTS = {"framework": "torch", "zero": 0, "recompute": "none", "implementation": "transformers"}
 DEFAULTS |= {"fused_loss": "none", "accumulation": 1}
 
@@ -109,10 +111,14 @@ def _uses_lora(raws: Raws) -> bool:
     return is_on(raws, " ".join(switches)) if switches else "lora_r" in raws or "lora_rank" in raws
 
 
-def settle(found: Found) -> list[str]:
-    if found.get("stage", "sft") in ("sft", "pt"):
-        return []
-    return [f"The stage {found['stage']} runs more passes than the plain training that is planned."]
+def _settle_recompute(found: Found) -> list[str]:
+    if (
+        found.get("recompute_every", 1) > 1
+        and found.get("recompute") == "full"
+        and "layers" in found
+    ):
+        found["recompute_layers"] = -(-found["layers"] // found["recompute_every"])
+    return []
 
 
 def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
@@ -150,7 +156,17 @@ TOOL = Tool(
         switch(
             "gradient_checkpointing activation_checkpointing", "recompute", "full", otherwise="none"
         ),
+        Key(
+            f"{_CHECKPOINTING}every_n_layers",
+            "recompute_every",
+            positive,
+            lambda c, _: 1,
+            adds=False,
+            serves="recompute_layers",
+        ),
+        switch(f"{_CHECKPOINTING}offload", "activation_offload", adds=False),
         switch("use_liger_kernel use_liger", "fused_loss", "linear_cross_entropy"),
+        switch("liger_kernel_config.cross_entropy", "fused_loss", "cross_entropy", adds=False),
         flag("activation_offloading", "activation_offload", adds=False),
         Key(
             "use_flash_attn use_flash_attention_2",
@@ -165,7 +181,8 @@ TOOL = Tool(
         *peft.quantised(),
         switch("use_4bit_quantization q_lora", "weight_bits", 4),
     ),
-    links=LINKS,
+    links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
+    settle=_settle_recompute,
     unmodelled=rf"{UNMODELLED}|padding_free|parallelism_config.*|ref_model\w*|use_vllm|num_generations",
     cautions=cautions,
 )
