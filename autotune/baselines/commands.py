@@ -89,7 +89,7 @@ def _slurm_flags(words: Sequence[Text]) -> Flags:
 
 
 def _slurm_variables(directives: Flags) -> dict[str, list[Text]]:
-    variables = {}
+    variables: dict[str, list[Text]] = {}
     if nodes := directives.text_of("nodes"):
         variables |= {name: [nodes] for name in ("SLURM_NNODES", "SLURM_JOB_NUM_NODES")}
         variables["SLURM_JOB_ID"] = [nodes.giving("0")]  # so that a test for Slurm finds it

@@ -127,7 +127,8 @@ class Files:
         elif (found := self.find(name, named_in)) and os.path.isfile(found):
             if found not in self._given and self._is_given(tool):
                 self.notes.append(
-                    f"{self.shown(named_in)} names {readable(name)}, in place of which the file that you gave was read."
+                    f"{self.shown(named_in)} names {readable(name)}, in place of which the file "
+                    "that you gave was read."
                 )
                 return
             if (named_in, found) in self.links or found == named_in:

@@ -109,7 +109,8 @@ def switch(names: str, setting: str, *means: Any, **more: Any) -> Key:
         setting,
         lambda raw: means[0] if truth(raw) else None,
         lambda config, raws: config.get(setting) in means,
-        **{"usual": False} | more,
+        more.pop("usual", False),
+        **more,
     )
 
 
@@ -137,11 +138,13 @@ def choice(names: str, setting: str, meanings: Mapping[str, Any], **more: Any) -
     return key
 
 
-def companion(names: str, serves: str, stays: Callable[[Config], object], **more: Any) -> Key:
+def companion(
+    names: str, serves: str, stays: Callable[[Config], object], *, adds: bool = False
+) -> Key:
     """A key that says nothing to us, and that the tool refuses in some layouts."""
 
     def write(config: Config, raws: Raws) -> Value:
         return raws.get(key.name_in(raws) or "", True) if stays(config) else None
 
-    key = Key(names, "", lambda raw: None, write, serves=serves, **{"adds": False} | more)
+    key = Key(names, "", lambda raw: None, write, serves=serves, adds=adds)
     return key

@@ -87,7 +87,7 @@ def logged_outcome(path: AnyPath, job: Job, trials: Trials | None = None) -> Out
 
 
 def _formats() -> dict[str, type[Reader]]:
-    """Returns them with the most exact first. A saved log has no clock to time the Trainer's bar."""
+    """Returns the most exact first. A saved log has no clock to time the Trainer's bar with."""
     live = log_readers()
     first = {"megatron": live["megatron"], **OTHER_READERS, "transformers": ProgressBar}
     return first | {name: reader for name, reader in live.items() if name not in first}

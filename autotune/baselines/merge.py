@@ -121,7 +121,8 @@ def _find_model(reading: Reading, values: Config) -> None:
     else:
         return
     raise InvalidInput(
-        f"{cause}. Name the model by a preset, a Hub name or its config.json, as in --model llama-3-8b."
+        f"{cause}. Name the model by a preset, a Hub name or its config.json, as in "
+        "--model llama-3-8b."
     )
 
 

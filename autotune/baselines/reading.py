@@ -56,7 +56,7 @@ class Reading:
     def batches(self, gpus: int) -> Found:
         """Returns the sizes of a batch on so many GPUs. Any two of the three give the other."""
         dp = max(1, gpus // self.replica_gpus)
-        sizes = {
+        sizes: Found = {
             k: self.found[k]
             for k in ("global_batch", "micro_batch", "accumulation")
             if k in self.found
@@ -76,7 +76,8 @@ def read(files: Files, known: Config) -> Reading:
     reading = Reading(files)
     assumed: Found = {}
     for tool in reading.tools:
-        open_ones = _read_tool(reading, tool, weak := {})
+        weak: Found = {}
+        open_ones = _read_tool(reading, tool, weak)
         defaults = {k: v for k, v in tool.defaults.items() if k not in open_ones}
         # Only the tool that runs the others may name plain torch.
         assumed |= {

@@ -35,7 +35,7 @@ def settings_of(
     found = reading.found
     found |= own
     if not reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}:
-        found["gpus"] = reading.replica_gpus * found.get("data_parallel", found.get("replicas", 1))
+        found["gpus"] = _gpus(reading)
         if found.get("nodes", 1) > 1:
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
     job = given({key: found.get(key) for key in JOB_KEYS})
@@ -45,6 +45,11 @@ def settings_of(
         layout |= given({key: job.get(key) for key in ("engine", "gpu_memory_utilization")})
         job.pop("gpu_memory_utilization", None)
     return job, layout, {}
+
+
+def _gpus(reading: Reading) -> int:
+    copies = reading.found.get("data_parallel") or reading.found.get("replicas", 1)
+    return int(reading.replica_gpus * copies)
 
 
 def launch_settings(config: Config) -> Found:
@@ -81,9 +86,7 @@ def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) 
         raise InvalidInput(
             f"Your files could not be changed to {listed}. Export without --to instead."
         )
-    gpus = reading.replica_gpus * reading.found.get(
-        "data_parallel", reading.found.get("replicas", 1)
-    )
+    gpus = _gpus(reading)
     return list(
         present_notes(
             [

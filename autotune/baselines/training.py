@@ -17,14 +17,14 @@ from autotune.trials.placeholders import as_text
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
 OWN_KEYS = (*JOB_KEYS, *declared(Layout))
 # What a layout is, for the settings of which the files say nothing.
-PLAIN = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "sequence_parallel": False}
+PLAIN: Found = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "sequence_parallel": False}
 PLAIN |= {"zero": 0, "offload": "none", "recompute": "none"}
 # Each of these is possible in some layouts only, so that a search may also do without it.
 _OPTIONAL = ("tp_overlap", "ep_overlap", "activation_offload")
 _LAUNCH = ("nodes", "ranks_per_node", "gpus")
 _GRID = ("tp", "pp", "cp", "ep", "sequence_parallel", "virtual_stages", "stage_layers", "zero")
-_WRITTEN = (*_LAUNCH, *_GRID, "expert_tp", "dp_shard", "offload", "recompute", "recompute_layers")
-_WRITTEN += ("micro_batch", "accumulation", "global_batch")
+_MEMORY = ("expert_tp", "dp_shard", "offload", "recompute", "recompute_layers")
+_WRITTEN = (*_LAUNCH, *_GRID, *_MEMORY, "micro_batch", "accumulation", "global_batch")
 _TOLD_APART = (*_LAUNCH, "threads", "global_batch")
 _HINTS = {
     "micro_batch": "a micro-batch of {value} (per_device_train_batch_size)",
@@ -66,7 +66,7 @@ def settings_of(
     layout = PLAIN | given({key: found.get(key) for key in declared(Layout)})
     batches = several(values.get("global_batch", job.get("global_batch", ())))
     batch = min((integer("global_batch", each) for each in batches), default=None)
-    runs = all([_fit_batch(reading, layout, each, batch) for each in counts])
+    runs = all(_fit_batch(reading, layout, each, batch) for each in counts)
     left = reading.left_to_others - {*found, *values}
     if auto := [key for key in ("micro_batch", "accumulation") if key in left]:
         reading.notes.append(
@@ -107,7 +107,7 @@ def _settle_shards(found: Found, gpus: int) -> None:
 
 
 def _fit_batch(reading: Reading, layout: Found, gpus: int, global_batch: int | None) -> bool:
-    """Returns whether the layout runs on these GPUs at all, if need be with a smaller micro-batch."""
+    """Returns whether the layout runs on these GPUs, if need be with a smaller micro-batch."""
     passes, size = layout.pop("accumulation", None), layout.get("micro_batch")
     dp, spare = divmod(gpus, reading.replica_gpus)
     if spare or (global_batch or 0) % dp:
@@ -169,7 +169,7 @@ def present(reading: Reading, config: Config) -> Found:
 
 
 def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> list[str]:
-    """Returns them in the order of writing. The user's software stays, unless a flag named other."""
+    """Returns them in the order of writing. The user's software stays, unless a flag names it."""
     software = [
         k for k in declared(Software) if k in asked or (k in _OPTIONAL and reading.found.get(k))
     ]

@@ -89,10 +89,8 @@ class Tree(Section):
             new = indent.join(f"- {item}" for item in value)
         elif start == end:  # a key with nothing after its colon
             start, new = start - 1, f": {new}"
-        elif (inner := self.text_of(key)) and isinstance(value, str) and inner.places():
-            yield from (
-                [(place, value)] for place in inner.places() if new != f'"{value}"' or node.style
-            )
+        elif isinstance(node, ScalarNode) and node.style and isinstance(value, str):
+            yield from self._replacing(start + 1, end - 1, value)  # its own quotes stay
         yield from self._replacing(start, end, new)
 
     def _spelt(self, value: Value, old: Node | None = None) -> str:

@@ -143,7 +143,7 @@ class MegatronBridge(Reader):
 
 
 class ProgressBar(Reader):
-    """Reads a saved log of the Trainer, or of Axolotl or LLaMA-Factory, by the times that it states."""
+    """Reads a saved log of the Trainer, Axolotl or LLaMA-Factory by the times that it states."""
 
     hints = (r"%\|", "train_samples_per_second", "Total train batch", "memory/", "current_steps")
     # The Trainer's bar has no title, unlike those for loading weights and mapping data.

@@ -95,8 +95,8 @@ def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
 def export(config: Mapping[str, Any], target: str | None) -> Export:
     if target is not None and str(target).strip().lower() != "command":
         raise InvalidInput(
-            f"This search had no model, so it exports only its own command, not {target}. Leave the "
-            "target out, or search again with --model."
+            f"This search had no model, so it exports only its own command, not {target}. Leave "
+            "the target out, or search again with --model."
         )
     job, layout = _space_of(config, detect=False).run_of(config)
     return command_export(job, layout, config["evidence"]["command"])

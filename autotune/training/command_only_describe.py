@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.answers.description import Cell, Description, Headline, Note, Row, Section, Table
+from autotune.answers.description import (
+    Cell,
+    Description,
+    Headline,
+    Item,
+    Note,
+    Row,
+    Section,
+    Table,
+)
 from autotune.answers.figures import count, figure
 from autotune.answers.sections import status_cell, study_command, study_sections
 from autotune.answers.words import status_word
@@ -49,7 +58,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
     rows = [Row(_cells(entry), entry is winner) for entry in (winner, *evidence["alternatives"])]
     ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
     tied = "; ".join(map(name_settings, evidence["ties"]))
-    notes = [
+    notes: list[Item] = [
         Note("Why", [*evidence["why"], "Name a model to have layouts predicted, and MFU shown."]),
         Note("Trials", [f"{ends}; {evidence['stopped']}.", *[f"Tied: {tied}."] * bool(tied)]),
         Note("Warning", evidence["warnings"], "warning"),

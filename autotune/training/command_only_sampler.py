@@ -62,7 +62,7 @@ class CoordinateSampler(Sampler):
         return -places.get("micro_batch", 0), sum(places.get(key, 0) for key in _SAVES_MEMORY)
 
     def _distance(self, settings: Settings, best: Settings, runs: Sequence[Run]) -> tuple[int, ...]:
-        """A direction in which a trial has lost comes last, and a larger batch first among equals."""
+        """A direction in which a trial has lost comes last, and a larger batch breaks a tie."""
         moves = self._moves(settings, best)
         lost = sum(
             len(past := self._moves(run.settings, best)) == 1

@@ -78,8 +78,8 @@ def read_space(values: Mapping[str, Any], placeholders: Collection[str], detect:
     notes = [note for note in job.notes if note.endswith(flags)]
     if not fixed_batch and "micro_batch" in carried:
         notes.append(
-            "A step is one micro-batch of each replica, so the global batch varies with it. To hold "
-            "that, give --global-batch and pass {accumulation}."
+            "A step is one micro-batch of each replica, so the global batch varies with it. To "
+            "hold that, give --global-batch and pass {accumulation}."
         )
     elif not fixed_batch:
         notes.append("A step counts as one sample for each replica (--global-batch).")
@@ -125,7 +125,7 @@ def choices(
             found[key] = usual[key]
         elif key in placeholders and key not in ("dp", "accumulation"):
             raise InvalidInput(
-                f"The command takes {{{key}}}. List the values to try with --{key.replace('_', '-')}."
+                f"The command takes {{{key}}}. List its values with --{key.replace('_', '-')}."
             )
     if prod(map(len, found.values())) > MAX_LAYOUTS:
         raise InvalidInput(f"The placeholders give over {MAX_LAYOUTS:,} layouts. Pin some of them.")

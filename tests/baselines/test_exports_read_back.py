@@ -3,10 +3,12 @@
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+import autotune
 from autotune.api.export import export_for
 from autotune.baselines.export import changed_files
 from autotune.baselines.merge import with_baseline
@@ -149,3 +151,44 @@ def test_megatron_flags_give_the_model_back(model):
     values = with_baseline({"baseline": line}, "search", detect=False)
 
     assert resolve_job(values, detect=False).shape == job.shape
+
+
+SERVED = {"input_tokens": 512, "output_tokens": 128, "gpu": "h100"}
+SPLITS = [
+    {"model": "llama-3-8b", "gpus": 4, "tp": 2, "pp": 2},
+    {"model": "llama-3-8b", "gpus": 4, "tp": 2, "pp": 1, "kv_precision": "fp8"},
+    {"model": "llama-3-8b", "gpus": 4, "tp": 4, "pp": 1},
+    {"model": "mixtral-8x7b", "gpus": 4, "tp": 4, "pp": 1, "ep": 4, "attention_dp": 4},
+    {"model": "mixtral-8x7b", "gpus": 4, "tp": 4, "pp": 1, "ep": 1, "attention_dp": 1},
+]
+SERVING_KEYS = ("tp", "pp", "ep", "attention_dp", "replicas", "max_batch")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "llamacpp"])
+def test_serving_export_reads_back_and_changes_into_the_next_layout(engine):
+    def served(baseline, **job):
+        config = autotune.inference(**SERVED, **job, baseline=baseline)
+        settings = config["evidence"]["baseline"]["settings"]
+        return config, {key: settings[key] for key in SERVING_KEYS}
+
+    splits = SPLITS[:3] if engine == "llamacpp" else SPLITS
+    splits = [
+        each
+        for each in splits
+        if engine != "llamacpp" or each["tp"] * each["pp"] != 4 or each["pp"] == 1
+    ]
+    for number, (split, other) in enumerate(pairwise([*splits, splits[-2]])):
+        made = autotune.inference(**SERVED, **split, engine=engine, max_batch=32)
+        export = export_for(made)
+        files = write(export.files | {"serve.sh": launch_line(export, windows=False)}, str(number))
+        grid = other if other["model"] == split["model"] else split
+
+        config, found = served(files, **grid, max_batch=64)
+        changed = write(autotune.export(config, "baseline"), f"changed-{number}")
+
+        assert found == {key: made[key] for key in SERVING_KEYS}
+        assert config["engine"] == engine
+        assert config["kv_precision"] == grid.get("kv_precision", made["kv_precision"])
+        assert served(changed, **grid, max_batch=64)[1] == {
+            key: config[key] for key in SERVING_KEYS
+        }

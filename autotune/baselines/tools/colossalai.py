@@ -1,4 +1,4 @@
-"""What we export for Colossal-AI 0.5.0, a Booster plugin or a legacy config, and for PatrickStar."""
+"""What we export for PatrickStar, and for Colossal-AI: a Booster plugin or a legacy config."""
 
 from autotune.baselines.keys import (
     Config,

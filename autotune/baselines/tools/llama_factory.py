@@ -14,8 +14,8 @@ def _uses_lora(raws: Raws) -> bool:
 def _settle(found: Found) -> list[str]:
     if found.get("other_trainer"):
         raise InvalidInput(
-            "LLaMA-Factory's v1 and Megatron trainers take other keys, which are not read. Give the "
-            "job as flags, and the layout as in --baseline tp=2,pp=2."
+            "LLaMA-Factory's v1 and Megatron trainers take other keys, which are not read. Give "
+            "the job as flags, and the layout as in --baseline tp=2,pp=2."
         )
     if found.get("finetuning_type", "lora") == "lora":
         found.setdefault("lora_rank", 8)
