@@ -17,9 +17,8 @@ def what_was_read(reading: Reading, settings: Sequence[str], flagged: Collection
     files, found, sources = reading.files, reading.found, reading.sources
 
     def listed(keys: Sequence[str]) -> str:
-        values = found | {"model": files.shown(str(found.get("model")))}
         return ", ".join(
-            f"{values[key]} {_COUNTS[key]}" if key in _COUNTS else f"{key} {as_text(values[key])}"
+            f"{found[key]} {_COUNTS[key]}" if key in _COUNTS else f"{key} {as_text(found[key])}"
             for key in keys
         )
 

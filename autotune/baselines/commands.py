@@ -10,7 +10,7 @@ from autotune.baselines.sections import Flags, Section, Variables
 from autotune.baselines.shell import Command, Script
 from autotune.baselines.shell_syntax import statements
 from autotune.baselines.shell_words import fields
-from autotune.baselines.text import UNKNOWN, Text
+from autotune.baselines.text import UNKNOWN, Text, readable
 from autotune.baselines.tools import accelerate, launchers, llamacpp, registry
 from autotune.errors import InvalidInput
 
@@ -158,5 +158,5 @@ def _add_program(
         launch.documents.append((module.string.replace(".", "/") + ".py", None))
     unknown = [word.string for word in flags.positional if UNKNOWN.fullmatch(word.string)]
     if unknown:
-        listed = ", ".join(dict.fromkeys(UNKNOWN.sub(r"\1", each) for each in unknown))
+        listed = ", ".join(dict.fromkeys(map(readable, unknown)))
         launch.notes.append(f"{listed} may hold further flags, which only running it would tell.")

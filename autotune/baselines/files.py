@@ -11,7 +11,7 @@ from autotune.baselines.commands import launch_of
 from autotune.baselines.keys import Link, Raws, Tool, word
 from autotune.baselines.python_settings import PythonSettings
 from autotune.baselines.sections import Section
-from autotune.baselines.text import UNKNOWN, Text
+from autotune.baselines.text import UNKNOWN, Text, readable
 from autotune.baselines.tools import deepspeed
 from autotune.baselines.tools.registry import tool_of
 from autotune.baselines.trees import Tree, is_json, parse_tree
@@ -209,7 +209,3 @@ def read_exactly(file: str) -> str:
         return read_bytes(file, MAX_YAML_BYTES).decode("utf-8")
     except UnicodeDecodeError:
         raise InvalidInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def readable(value: str) -> str:
-    return UNKNOWN.sub(r"\1", value)

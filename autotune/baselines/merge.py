@@ -110,11 +110,12 @@ def _find_model(reading: Reading, values: Config) -> None:
         keys = account.unresolved(reading, MODEL_KEYS)
         cause = f"{keys} could not be resolved" if keys else "it names no model"
     elif os.path.exists(os.path.expanduser(name)):
+        found["model"] = reading.files.shown(name)
         return
     elif (path := reading.files.find(name, reading.sources["model"].file)) and (
         path.endswith(".json") or os.path.exists(os.path.join(path, "config.json"))
     ):
-        found["model"] = path
+        found["model"] = reading.files.shown(path)
         return
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         cause = f"its model, {name}, is not on this machine"

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.baselines.files import Files, Part, readable
+from autotune.baselines.files import Files, Part
 from autotune.baselines.keys import AUTO, Config, Found, Key, Raws, Tool, is_on, word
-from autotune.baselines.text import UNKNOWN
+from autotune.baselines.text import UNKNOWN, readable
 from autotune.baselines.tools.registry import TOOLS
 
 _SHORT_VALUE = re.compile(r"[\w.+:, -]{1,24}")

@@ -128,8 +128,8 @@ class Flags(Section):
         flag, text = self.spelling(key), spelt(value)
         spellings = [f"{flag} {each}" for each in (text, f'"{text}"', shlex.quote(text))]
         spellings = [flag] if value is True and self.switches else spellings
-        kin = {*key.split("_"), "parallel", "batch"}
-        neighbours = sorted(self._flags, key=lambda other: -len(kin & set(other.split("_"))))
+        kin = [*key.split("_") * 2, "parallel", "batch"]
+        neighbours = sorted(self._flags, key=lambda name: -sum(w in name.split("_") for w in kin))
         starts = [self._flags[other][1].places()[:1] for other in neighbours[:3]]
         for (file, start, _), new in product([p for each in starts for p in each], spellings):
             gap = _GAP.search(files[file], max(0, start - 200), start)

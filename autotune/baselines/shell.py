@@ -14,7 +14,7 @@ from itertools import groupby, takewhile
 
 from autotune.baselines.shell_syntax import ASSIGNMENT, Statement, statements
 from autotune.baselines.shell_words import Variables, arithmetic, fields, whole
-from autotune.baselines.text import UNKNOWN, Text
+from autotune.baselines.text import UNKNOWN, Text, readable
 from autotune.errors import InvalidInput
 
 Block = Sequence[Statement]
@@ -59,7 +59,7 @@ class Script:
             if self._followed > MAX_STATEMENTS:
                 raise InvalidInput(f"it runs more than {MAX_STATEMENTS:,} statements.")
             if first.head == "function" or (first.words and first.end == "("):
-                function = first.words[-1].string if first.words[-1].string != "{" else None
+                function = first.words[-1].string
             elif function and first.head == "{":
                 self._functions[function], function = group[1:-1], None
             elif joint in ("&&", "||") and status is None:
@@ -264,7 +264,7 @@ def _test(words: list[str]) -> bool | None:
     match words:
         case ["!", *rest]:
             return None if (result := _test(rest)) is None else not result
-        case ["-z" | "-n" as sign, value] if "$(" not in value:
+        case ["-z" | "-n" as sign, value] if "$(" not in readable(value):
             return bool(UNKNOWN.sub("", value)) == (sign == "-n")
         case [left, sign, right] if not UNKNOWN.search(left + right):
             if sign in ("=", "==", "!="):

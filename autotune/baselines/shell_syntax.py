@@ -55,6 +55,8 @@ def statements(text: Text) -> list[Statement]:
                 current.output = target
         else:
             start, at = at, max(_word_end(source, at), at + 1)
+            if (current.head, source[start:at]) == ("function", "{"):
+                found.append(current := Statement())
             current.words.append(text[start:at])
             if current.head in _KEYWORDS or (current.head, source[start:at]) == ("case", "in"):
                 found.append(Statement())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 # Stands in a value for a part that only running the script would tell.
 UNKNOWN = re.compile("\ue000([^\ue001]*)\ue001")
+_SIGNS, _INERT_SIGNS = "$()", "\ue002\ue003\ue004"  # so that `eval` leaves its name alone
 
 
 class Place(NamedTuple):
@@ -50,7 +51,7 @@ class Text:
         return Text(result, (tuple(self.places()),) * len(result))
 
     def unknown(self, name: str) -> "Text":
-        return self.giving(f"\ue000{name}\ue001")
+        return self.giving(f"\ue000{name.translate(str.maketrans(_SIGNS, _INERT_SIGNS))}\ue001")
 
     def through(self, reference: "Text") -> "Text":
         places = tuple(reference.places())
@@ -73,6 +74,11 @@ def _stretch(places: Sequence[Place]) -> Place | None:
     if all(a == b or (a.file, a.end) == (b.file, b.start) for a, b in pairwise(places)):
         return places[0]._replace(end=places[-1].end)
     return None
+
+
+def readable(value: str) -> str:
+    """Returns it with each unknown part as the script names it, such as `$SIZE`."""
+    return UNKNOWN.sub(r"\1", value).translate(str.maketrans(_INERT_SIGNS, _SIGNS))
 
 
 def edited(files: Mapping[str, str], edit: Edit) -> dict[str, str]:

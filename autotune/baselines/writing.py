@@ -108,7 +108,7 @@ def _holds(raw: Raw | None, value: Value, key: Key) -> bool:
     if raw is None or value is None:
         return raw is None and value in (None, key.usual)
     if word(raw).lower() == spelt(value).lower():
-        return True
+        return not (isinstance(raw, list) and isinstance(value, str))  # unquoted, it fell apart
     try:
         return (
             isinstance(value, bool | int)

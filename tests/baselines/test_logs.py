@@ -13,20 +13,24 @@ JOB = {"model": "gpt-4b", "gpus": 8, "global_batch": 64, "seq_len": 1024}
 # A slow start, a steady 2.5 s, and one step that also saved a checkpoint.
 SECONDS = [40.0, 6.0, 2.5, 2.5, 30.0, 2.5, 2.5]
 OOM = (
-    "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB. GPU 3 has a "
+    "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to "
+    "allocate 512.00 MiB. GPU 3 has a "
     "total capacity of 79.15 GiB of which 120.00 MiB is free. Of the allocated memory 75.20 GiB is "
     "allocated by PyTorch, and 1.10 GiB is reserved by PyTorch but unallocated."
 )
 OLD_OOM = (
     "3: RuntimeError: CUDA out of memory. Tried to allocate 512.00 MiB (GPU 3; 79.15 GiB total "
-    "capacity; 75.20 GiB already allocated; 120.00 MiB free; 76.30 GiB reserved in total by PyTorch)"
+    "capacity; 75.20 GiB already allocated; 120.00 MiB free; 76.30 GiB "
+    "reserved in total by PyTorch)"
 )
 
 
 def megatron(step, seconds):
     return (
-        f" iteration {step:8}/     100 | consumed samples: {64 * step} | elapsed time per iteration "
-        f"(ms): {1000 * seconds:.1f} | global batch size:    64 | number of skipped iterations:   0 |"
+        f" iteration {step:8}/     100 | consumed samples: {64 * step} | "
+        "elapsed time per iteration "
+        f"(ms): {1000 * seconds:.1f} | global batch size:    64 | number of "
+        "skipped iterations:   0 |"
     )
 
 
@@ -46,7 +50,8 @@ FORMATS = {
     "nemo": (
         lambda step, s: (
             f"Training epoch 0, iteration {step - 1}/99 | global_batch_size: 64 | "
-            f"global_step: {step - 1} | max_memory_reserved: 6.4425e+10 | train_step_timing in s: {s}"
+            f"global_step: {step - 1} | max_memory_reserved: 6.4425e+10 | "
+            f"train_step_timing in s: {s}"
         ),
         "",
     ),
@@ -82,7 +87,8 @@ FORMATS = {
     "llama-factory": (
         lambda step, s: (
             f'{{"current_steps": {10 * step}, "total_steps": 900, "elapsed_time": '
-            f'"0:{int(10 * sum(SECONDS[:step])) // 60:02}:{int(10 * sum(SECONDS[:step])) % 60:02}"}}'
+            f'"0:{int(10 * sum(SECONDS[:step])) // 60:02}:{int(10 * '
+            'sum(SECONDS[:step])) % 60:02}"}}'
         ),
         None,
     ),

@@ -76,7 +76,7 @@ def test_keys_that_are_not_modelled_are_named(save, read):
     ("block", "expected"),
     [
         ("fsdp_sharding_strategy: SHARD_GRAD_OP", {"zero": 2}),
-        ("fsdp_sharding_strategy: 1", {"zero": 3, "dp_shard": None}),
+        ("fsdp_sharding_strategy: 1", {"zero": 3}),
         ("fsdp_sharding_strategy: HYBRID_SHARD", {"zero": 3, "dp_shard": 8}),
         ("fsdp_reshard_after_forward: false", {"zero": 2}),
         ("fsdp_offload_params: true", {"zero": 3, "offload": "full"}),
@@ -271,7 +271,8 @@ def test_settings_beside_the_files_say_what_those_cannot(save, read):
     ("line", "expected"),
     [
         (
-            "vllm serve llama-3-8b -tp 2 --max-num-seqs=64 --max-model-len 32K --kv-cache-dtype fp8",
+            "vllm serve llama-3-8b -tp 2 --max-num-seqs=64 --max-model-len 32K "
+            "--kv-cache-dtype fp8",
             {"engine": "vllm", "tp": 2, "gpus": 2, "max_model_len": 32768, "kv_precision": "fp8"},
         ),
         (

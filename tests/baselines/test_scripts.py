@@ -13,17 +13,22 @@ from autotune.baselines.text import Text
 SCRIPTS = [
     'A=1; B="$A 2"; launch $B "$B" \'$B\' ${A}x "" a\\ b',
     'A=${UNSET:-4}; : ${B:=5}; C=${A:+yes}${UNSET:+no}; launch $A $B $C ${1:-first} "$@"',
-    'ARGS=(\n  --a 1  # it\'s a comment (really)\n  "--b 2"\n)\nARGS+=(--c)\nlaunch "${ARGS[@]}" ${#ARGS[@]} ${ARGS[1]}',
+    'ARGS=(\n  --a 1  # it\'s a comment (really)\n  "--b 2"\n)\n'
+    'ARGS+=(--c)\nlaunch "${ARGS[@]}" ${#ARGS[@]} ${ARGS[1]}',
     'A="--x 1 \\\n  --y 2\n"\nA+=" --z"\nB="$B --w"\nlaunch $A \\\n   $B # done',
-    "N=2; G=8; W=$((N * $G / (1 + 1))); X=$(expr $W \\* 2); Y=`expr 1 + 2`; launch $W $X $Y $((2**3))",
-    'S=7B\nif [ "$S" = 3B ]; then L=1\nelif [[ $S == 7* && -z "$NO" ]]; then L=2\nelse L=3; fi\nlaunch $L',
+    "N=2; G=8; W=$((N * $G / (1 + 1))); X=$(expr $W \\* 2); Y=`expr 1 + "
+    "2`; launch $W $X $Y $((2**3))",
+    'S=7B\nif [ "$S" = 3B ]; then L=1\nelif [[ $S == 7* && -z "$NO" ]]; '
+    "then L=2\nelse L=3; fi\nlaunch $L",
     "S=b\ncase $S in\n  a) L=1 ;;\n  b|c)\n    L=2\n    ;;\n  *) L=3 ;;\nesac\nlaunch $L",
-    "TP=2; [ $TP -gt 1 ] && F=--sp; [ $TP -eq 1 ] || G=--x; if (( TP > 4 )); then G=no; fi; launch $F $G",
+    "TP=2; [ $TP -gt 1 ] && F=--sp; [ $TP -eq 1 ] || G=--x; if (( TP > 4 "
+    ")); then G=no; fi; launch $F $G",
     "run() {\n  launch $1 $LATE\n}\nfunction unused {\n  launch no\n}\nLATE=2\nrun one",
     "CMD=\"launch --fsdp 'a b'\"\necho $CMD\neval $CMD",
     'export CMD="launch --n 2"\nbash -c "$CMD --m 3" 2>&1 > /dev/stdout | cat',
     "A=1\nA=2 true\nfor n in 4; do launch $A $n; done",
-    'while [[ $# -gt 0 ]]; do A=2; shift; done\nA=${A:-1}\ncat <<EOF >/dev/null\nA=3 "\nEOF\nlaunch $A',
+    "while [[ $# -gt 0 ]]; do A=2; shift; done\nA=${A:-1}\ncat <<EOF "
+    '>/dev/null\nA=3 "\nEOF\nlaunch $A',
 ]
 
 
@@ -53,7 +58,7 @@ def test_nothing_is_run_and_the_environment_is_not_read(save, read, monkeypatch)
     text = """
         touch ran
         STEPS=$(touch ran; echo 2)
-        python train.py --per_device_train_batch_size $SIZE --gradient_accumulation_steps $STEPS $MORE
+        python t.py --per_device_train_batch_size $SIZE --gradient_accumulation_steps $STEPS $MORE
     """
 
     found = read(save("run.sh", text), model="gpt-4b", gpus=2)
