@@ -1,78 +1,100 @@
-"""The serving model's accuracy and speed, each beside a baseline.
+"""Score each table of serving runs by a fit that has not seen it, beside a plain roofline.
 
-Accuracy is the median throughput error on each published table: held out as `validate --leave-out`
-does, with the table wholly left out, and for a plain roofline. Speed is the wall time of the
-TensorRT-LLM report's command (the target is under 2 s), beside that of importing Optuna.
+The two tables that come from one source are left out together. `--write` saves the fit to all of
+them as the shipped one.
 
-    python benchmarks/inference.py [FOLDER]    # by default ../shared/measured-runs/inference
+    python benchmarks/inference.py [FOLDER ...] [--write]
+
+docs/serving-model.md names the sources of the tables.
 """
 
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
+import argparse
 from pathlib import Path
+from statistics import mean, median
 
-from autotune.calibration.fit import fit
+import autotune.serving
 from autotune.calibration.holdout import hold_out
 from autotune.calibration.runs import grouped, read_runs
-from autotune.calibration.scores import estimate_all, score
+from autotune.calibration.scores import estimate_all
 from autotune.calibration.serving import KIND
-from autotune.costs.constants import unfitted
-from autotune.costs.operations import PRECISION_BYTES
+from autotune.costs.model import peak_flops
+from autotune.costs.profile import write_sections
+from autotune.serving.stages import execution_of
+from autotune.settings.serving import Sharding
 
-WEIGHTS = {"aiconfigurator": 5}  # as in the shipped fit
-COMMAND = (
-    "inference --model llama-2-7b --gpus 4 --gpu a100-40gb --input-tokens 26 --output-tokens 1000 "
-    "--concurrency 16 --trials 0"
-)
+# The constants are to describe today's engines, so the tables of older ones count less.
+WEIGHTS = {"argonne": 0.15, "trtllm-docs": 0.3, "fastertransformer": 0.5, "dstack-r1": 0.1}
+SITES = {"aiconfigurator-qwen": "aiconfigurator"}
+CLOSED_LOOP = ("aiconfigurator", "aiconfigurator-qwen", "inferencex", "dstack-r1")
 
 
 def roofline(job, layout):
-    """Output tokens a second at the data sheet's rates, with free communication."""
-    shape, gpu, batch = job.shape, job.cluster.gpu, layout.max_batch
-    flops = 1e12 * (gpu.fp8_tflops if job.precision == "fp8" else gpu.tflops) * layout.gpus
-    token_kv_bytes = 2 * shape.layers * shape.kv_width * PRECISION_BYTES[job.kv_precision]
-    read = job.architecture.parameters * PRECISION_BYTES[job.precision]
-    read += batch / layout.pp * (job.input_tokens + job.output_tokens / 2) * token_kv_bytes
-    arithmetic = 2 * job.architecture.active_parameters * batch / flops
-    step = max(read / (gpu.memory_gb_per_second * 1e9 * layout.tp), arithmetic)
-    seconds = arithmetic * job.input_tokens + (job.output_tokens - 1) * step
+    """Output tokens a second at the data sheet's rates, with free communication and memory."""
+    model, gpu, batch = job.architecture, job.cluster.gpu, layout.max_batch
+    run, length = execution_of(job, Sharding()), job.input_tokens + job.output_tokens / 2
+    weights = sum(block.weight_bytes(run) for block in model.blocks)
+    weights *= min(1, batch * model.active_parameters / model.parameters)
+    cache = batch / layout.pp * sum(block.cache_bytes(run, length) for block in model.blocks)
+    reading = (weights + cache) / (gpu.memory_gb_per_second * 1e9 * layout.tp)
+    arithmetic = 2 * model.active_parameters * batch / peak_flops(gpu, job.precision) / layout.gpus
+    seconds = arithmetic * job.input_tokens + (job.output_tokens - 1) * max(reading, arithmetic)
     return batch * job.output_tokens / seconds
 
 
-def accuracy(folder):
-    runs = read_runs(sorted(folder.glob("*.csv")))
-    held = hold_out(KIND, runs, WEIGHTS).estimates
-    print(f"{'table':20}{'held out':>10}{'wholly out':>12}{'roofline':>10}")
-    for name, rows in grouped(runs, "table").items():
-        without = fit(KIND, runs, unfitted(KIND.constants.priors), WEIGHTS | {name: 0})
-        errors = [score(rows, e).errors[KIND.main] for e in (held, estimate_all(rows, without))]
-        plain = statistics.median(
-            abs(roofline(*run.case.subject) / run.measured[KIND.main] - 1)
-            for run in rows
-            if run.measured
+def errors(runs, estimates, quantity=KIND.main):
+    measured = (run for run in runs if quantity in run.measured)
+    return [abs(estimates[run].values[quantity] / run.measured[quantity] - 1) for run in measured]
+
+
+def in_range(runs, estimates):
+    ran = (run for run in runs if KIND.main in run.measured)
+    return [estimates[r].range[0] <= r.measured[KIND.main] <= estimates[r].range[1] for r in ran]
+
+
+def print_scores(runs, held, fitted):
+    titles = ("rows", "held out", "fitted", "roofline", "TTFT", "fitted", "TPOT", "in range")
+    print(f"{'':20}" + "".join(f"{title:>9}" for title in titles))
+    tables = grouped(runs, "table")
+    for name, rows in tables.items():
+        ran = [run for run in rows if KIND.main in run.measured]
+        columns = [
+            errors(rows, held),
+            errors(rows, fitted),
+            [abs(roofline(*run.case.subject) / run.measured[KIND.main] - 1) for run in ran],
+            errors(rows, held, "first token"),
+            errors(rows, fitted, "first token"),
+            errors(rows, held, "later tokens"),
+        ]
+        cells = "".join(f"{median(each):9.1%}" if each else " " * 9 for each in columns)
+        print(f"{name:20}{len(rows):9}{cells}{mean(in_range(rows, held)):9.0%}")
+    by_table = [median(errors(rows, held)) for rows in tables.values()]
+    print(f"Held out, over tables: median {median(by_table):.1%}, mean {mean(by_table):.1%}")
+    closed = [run for run in runs if run.table in CLOSED_LOOP]
+    for name, estimates in (("held out", held), ("fitted", fitted)) if closed else ():
+        print(
+            f"TTFT of closed-loop rows, {name}: {median(errors(closed, estimates, 'first token')):.1%}"
         )
-        print(f"{name:20}{errors[0]:10.1%}{errors[1]:12.1%}{plain:10.1%}")
-
-
-def speed():
-    commands = {
-        "autotune inference": [sys.executable, "-m", "autotune", *COMMAND.split()],
-        "import optuna": [sys.executable, "-c", "import optuna"],
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, argv in commands.items():
-            seconds = []
-            for _ in range(5):
-                started = time.perf_counter()
-                subprocess.run(argv, cwd=folder, check=True, capture_output=True)
-                seconds.append(time.perf_counter() - started)
-            print(f"{name:20}{statistics.median(seconds):9.2f} s")
+    print(f"In range, held out: {mean(in_range(runs, held)):.0%}")
+    for status, verdict in (("ok", False), ("oom", True)):
+        fits = [held[run].memory_share <= 1 for run in runs if run.status == status]
+        print(
+            f"Of {len(fits)} {status} rows, {fits.count(verdict)} get the wrong verdict on memory"
+        )
 
 
 if __name__ == "__main__":
-    speed()
-    shared = Path(__file__).resolve().parents[2] / "shared/measured-runs/inference"
-    accuracy(Path(sys.argv[1]) if sys.argv[1:] else shared)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path)
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    published = Path(__file__).resolve().parents[2] / "shared/measured-runs"
+    folders = arguments.folders or [published / "inference", published / "recent/inference"]
+    runs = read_runs([table for folder in folders for table in sorted(folder.glob("*.csv"))])
+    found = hold_out(KIND, runs, WEIGHTS, SITES)
+    constants = found.fit.constants()
+    print_scores(runs, found.estimates, estimate_all(runs, constants))
+    if arguments.write:
+        priors = KIND.constants.priors
+        moved = {k: v for k, v in constants.values.items() if v != priors[k].values}
+        path = Path(autotune.serving.__file__).with_name("fitted.yaml")
+        write_sections(path, {"serving": (moved, constants.fitted_on)})

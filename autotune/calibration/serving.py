@@ -39,7 +39,7 @@ def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
     return Estimate(
         values={name: figures[key] for name, key in _COLUMNS.items()},
         memory_share=prediction.memory_share,
-        range=likely_range(throughput, len(unvalidated(job, layout, constants))),
+        range=likely_range(job, constants, throughput, len(unvalidated(job, layout, constants))),
     )
 
 

@@ -5,7 +5,7 @@ from autotune.engines.profile import engines
 from autotune.settings.serving import Job, Layout
 
 # Four in five held-out published runs lie between these multiples of their prediction.
-_RANGE = (0.8, 1.15)
+_RANGE = (0.78, 1.24)
 _WIDER_FOR_EACH_UNVALIDATED = 1.15
 
 
@@ -15,7 +15,9 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
         return ["Predictions for CPU ranks only put the layouts in a plausible order."]
     fitted = {name for pair in constants.fitted_on for name in pair.split("/")}
     features = {
-        f"{gpu.generation.capitalize()} GPUs": gpu.generation not in fitted,
+        f"{gpu.generation.capitalize()} GPUs": gpu.generation not in fitted
+        and not gpu.generation.startswith("cdna"),
+        "a current engine on AMD GPUs": gpu.generation.startswith("cdna"),
         engine.title: job.engine not in fitted,
         f"{job.precision} weights on this GPU": job.precision in ("int8", "fp32")
         or (job.precision == "fp8" and not gpu.fp8_tflops)
@@ -33,6 +35,10 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
     return sentences
 
 
-def likely_range(tokens_per_second: float, unchecked: int) -> tuple[float, float]:
+def likely_range(
+    job: Job, constants: Constants, tokens_per_second: float, unchecked: int
+) -> tuple[float, float]:
     wider = _WIDER_FOR_EACH_UNVALIDATED**unchecked
-    return tokens_per_second * _RANGE[0] / wider, tokens_per_second * _RANGE[1] * wider**0.5
+    width = constants.get("time_range_factor", job.engine)
+    low, high = _RANGE[0] / wider, _RANGE[1] * wider**0.5
+    return tokens_per_second * low**width, tokens_per_second * high**width

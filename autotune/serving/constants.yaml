@@ -148,7 +148,7 @@ hand_over_us:
   spread: 0.5
   source: In Argonne's runs at batch 1, pp 4 adds 0.2 ms to a token of Llama-2-7B.
 pipeline_factor:
-  value: {default: 1.15, trtllm: 1.05, fastertransformer: 1.0, builtin: 1.0}
+  value: {default: 1.1, trtllm: 1.05, fastertransformer: 1.0, builtin: 1.0}
   by: software
   scope_spread: 0.08
   source: >-
@@ -196,3 +196,14 @@ runtime_gib:
   source: >-
     The CUDA context, CUDA graphs and workspaces on a lone GPU. vLLM's is from its start-up logs, and
     the others are estimates.
+
+# What `autotune calibrate` learns of a user's own site from a few runs. The shipped fit holds them.
+site_time_factor:
+  value: 1.0
+  by: software
+  site_spread: 0.12
+  source: Multiplies the time of every pass.
+time_range_factor:
+  value: 1.0
+  by: software
+  source: Multiplies the width of a throughput's range.

@@ -134,7 +134,9 @@ def _activation_bytes(job: Job, sharding: Sharding, tokens: float, sequences: fl
     """Returns the peak of a pass or of sampling, on top of the experts' lasting workspace."""
     model, (inner, workspace) = job.architecture, _widths(job, sharding)
     each = tokens * job.value_bytes
-    passing = each * (_HIDDEN_WIDE_BUFFERS * model.hidden + inner)
+    # An engine that runs whole batches keeps each buffer apart, and its keys and values with them.
+    buffers = _HIDDEN_WIDE_BUFFERS * (2 if engine(job.engine).whole_prefill else 1)
+    passing = each * (buffers * model.hidden + inner)
     sampling = each * _KEPT_WHILE_SAMPLING * model.hidden + sequences * model.vocab * _LOGIT_BYTES
     return max(passing, sampling) + each * workspace
 

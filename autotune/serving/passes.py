@@ -130,4 +130,6 @@ class Replica:
             slowest = max(weighted(counts, seconds) for counts in set(stages))
             slowest = max(slowest, weighted(stages[-1], seconds) + sum(head.values())) + hand_over
         own = parts["kv_reads"] + head["overhead"] + sequences * rates.sequence_us * 1e-6
-        return Pass(parts, whole, slowest, own)
+        site = rates.site_time_factor
+        parts = {name: site * seconds for name, seconds in parts.items()}
+        return Pass(parts, site * whole, site * slowest, site * own)

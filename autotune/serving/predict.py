@@ -112,7 +112,9 @@ def figures(
         "fits": prediction.fits,
         "output_tokens_per_second": throughput,
         "output_tokens_per_second_per_gpu": throughput / layout.gpus,
-        "output_tokens_per_second_range": list(likely_range(throughput, len(unchecked))),
+        "output_tokens_per_second_range": list(
+            likely_range(job, constants, throughput, len(unchecked))
+        ),
         "served_output_tokens_per_second": prediction.served_per_second * job.output_tokens,
         "requests_per_second": prediction.requests_per_second,
         **prediction.latencies,
