@@ -24,6 +24,7 @@ from autotune.settings.serving import Sharding
 
 # The constants are to describe today's engines, so the tables of older ones count less.
 WEIGHTS = {"argonne": 0.15, "trtllm-docs": 0.3, "fastertransformer": 0.5, "dstack-r1": 0.1}
+WEIGHTS["inferencex"] = 2  # the newest releases, on the most GPUs
 SITES = {"aiconfigurator-qwen": "aiconfigurator"}
 CLOSED_LOOP = ("aiconfigurator", "aiconfigurator-qwen", "inferencex", "dstack-r1")
 

@@ -17,12 +17,12 @@ sustained_reads:
   most: 1.15
   source: The same for the speed at which weights and the KV cache are read.
 gpu_floor_factor:
-  value: {default: 1.0, cdna2: 1.8, cdna3: 1.8, cdna4: 1.4}
+  value: {default: 1.0, blackwell: 0.85, cdna2: 1.8, cdna3: 1.8, cdna4: 1.4}
   by: generation
   scope_spread: 0.2
   source: >-
-    The least time of a kernel among others, over that of one timed alone. From Hopper on, a kernel
-    may start while the last one ends. In dstack's runs of DeepSeek-R1 at 4 in flight, one release
+    The least time of a kernel among others, over that of one timed alone. The engines' kernels for
+    Blackwell start while the last one ends. In dstack's runs of DeepSeek-R1 at 4 in flight, one release
     of vLLM takes 1.8 times as long for a token on MI300X as on H200.
 floor_factor:
   value: {default: 1.0, fastertransformer: 1.2}
@@ -69,6 +69,12 @@ expert_share:
   spread: 0.15
   scope_spread: 0.1
   source: Likewise for the experts' arithmetic.
+unpacked_expert_share:
+  value: 1.0
+  by: software
+  spread: 0.2
+  scope_spread: 0.2
+  source: The same where their weights are unpacked to 16 bits, which takes other kernels.
 expert_skew:
   value: 1.0
   by: software

@@ -16,8 +16,16 @@ from autotune.costs.collectives import (
     group_of,
     send_seconds,
 )
+from autotune.costs.families import arithmetic_of
 from autotune.costs.model import KernelCosts
-from autotune.costs.operations import Attention, Elementwise, Experts, Matmul, Operation
+from autotune.costs.operations import (
+    PRECISION_BYTES,
+    Attention,
+    Elementwise,
+    Experts,
+    Matmul,
+    Operation,
+)
 from autotune.engines.profile import engine
 from autotune.models.architecture import Block
 from autotune.models.execution import Tokens
@@ -43,6 +51,7 @@ class Work(NamedTuple):
     helper_floors: float = 0.0
     traffic: float = 0.0  # one trip of its activations through memory
     collectives: float = 0.0
+    unpacks: bool = False  # the experts' weights are widened to 16 bits before they are multiplied
     visits: float = 0.0  # the tokens that an expert gets, on average
 
 
@@ -134,8 +143,13 @@ def _block(
         helper_floors=max(0.0, sum(floors) - plain),
         traffic=moved / costs.bytes_per_second,
         collectives=collectives,
+        unpacks=any(_unpacks(job, each.precision) for each in experts),
         visits=max((e.rows * e.ep / e.experts for e in experts), default=0.0),
     )
+
+
+def _unpacks(job: Job, precision: str) -> bool:
+    return PRECISION_BYTES[precision] < 2 and arithmetic_of(job.cluster.gpu, precision) == "16-bit"
 
 
 def _smallest(each: Operation) -> Operation:

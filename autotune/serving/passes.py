@@ -76,7 +76,8 @@ class Replica:
         speed = rates.sustained_clock * rates.matmul_share
         reading = rates.sustained_reads
         active = _active_share(work.visits, rates.expert_skew) if routed else 0.0
-        arithmetic = work.arithmetic + active * work.expert_arithmetic / rates.expert_share
+        share = rates.unpacked_expert_share if work.unpacks else rates.expert_share
+        arithmetic = work.arithmetic + active * work.expert_arithmetic / share
         kernels = rates.layer_kernels + rates.routing_kernels * routed
         floors = work.floors + work.helper_floors * rates.helper_share
         floors += kernels * self.costs.kernel_seconds
