@@ -11,11 +11,13 @@ sustained_clock:
     The speed of arithmetic under a lasting load, over that of a kernel timed alone. A GPU at its
     power limit lowers its clock. AMD's are estimates, for kernels that are tuned for fewer shapes.
 sustained_reads:
-  value: {default: 1.0, cdna2: 0.85, cdna3: 0.85, cdna4: 0.9}
+  value: {default: 1.0, ada: 1.08, cdna2: 0.85, cdna3: 0.85, cdna4: 0.9}
   by: generation
   scope_spread: 0.04
   most: 1.15
-  source: The same for the speed at which weights and the KV cache are read.
+  source: >-
+    The same for the speed at which weights and the KV cache are read. On Ada, whole steps of
+    llama.cpp read 0.76 to 0.81 of the rated bandwidth, where a lone matmul reads 0.77.
 gpu_floor_factor:
   value: {default: 1.0, blackwell: 0.85, cdna2: 1.8, cdna3: 1.8, cdna4: 1.4}
   by: generation
@@ -31,7 +33,7 @@ floor_factor:
   scope_spread: 0.15
   source: The same for an engine, which may fuse kernels or run them on two streams, or lack CUDA graphs.
 helper_share:
-  value: 0.7
+  value: 0.5
   by: software
   spread: 0.3
   scope_spread: 0.2
@@ -50,7 +52,7 @@ matmul_share:
   most: 1.15
   source: An engine's matmul rate beside that of tuned cuBLAS or CUTLASS kernels. An estimate.
 read_share:
-  value: {default: 1.0, llamacpp: 1.1}
+  value: {default: 1.0, llamacpp: 1.05}
   by: software
   spread: 0.04
   scope_spread: 0.03

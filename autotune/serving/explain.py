@@ -157,8 +157,8 @@ def _pipeline_parallelism(planner: Planner, base: Option, sharding: Sharding) ->
     if fuller.prediction.fits and times > 1:
         sentences.append(
             "Throughput is sequences in flight over the time for a token, so a pipeline pays when "
-            f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, {_name(fuller)} "
-            f"reaches {fuller.value:,.0f} tokens/s, {_gain(fuller, base)} as many."
+            f"it is given more sequences: with {fuller.layout.concurrency:,} in flight, "
+            f"{_name(fuller)} reaches {fuller.value:,.0f} tokens/s, {_gain(fuller, base)} as many."
         )
     return sentences
 
