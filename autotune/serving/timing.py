@@ -110,13 +110,19 @@ def steady(replica: Replica, running: float, waves: bool = True) -> Steady:
     lap = replica.decode(running / micro_batches)
     round_seconds = micro_batches * lap.stage_seconds * rates.pipeline_factor
     wait = max(0.0, round_seconds - lap.seconds) if micro_batches > 1 else 0.0
-    sequences = running / replica.sharding.attention_dp
-    host = (rates.host_step_us + sequences * rates.host_sequence_us) * 1e-6
-    overhead = lap.parts["overhead"] + beside_host(lap.seconds + wait, host)
-    step = lap.parts | {"pipeline_wait": wait, "overhead": overhead}
-
     prompts, own_seconds = _prefills(replica, running, lap, micro_batches, waves)
     steps = job.output_tokens - 1  # prefill yields the first token
+
+    # The host prepares a step while the GPU runs the last one, which prompts may have lengthened.
+    sequences = running / replica.sharding.attention_dp
+    host, busy = (
+        (rates.host_step_us + sequences * rates.host_sequence_us) * 1e-6,
+        lap.seconds + wait,
+    )
+    carrying = -expm1(-running / job.output_tokens)  # the share of the steps that have prompts
+    longer = busy + sum(prompts.values()) / (carrying * job.output_tokens)
+    exposed = (1 - carrying) * beside_host(busy, host) + carrying * beside_host(longer, host)
+    step = lap.parts | {"pipeline_wait": wait, "overhead": lap.parts["overhead"] + exposed}
     parts = {name: steps * step.get(name, 0.0) + prompts.get(name, 0.0) for name in TIME_PARTS}
     return Steady(parts, sum(step.values()), sum(prompts.values()), own_seconds)
 
