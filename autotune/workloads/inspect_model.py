@@ -91,7 +91,7 @@ def _named_class(values: dict[str, Any]) -> Any:
         getattr(transformers, str(names[0]), None) if names and isinstance(names, list) else None
     )
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
-    return found if is_model and found.config_class else None
+    return found if is_model and getattr(found, "config_class", None) else None
 
 
 def _usual_class(config: Any) -> Any:

@@ -194,7 +194,7 @@ def _as_one(matrix: Matrix) -> Matrix:
 
 def _feed_forward(found: list[Matrix], hidden: int) -> FeedForward | None:
     """Returns the MLP that the matrices make. Any that have no place in it come first."""
-    by_size = sorted(reversed(found), key=lambda each: -each.weights)
+    by_size = sorted(found, key=lambda each: each.weights)[::-1]  # of like ones, the last first
     down = next((each for each in by_size if each.named(_DOWN)), None)
     down = down or next((each for each in by_size if each.outputs == hidden), None)
     if down is None:

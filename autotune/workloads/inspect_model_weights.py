@@ -104,8 +104,9 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def read_norm(module: nn.Module, hidden: int) -> Norm:
+    kind: Any = type(module)
     rms = getattr(module, "bias", None) is None
-    norm = Norm(hidden=hidden, rms=rms, keeps_fp32=rms and _keeps_fp32(type(module)))
+    norm = Norm(hidden=hidden, rms=rms, keeps_fp32=rms and _keeps_fp32(kind))
     held = sum(each.numel() for each in module.parameters())
     return replace(norm, extra_parameters=held - norm.parameters)
 

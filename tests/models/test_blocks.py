@@ -4,9 +4,10 @@ from functools import cache
 
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
+import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.models.execution import Execution, ModelCode, Split, Tokens

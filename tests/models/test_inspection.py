@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
+
+import transformers
 
 from autotune import InvalidInput
 from autotune.models import inspection

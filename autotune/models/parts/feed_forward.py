@@ -44,7 +44,8 @@ class FeedForward(Part):
             traffic = Elementwise(tokens.count * moved * run.value_bytes)
             return [*self.linear_operations(run, tokens), traffic]
         unrouted = [each.matmul(run, tokens.count) for each in self.linears if each.experts == 1]
-        found = [*unrouted, self._experts(run, tokens), self.stream_traffic(run, tokens)]
+        found: list[Operation] = [*unrouted, self._experts(run, tokens)]
+        found.append(self.stream_traffic(run, tokens))
         if run.trains:  # Tokens are copied to their experts and back. An engine's kernel does that.
             moved += 4 * self.experts_per_token * self.hidden / run.split.tp
             found.append(Elementwise(tokens.count * moved * run.value_bytes))

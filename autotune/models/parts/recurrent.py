@@ -66,7 +66,7 @@ class Recurrent(Part):
     def _written_out_bytes(self) -> float:
         """Without the kernels, transformers keeps each step of the chunked scan, in fp32."""
         keys, values, scores, states = (8, 7, 4, 1) if self.delta_rule else (5, 10, 3, 2)
-        each_head = keys * self.key_dim + values * self.value_dim + scores * _CHUNK
+        each_head: float = keys * self.key_dim + values * self.value_dim + scores * _CHUNK
         each_head += states * self.key_dim * self.value_dim / _CHUNK
         return 4 * self.heads * each_head * bool(self.key_dim)
 
