@@ -13,8 +13,7 @@ from autotune.settings.training import Job, Layout, Software
 
 named_software = attrgetter(*declared(Software))
 # The defaults follow from these settings of a layout, and from no others.
-_DECIDING = ("framework", "tp", "pp", "cp", "ep", "zero", "offload", "recompute")
-_deciding = attrgetter(*_DECIDING)
+_DECIDING = ("framework", "zero", "offload", "recompute", "tp", "pp", "cp", "ep")
 
 _GPT2_DEFAULTS: dict[str, Any] = {"resid_pdrop": 0.1, "attn_pdrop": 0.1}
 _NARROW_SOFTMAX = ("gpt_oss", "t5")  # like GPT-2, their eager attention stays in 16 bits
@@ -24,7 +23,10 @@ _COMPILED_OPERATORS = 0.6  # a compiled block launches its kernels without autog
 
 def software_of(job: Job, layout: Layout) -> Software:
     """Returns each setting's value in this run. One that does not apply to it stays None."""
-    return _software(job, _deciding(layout), named_software(layout))
+    own = layout.framework, layout.zero, layout.offload, layout.recompute
+    # Of each degree it matters only whether it is above 1.
+    degrees = 1 + (layout.tp > 1), 1 + (layout.pp > 1), 1 + (layout.cp > 1), 1 + (layout.ep > 1)
+    return _software(job, own + degrees, named_software(layout))
 
 
 @lru_cache(maxsize=20_000)

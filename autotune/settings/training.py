@@ -148,10 +148,6 @@ class Layout(Software):
         return self.pp > 1
 
     @property
-    def recomputes_fully(self) -> bool:
-        return self.recompute == "full" and self.recompute_layers is None
-
-    @property
     def split(self) -> Split:
         return Split(
             tp=self.tp,

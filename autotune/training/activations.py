@@ -1,6 +1,7 @@
 """Bytes that a forward pass keeps for the backward pass, for each token of a micro-batch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
@@ -28,8 +29,7 @@ class TokenBytes:
     head: float  # kept by the last norm and the output layer
 
 
-@dataclass(frozen=True, slots=True)
-class StageBytes:
+class StageBytes(NamedTuple):
     """For each token of one micro-batch, over all of a stage's layers."""
 
     kept: float
@@ -102,7 +102,8 @@ def _narrowed_bytes(block: Block, run: Execution) -> float:
 def bytes_by_stage(job: Job, layout: Layout) -> list[StageBytes]:
     """In the order of `stages_of`."""
     each, software, found = token_bytes(job, layout), software_of(job, layout), []
-    # Under FSDP, the hook that reshards a frozen layer holds its input and that input's gradient.
+    # Under FSDP1, the hook that reshards a frozen layer holds its input and that input's gradient.
+    # FSDP2 does not, but no setting tells the two apart, so this errs on the safe side.
     # Source: torch, distributed/fsdp/_runtime_utils.py, _register_post_backward_reshard_only_hook.
     hooked = job.lora_rank and layout.zero and framework(layout.framework).fsdp
     hooked = hooked and software.implementation == "transformers" and layout.recompute == "full"

@@ -5,6 +5,7 @@ again as expert_tp, then ep, then their replicas.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import sqrt
 
 from autotune.costs.collectives import (
@@ -16,7 +17,8 @@ from autotune.costs.collectives import (
     group_of,
     send_seconds,
 )
-from autotune.costs.operations import Costs, Elementwise, total
+from autotune.costs.model import KernelCosts
+from autotune.costs.operations import Elementwise, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.models.architecture import Block
@@ -63,9 +65,14 @@ class Reduction:
     exposed: float = 1.0  # share of the rest that it costs even where there is enough to hide it
 
 
+@lru_cache(maxsize=4096)
+def _group(job: Job, costs: KernelCosts, ranks: int, stride: int) -> Group:
+    return group_of(job.cluster, ranks, stride, costs.links)
+
+
 @reads(*GRID, "cp", "micro_batch", "sequence_parallel")
 def block_communication(
-    job: Job, layout: Layout, costs: Costs, recompute: str
+    job: Job, layout: Layout, costs: KernelCosts, recompute: str
 ) -> list[Communication]:
     """Returns that of a block of each kind."""
     split, software, found = split_of(job, layout), software_of(job, layout), []
@@ -94,9 +101,9 @@ def block_communication(
 
 
 def _add_tensor(
-    sent: Communication, job: Job, layout: Layout, costs: Costs, payload: float, passes: int
+    sent: Communication, job: Job, layout: Layout, costs: KernelCosts, payload: float, passes: int
 ) -> None:
-    group = group_of(job.cluster, layout.tp, 1, costs.links)
+    group = _group(job, costs, layout.tp, 1)
     # Megatron's linear layers send their input's gradient while they compute their weights'.
     asynchronous = model_code(job, layout).regathers and not job.lora_rank
     if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
@@ -114,9 +121,9 @@ def _add_tensor(
 
 
 def _add_context(
-    sent: Communication, job: Job, layout: Layout, costs: Costs, payload: float, passes: int
+    sent: Communication, job: Job, layout: Layout, costs: KernelCosts, payload: float, passes: int
 ) -> None:
-    group = group_of(job.cluster, layout.cp, layout.tp, costs.links)
+    group = _group(job, costs, layout.cp, layout.tp)
     if software_of(job, layout).cp_mode == "ulysses":
         # Queries, keys, values and the output each go through an all-to-all (arXiv 2309.14509).
         sent.context += passes * 4 * all_to_all_seconds(payload / 4, group)
@@ -131,7 +138,7 @@ def _add_experts(
     sent: Communication,
     job: Job,
     layout: Layout,
-    costs: Costs,
+    costs: KernelCosts,
     payload: float,
     per_token: int,
     passes: int,
@@ -141,7 +148,7 @@ def _add_experts(
     # Every rank sends as much, and only the receiving is uneven.
     payload *= sqrt(imbalance(job, layout, costs))
     if layout.ep > 1:
-        group = group_of(job.cluster, layout.ep, parts, costs.links)
+        group = _group(job, costs, layout.ep, parts)
         if software.dispatcher == "alltoall":
             each = all_to_all_seconds(payload, group)
         else:
@@ -162,21 +169,21 @@ def _add_experts(
         # expert, and the others' before.
         copied = layout.ep > 1 or model_code(job, layout).fused_permute
         gathered = payload * parts / (1 if copied else per_token)
-        group = group_of(job.cluster, parts, 1, costs.links)
+        group = _group(job, costs, parts, 1)
         sent.tensor += 2 * passes * all_gather_seconds(gathered, group)
         sent.calls += 2 * passes
 
 
 def _grid_pass(
-    job: Job, layout: Layout, costs: Costs, block: Block, token_bytes: float, held: float
+    job: Job, layout: Layout, costs: KernelCosts, block: Block, token_bytes: float, held: float
 ) -> tuple[float, int]:
     """SUMMA (arXiv 2104.05343) passes inputs along a grid's rows and weights along its columns.
 
     3d (arXiv 2105.14450) also scatters the outputs along its third axis, once they are gated.
     """
     side = layout.grid_side
-    row = group_of(job.cluster, side, 1, costs.links)
-    column = group_of(job.cluster, side, side, costs.links)
+    row = _group(job, costs, side, 1)
+    column = _group(job, costs, side, side)
     matmuls = [each for part in block.parts for each in part.fused_linears() if each.cut != "none"]
     widths = sum(each.inputs for each in matmuls)
     if layout.tp_mode == "3d":
@@ -189,41 +196,41 @@ def _grid_pass(
 
 
 @reads("framework", "tp", "tp_mode", "tp_depth", "cp", "pp", "micro_batch", "sequence_parallel")
-def stage_sends(job: Job, layout: Layout, costs: Costs) -> tuple[float, float]:
+def stage_sends(job: Job, layout: Layout, costs: KernelCosts) -> tuple[float, float]:
     """Returns the seconds of one send between stages, and of summing a tied table's gradients."""
     call = costs.rates.collective_call_us * 1e-6
     return _send_seconds(job, layout, costs) + call, _tied_table_seconds(job, layout, costs)
 
 
-def _send_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+def _send_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """One micro-batch's activations, from one stage to the next."""
     payload = (
         job.value_bytes * layout.micro_batch * job.seq_len / layout.cp * job.architecture.hidden
     )
-    group = group_of(job.cluster, layout.pp, layout.tp * layout.shards, costs.links)
+    group = _group(job, costs, layout.pp, layout.tp * layout.shards)
     if layout.sequence_parallel or layout.tp_mode != "1d":
         return send_seconds(payload / layout.tp, group)
     if framework(layout.framework).splits_sends:
-        regather = all_gather_seconds(payload, group_of(job.cluster, layout.tp, 1, costs.links))
+        regather = all_gather_seconds(payload, _group(job, costs, layout.tp, 1))
         return send_seconds(payload / layout.tp, group) + regather
     return send_seconds(payload, group)
 
 
-def _tied_table_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+def _tied_table_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """The first and last stages each hold a tied embedding, and sum its gradients once a step."""
     if not job.architecture.tied_embeddings:
         return 0.0
-    group = group_of(job.cluster, layout.pp, layout.tp * layout.shards, costs.links)
+    group = _group(job, costs, layout.pp, layout.tp * layout.shards)
     return send_seconds(job.value_bytes * share_of(job, layout).head, group)
 
 
 @reads(*GRID, *PIPELINE, *SHARDING, "zero", "offload")
-def reductions_of(job: Job, layout: Layout, costs: Costs) -> list[Reduction]:
+def reductions_of(job: Job, layout: Layout, costs: KernelCosts) -> list[Reduction]:
     """In the order of `stages_of`."""
     return [_reduction(job, layout, costs, stage) for stage in stages_of(job, layout)]
 
 
-def _reduction(job: Job, layout: Layout, costs: Costs, stage: Stage) -> Reduction:
+def _reduction(job: Job, layout: Layout, costs: KernelCosts, stage: Stage) -> Reduction:
     """Experts have fewer replicas than the other weights, so each has its own groups."""
     traffic, sharded = Reduction(), layout.zero_ranks if layout.zero else layout.shards
     if software_of(job, layout).dp_overlap:
@@ -246,12 +253,12 @@ def _reduction(job: Job, layout: Layout, costs: Costs, stage: Stage) -> Reductio
 
 
 def _replica_groups(
-    job: Job, costs: Costs, shards: int, replicas: int, stride: int
+    job: Job, costs: KernelCosts, shards: int, replicas: int, stride: int
 ) -> tuple[Group, Group]:
     """Returns the ranks that shard one copy of the state, and those that hold the same shard."""
     return (
-        group_of(job.cluster, shards, stride, costs.links),
-        group_of(job.cluster, max(1, replicas // shards), stride * shards, costs.links),
+        _group(job, costs, shards, stride),
+        _group(job, costs, max(1, replicas // shards), stride * shards),
     )
 
 
@@ -259,7 +266,7 @@ def _add_reduction(
     traffic: Reduction,
     job: Job,
     layout: Layout,
-    costs: Costs,
+    costs: KernelCosts,
     trained: float,
     frozen: float,
     layers: int,

@@ -21,10 +21,10 @@ _GRAPHED = {"none": (1.0, 1.0), "partial": (0.3, 1.0), "full": (0.05, 0.05)}
 
 
 @reads(*GRID, "zero", "pipelined", "offload")
-def launch_seconds(job: Job, layout: Layout, rates: Rates, recompute: str) -> list[float]:
+def launch_seconds(job: Job, layout: Layout, rates: Rates, recompute: str) -> tuple[float, ...]:
     """Returns those of a block of each kind, apart from its calls to collectives."""
     kinds = zip(job.architecture.kinds, recomputed(job, layout, recompute), strict=True)
-    return [_of_block(job, layout, rates, block, again) for block, again in kinds]
+    return tuple(_of_block(job, layout, rates, block, again) for block, again in kinds)
 
 
 def graphed_share(job: Job, layout: Layout) -> float:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import log, sqrt
 
+from autotune.costs.model import KernelCosts
 from autotune.costs.operations import (
     TENSOR_CORE_MULTIPLE,
     Attention,
-    Costs,
     Elementwise,
     Experts,
     Matmul,
@@ -51,7 +51,7 @@ class Passes:
     backward: Seconds
 
 
-def imbalance(job: Job, layout: Layout, costs: Costs) -> float:
+def imbalance(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """Returns the busiest expert-parallel rank's tokens over the mean, which all others wait for.
 
     The largest of n sums lies about sqrt(2 ln n) deviations above their mean.
@@ -63,7 +63,7 @@ def imbalance(job: Job, layout: Layout, costs: Costs) -> float:
 
 
 @reads(*SETTINGS, "zero")
-def block_passes(job: Job, layout: Layout, costs: Costs) -> list[Passes]:
+def block_passes(job: Job, layout: Layout, costs: KernelCosts) -> list[Passes]:
     """Returns those of a block of each kind, apart from the summing of its gradients."""
     run, tokens = execution_of(job, layout), tokens_of(job, layout)
     return _block_passes(job, run, tokens.count, imbalance(job, layout, costs), costs)
@@ -71,7 +71,7 @@ def block_passes(job: Job, layout: Layout, costs: Costs) -> list[Passes]:
 
 @lru_cache(maxsize=4096)
 def _block_passes(
-    job: Job, run: Execution, tokens: float, busiest: float, costs: Costs
+    job: Job, run: Execution, tokens: float, busiest: float, costs: KernelCosts
 ) -> list[Passes]:
     found = []
     for block in job.architecture.kinds:
@@ -120,7 +120,7 @@ def _as_trained(each: Operation, busiest: float) -> Operation:
 
 
 @reads(*GRID, *STATES)
-def summing_seconds(job: Job, layout: Layout, costs: Costs) -> list[float]:
+def summing_seconds(job: Job, layout: Layout, costs: KernelCosts) -> tuple[float, ...]:
     """Returns the time to add a block's gradients to those of the step, for each kind.
 
     FSDP also copies its weights out of each gather's buffer.
@@ -131,11 +131,11 @@ def summing_seconds(job: Job, layout: Layout, costs: Costs) -> list[float]:
         weights = job.value_bytes * trained + gathered_bytes(job, held, 0.0)
         copies = Elementwise(2 * gathers * weights, "copy")
         found.append(total(costs, _summing(job, layout, trained), copies))
-    return found
+    return tuple(found)
 
 
 @reads(*SETTINGS)
-def output_layer_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+def output_layer_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """With those of the prediction layers, each of which runs it once more."""
     loss, share = loss_of(job, layout), share_of(job, layout)
     # GPT-2's 50,257 columns, unpadded, keep cuBLAS from its fast kernels.
@@ -150,7 +150,7 @@ def output_layer_seconds(job: Job, layout: Layout, costs: Costs) -> float:
 
 
 @reads(*GRID, *STATES)
-def embedding_seconds(job: Job, layout: Layout, costs: Costs) -> float:
+def embedding_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """Each micro-batch clears, fills and adds a dense gradient as large as the table."""
     table = 0.0 if job.lora_rank else share_of(job, layout).embedding
     return total(costs, Elementwise(table * job.value_bytes, "copy"), _summing(job, layout, table))

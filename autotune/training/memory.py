@@ -94,7 +94,9 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
         # In a pipeline the next forward pass takes the place of each one that is done.
         others = kept if piped else 0.0
         # Each layer's backward pass frees its activations and leaves a gradient to reduce.
-        first_layers = states.in_backward + max(0.0, states.reducing - (not piped) * one_layer)
+        casts = 0.0 if layout.recompute == "full" else states.casts
+        reducing = states.reducing if piped else max(0.0, states.reducing - one_layer)
+        first_layers = states.in_backward + casts + reducing
         last_layer = max(others, one_layer, tokens * held.lingering) + working
         # From the last layer's backward pass on, all the gradients are there.
         late, buffers = last_layer, states.at_last_layer
@@ -108,7 +110,7 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
         ]
         if states.stage.last:
             at_loss, logits = kept + tokens * each.head, loss_of(job, layout).peak_bytes
-            moments.append((weights, early, optimizer, at_loss, logits, states.at_loss))
+            moments.append((weights, early, optimizer, at_loss, logits, states.at_loss + casts))
         if states.host > state_on_host:
             state_on_host = states.host
         if held.offloaded:

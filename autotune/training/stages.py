@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
@@ -29,8 +30,7 @@ class Share:
     vocab: float  # columns of the logits
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Stage:
+class Stage(NamedTuple):
     rank: int
     counts: Counts
     layers: int
@@ -47,6 +47,7 @@ class Stage:
     trained_shard: float
 
 
+@reads(*GRID, "cp", "sequence_parallel")
 def split_of(job: Job, layout: Layout) -> Split:
     """Returns the layout's split, with the kind of context parallelism that its software has."""
     return replace(layout.split, cp_mode=software_of(job, layout).cp_mode or "ring")

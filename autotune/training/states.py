@@ -1,6 +1,7 @@
 """Bytes of weights, gradients and optimizer state on one pipeline rank, and where they live."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from autotune.frameworks.profile import StateBytes, framework
 from autotune.frameworks.software import model_code, software_of
@@ -27,14 +28,12 @@ STATES = ("zero", "offload", "accumulates")
 SETTINGS = (*GRID, *PIPELINE, *SHARDING, *STATES)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class States:
+class States(NamedTuple):
     stage: Stage
     weights: float
     gradients: float
     optimizer: float
     host: float
-    lazy_gradients: bool = False  # made by the first backward pass, and not at start-up
     # Gathered or cast weights, buckets and whole gradients, at each moment of a step:
     at_loss: float
     in_backward: float  # as it starts
@@ -42,6 +41,8 @@ class States:
     at_last_layer: float
     at_embedding: float
     in_update: float
+    casts: float = 0.0  # more at the first two, which layers keep unless they are recomputed
+    lazy_gradients: bool = False  # made by the first backward pass, and not at start-up
 
 
 @reads("framework", "tp_mode", *STATES)
@@ -97,7 +98,7 @@ def _moment_bytes(job: Job, stage: Stage) -> float:
     return each + (MOMENT_BYTES["adamw"] - each) * stage.tables / max(1.0, stage.trained)
 
 
-@reads(*SETTINGS, "recomputes_fully")
+@reads(*SETTINGS)
 def states_of(job: Job, layout: Layout) -> list[States]:
     formula = _torch_states if framework(layout.framework).fsdp else _zero_states
     return [formula(job, layout, stage) for stage in stages_of(job, layout)]
@@ -139,6 +140,8 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     )
     # Stage 2 makes its buckets for each backward pass: one fills while another is reduced.
     held = value * bucket * (2 if zero == 2 else 1) + layer_gradient
+    if zero == 2 and table > profile.bucket_elements > 0:
+        table_gradient *= 3  # a gradient that no bucket holds is copied twice to be reduced
     return States(
         stage=stage,
         weights=weights,
@@ -193,14 +196,13 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     head = 0.0 if job.lora_rank else stage.last * share.head
     layers = stage.trained - (0.0 if job.lora_rank else stage.tables)
     one_layer = layers / max(1, stage.layers)
-    # A layer keeps the casts of its weights for the backward pass, unless it is recomputed.
-    casts = cast * (one_layer if layout.recomputes_fully else layers)
     # A gradient is whole until it is added to the one already there.
     adds = layout.accumulates or (layout.shards > 1 and not trainer)
     tied = gradient * head if job.architecture.tied_embeddings and stage.first else 0.0
     return {
-        "at_loss": buckets + casts + cast * head,
-        "in_backward": buckets + casts + (tied if adds else gradient * head),
+        "at_loss": buckets + cast * (one_layer + head),
+        "in_backward": buckets + cast * one_layer + (tied if adds else gradient * head),
+        "casts": cast * (layers - one_layer),
         "reducing": 0.0,
         "at_last_layer": buckets + cast * one_layer + adds * tied,
         "at_embedding": buckets + (2 * tied + adds * tied if tied else adds * gradient * table),

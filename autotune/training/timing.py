@@ -114,11 +114,22 @@ def _micro_batch(
     job: Job, layout: Layout, costs: KernelCosts, recompute: str
 ) -> tuple[BlockTimes, float, float]:
     """Returns the seconds of its blocks, of its embedding, and of its output layer."""
-    blocks = _block_times(job, layout, costs, recompute)
+    # The other settings of its state bear on a block only through these two.
+    summing = summing_seconds(job, layout, costs)
+    launching = launch_seconds(job, layout, costs.rates, recompute)
+    blocks = _block_times(job, layout, costs, recompute, summing, launching)
     return blocks, embedding_seconds(job, layout, costs), output_layer_seconds(job, layout, costs)
 
 
-def _block_times(job: Job, layout: Layout, costs: KernelCosts, recompute: str) -> BlockTimes:
+@reads(*SETTINGS, "zero")
+def _block_times(
+    job: Job,
+    layout: Layout,
+    costs: KernelCosts,
+    recompute: str,
+    all_summing: tuple[float, ...],
+    all_launching: tuple[float, ...],
+) -> BlockTimes:
     rates, kinds, beside = costs.rates, [], costs.rates.exposed_exchange
     call_seconds = 1e-6 * rates.collective_call_us * graphed_share(job, layout)
     # Ranks that meet in every block all wait for the slowest of their hosts.
@@ -126,10 +137,10 @@ def _block_times(job: Job, layout: Layout, costs: KernelCosts, recompute: str) -
     for block, passes, summing, sent, again, launching in zip(
         job.architecture.kinds,
         block_passes(job, layout, costs),
-        summing_seconds(job, layout, costs),
+        all_summing,
         block_communication(job, layout, costs, recompute),
         recomputed(job, layout, recompute),
-        launch_seconds(job, layout, rates, recompute),
+        all_launching,
         strict=True,
     ):
         parts = {name: each + passes.backward[name] for name, each in passes.forward.items()}

@@ -1,6 +1,6 @@
 """Seconds of the optimizer's update, and of moving state and activations to the host and back."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from autotune.costs.model import KernelCosts
 from autotune.costs.operations import Elementwise, Matmul, total
@@ -15,8 +15,7 @@ _NEWTON_SCHULZ_MATMULS = 15  # five steps of three, for each of Muon's matrices
 _GPUS_WITH_OWN_UPLINK = 4  # in a node with more, pairs of GPUs share a PCIe switch
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Update:
+class Update(NamedTuple):
     on_gpu: float
     on_host: float = 0.0  # in its place, for offloaded state
     # Copies between the host and the GPU:
