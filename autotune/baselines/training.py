@@ -6,6 +6,7 @@ from typing import Any
 from autotune.baselines import account
 from autotune.baselines.keys import Config, Found
 from autotune.baselines.reading import Reading
+from autotune.baselines.tools import launchers
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.inputs.settings import declared, stated
@@ -214,7 +215,9 @@ def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) 
             f"Your files have no place for these, so set them yourself: {', '.join(told)}."
         )
     for tool in reading.tools:
-        sentences += tool.cautions(old, new, reading.raws(tool))
+        sentences += tool.cautions(
+            old, new, {**reading.raws(launchers.ENVIRONMENT), **reading.raws(tool)}
+        )
     if any(old.get(key) != new[key] for key in ("gpus", "tp", "pp", "ep", "zero")):
         sentences.append(
             "The sharding changes, so a sharded checkpoint may need converting to resume."

@@ -80,9 +80,11 @@ class Writer:
             before, now = _values(files.parts), _values(after.parts)
             place = (part.file, part.tool, name)
             changed = {k for k in before.keys() | now.keys() if before.get(k) != now.get(k)}
+            # A launcher shares its words with a program that could not be told apart from it.
+            changed -= {(part.file, each.tool, name) for each in files.parts}
             if _holds(now.get(place), value, key) and all(
                 self._is_meant(tool, other, now.get((file, tool, other)))
-                for file, tool, other in changed - {place}
+                for file, tool, other in changed
             ):
                 self.reading = read(after, self._known)
                 return

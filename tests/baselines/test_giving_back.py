@@ -227,3 +227,12 @@ def test_serving_line_comes_back_with_its_key_as_a_variable():
         "vllm serve llama-3-8b --api-key $API_KEY --data-parallel-size 2 --tensor-parallel-size 2 "
         "--max-num-seqs 32\n"
     )
+
+
+def test_fsdp_options_change_in_a_launch_whose_program_is_a_variable():
+    line = 'torchrun --nproc_per_node 8 $SCRIPT --bf16 --fsdp "full_shard auto_wrap offload"'
+
+    texts = given_back(line, zero=2, offload="none", recompute="full", micro_batch=8)
+
+    assert '--fsdp "shard_grad_op auto_wrap"' in texts["command.sh"]
+    assert "--gradient_checkpointing true" in texts["command.sh"].partition("$SCRIPT")[2]

@@ -1,5 +1,6 @@
 """A log that the user already has is a measurement."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,11 @@ def megatron(step, seconds):
 
 def clock(step):
     return f"{int(sum(SECONDS[:step])) // 60:02}:{sum(SECONDS[:step]) % 60:06.3f}"
+
+
+def llama_factory(step, seconds):
+    elapsed = timedelta(seconds=10 * sum(SECONDS[:step]))
+    return f'{{"current_steps": {10 * step}, "total_steps": 900, "elapsed_time": "{elapsed}"}}'
 
 
 FORMATS = {
@@ -84,14 +90,7 @@ FORMATS = {
         ),
         "{'loss': 1.2, 'memory/device_reserved (GiB)': 60.0, 'epoch': 0.1}",
     ),
-    "llama-factory": (
-        lambda step, s: (
-            f'{{"current_steps": {10 * step}, "total_steps": 900, "elapsed_time": '
-            f'"0:{int(10 * sum(SECONDS[:step])) // 60:02}:{int(10 * '
-            'sum(SECONDS[:step])) % 60:02}"}}'
-        ),
-        None,
-    ),
+    "llama-factory": (llama_factory, None),
 }
 
 

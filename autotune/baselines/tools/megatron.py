@@ -148,7 +148,11 @@ def _cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
     return present(
         [
             old["tp"] * old["cp"] == 1 < new["tp"] * new["cp"]
-            and "Before Blackwell, tp and cp need CUDA_DEVICE_MAX_CONNECTIONS=1."
+            and raws.get("cuda_device_max_connections") != "1"
+            and "Before Blackwell, tp and cp need CUDA_DEVICE_MAX_CONNECTIONS=1.",
+            old["ep"] == 1 < new["ep"]
+            and "moe_token_dispatcher_type" not in raws
+            and "The plan is for --moe-token-dispatcher-type alltoall, which is not the default.",
         ]
     )
 

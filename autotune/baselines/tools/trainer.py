@@ -45,6 +45,7 @@ OPTIMIZERS = {
 _KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}, "eager": None}
 _KERNELS |= {f"kernels-community/flash-attn{n}": f"fa{n or 2}" for n in ("", 2, 3, 4)}
 _KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2"}
+_USUAL_RANK = 16
 _CHECKPOINTING = "gradient_checkpointing_kwargs."
 DEFAULTS = {"framework": "torch", "zero": 0, "recompute": "none", "implementation": "transformers"}
 DEFAULTS |= {"fused_loss": "none", "accumulation": 1}
@@ -111,14 +112,17 @@ def _uses_lora(raws: Raws) -> bool:
     return is_on(raws, " ".join(switches)) if switches else "lora_r" in raws or "lora_rank" in raws
 
 
-def _settle_recompute(found: Found) -> list[str]:
+def _settle(found: Found) -> list[str]:
     if (
         found.get("recompute_every", 1) > 1
         and found.get("recompute") == "full"
         and "layers" in found
     ):
         found["recompute_layers"] = -(-found["layers"] // found["recompute_every"])
-    return []
+    if not found.get("uses_lora") or "lora_rank" in found:
+        return []
+    found["lora_rank"] = _USUAL_RANK
+    return [f"They give no LoRA rank, so TRL's {_USUAL_RANK} is assumed (--lora-rank)."]
 
 
 def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
@@ -174,7 +178,7 @@ TOOL = Tool(
             lambda raw: "fa2" if truth(raw) else None,
         ),
         *attention("attn_implementation model_init_kwargs.attn_implementation"),
-        switch("use_peft use_lora lora_enable use_peft_lora", "lora_rank", 16),
+        switch("use_peft use_lora lora_enable use_peft_lora", "uses_lora"),
         count("lora_r lora_rank", "lora_rank", when=_uses_lora),
         switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
         peft.targets("lora_target_modules target_modules", when=_uses_lora),
@@ -182,7 +186,7 @@ TOOL = Tool(
         switch("use_4bit_quantization q_lora", "weight_bits", 4),
     ),
     links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
-    settle=_settle_recompute,
+    settle=_settle,
     unmodelled=rf"{UNMODELLED}|padding_free|parallelism_config.*|ref_model\w*|use_vllm|num_generations",
     cautions=cautions,
 )
