@@ -16,6 +16,6 @@ def why_no_answer(plan: Plan) -> str:
     enough = None if job.on_cpu else fewest_gpus(plan.planner, space, concurrency)
     if enough and enough[0] > job.cluster.gpus:
         gpus, option = enough
-        remedy = f"It would take {gpus} GPUs, as {describe(option.layout.settings())}. {remedy}"
+        remedy = f"It would take {gpus:,} GPUs, as {describe(option.layout.settings())}. {remedy}"
     layout = describe(nearest.layout.settings())
     return f"{headline} With {layout}, the nearest, {nearest.refusal}. {remedy}"

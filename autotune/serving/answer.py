@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from autotune.planning.plan import best_of_each
@@ -34,6 +35,13 @@ def predicted_answer(plan: Plan) -> Config | None:
     group = plan.group(ranking.winner.option)
     rivals = (entry for entry in ranking.entries if plan.group(entry.option) == group)
     others = best_of_each(rivals, lambda entry: describe(entry.option.layout.settings()))
+    if len(others) == 1:  # then the runner-up is the nearest that fits, though it could not win
+        own, fitting = (
+            others[0].option.layout.sharding,
+            (o for o in plan.options if o.prediction.fits),
+        )
+        near = (o for o in fitting if plan.group(o) == group and o.layout.sharding != own)
+        others += map(Entry, islice(near, 1))
     return _answer(plan, ranking, others[1 : 1 + _MOST_ALTERNATIVES], [])
 
 
@@ -90,8 +98,6 @@ def _answer(
         more["load"] = _load(plan, winner, plan.job.request_rate)
     if baseline := ranking.baseline():
         described = _described(ranking, baseline)
-        if baseline.measured is None and baseline.option.prediction.fits:
-            described["status"] = "ok" if _keeps_limits(baseline.option) else "rejected"
         gain = ranking.gain_over(baseline) if described["status"] == "ok" else None
         more["baseline"] = described | {"gain": gain}
     if len(counts := space.get("concurrency", [])) > 1:
@@ -119,7 +125,11 @@ def _answer(
 
 def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]:
     described = ranking.described(entry, _why_behind(entry, ranking.winner))
-    return described | ({} if entry.measured is None else {"predicted": entry.option.figures()})
+    option = entry.option
+    if entry.measured is not None:
+        return described | {"predicted": option.figures()}
+    breaks_limit = option.prediction.fits and option.refusal and not option.overloaded
+    return described | ({"status": "rejected"} if breaks_limit else {})
 
 
 def _compares_pp(plan: Plan) -> bool:
@@ -127,10 +137,6 @@ def _compares_pp(plan: Plan) -> bool:
     written = [layout for _, layout in plan.request.listed or ()]
     written += [plan.baseline.layout] if plan.baseline else []
     return max([1, *plan.request.space.get("pp", ()), *(layout.pp for layout in written)]) > 1
-
-
-def _keeps_limits(option: Option) -> bool:
-    return option.can_win or option.overloaded
 
 
 def _row(option: Option) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def _launch(evidence: Config) -> list[Item]:
     lines, notes = evidence["launch"], evidence["launch_notes"]
     if not lines:
         return [Note("Launch", notes)]
-    to_files = ["--to", "baseline"] * ("baseline_files" in evidence)
+    to_files = ["--to", "baseline"] * bool(evidence.get("baseline_files", {}).get("writable"))
     others = f"Start {len(lines) - 1} more like it, each on the next GPUs and port."
     return [
         Paste("Launch", lines[:1]),
@@ -198,7 +198,7 @@ def _load(config: Config) -> list[str]:
     if load["near_capacity"] and not within:
         sentences.append("That is so near the capacity that bursts will queue.")
     if not (fewest := load["fewest_gpus_layout"]):
-        sentences.append("No number of these GPUs holds it with the settings that are pinned.")
+        sentences.append("No cluster of these GPUs holds it with the settings that were given.")
     elif load["held"] and load["fewest_gpus"] == config["gpus"]:
         sentences.append("No fewer GPUs are predicted to hold it.")
     else:

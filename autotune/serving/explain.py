@@ -12,10 +12,10 @@ CAUSES = {
     "weights": "reading weights",
     "kv_reads": "reading the KV cache",
     "matmuls": "arithmetic",
-    "all_reduce": "all-reduces",
+    "all_reduce": "all-reduces and exchanges",
     "hand_over": "hand-overs between stages",
     "pipeline_wait": "waiting for other stages",
-    "overhead": "the engine's overhead",
+    "overhead": "kernel and engine overhead",
     "queue": "queueing for a place in the batch",
 }
 _LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "mesh": "the GPUs' direct links"}

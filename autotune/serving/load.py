@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from autotune.hardware.cluster import MAX_GPUS
 from autotune.planning.fewest import fewest_gpus as fewest
 from autotune.serving.layout import gpus_for
 from autotune.serving.planner import Option, Planner, best
@@ -23,6 +24,7 @@ def fewest_gpus(
             break
         if option := _fewest_replicas(planner, space, sharding, concurrency):
             found.append((gpus_for(job.cluster, sharding.gpus, option.layout.replicas), option))
+    found = [plan for plan in found if plan[0] <= MAX_GPUS]
     return min(found, key=lambda plan: (plan[0], -plan[1].value), default=None)
 
 

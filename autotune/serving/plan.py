@@ -49,7 +49,8 @@ def make_plan(request: Request) -> Plan:
         else planner.options(request.space)
     )
     if not options:
-        raise InvalidInput(f"No layout is valid: {commonest(invalid)}. {_nearest_valid(request)}")
+        why = commonest(invalid) or "no tp that fits these GPUs divides by that ep and attention_dp"
+        raise InvalidInput(f"No layout is valid: {why}. {_nearest_valid(request)}")
     options = ranked(options)
     baseline = None if request.baseline is None else _baseline(request, planner, options[0])
     return Plan(
