@@ -18,7 +18,7 @@ from autotune.inputs.values import choice, number, several
 
 STATUSES = ("ok", "oom", "failed")
 _OWN_COLUMNS = ("source", "sweep", "status")
-_MEMORY_COLUMNS = ("peak_memory_gib", "memory_kind")  # of an OOM: what it needed at the least
+_MEMORY_COLUMNS = ("peak_memory_gib", "memory_kind")
 _SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
 
 
@@ -41,6 +41,11 @@ def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: 
                 row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
         kind = serving.KIND if any(_SERVING_COLUMN in row for row in rows) else training.KIND
         check_columns(path, rows, (*_OWN_COLUMNS, *kind.columns, _SERVING_COLUMN), warn, LABELS)
+        if unknown := sum("peak_memory_gib" in row and "memory_kind" not in row for row in rows):
+            warn(
+                f"The peak_memory_gib of {unknown} row(s) of {path} is not used. Give it a "
+                "memory_kind: allocated, reserved or device."
+            )
         table = [_run(kind, row, Path(path).stem) for row in rows]
         if not any(run.case for run in table):
             raise InvalidInput(f"{table[0].where}: {table[0].refusal}")
@@ -84,12 +89,18 @@ def table_sites(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, str]:
     return sites
 
 
+def _asked_for(kind: Kind, row: Row) -> dict[str, float]:
+    """Returns the memory that a run needed at the least. Its cell may just say "OOM"."""
+    try:
+        return kind.measured({key: row[key] for key in _MEMORY_COLUMNS if key in row})
+    except InvalidInput:
+        return {}
+
+
 def _run(kind: Kind, row: Row, file_name: str) -> Run:
     with row.blamed():
         status = choice("status", row.get("status", "ok"), STATUSES)
         measured = kind.measured(row) if status == "ok" else {}
-        asked = {key: row[key] for key in _MEMORY_COLUMNS if key in row}
-        at_least = kind.measured(asked) if status == "oom" else {}
         if status == "ok" and not measured:
             raise InvalidInput(
                 "this run has no measurement, such as step_seconds or output_tokens_per_second. "
@@ -109,7 +120,7 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
         where=row.where,
         status=status,
         measured=measured,
-        at_least=at_least,
+        at_least=_asked_for(kind, row) if status == "oom" else {},
         repeats=frozenset(item for item in row.items() if item[0] not in IGNORED_KEYS),
         case=case,
         refusal=refusal,

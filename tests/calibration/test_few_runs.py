@@ -112,6 +112,7 @@ def test_an_oom_is_a_bound_and_its_size_a_stronger_one(calibrate):
 
 def test_an_oom_that_was_predicted_changes_nothing(calibrate):
     oom = JOB | {"zero": 0, "micro_batch": 12, "status": "oom"}
+    oom |= {"peak_memory_gib": "OOM", "memory_kind": "allocated"}
 
     assert calibrate(save([oom]))["changes"] == []
 

@@ -162,11 +162,12 @@ def test_labels_change_no_prediction_and_other_columns_are_named(cli):
     labels = {"name": "Qwen/Qwen3-8B", "year": 2021, "software": "liger", "engine_version": "1"}
     plain, labelled, more = (
         cli("validate", save(runs(slowdown=1.1, **extra)), "--json", "--plot", "none")
-        for extra in ({}, labels, {"colour": "red"})
+        for extra in ({}, labels, {"colour": "red", "peak_memory_gib": 50})
     )
 
     assert (labelled.stdout, labelled.stderr) == (plain.stdout, "")
     assert "not read: colour." in more.stderr
+    assert "Give it a memory_kind" in more.stderr
     assert autotune.estimate(**JOB, **labels) == autotune.estimate(**JOB)
 
 
