@@ -37,7 +37,7 @@ def hold_out(
     }
     start = unfitted(kind.constants.priors)
     fit = SharedFit(kind, runs, start, weights, sites, uninferred=halved)
-    estimates = {}
+    estimates: dict[Run, Estimate] = {}
     for name, rows in grouped_by(runs, lambda r: (sites or {}).get(r.table, r.table)).items():
         for part in _halves(rows) if name in halved else [rows]:
             estimates |= estimate_all(part, fit.constants(without=set(part)))
