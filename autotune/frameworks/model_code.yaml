@@ -20,8 +20,9 @@ plain: &plain  # ordinary PyTorch modules, as in the built-in workload
   {fused_softmax: true, regathers: true, split_logit_bytes: 6, looped_experts: true}
 plain-on-cpu:
   {<<: *plain, rms_norm: composite}
-# Its config.json says which GELU and dropout it has. accelerate makes an fp32 copy of any logits
-# that the model returns. benchmarks/host_time.py measures its operators.
+# Its config.json says which GELU and dropout it has. It casts the logits to fp32 even for a fused
+# cross-entropy, and accelerate copies those that the model returns.
+# benchmarks/host_time.py measures its operators.
 transformers:
-  {rms_norm: written, autocast: true, tables_in_root: true, fused_logit_bytes: 6, operators: 1.45,
+  {rms_norm: written, autocast: true, tables_in_root: true, fused_logit_bytes: 8, operators: 1.45,
    in_transformers: true}
