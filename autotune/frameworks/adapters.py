@@ -3,6 +3,7 @@
 from typing import Any
 
 from autotune.launch.export import json_text
+from autotune.models.hugging_face import native_type
 from autotune.settings.training import Job
 
 LORA_FILE = "lora_config.json"
@@ -37,12 +38,20 @@ def architecture(job: Job) -> str:
     """The model's type in transformers or, for a preset or a bare shape, the nearest one."""
     shape = job.shape
     if job.model.model_type:
-        return job.model.model_type
+        return native_type(job.model.hf_config or {"model_type": job.model.model_type})
     if not shape.gated:
         return "gpt2"
     if shape.is_moe:
         return "qwen3_moe" if shape.qk_norm else "mixtral"
     return "qwen3" if shape.qk_norm else "qwen2" if shape.bias == "qkv" else "llama"
+
+
+def task_type(job: Job) -> str | None:
+    """peft's name for what the model does. It has none for an encoder's masked tokens."""
+    model = job.architecture
+    if not model.generates:
+        return None
+    return "SEQ_2_SEQ_LM" if model.blocks[0].encodes else "CAUSAL_LM"
 
 
 def lora_settings(job: Job) -> dict[str, Any]:
@@ -51,7 +60,7 @@ def lora_settings(job: Job) -> dict[str, Any]:
     # transformers stacks a layer's experts in plain parameters.
     stacked = [target for target in job.lora_targets if job.shape.is_moe and target in _EXPERTS]
     settings: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
+        "task_type": task_type(job),
         "r": job.lora_rank,
         "lora_alpha": 2 * job.lora_rank,
         "target_modules": sorted({names[t] for t in job.lora_targets if t not in stacked}),

@@ -35,6 +35,12 @@ LAYOUTS = [
     ("mixtral", {"dp": 4, "ep": 2, "zero": 3, "recompute": "full"}),
     ("mixtral", {"tp": 2, "recompute": "selective"}),
     ("gpt-moe", {"dp": 2, "ep": 2, "tp": 2, "pp": 2, **SP}),
+    ("mixtral", {"tp": 2, "ep": 2, "expert_tp": 1, **SP}),
+    ("mixtral", {"tp": 2, "dp": 2, "ep": 2, "expert_tp": 1, "zero": 3, **SP}),
+    ("llama", {"dp": 4, "zero": 3, "dp_shard": 2, "recompute": "full", "recompute_layers": 1}),
+    ("gpt", {"tp": 2, "fused_loss": "cross_entropy"}),
+    ("gpt", {"dp": 2, "zero": 3, "fused_loss": "linear_cross_entropy"}),
+    ("llama", {"tp": 2, "pp": 2, "fused_loss": "linear_cross_entropy", **SP}),
     ("llama", {"framework": "megatron", "dp": 2, "zero": 1, "recompute": "selective"}),
     ("gpt", {"framework": "patrickstar", "dp": 2, "zero": 3, "offload": "full", "micro_batch": 4}),
 ]
@@ -69,6 +75,20 @@ def test_mixed_precision_follows_fp32_closely(train, shape, precision, layout):
     events = train(cpu_config(shape, **layout) | {"precision": precision})
 
     assert_same_training(events, train(cpu_config(shape)), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "muon"}, {"optimizer": "adamw-bf16", "precision": "bf16"}],
+    ids=layout_id,
+)
+def test_another_optimizer_starts_from_the_same_loss_and_lowers_it_its_own_way(train, settings):
+    usual = train(cpu_config(LLAMA, precision=settings.get("precision", "fp32")))
+
+    first, _, third, _ = train(cpu_config(LLAMA, **settings))
+
+    assert first["loss"] == pytest.approx(usual[0]["loss"], rel=1e-3)
+    assert usual[2]["loss"] != third["loss"] < first["loss"]
 
 
 def test_steps_that_overflow_are_marked_and_made_up_for(train, probe):

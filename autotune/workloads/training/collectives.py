@@ -15,6 +15,7 @@ class Axis:
     size: int = 1
     index: int = 0
     group: Any = None
+    stride: int = 1  # between the numbers of neighbouring ranks
 
     def part(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.tensor_split(self.size, dim)[self.index]

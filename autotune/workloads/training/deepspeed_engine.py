@@ -20,7 +20,7 @@ from autotune.frameworks.deepspeed import compiles_cpu_adam
 from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable, cross_entropy
-from autotune.workloads.training.model import Block, build_stage, layer_makers
+from autotune.workloads.training.model import Block, build_stage, layer_makers, own_model_loss
 from autotune.workloads.training.replicas import Loss
 from autotune.workloads.training.update import StepResult, make_optimizer
 
@@ -68,14 +68,18 @@ def sharded_init(grid: Grid, settings: Settings) -> AbstractContextManager[Any]:
 
 
 class DeepSpeedTrainer:
-    def __init__(self, grid: Grid, settings: Settings, model: nn.Module, loss: Loss) -> None:
+    def __init__(
+        self, grid: Grid, settings: Settings, model: nn.Module, loss: Loss, mpu: Any = None
+    ) -> None:
         self.grid, self.loss = grid, loss
         self.batches = micro_batches(grid)
         own = None if "optimizer" in settings else partial(make_optimizer, grid.job.optimizer)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.engine = deepspeed.initialize(
-            model=model, config=settings, model_parameters=trained, optimizer=own
+            model=model, config=settings, model_parameters=trained, optimizer=own, mpu=mpu
         )[0]
+        if grid.layout.compile:
+            self.engine.compile()
 
     def step(self) -> StepResult:
         engine = self.engine
@@ -106,9 +110,7 @@ def own_model_trainer(grid: Grid, settings: Settings) -> DeepSpeedTrainer:
         with sharded_init(grid, settings):
             model = build_stage(grid, range(grid.shape.layers))
         model.ds_autotp_parsed = True  # its layers are split already, over the same ranks
-    return DeepSpeedTrainer(
-        grid, settings, model, lambda model, x, targets: cross_entropy(model(x), targets, grid)
-    )
+    return DeepSpeedTrainer(grid, settings, model, partial(own_model_loss, grid))
 
 
 class _Pipeline(PipelineModule):

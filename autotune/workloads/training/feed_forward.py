@@ -5,7 +5,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autotune.workloads.training.collectives import Split, exchange
+from autotune.workloads.training.collectives import ALONE, Split, exchange
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import Linear
 from autotune.workloads.training.weights import Sharded
@@ -45,7 +45,7 @@ class Mixture(Sharded):
 
     def forward(self, x: Tensor) -> Tensor:
         grid, per_token = self.grid, self.grid.shape.experts_per_token
-        x = grid.expand.gather_input.gather(x)
+        x = x if grid.folds_experts else grid.expand.gather_input.gather(x)
         tokens = x.flatten(0, 1)
         scores = F.linear(tokens, self.use("weight").to(x.dtype)).float().softmax(-1)
         shares, chosen = scores.topk(per_token)
@@ -60,7 +60,8 @@ class Mixture(Sharded):
         results = self._dispatch(tokens.index_select(0, order // per_token), counts)
         results = results.index_select(0, order.argsort())
         mixed = (results.unflatten(0, shares.shape) * shares[..., None].to(x.dtype)).sum(1)
-        return grid.contract.reduce_output.reduce(mixed.view_as(x))
+        mixed = mixed.view_as(x)
+        return mixed if grid.folds_experts else grid.contract.reduce_output.reduce(mixed)
 
     def _dispatch(self, rows: Tensor, counts: Tensor) -> Tensor:
         """`rows` are sorted by expert, and so are the results."""
@@ -94,7 +95,8 @@ class _ExpertLinear(Sharded):
 
     def __init__(self, grid: Grid, name: str, *, expands: bool) -> None:
         super().__init__(grid, name)
-        shape, line, by_expert = grid.shape, grid.inner.features, Split(grid.ep, 0)
+        shape, by_expert = grid.shape, Split(grid.ep, 0)
+        line = ALONE if grid.folds_experts else grid.inner.features
         stacked = 1 + (expands and shape.gated)
         sides = (shape.ffn_hidden, shape.hidden) if expands else (shape.hidden, shape.ffn_hidden)
         columns = Split(line, 2 if expands else 3)

@@ -22,7 +22,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from autotune.frameworks.builtin import own_loss
+from autotune.frameworks.support import expert_tp, shard_groups
 from autotune.settings.training import Job, Layout
 from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
 from autotune.workloads.training.pace import Pace
@@ -67,11 +70,14 @@ class Grid:
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
             job.precision, torch.float32
         )
+        self.fused_loss = own_loss(job, layout)
         self.pace = Pace(device, layout.pp)
         self._groups: dict[tuple[int, int], Any] = {}
         replicas = layout.dp * layout.cp
         self.cp = self._axis(layout.cp, layout.tp)
-        self.ep = self._axis(layout.ep, layout.tp)
+        # Folded, each tensor rank routes its own tokens, and is one more rank to hold experts.
+        self.folds_experts = job.shape.is_moe and expert_tp(layout) < layout.tp
+        self.ep = self._axis(layout.ep, 1 if self.folds_experts else layout.tp)
         self.pp = self._axis(layout.pp, layout.tp * replicas)
         self.dp_index = dist.get_rank() // (layout.tp * layout.cp) % layout.dp
         self.expand, self.contract = self._products()
@@ -93,7 +99,20 @@ class Grid:
     @cached_property
     def expert_replicas(self) -> Axis:
         layout = self.layout
-        return self._axis(layout.dp * layout.cp // layout.ep, layout.tp * layout.ep, alone_too=True)
+        copy = layout.ep * (1 if self.folds_experts else layout.tp)
+        return self._axis(layout.shards * layout.tp // copy, copy, alone_too=True)
+
+    def mesh(self, replicas: Axis) -> DeviceMesh:
+        """For FSDP. Under `dp_shard` it shards over neighbours, and replicates across them."""
+        kind, groups = self.job.cluster.device, shard_groups(self.layout)
+        if groups == 1:
+            return DeviceMesh.from_group(replicas.group, kind)
+        shards, stride = replicas.size // groups, replicas.stride
+        axes = self._axis(groups, stride * shards), self._axis(shards, stride, alone_too=True)
+        ranks = [dist.get_rank() + (i - replicas.index) * stride for i in range(replicas.size)]
+        rows = [ranks[first : first + shards] for first in range(0, len(ranks), shards)]
+        names = ("replicate", "shard")
+        return DeviceMesh.from_group([a.group for a in axes], kind, rows, mesh_dim_names=names)
 
     @cached_property
     def pipeline_ends(self) -> Axis:
@@ -110,6 +129,8 @@ class Grid:
         length, cp = self.job.seq_len, self.cp
         if cp.size == 1:
             return [range(length)]
+        if self.layout.framework == "deepspeed":  # Ulysses balances by heads
+            return [range(cp.index * length // cp.size, (cp.index + 1) * length // cp.size)]
         size = length // (2 * cp.size)
         return [range(i * size, (i + 1) * size) for i in (cp.index, 2 * cp.size - 1 - cp.index)]
 
@@ -127,7 +148,7 @@ class Grid:
             self._groups[size, stride] = (
                 dist.new_subgroups_by_enumeration(lines)[0] if len(lines) > 1 else dist.group.WORLD
             )
-        return Axis(size, dist.get_rank() // stride % size, self._groups[size, stride])
+        return Axis(size, dist.get_rank() // stride % size, self._groups[size, stride], stride)
 
     def _products(self) -> tuple[Product, Product]:
         """The matmul out of the residual stream, and the one back into it."""

@@ -4,6 +4,7 @@ Only classes that ship in transformers are built, so no remote code can run.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,14 +14,24 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     BitsAndBytesConfig,
 )
 
-from autotune.frameworks.adapters import architecture, lora_settings, quantization_settings
-from autotune.frameworks.unported import attention_implementation, weight_dtype
+from autotune.frameworks import unported
+from autotune.frameworks.adapters import (
+    architecture,
+    lora_settings,
+    quantization_settings,
+    task_type,
+)
+from autotune.frameworks.support import shard_groups
+from autotune.frameworks.transformers import fsdp_recomputes
+from autotune.frameworks.unported import attention_implementation
 from autotune.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid
@@ -32,15 +43,26 @@ _DROPPED = ("model_type", "auto_map", "quantization_config", "dtype", "torch_dty
 
 
 def preload(job: Job) -> None:
-    MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[architecture(job)]]  # imports the model's module
+    _auto_class(job)._model_mapping[CONFIG_MAPPING[architecture(job)]]  # imports the model's module
     if job.lora_rank:
         import_module("peft")
+
+
+def _auto_class(job: Job) -> Any:
+    if job.architecture.tower_parameters:
+        return AutoModelForImageTextToText
+    by_task = {"CAUSAL_LM": AutoModelForCausalLM, "SEQ_2_SEQ_LM": AutoModelForSeq2SeqLM}
+    return by_task.get(task_type(job) or "", AutoModelForMaskedLM)
 
 
 def model_config(job: Job, config_json: Mapping[str, Any] | None) -> Any:
     values = config_json or _config_of_shape(job)
     kept = {key: value for key, value in values.items() if key not in _DROPPED}
-    return AutoConfig.for_model(architecture(job), **kept | {"use_cache": False})
+    config = AutoConfig.for_model(architecture(job), **kept)
+    config.get_text_config().use_cache = False
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
+    return config
 
 
 def _config_of_shape(job: Job) -> dict[str, Any]:
@@ -78,16 +100,27 @@ def empty_model(job: Job, layout: Layout, config: Any) -> nn.Module:
 
 
 def plain_model(job: Job, layout: Layout, config: Any) -> nn.Module:
-    model = AutoModelForCausalLM.from_config(
+    # prepare_model_for_kbit_training leaves all but the quantised layers in fp32.
+    upcast = unported.upcasts_for_kbit(job, layout) and layout.framework == "torch"
+    model = _auto_class(job).from_config(
         config,
-        dtype=getattr(torch, weight_dtype(job, layout)),
+        dtype=torch.float32 if upcast else getattr(torch, unported.weight_dtype(job, layout)),
         attn_implementation=attention_implementation(job, layout),
         trust_remote_code=False,
     )
-    # Under FSDP the Trainer leaves this to wrappers inside each unit.
-    if layout.recompute == "full" and (layout.framework == "deepspeed" or not layout.zero):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if layout.recompute == "full" and not _fsdp_recomputes(job, layout):
+        partly = unported.checkpointing(job, layout)
+        model.activation_checkpointing_enable({"use_reentrant": False}, **partly)
+    if (liger := unported.liger_kernels(job, layout)) and not job.on_cpu:
+        from transformers.integrations.liger import apply_liger_kernel
+
+        apply_liger_kernel(model, liger)
     return model.train()
+
+
+def _fsdp_recomputes(job: Job, layout: Layout) -> bool:
+    """Under FSDP the Trainer leaves recomputation to wrappers inside each unit."""
+    return layout.framework == "torch" and fsdp_recomputes(job, layout)
 
 
 def with_adapters(model: nn.Module, job: Job) -> nn.Module:
@@ -137,6 +170,20 @@ def loss_of(model: Callable[..., Any], inputs: Tensor, targets: Tensor) -> Tenso
     return model(input_ids=inputs, labels=inputs).loss
 
 
+def _ulysses_loss(grid: Grid, model: Callable[..., Any], inputs: Tensor, targets: Tensor) -> Tensor:
+    """DeepSpeed sums the context ranks' gradients, so each takes its share of the mean."""
+    positions, predicted = grid.positions.expand_as(inputs), grid.job.seq_len - 1
+    labels = targets.masked_fill(positions == predicted, -100)
+    share = model(
+        input_ids=inputs,
+        position_ids=positions,
+        labels=labels,
+        shift_labels=labels,
+        num_items_in_batch=len(inputs) * predicted,
+    ).loss
+    return share + (grid.cp.size - 1) * share.detach()  # the ranks' losses are reported as a mean
+
+
 class TransformersTrainer:
     """DDP or FSDP2, set up as the Trainer does with the exported arguments."""
 
@@ -148,10 +195,12 @@ class TransformersTrainer:
         fill(model, "", grid, grid.device)
         if layout.zero:
             replicas.shard(model, grid, grid.replicas, is_root=True, reduce_dtype=grid.dtype)
-        copies = 1 if layout.zero else grid.replicas.size
+        copies = shard_groups(layout) if layout.zero else grid.replicas.size
         trained = [Trained(p, copies) for p in model.parameters() if p.requires_grad]
         self.updater = Updater(grid, trained)
         wrapped = model if layout.zero else replicas.replicate(model, grid, bucket_views=False)
+        if layout.compile:
+            model.compile()
         self.passes = replicas.Accumulation(wrapped, grid, self._loss)
 
     def step(self) -> StepResult:
@@ -164,7 +213,7 @@ class TransformersTrainer:
             is_layer = type(unit).__name__ in model._no_split_modules
             if is_layer or unit is own_table:
                 fill(unit, name, grid, grid.device)
-                if is_layer and grid.layout.recompute == "full":
+                if is_layer and _fsdp_recomputes(grid.job, grid.layout):
                     unit = checkpoint_wrapper(unit, preserve_rng_state=False)
                     model.set_submodule(name, unit)
                 replicas.shard(unit, grid, grid.replicas, reduce_dtype=grid.dtype)
@@ -194,4 +243,16 @@ def deepspeed_trainer(grid: Grid, settings: dict[str, Any], config: Any) -> Any:
         model = empty_model(job, layout, config)
         # AutoTP cuts up a whole model, which only the host has room for.
         fill(model, "", grid, torch.device("cpu") if layout.tp > 1 else grid.device)
-    return DeepSpeedTrainer(grid, settings, model, loss_of)
+    if layout.cp == 1:
+        return DeepSpeedTrainer(grid, settings, model, loss_of)
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+    mpu = UlyssesSPAttentionHF.register_with_transformers(
+        model,
+        core_attn_implementation=attention_implementation(job, layout),
+        sequence_parallel_size=layout.cp,
+        micro_batch_size=layout.micro_batch,
+        seq_length=job.seq_len,
+        seq_length_is_variable=False,
+    )
+    return DeepSpeedTrainer(grid, settings, model, partial(_ulysses_loss, grid), mpu)

@@ -1,5 +1,6 @@
 """Linear layers, norms and embeddings, for any tensor-parallel mode."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from autotune.workloads.training.collectives import ALONE, Axis, Split
 from autotune.workloads.training.grid import INPUTS, OUTPUTS, SEQUENCE, Grid, Product
+from autotune.workloads.training.losses import InPlaceLoss, LinearLoss
 from autotune.workloads.training.weights import Sharded
 
 EPSILON = 1e-5
@@ -143,8 +145,13 @@ class TokenTable(Sharded):
         splits = [Split(grid.inner.features, OUTPUTS), *(Split(a, INPUTS) for a in product.inputs)]
         self.keep("weight", values, splits, product.copies)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Given `targets`, it returns their mean loss in place of the logits."""
         grid, product, weight = self.grid, self.grid.expand, self.use("weight")
+        if targets is not None:
+            rows, summed = product.gather_input.gather(x).flatten(0, 1), partial(_summed_loss, grid)
+            total = LinearLoss.apply(rows, weight.to(x.dtype), targets.flatten(), summed)
+            return total / targets.numel()
         if x.is_floating_point():
             return multiply(x, weight, product, grid)
         for split in grid.residual.tokens:
@@ -178,10 +185,21 @@ def token_shards(grid: Grid) -> int:
 def cross_entropy(logits: Tensor, targets: Tensor, grid: Grid) -> Tensor:
     """Its sum over the ranks that hold other tokens is the mean over the micro-batch."""
     targets, axis = grid.inner.own_tokens(targets), grid.inner.features
+    if grid.fused_loss == "cross_entropy":
+        summed = partial(_summed_loss, grid)
+        total = InPlaceLoss.apply(logits.flatten(0, 1), targets.flatten(), summed)
+        return total / (targets.numel() * token_shards(grid))
     if axis.size == 1:
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
     losses = _SplitCrossEntropy.apply(logits, targets, axis, grid.shape.vocab)
     return losses.mean() / token_shards(grid)
+
+
+def _summed_loss(grid: Grid, logits: Tensor, targets: Tensor) -> Tensor:
+    axis = grid.inner.features
+    if axis.size == 1:
+        return F.cross_entropy(logits.float(), targets, reduction="sum")
+    return _SplitCrossEntropy.apply(logits, targets, axis, grid.shape.vocab).sum()
 
 
 class _SplitCrossEntropy(torch.autograd.Function):

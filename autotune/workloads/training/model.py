@@ -1,12 +1,14 @@
 """A decoder-only transformer of any shape, as a list of layers that a pipeline can cut."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -16,7 +18,7 @@ from torch.utils.checkpoint import (
 from autotune.workloads.training.attention import Attention
 from autotune.workloads.training.feed_forward import Mixture, Mlp
 from autotune.workloads.training.grid import Grid
-from autotune.workloads.training.layers import Norm, PositionTable, TokenTable
+from autotune.workloads.training.layers import Norm, PositionTable, TokenTable, cross_entropy
 
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -31,13 +33,17 @@ class Block(nn.Module):
         by_operator = recompute == "selective" and grid.layout.framework == "torch"
         self.recomputes = recompute == "full" or by_operator
         self.policy = {"context_fn": _operator_policy} if by_operator else {}
+        self.offloads = grid.layout.activation_offload
+        if grid.layout.compile and grid.layout.framework != "deepspeed":
+            self.compile()
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.recomputes:
-            return self._residuals(x)
-        return checkpoint(
-            self._residuals, x, use_reentrant=False, preserve_rng_state=False, **self.policy
-        )
+        with save_on_cpu(pin_memory=True) if self.offloads else nullcontext():
+            if not self.recomputes:
+                return self._residuals(x)
+            return checkpoint(
+                self._residuals, x, use_reentrant=False, preserve_rng_state=False, **self.policy
+            )
 
     def _residuals(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
@@ -65,7 +71,8 @@ def layer_makers(grid: Grid, layers: range, recompute: str) -> list[partial[nn.M
     if layers.start == 0:
         makers.append(partial(TokenTable, grid, "embedding"))
         makers += [partial(PositionTable, grid)] if shape.learned_positions else []
-    makers += [partial(Block, grid, layer, recompute) for layer in layers]
+    recomputed = layers[: grid.layout.recompute_layers] if recompute == "full" else layers
+    makers += [partial(Block, grid, n, recompute if n in recomputed else "none") for n in layers]
     if layers.stop == shape.layers:
         makers.append(partial(Norm, grid, "norm"))
         makers.append(partial(TokenTable, grid, "embedding" if shape.tied_embeddings else "head"))
@@ -74,6 +81,19 @@ def layer_makers(grid: Grid, layers: range, recompute: str) -> list[partial[nn.M
 
 class Stage(nn.Sequential):
     """Takes tokens or the stage before's result. Gives logits, or what the next stage takes."""
+
+    def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Given `targets`, the output layer computes the loss itself."""
+        *layers, last = self._modules.values()
+        for layer in layers:
+            x = layer(x)
+        return last(x) if targets is None else last(x, targets)
+
+
+def own_model_loss(grid: Grid, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    if grid.fused_loss == "linear_cross_entropy":
+        return model(inputs, targets)
+    return cross_entropy(model(inputs), targets, grid)
 
 
 def build_stage(

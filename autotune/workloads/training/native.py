@@ -5,11 +5,12 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from autotune.frameworks.support import shard_groups
 from autotune.workloads.training import replicas
 from autotune.workloads.training.feed_forward import Experts
 from autotune.workloads.training.grid import Grid
-from autotune.workloads.training.layers import TokenTable, cross_entropy, token_shards
-from autotune.workloads.training.model import Stage, build_stage
+from autotune.workloads.training.layers import TokenTable, token_shards
+from autotune.workloads.training.model import Stage, build_stage, own_model_loss
 from autotune.workloads.training.pipeline import Pipeline
 from autotune.workloads.training.update import StepResult, Trained, Updater, sum_gradients
 from autotune.workloads.training.weights import Sharded
@@ -35,14 +36,17 @@ def _shard(grid: Grid, layer: nn.Module) -> None:
 
 def _own_experts(module: nn.Module, grid: Grid) -> list[Experts]:
     """Those that have fewer replicas than the rest of the model."""
-    return [each for each in module.modules() if isinstance(each, Experts) and grid.ep.size > 1]
+    apart = grid.ep.size > 1 or grid.folds_experts
+    return [each for each in module.modules() if isinstance(each, Experts) and apart]
 
 
 class NativeTrainer:
     def __init__(self, grid: Grid) -> None:
         self.grid, job, layout = grid, grid.job, grid.layout
         self.dense_axis = grid.replicas
-        self.expert_axis = grid.expert_replicas if layout.ep > 1 else grid.replicas
+        self.expert_axis = (
+            grid.expert_replicas if layout.ep > 1 or grid.folds_experts else grid.replicas
+        )
         tied_apart = layout.pp > 1 and job.shape.tied_embeddings
         self.ends = grid.pipeline_ends if tied_apart else None
         stages = build_stages(grid)
@@ -72,9 +76,7 @@ class NativeTrainer:
         grid = self.grid
         ignored = [name for name, p in stage.named_parameters() if id(p) in self._expert_ids]
         model = stage if grid.layout.zero else replicas.replicate(stage, grid, ignored)
-        return replicas.Accumulation(
-            model, grid, lambda model, x, targets: cross_entropy(model(x), targets, grid)
-        )
+        return replicas.Accumulation(model, grid, partial(own_model_loss, grid))
 
     def _trained(self, model: nn.Module) -> list[Trained]:
         layout, trained = self.grid.layout, []
@@ -83,10 +85,12 @@ class NativeTrainer:
                 parameter = getattr(module, key)
                 is_expert = id(parameter) in self._expert_ids
                 axis = self.expert_axis if is_expert else self.dense_axis
-                copies = layout.tp // placement.shards * (1 if layout.zero else axis.size)
+                folded = is_expert and self.grid.folds_experts
+                copies = 1 if folded else layout.tp // placement.shards
+                copies *= shard_groups(layout) if layout.zero else axis.size
                 copies *= 2 if self.ends and isinstance(module, TokenTable) else 1
                 # FSDP and DDP average over their axis. `sum_gradients` only adds.
                 averaged = layout.zero or (layout.pp == 1 and not is_expert)
-                divisor = self.dense_axis.size // (axis.size if averaged else 1)
+                divisor = self.dense_axis.size / (axis.size if averaged else 1)
                 trained.append(Trained(parameter, copies, divisor))
         return trained

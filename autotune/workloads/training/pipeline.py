@@ -1,6 +1,7 @@
 """Pipeline parallelism through torch.distributed.pipelining."""
 
 from collections.abc import Mapping
+from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,12 @@ class Pipeline:
         residual = _activation(grid, grid.residual, tokens, job.shape.hidden)
         edges = [tokens, *[residual] * (count - 1)]
         edges.append(_activation(grid, grid.inner, tokens, job.shape.vocab))
+        self.fuses_head = grid.fused_loss == "linear_cross_entropy"
+        if self.fuses_head:
+            edges[-1] = torch.empty((), device="meta", requires_grad=True)
+        if self.fuses_head and self.is_last:  # every schedule runs its forward passes in order
+            targets = cycle(self.targets.split(layout.micro_batch))
+            stages[count - 1].register_forward_pre_hook(lambda _, given: (*given, next(targets)))
         parts = [
             PipelineStage(stage, i, count, grid.device, edges[i], edges[i + 1], group=grid.pp.group)
             for i, stage in stages.items()
@@ -52,9 +59,9 @@ class Pipeline:
         )
         return torch.stack(losses).detach().sum() / loss_scale if losses else None
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, result: Tensor, targets: Tensor) -> Tensor:
         share = self.loss_scale / self.grid.layout.accumulation
-        return cross_entropy(logits, targets, self.grid) * share
+        return (result if self.fuses_head else cross_entropy(result, targets, self.grid)) * share
 
 
 def _activation(grid: Grid, sharding: Sharding, tokens: Tensor, width: int) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,16 +22,17 @@ def shard(
     axis: Axis,
     *,
     is_root: bool = False,
-    reduce_dtype: torch.dtype = torch.float32,
+    reduce_dtype: torch.dtype | None = None,  # left out, that of the stored weights
 ) -> None:
     """Makes `module` one unit of FSDP. The root's own parameters are needed again at once."""
     job, layout = grid.job, grid.layout
     options: dict[str, Any] = {}
+    reduce_dtype = reduce_dtype or (grid.dtype if job.optimizer == "adamw-bf16" else torch.float32)
     if layout.offload != "none":
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=not job.on_cpu)
     fully_shard(
         module,
-        mesh=DeviceMesh.from_group(axis.group, job.cluster.device),
+        mesh=grid.mesh(axis),
         reshard_after_forward=layout.zero == 3 and not is_root,
         mp_policy=MixedPrecisionPolicy(param_dtype=grid.dtype, reduce_dtype=reduce_dtype),
         **options,
@@ -50,6 +50,7 @@ def replicate(
         process_group=grid.replicas.group,
         init_sync=False,  # every replica drew the same weights
         forward_sync_buffers=False,
+        find_unused_parameters=bool(grid.job.architecture.tower_parameters),  # text skips them
         gradient_as_bucket_view=bucket_views,
     )
 

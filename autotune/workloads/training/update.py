@@ -29,7 +29,7 @@ class StepResult:
 class Trained:
     parameter: Tensor
     copies: int  # ranks that hold the very same gradient
-    divisor: int = 1  # still to be applied to its gradient
+    divisor: float = 1  # still to be applied to its gradient
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -38,7 +38,28 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def make_optimizer(name: str, parameters: Iterable[Tensor]) -> Any:
+class _MuonWithAdamW:
+    """Muon updates the blocks' matrices, and AdamW the vectors and the tables."""
+
+    def __init__(self, matrices: list[Tensor], others: list[Tensor]) -> None:
+        self.optimizers = [torch.optim.Muon(matrices, LEARNING_RATE, weight_decay=0.0)]
+        self.optimizers += [make_optimizer("adamw", others)] if others else []
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+
+def make_optimizer(name: str, parameters: Iterable[Tensor], vocab: int = 0) -> Any:
+    if name == "muon":
+        kinds: dict[bool, list[Tensor]] = {True: [], False: []}
+        for each in parameters:
+            kinds[each.dim() == 2 and len(each) != vocab].append(each)
+        return _MuonWithAdamW(kinds[True], kinds[False])
     if name == "adafactor":
         from transformers.optimization import Adafactor
 
@@ -83,8 +104,9 @@ class Updater:
         if self._optimizer is None:  # FSDP moves the shards once more in its first forward pass
             shards = [(each, local(each.parameter)) for each in self.trained]
             self._shards = [(each, shard) for each, shard in shards if shard.numel()]
-            self._optimizer = make_optimizer(self.grid.job.optimizer, [s for _, s in self._shards])
-        kinds: dict[tuple[int, int], list[Tensor]] = {}
+            job, own = self.grid.job, [shard for _, shard in self._shards]
+            self._optimizer = make_optimizer(job.optimizer, own, job.shape.vocab)
+        kinds: dict[tuple[int, float], list[Tensor]] = {}
         for each, shard in self._shards:
             if each.parameter.grad is not None:
                 shard.grad = local(each.parameter.grad)
@@ -103,7 +125,7 @@ class Updater:
             each.parameter.grad = None
         return StepResult(loss, None if skipped else norm, skipped)
 
-    def _norm(self, kinds: dict[tuple[int, int], list[Tensor]]) -> float:
+    def _norm(self, kinds: dict[tuple[int, float], list[Tensor]]) -> float:
         square = torch.zeros((), device=self.grid.device)
         for (copies, divisor), gradients in kinds.items():
             norm = torch.nn.utils.get_total_norm(gradients).to(self.grid.device)

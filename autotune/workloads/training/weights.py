@@ -49,7 +49,10 @@ class Sharded(nn.Module):
         for split in splits:
             whole = split.part(whole)
         # DeepSpeed keeps the fp32 copy itself. On native torch the parameters are that copy.
-        dtype = self.grid.dtype if self.grid.layout.framework == "deepspeed" else torch.float32
+        narrow = (
+            self.grid.layout.framework == "deepspeed" or self.grid.job.optimizer == "adamw-bf16"
+        )
+        dtype = self.grid.dtype if narrow else torch.float32
         part = whole.to(dtype, copy=True, memory_format=torch.contiguous_format)
         parameter = nn.Parameter(part.flatten(0, -2) if key == "weight" else part.flatten())
         shards = prod(split.axis.size for split in splits if split.axis is not self.grid.ep)
