@@ -18,6 +18,12 @@ def _names(qkv: str, o: str, up: str, down: str, gate: str = "") -> dict[str, st
 _LLAMA = {target: f"{target}_proj" for target in ("q", "k", "v", "o", "gate", "up", "down")}
 _NEOX = _names("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h")
 _GPT2 = _names("c_attn", "attn.c_proj", "c_fc", "mlp.c_proj")
+_T5 = {"q": "q", "k": "k", "v": "v", "o": "o", "gate": "wi_0", "up": "wi_1", "down": "wo"}
+_BERT = {"q": "query", "k": "key", "v": "value", "o": "attention.output.dense"}
+_BERT |= {"up": "intermediate.dense", "down": "output.dense"}
+_LATENT = {"q_down": "q_a_proj", "q": "q_b_proj", "kv_down": "kv_a_proj_with_mqa"}
+_LATENT |= {"kv_up": "kv_b_proj"}
+_TOWERS = ".*(vision|visual|audio|multi_modal).*"  # as transformers names them
 # Where an architecture fuses projections, one adapter serves all of them.
 _MODULES = {
     "bloom": _NEOX,
@@ -29,6 +35,9 @@ _MODULES = {
     "phi": _LLAMA | {"o": "dense", "up": "fc1", "down": "fc2"},
     "starcoder2": _LLAMA | {"up": "c_fc", "down": "c_proj"},
     "opt": _LLAMA | {"o": "out_proj", "up": "fc1", "down": "fc2"},
+    "t5": _T5,
+    "mt5": _T5,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), _BERT),
     "phi3": _names("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
 }
 _EXPERTS = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_proj"}
@@ -56,17 +65,33 @@ def task_type(job: Job) -> str | None:
 
 def lora_settings(job: Job) -> dict[str, Any]:
     """The arguments of peft.LoraConfig."""
+    linears = [each for block in job.architecture.kinds for each in block.linears]
+    chosen = [each for each in linears if each.name in job.lora_targets]
     names = _MODULES.get(architecture(job), _LLAMA)
-    # transformers stacks a layer's experts in plain parameters.
-    stacked = [target for target in job.lora_targets if job.shape.is_moe and target in _EXPERTS]
+    if any(each.name == "q_down" for each in linears):
+        names = names | _LATENT
+    if architecture(job) in ("t5", "mt5") and all(each.name != "gate" for each in linears):
+        names = names | {"up": "wi"}
+    modules = {names.get(each.name) for each in chosen if each.experts == 1}
     settings: dict[str, Any] = {
         "task_type": task_type(job),
         "r": job.lora_rank,
         "lora_alpha": 2 * job.lora_rank,
-        "target_modules": sorted({names[t] for t in job.lora_targets if t not in stacked}),
+        "target_modules": sorted(filter(None, modules)),
     }
-    if stacked:
-        settings["target_parameters"] = sorted({f"experts.{_EXPERTS[t]}" for t in stacked})
+    # Where we do not know the modules' names, peft finds the linear layers itself.
+    every = all(each.name in (*job.lora_targets, "router") for each in linears)
+    if None in modules or (every and job.model.reading):
+        settings["target_modules"] = "all-linear"
+    if job.architecture.tower_parameters:
+        settings["exclude_modules"] = _TOWERS
+    # transformers stacks a layer's experts in plain parameters.
+    if stacked := {_EXPERTS.get(each.name) for each in chosen if each.experts > 1} - {None}:
+        gated = any(each.name == "gate" and each.experts > 1 for each in linears)
+        found = (f"experts.{name}" for name in stacked)
+        settings["target_parameters"] = sorted(
+            n if gated else n.replace("gate_", "") for n in found
+        )
     if architecture(job) == "gpt2":
         settings["fan_in_fan_out"] = True
     return settings

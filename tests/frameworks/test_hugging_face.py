@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate import FullyShardedDataParallelPlugin, init_empty_weights
+from accelerate import FullyShardedDataParallelPlugin, ParallelismConfig, init_empty_weights
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.state import AcceleratorState
 from accelerate.utils.launch import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
@@ -20,11 +20,18 @@ from transformers import (
 )
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from autotune.errors import InvalidInput
 from autotune.frameworks.unported import attention_implementation
 from autotune.inputs.files import package_data
 from autotune.training.config import read_config
 from autotune.training.export import export_for
+from autotune.training.job import resolve_job
+from autotune.training.layout import layout_from
 from tests.frameworks.configs import config_of, hub_model, refusal_of, write_files
+
+# The entries that come before the hybrids and the models with latent attention.
+DECODERS = list(package_data("frameworks", "hyperparameters.yaml")["architectures"])
+DECODERS = DECODERS[: DECODERS.index("qwen3_moe") + 1]
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +83,67 @@ def test_accelerate_takes_tensor_and_context_parallelism():
 
     sizes = [variables[f"PARALLELISM_CONFIG_{name}_SIZE"] for name in ("DP_SHARD", "TP", "CP")]
     assert sizes == ["2", "2", "2"]
+
+
+def test_accelerate_takes_ulysses_on_deepspeed():
+    export = exported("accelerate", framework="deepspeed", zero=3, cp=4)
+
+    arguments = parsed_by_accelerate(export)
+    arguments.deepspeed_fields_from_accelerate_config = ""  # as launch_command adds it
+    os.environ.update(prepare_deepspeed_cmd_env(arguments)[1])
+    split = ParallelismConfig()
+
+    assert (split.sp_size, split.dp_shard_size, split.sp_backend) == (4, 2, "deepspeed")
+    assert split.sp_handler.sp_attn_implementation == "sdpa"
+
+
+def test_ring_attention_and_dp_shard_reach_the_trainer_through_accelerate():
+    export = exported(None, framework="torch", zero=3, cp=2, dp_shard=4, recompute="full")
+
+    os.environ.update(prepare_multi_gpu_env(parsed_by_accelerate(export)))
+    split = ParallelismConfig()
+    arguments = json.loads(export.files["training_args.json"])
+
+    assert (split.dp_replicate_size, split.dp_shard_size, split.cp_size) == (2, 2, 2)
+    assert TrainingArguments(**arguments, use_cpu=True).gradient_accumulation_steps == 8
+    with pytest.raises(InvalidInput, match="Export it to accelerate"):
+        exported("transformers", framework="torch", zero=3, cp=2)
+
+
+def test_trainer_takes_the_software_settings():
+    software = {"fused_loss": "linear_cross_entropy", "compile": True, "activation_offload": True}
+    export = exported(
+        "transformers", framework="torch", zero=3, recompute="full", recompute_layers=2, **software
+    )
+
+    arguments = parsed_by_transformers(export)
+
+    assert arguments.use_liger_kernel and arguments.torch_compile
+    assert arguments.activation_checkpointing_kwargs == {"every_n_layers": 2, "offload": True}
+    assert not arguments.fsdp_plugin_args["activation_checkpointing"]
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3", "gpt-oss-20b", "gemma-3-27b", "qwen3.5-35b-a3b", "t5-v1.1-xxl"]
+)
+def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
+    from autotune.workloads.training import hugging_face
+
+    layers = {} if name.startswith("t5") else {"layers": 4}
+    config = config_of(model=name, gpus=1, framework="torch", lora_rank=4, **layers)
+    job = resolve_job(config, detect=False)
+    layout = layout_from(config, job)
+
+    model = hugging_face.empty_model(
+        job, layout, hugging_face.model_config(job, job.model.hf_config)
+    )
+
+    planned = sum(
+        block.adapter_parameters(4, job.lora_targets) for block in job.architecture.blocks
+    )
+    # One adapter serves the experts' fused gate and up projections.
+    within = 0.25 if job.architecture.experts > 1 else 0
+    assert model.get_nb_trainable_parameters()[0] == pytest.approx(planned, rel=within)
 
 
 def test_accelerate_starts_deepspeed_on_two_nodes_without_ssh():
@@ -139,7 +207,7 @@ def test_qlora_settings_are_the_arguments_of_their_classes():
     assert parsed_by_transformers(export).optim == "adamw_bnb_8bit"
 
 
-@pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
+@pytest.mark.parametrize("model_type", DECODERS)
 def test_lora_targets_name_every_linear_layer_of_the_architecture(model_type):
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 8, "pad_token_id": 0}
     name = hub_model(model_type, **sizes)
@@ -157,7 +225,7 @@ def test_lora_targets_name_every_linear_layer_of_the_architecture(model_type):
     assert {*adapted.targeted_module_names, *adapted.targeted_parameter_names} == in_blocks
 
 
-@pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
+@pytest.mark.parametrize("model_type", DECODERS)
 def test_planned_attention_and_tensor_split_are_ones_that_the_architecture_has(model_type):
     model = hub_model(model_type, num_key_value_heads=8)
     config = config_of(model=model, gpus=2, framework="deepspeed", tp=2, attention="flash")
