@@ -55,7 +55,8 @@ def name_settings(settings: Config) -> str:
 
 def describe(config: Config, record: Record | None = None) -> Description:
     evidence = config["evidence"]
-    name, to_files = partial(describe_beside, winner=config), "baseline_files" in evidence
+    name = partial(describe_beside, winner=config)
+    to_files = bool(evidence.get("baseline_files", {}).get("writable"))
     notes: list[Item] = [
         Note("Why", evidence["why"]),
         Note("Software", _software(config)),

@@ -17,11 +17,11 @@ _MAKE_ANOTHER_JOB = {"gpu", "gpus", "seq_len", "global_batch", "precision"}
 def with_log(request: Request, log: AnyPath, trials: Trials) -> Request:
     """Returns the request with the logged outcome, and with constants that have learned from it."""
     job, layout = request.job, baseline_layout(request)
-    if layout is None:
-        raise InvalidInput("baseline_log needs the settings of that run. Add --baseline.")
     if changed := _MAKE_ANOTHER_JOB & {*(request.baseline_files or {}).get("overridden", ())}:
         note = f"The log is not used, since its run had another {', '.join(sorted(changed))}."
         return replace(request, notes=(*request.notes, note))
+    if layout is None:
+        raise InvalidInput("baseline_log needs the settings of that run. Add --baseline.")
     outcome = logged_outcome(log, job, trials)
     figures = dict(outcome.figures)
     if outcome.status is Status.OOM and {"allocated_gib", "requested_gib"} <= figures.keys():

@@ -88,7 +88,7 @@ def layouts(
 
 
 def nearest_refusal(job: Job, space: Space, pins: Mapping[str, Any]) -> str:
-    """Returns what stopped the layouts that passed the most rules, of a space that has no valid one.
+    """Returns what stopped the layouts that passed the most rules, where none is valid.
 
     The commonest reason would only be that most frameworks lack the feature.
     """
