@@ -49,7 +49,8 @@ class Steady(NamedTuple):
 
 def time_request(replica: Replica, running: float, offered: float) -> Timing:
     """`offered` requests are in flight, of which `running` have a place in the batch."""
-    job, rates, life = replica.job, replica.rates, steady(replica, running)
+    job, rates = replica.job, replica.rates
+    life = steady(replica, running, waves := not job.workload)
     steps, served = job.output_tokens - 1, sum(life.parts.values())
     queue = served * (offered / running - 1)  # Little's law
 
@@ -60,7 +61,7 @@ def time_request(replica: Replica, running: float, offered: float) -> Timing:
     if engine(job.engine).continuous and steps:
         met = life.step_seconds + life.prefill_seconds / served * life.own_seconds  # on average
         ahead = rates.first_token_passes * met + rates.first_token_prompts * life.own_seconds
-        wait = (1 - 1 / running) * ahead + rates.burst_share * others
+        wait = (1 - 1 / running) * ahead + waves * rates.burst_share * others
     outside = request_seconds(replica)
     first = (
         min(life.own_seconds + wait, served - steps * life.step_seconds / 2) if steps else served
@@ -85,7 +86,7 @@ def first_token_at(replica: Replica, running: float, mean: float, percentile: in
 
     It takes the wait for other requests to be exponential, and to add to the prompt of that rank.
     """
-    job, own = replica.job, steady(replica, running).own_seconds
+    job, own = replica.job, steady(replica, running, not replica.job.workload).own_seconds
     prompts = sorted(each.input_tokens for each in job.lengths)
     longer = lone_prefill(replica, prompts[len(prompts) * percentile // 100])
     wait = max(0.0, mean - own - request_seconds(replica))
@@ -102,8 +103,8 @@ def lone_prefill(replica: Replica, input_tokens: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def steady(replica: Replica, running: float, waves: bool = True) -> Steady:
-    """Under a steady load, requests come in `waves`: those that start together end together."""
+def steady(replica: Replica, running: float, waves: bool) -> Steady:
+    """Requests of one length under a steady load come in `waves`, since they end together."""
     job, rates = replica.job, replica.rates
     # One micro-batch for each stage keeps them all busy, but each reads the weights anew.
     micro_batches = min(replica.pp, running) if engine(job.engine).micro_batches else 1

@@ -1,5 +1,6 @@
 """Read the lengths of real requests, and average them in the ways that the formulas need."""
 
+import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -69,13 +70,13 @@ def uncached(job: Job, input_tokens: float) -> float:
 
 
 def _json_lines(path: AnyPath, text: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [(n, line) for n, line in enumerate(io.StringIO(text, newline=None), 1) if line.strip()]
     if len(lines) > MAX_ROWS:
         raise InvalidInput(f"{path} has more than {MAX_ROWS:,} rows, which is the limit.")
     for number, line in lines:
         where = f"{path}, line {number}"
         try:
-            row = json.loads(line)
+            row = json.loads(line.rstrip())
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise InvalidInput(f"{where} is not valid JSON: {cause}.") from None
