@@ -6,7 +6,7 @@ learning at all, and one factor on time and one on memory. The simulated sites a
 with other software, other constants and 2% of noise: they show what is learned, and nothing about
 the formulas' accuracy.
 
-    python benchmarks/few_runs.py [FOLDER or TABLE.csv ...] [--draws 4]
+    python benchmarks/few_runs.py [FOLDER or TABLE.csv ...] [--draws 9]
 """
 
 import argparse
@@ -24,7 +24,7 @@ from autotune.calibration.runs import Run, grouped
 from autotune.calibration.scores import estimate_all, score
 from autotune.calibration.training import KIND
 from autotune.fitting.observations import grouped_by
-from autotune.fitting.site import infer_software, learn_site
+from autotune.fitting.site import learn_site
 from autotune.frameworks.software import software_of
 from autotune.training.learning import case_of
 from autotune.training.plan import make_plan
@@ -106,11 +106,12 @@ def simulated(job, software, draw):
             for name, scopes in shipped.values.items()
         }
     )
+    hidden = {key: value for key, value in software.items() if key != "framework"}
     best = plan.winner().value
     near = [o for o in plan.options if 0.5 < o.prediction.memory_share < 1.5 and o.value > best / 2]
     for option in draw.sample(near, min(len(near), MOST_SCORED)):
         case = case_of(option.job, option.layout)
-        real = KIND.estimate(KIND.assume(case.subject, software), truth)
+        real = KIND.estimate(KIND.assume(case.subject, hidden), truth)
         fits = real.memory_share * draw.gauss(1, 0.02) <= 1
         measured = {q: real.values[q] * draw.gauss(1, 0.02) for q in ("time", "reserved memory")}
         about = {"kind": KIND, "sweep": None, "where": "", "refusal": None, "repeats": option}
@@ -189,7 +190,7 @@ def stated_software(sites, draws):
                 given = [without(run, dict(stated)) for run in draw.sample(own, RUNS)]
                 assumed = software_of(*given[0].case.subject)
                 verdicts["hidden"] += sum(getattr(assumed, key) != value for key, value in stated)
-                for each in infer_software(KIND, given, start, RUNS):
+                for each in learn_site(KIND, given, start).inferred:
                     verdicts[(each.setting, each.value) in stated] += each.setting in dict(stated)
     return inferences(verdicts)
 
@@ -214,12 +215,12 @@ def inferences(verdicts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*")
-    parser.add_argument("--draws", type=int, default=4, help="of the five rows, for each table")
+    parser.add_argument("--draws", type=int, default=9, help="of the five rows, for each table")
     arguments = parser.parse_args()
     _, sites = held_out_constants(published_runs(arguments.tables))
     report("Published sites", published_results(sites, arguments.draws))
-    print(stated_software(sites, arguments.draws // 2))
-    results, inferred = simulated_results(arguments.draws)
+    print(stated_software(sites, max(1, arguments.draws // 3)))
+    results, inferred = simulated_results(max(1, arguments.draws // 2))
     report("Simulated sites", results)
     print(inferred)
 

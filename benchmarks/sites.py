@@ -40,7 +40,7 @@ def table_paths(paths):
 
 
 def published_runs(paths):
-    return read_runs(table_paths(paths), print)
+    return read_runs(table_paths(paths))
 
 
 def is_fitted(run):

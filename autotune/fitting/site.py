@@ -23,6 +23,8 @@ LOOSENED = 2.0  # how much further one site may lie from the shipped constants t
 # A site's own OOM must not be predicted to fit afterwards, unless its other runs deny it.
 _OWN_BOUNDS = Bounds(noise=0.012, margin=0.01, unexplained=0.001)
 _LEAST_EFFECT = 0.01  # a setting that moves no run by this much cannot be told from the runs
+# With so few runs, one that errs by itself must not pass for the site (benchmarks/few_runs.py).
+_NOISIER_TIMES = 1.4
 _LEAST_ODDS = 3  # on which a setting is inferred, since it goes on into exports
 _MOST_LINEARISATIONS = 4  # they end once the solver's stand-in agrees with the formulas
 # A range narrows towards the errors that the runs would have had if each had been left out.
@@ -57,6 +59,8 @@ def learn_site(
     fit = _begin(predictor, runs, start, weights, MOST_LAYOUTS)
     if not fit:
         return Learned(start)
+    timed = [affects(predictor, each) == "time" for each in fit.observations]
+    fit = replace(fit, noise=fit.noise * np.where(timed, _NOISIER_TIMES, 1))
     fit, inferred = _with_software(fit)
     for _ in range(_MOST_LINEARISATIONS):
         expected, fit = fit.errors, fit.anchored()
