@@ -102,12 +102,14 @@ def _slurm_variables(directives: Flags) -> dict[str, list[Text]]:
 def _launch(command: Command) -> Launch:
     """Cuts a command where each launcher, and then its program, begins."""
     words, launch = command.words, Launch()
-    names = [os.path.basename(word.string).partition(":")[0] for word in words]
+    names = [_name(word.string) for word in words]
     owner: Tool | None = None
     start = at = 0
     while at < len(words):
         length, launcher, program = _start_at(names, at)
         begins_program = program or names[at].endswith(".py") or _is_module(names, at, owner)
+        if owner not in (None, launchers.SLURM) and not launcher and _is_operand(names, at):
+            begins_program = True
         if launcher or begins_program:
             if owner:
                 own = words[start : at - (names[at - 1] in ("-m", "--module"))]
@@ -121,6 +123,11 @@ def _launch(command: Command) -> Launch:
     return launch
 
 
+def _name(word: str) -> str:
+    """Of a program, without its folder, or of an image, without its tag."""
+    return word if word.startswith("-") else os.path.basename(word).partition(":")[0]
+
+
 def _start_at(names: Sequence[str], at: int) -> tuple[int, Tool | None, Tool | None]:
     """Returns how many words name a launcher or a program here, and which."""
     is_value = at > 0 and names[at - 1].startswith("--") and names[at] == "deepspeed"
@@ -129,6 +136,13 @@ def _start_at(names: Sequence[str], at: int) -> tuple[int, Tool | None, Tool | N
         if at + length <= len(names) and (name in registry.LAUNCHERS or name in registry.PROGRAMS):
             return length, registry.LAUNCHERS.get(name), registry.PROGRAMS.get(name)
     return 1, None, None
+
+
+def _is_operand(names: Sequence[str], at: int) -> bool:
+    """Whether no flag takes this word, so that it is the program, unless a script follows."""
+    awaited = names[at - 1].startswith("-") and "=" not in names[at - 1]
+    later = any(name.endswith(".py") or name == "-m" for name in names[at + 1 :])
+    return not (awaited or later or names[at].startswith("-"))
 
 
 def _is_module(names: Sequence[str], at: int, owner: Tool | None) -> bool:

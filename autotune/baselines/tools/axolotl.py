@@ -40,7 +40,7 @@ def _settle(found: Found) -> list[str]:
 
 def _limits(found: Found) -> Config:
     """FSDP is on as long as its block is there, and the user's block is not ours to remove."""
-    return {"zero": [2, 3]} if found["framework"] == "torch" and found["zero"] else {}
+    return {"zero": [2, 3]} if found["framework"] == "torch" and found.get("zero") else {}
 
 
 TOOL = Tool(

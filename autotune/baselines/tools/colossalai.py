@@ -46,7 +46,7 @@ def _fraction(name: str, *means: str) -> Key:
 
 def _limits(found: Found) -> Config:
     """ZeRO-3 is another plugin, with other arguments."""
-    return same_grid(found) | {"zero": [3] if found["zero"] == 3 else [0, 1, 2]}
+    return same_grid(found) | {"zero": [3] if found.get("zero") == 3 else [0, 1, 2]}
 
 
 TOOL = Tool(

@@ -51,7 +51,7 @@ def on_host(names: str, **more: Any) -> Key:
 def _settle(found: Found) -> list[str]:
     """The engine's checkpointing works only where the model's code calls it."""
     notes = settle_offload(found)
-    if found["framework"] == "deepspeed" and not found.get(
+    if found.get("framework") == "deepspeed" and not found.get(
         "overlap_comm", found.get("zero", 3) == 3
     ):
         found["dp_overlap"] = False

@@ -112,7 +112,7 @@ def _settle(found: Found) -> list[str]:
         found["dispatcher"] = found.get("flex_backend", "deepep")
     if "expert_hidden" in found and found.get("experts", 1) > 1:
         found["ffn_hidden"] = found["expert_hidden"]
-    if found["bias"] == "none" and found.get("qkv_bias"):
+    if found.get("bias") == "none" and found.get("qkv_bias"):
         found["bias"] = "qkv"
     if found.get("rotary") or not found.get("learned_positions"):
         found["learned_positions"] = 0

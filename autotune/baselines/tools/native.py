@@ -180,7 +180,7 @@ TORCH = Tool(
         Key("pipelining.layers", "chunks", lambda raw: [len(word(part).split()) for part in raw]),
         count("pipelining.n_microbatches", "accumulation", adds=False),
     ),
-    limits=lambda found: same_grid(found) | {"zero": [2, 3] if found["zero"] else [0]},
+    limits=lambda found: same_grid(found) | {"zero": [2, 3] if found.get("zero") else [0]},
     settle=_settle_mesh,
 )
 WORKLOAD = Tool(

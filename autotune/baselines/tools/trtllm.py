@@ -6,9 +6,9 @@ from autotune.baselines.tools import vllm
 
 def _settle(found: Found) -> list[str]:
     """Its batch is that of one stage and of one copy of attention."""
-    found["attention_dp"] = found["tp"] if found.get("splits_attention") else 1
+    found["attention_dp"] = found.get("tp", 1) if found.get("splits_attention") else 1
     if "stage_batch" in found:
-        found["max_batch"] = found["stage_batch"] * found["pp"] * found["attention_dp"]
+        found["max_batch"] = found["stage_batch"] * found.get("pp", 1) * found["attention_dp"]
     return []
 
 
