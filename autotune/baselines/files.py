@@ -154,7 +154,7 @@ class Files:
 
     def _is_given(self, tool: Tool | None) -> bool:
         """Only DeepSpeed's files are whole: those of other tools may add up."""
-        own = (part for part in self.parts if part.file in self._given and not self._written)
+        own = (part for part in self.parts if part.file in self._given)
         return tool is deepspeed.TOOL and any(
             p.tool is tool and _DOCUMENT.search(p.file) for p in own
         )

@@ -67,11 +67,12 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
             f"{files.shown(other.file)} is for {other.tool.title}. "
             f"Give it to `autotune {other.tool.kind}`."
         )
-    reading = read(files, {})
+    known = {"model_is_named": "model" in values}
+    reading = read(files, known)
     _find_model(reading, values)
     if reading.found.keys() & {"pp", "recompute_every"} and "layers" not in reading.found:
         layers = resolve_model(reading.found | values).shape.layers if kind == "search" else None
-        reading = read(files, given({"layers": layers}))
+        reading = read(files, given(known | {"layers": layers}))
         _find_model(reading, values)
     if not (
         {"gpu", "instance", "device"} & {*values, *reading.found} or (detect and visible_devices())
@@ -79,6 +80,8 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         _assume_gpu(reading)
     own = job.own_settings(items.own)
     theirs, layout, pins = job.settings_of(reading, values, own, detect)
+    if "model" in values and reading.sources.keys() & {"model", "layers"}:
+        reading.notes.append("--model stands for their model.")
     if "model" in values or "layers" not in reading.sources:
         named = () if "model" in values else ("model",)
         theirs = {k: v for k, v in theirs.items() if k not in MODEL_KEYS or k in named}

@@ -322,3 +322,20 @@ def test_serving_lines(read, line, expected):
 def test_bad_files_get_a_message_that_names_the_cause(save, read, name, text, message):
     with pytest.raises(InvalidInput, match=message):
         read(save(name, text))
+
+
+def test_megatron_model_that_is_no_plain_decoder_is_said_to_need_its_name(read):
+    line = MEGATRON + "--multi-latent-attention"
+
+    assert "no plain decoder" in read(line)["told"]
+    assert "no plain decoder" not in read(line, model=MODEL)["told"]
+
+
+def test_deepspeed_file_that_is_given_replaces_the_one_that_the_script_names(save, read):
+    save("old.json", json.dumps(ZERO_3))
+    script = save("run.sh", f"deepspeed --num_gpus 2 train.py --deepspeed old.json {TRAINER}")
+
+    found = read(script, save("new.json", '{"zero_optimization": {"stage": 1}}'), model=MODEL)
+
+    assert has(found, zero=1, offload="none")
+    assert "run.sh names old.json, in place of which" in found["told"]

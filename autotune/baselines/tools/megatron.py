@@ -118,9 +118,17 @@ def _settle(found: Found) -> list[str]:
         found["learned_positions"] = 0
     if found.get("experts", 1) == 1:
         found.pop("experts_per_token", None)
-    if "layers" not in found or "vocab" in found:
-        return []
-    return ["The vocabulary is the tokenizer's, which was not opened. Give its size with --vocab."]
+    return [] if found.get("model_is_named") else _shape_notes(found)
+
+
+def _shape_notes(found: Found) -> list[str]:
+    notes = [
+        "vocab" not in found
+        and "The vocabulary is the tokenizer's, which was not opened. Give its size with --vocab.",
+        found.get("beyond_shape")
+        and "Their model is no plain decoder, but is planned as one. Name it with --model.",
+    ]
+    return [*present(notes)]
 
 
 def _recompute_method(config: Config, raws: Raws) -> Value:
@@ -184,6 +192,14 @@ _MODEL_KEYS = (
     Key("window_size", "sliding_window", lambda raw: int(words(raw)[0].strip("(")) + 1),
     count("num_experts", "experts"),
     count("moe_router_topk topk", "experts_per_token"),
+    Key(
+        "multi_latent_attention moe_shared_expert_intermediate_size moe_latent_size spec "
+        "is_hybrid_model hybrid_override_pattern hybrid_layer_pattern "
+        "experimental_attention_variant",
+        "beyond_shape",
+        lambda raw: True,
+    ),
+    Key("moe_layer_freq", "beyond_shape", lambda raw: word(raw) != "1" or None),
     count("mtp_num_layers", "mtp_layers"),
     count("seq_length encoder_seq_length", "seq_len"),
 )
@@ -204,9 +220,7 @@ _SHARED_KEYS = (
     switch("recompute_activations", "recompute", "selective", adds=False),
 )
 _UNMODELLED = (
-    r"multi_latent_attention|moe_shared_expert_intermediate_size|moe_layer_freq|hybrid_\w+"
-    r"|(is_hybrid_model|spec|experimental_attention_variant|linear_attention_freq|moe_latent_size)"
-    r"|moe_expert_capacity_factor|moe_layer_recompute|fp[48]_param_gather|rampup_batch_size"
+    r"moe_expert_capacity_factor|moe_layer_recompute|fp[48]_param_gather|rampup_batch_size"
     r"|no_\w+_fusion|distribute_saved_activations|optimizer_offload_fraction|main_(grads|params)_dtype"
     r"|deterministic_mode|no_overlap_p2p_communication|window_attn_skip_freq|use_legacy_models"
     r"|first_last_layers_bf16|ds_sequence_parallel_size|partition_activations|yaml_cfg"

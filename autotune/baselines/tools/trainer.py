@@ -134,7 +134,8 @@ def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
             and not any(
                 key.endswith("sync_each_batch") or key == "accelerator_config" for key in raws
             )
-            and "While FSDP accumulates, each rank keeps whole gradients. The plan is for "
+            and "While FSDP accumulates, each rank keeps whole gradients, and the plan has no room "
+            "for that. Set "
             'accelerator_config {"gradient_accumulation_kwargs": {"sync_each_batch": true}}.',
             shards
             and not old["zero"]
