@@ -1,6 +1,7 @@
 """Loads and calls the user's `build`, finds the module's repeated blocks, and places its errors."""
 
 import base64
+import os
 import pickle
 import sys
 import sysconfig
@@ -22,7 +23,7 @@ from autotune.trials.command import shortened
 _CONTRACT = "`build(micro_batch)` must return a torch.nn.Module and a dict of its inputs"
 _NOT_THE_USERS = (
     sysconfig.get_path("stdlib"),
-    str(Path(autotune.__file__).parent) + "/",
+    str(Path(autotune.__file__).parent) + os.sep,
     "<frozen",
 )
 _LISTS = (nn.ModuleList, nn.ModuleDict)

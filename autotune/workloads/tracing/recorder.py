@@ -131,6 +131,8 @@ class Recorder:
 
     def finish(self) -> Trace:
         for root in self._roots:
+            zero_3 = getattr(root, "optimizer", None)  # which sums into a buffer from its start-up
+            _label(getattr(zero_3, "grad_partitions_flat_buffer", None), "gradients", "")
             for name, tensor in (*root.named_parameters(), *root.named_buffers()):
                 # ZeRO-3 keeps a parameter's shard beside it.
                 _label(getattr(tensor, "ds_tensor", tensor), "weights", name.rpartition(".")[0])
