@@ -7,7 +7,6 @@ from autotune.answers.figures import figure
 from autotune.costs.constants import Constants
 from autotune.costs.operations import Seconds
 from autotune.frameworks import builtin
-from autotune.frameworks.adapters import architecture
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
 from autotune.settings.training import Job, Layout
@@ -78,8 +77,6 @@ def why_untraceable(job: Job, layout: Layout) -> str | None:
 
 def traced_by(tracer: Tracer, constants: Constants, option: Option) -> Option | NoTrace:
     job, layout = option.job, option.layout
-    if layout.implementation == "transformers" and not job.model.model_type:
-        job = replace(job, model=replace(job.model, model_type=architecture(job)))
     if reason := why_untraceable(job, layout):
         return NoTrace(reason)
     trace = tracer.trace(_WORKLOAD, spec_for(job, layout))
@@ -89,7 +86,7 @@ def traced_by(tracer: Tracer, constants: Constants, option: Option) -> Option | 
         trace = replace(trace, stand_ins=["your trainer's model code", *trace.stand_ins])
     kernel = software_of(job, layout).attention_kernel or "sdpa"
     prediction = prediction_from(trace, option, constants, kernel)
-    return TracedOption(option.job, layout, prediction, option.refusal, option.profile)
+    return TracedOption(job, layout, prediction, option.refusal, option.profile)
 
 
 def spec_for(job: Job, layout: Layout) -> dict[str, Any]:

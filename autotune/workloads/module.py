@@ -41,7 +41,9 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
     preload(spec)
     device = torch.device("cpu" if job.on_cpu else f"cuda:{torch.cuda.current_device()}")
     if layout.framework == "deepspeed" and layout.offload != "none" and not job.on_cpu:
-        import_module("autotune.workloads.training.deepspeed_engine").build_cpu_adam()
+        from autotune.workloads.training.deepspeed_engine import build_cpu_adam
+
+        build_cpu_adam()
     build, memory = load(spec["builder"]), PeakMemory(device)
     trainer = ModuleTrainer(job, layout, device, *built(build, layout.micro_batch))
     memory.reset()

@@ -58,6 +58,21 @@ def test_four_bit_weights_are_traced_at_half_a_byte(wide):
     assert found["trace"]["by_kind"]["weights"] == pytest.approx(expected / GIB, rel=0.02)
 
 
+@pytest.mark.parametrize("implementation", ["transformers", "native"])
+def test_fused_loss_is_traced_without_the_logits(implementation):
+    shape = {"family": "llama", "layers": 1, "hidden": 1024, "heads": 8, "vocab": 65536}
+    job = JOB | shape | {"framework": "torch", "implementation": implementation, "micro_batch": 2}
+
+    plain, fused = (
+        autotune.estimate(**job, fused_loss=loss, trace=True)
+        for loss in ("none", "linear_cross_entropy")
+    )
+
+    fp32_logits_gib = 4 * 2 * 2048 * 65536 / GIB
+    assert (plain["traced"], fused["traced"]) == (True, True)
+    assert plain["tensor_memory_gib"] - fused["tensor_memory_gib"] > 2 * fp32_logits_gib
+
+
 def test_trace_is_made_once_and_again_when_its_file_is_damaged(llama, tracer, monkeypatch):
     def estimate():
         return autotune.estimate(llama(), **JOB, framework="torch", trace=True)

@@ -40,10 +40,10 @@ def trace(spec: dict[str, Any]) -> Trace:
     job, layout = read_config(spec["config"])
     recorder = Recorder()
     device = join(job.cluster, recorder, runs_on_deepspeed(layout))
-    if not job.on_cpu:
-        unported = runs_transformers(job, layout)
-        imitate = stand_ins.for_transformers if unported else stand_ins.for_built_in_model
-        imitate(recorder, software_of(job, layout))
+    software = software_of(job, layout)
+    if not job.on_cpu and runs_transformers(job, layout):
+        stand_ins.for_transformers(recorder, software)
+    layout = replace(layout, fused_loss=software.fused_loss)  # whose default depends on the device
     grid = Grid(for_cpu_ranks(job), layout, device)
     grid.pace.mark = recorder.start_micro_batch  # type: ignore[method-assign]
     hf_config = spec["config"]["evidence"]["hf_config"]

@@ -14,10 +14,8 @@ from torch import Tensor, nn
 
 from autotune.settings.training import Software
 from autotune.workloads.tracing.recorder import Recorder
-from autotune.workloads.training.layers import TokenTable
 
 _FLASH = "fused_without_mask"  # transformers takes any name with "flash" in it for the package
-_TORCHTITAN_CHUNKS = 8
 
 
 def for_transformers(recorder: Recorder, software: Software) -> None:
@@ -32,23 +30,6 @@ def for_transformers(recorder: Recorder, software: Software) -> None:
         recorder.stand_ins.add("the fused loss")
         plain = hugging_face.plain_model
         hugging_face.plain_model = lambda *args: _with_liger(plain(*args), software.fused_loss)
-
-
-def for_built_in_model(recorder: Recorder, software: Software) -> None:
-    """Its output layer takes the loss that the trainer which it stands for has."""
-    if software.fused_loss != "linear_cross_entropy":
-        return
-    recorder.stand_ins.add("the fused loss")
-    look_up = TokenTable.forward
-
-    def forward(self: TokenTable, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return look_up(self, x)
-        whole = self.grid.expand.gather_input.gather(x)
-        chunk = -(-whole.shape[:-1].numel() // _TORCHTITAN_CHUNKS)
-        return _LinearCrossEntropy.apply(whole, self.use("weight").to(x.dtype), chunk)
-
-    TokenTable.forward = forward  # type: ignore[method-assign]
 
 
 def _flash_attn(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
@@ -74,7 +55,7 @@ def _with_liger(model: Any, fused_loss: str | None) -> nn.Module:
         )
     if fused_loss == "linear_cross_entropy":
         head = model.get_output_embeddings()
-        head.forward = lambda hidden: _LinearCrossEntropy.apply(hidden, head.weight, None)
+        head.forward = lambda hidden: _LinearCrossEntropy.apply(hidden, head.weight)
     model.loss_function = lambda logits, *_, **__: _CrossEntropy.apply(logits)
     return model
 
@@ -112,10 +93,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """Makes both gradients in the forward pass, from one chunk of the logits at a time."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk: int | None) -> Tensor:
-        """Without a `chunk` of rows it takes Liger's, whose logits are as large as the input."""
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         rows, (vocab, width) = hidden.flatten(0, -2), weight.shape
-        chunk = chunk or 1 << (-(-len(rows) // -(-vocab // width)) - 1).bit_length()
+        chunk = 1 << (-(-len(rows) // -(-vocab // width)) - 1).bit_length()
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(grad_hidden := torch.zeros_like(hidden), grad_weight)
         for part, grad_part in zip(
@@ -129,4 +109,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (*ctx.saved_tensors, None)
+        return tuple(ctx.saved_tensors)
