@@ -53,8 +53,8 @@ def test_four_bit_weights_are_traced_at_half_a_byte(wide):
         wide, **JOB, framework="torch", lora_rank=8, weight_bits=4, trace=True
     )
 
-    tables = 2 * 32000 * 4096
-    expected = 2 * tables + 0.5 * (found["parameters"] - tables) + 4 * found["trained_parameters"]
+    tables = 2 * 32000 * 4096  # which peft prepares for training in fp32
+    expected = 4 * tables + 0.5 * (found["parameters"] - tables) + 4 * found["trained_parameters"]
     assert found["trace"]["by_kind"]["weights"] == pytest.approx(expected / GIB, rel=0.02)
 
 
