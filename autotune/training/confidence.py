@@ -39,7 +39,7 @@ def time_spread(
 
 
 def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tuple[float, float]:
-    """Returns the GiB between which the peak should lie. If the GPU ends there, it is tight."""
+    """Returns the GiB between which the peak should lie. Past the GPU's, it is tight."""
     passing = _PASSING_SPREAD * memory.passing_gib
     if layout.ep > 1 and layout.routing != "balanced":
         passing *= _UNEVEN_ROUTING
@@ -48,7 +48,10 @@ def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tupl
         spread *= _UNKNOWN_FRAMEWORK
     # torch's own readings leave out the CUDA context.
     low = max(0.0, memory.least_gib - memory.parts["context"] - spread)
-    return low, memory.least_gib + max(spread, _MOST_CACHED * memory.cached_gib)
+    needed = memory.least_gib + max(spread, _MOST_CACHED * memory.cached_gib)
+    # The allocator may cache more than that, but only while the GPU has room.
+    cached = min(memory.peak_gib + spread, job.cluster.gpu.memory_gib)
+    return low, max(needed, cached)
 
 
 @reads("framework", "tp_mode", "offload")
@@ -61,6 +64,8 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> tuple[str, ..
         f"Few measured runs check {layout.tp_mode} tensor parallelism.": layout.tp_mode != "1d",
         "Few measured runs check offload, whose speed depends on the host.": offloads,
         "No measured run checks fp32 on a GPU.": job.precision == "fp32" and not job.on_cpu,
+        "The experts are taken to be quantised, but transformers 5 with bitsandbytes "
+        "holds them in 16 bits.": job.weight_bits < 16 and job.architecture.experts > 1,
         "8-bit weights are unvalidated, in memory and time.": job.weight_bits == 8,
         f"The memory and time of {job.optimizer} are unvalidated.": (
             job.optimizer in ("adamw-8bit", "adafactor")

@@ -266,11 +266,18 @@ def test_the_memory_range_holds_the_peak_and_is_wider_for_an_unknown_framework()
     assert higher - lower > 1.5 * (high - low)
 
 
-def test_a_layout_is_tight_where_the_gpus_memory_ends_within_its_range():
-    roomy = predicted(**MEGATRON)
-    high = roomy.peak_memory_gib_range[1]
+def test_a_layout_is_tight_where_its_range_passes_the_gpus_memory():
+    peak = predicted(**MEGATRON).peak_memory_gib
+    limits = [peak * share for share in (0.99, 1.02, 1.05, 1.1, 1.3)]
 
-    inside, beyond = (predicted(**MEGATRON, memory_limit=high * share) for share in (0.99, 1.01))
+    found = [predicted(**MEGATRON, memory_limit=limit) for limit in limits]
 
-    assert (inside.fits, inside.tight) == (True, True)
-    assert (beyond.fits, beyond.tight) == (True, False)
+    passes = [e.peak_memory_gib_range[1] > limit for e, limit in zip(found, limits, strict=True)]
+    assert [each.tight for each in found] == passes
+    assert (passes[0], passes[-1]) == (True, False)
+
+
+def test_qlora_on_experts_warns_that_transformers_leaves_them_wide():
+    prediction = predicted(**QLORA, model="mixtral-8x7b", gpus=1)
+
+    assert any("experts" in sentence for sentence in prediction.unvalidated)
