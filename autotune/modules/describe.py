@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.answers.description import Cell, Description, Headline, Note, Row, Section, Table
+from autotune.answers.description import (
+    Cell,
+    Description,
+    Headline,
+    Item,
+    Note,
+    Row,
+    Section,
+    Table,
+)
 from autotune.answers.figures import count, figure
 from autotune.answers.sections import breakdowns, status_cell, study_command, study_sections
 from autotune.answers.words import model_and_hardware, status_word
@@ -25,7 +34,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
     tiles = [(figure(figures["samples_per_second"]), "samples/s")]
     tiles.append((figure(figures["step_seconds"]), "s a step"))
     remark = _speed(figures, evidence["basis"])
-    notes = [
+    notes: list[Item] = [
         Note("Baseline", _baseline(evidence.get("baseline"))),
         Note("Layouts", _tally(evidence)),
         *tracing_notes(evidence, describe_layout),

@@ -62,7 +62,7 @@ def make_plan(job: ModuleJob, values: Mapping[str, Any], held: Mapping[str, Any]
             request=request,
             options=sorted((predictor.option(each, profile) for each in layouts), key=preference),
             invalid=Counter(),
-            baseline=baseline and predictor.option(baseline, profile),
+            baseline=predictor.option(baseline, profile) if baseline else None,
         )
         if stated(Tracing, values).get("trace", True):
             return traced_plan(plan, predictor.traced, lambda job, layout: None)

@@ -6,7 +6,7 @@ The traces give what a micro-batch costs, at two sizes. ZeRO's arithmetic gives 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from autotune.costs import collectives
 from autotune.costs.constants import Constants
@@ -27,6 +27,7 @@ from autotune.training.option import Option
 from autotune.training.predict import Prediction
 from autotune.training.traced_prediction import (
     TracedPrediction,
+    predicting,
     prediction_from,
     settled,
     shortened,
@@ -91,7 +92,7 @@ class Predictor:
         self._sizes = sorted({min(max(least, 2), most), max(least, min(most, _LARGEST_PROBE))})
         first = self._probe(job, self._sizes[0], "none")
         flops = arithmetic_flops(first) / self._sizes[0]
-        facts = first.facts | {"block_classes": tuple(first.facts["block_classes"])}
+        facts: dict[str, Any] = first.facts | {"block_classes": tuple(first.facts["block_classes"])}
         model = UserModule(builder=job.model.builder, flops_per_sample=flops, **facts)
         self.job = replace(job, model=model)
         self._passes = {("none", self._sizes[0]): self._pass(first, self._sizes[0])}
@@ -129,7 +130,7 @@ class Predictor:
         if isinstance(trace, NoTrace):
             return trace
         prediction = prediction_from(trace, option, self._constants, "sdpa", builds_on_host=True)
-        return replace(option, prediction=prediction)
+        return predicting(option, prediction)
 
     def _trace(self, job: ModuleJob, layout: Layout) -> Trace | NoTrace:
         """It is never cached: the user's file may import others, or read anything."""
@@ -137,11 +138,13 @@ class Predictor:
         spec = {"config": config, "builder": job.model.builder.spec()}
         return self._tracer.trace(_WORKLOAD, spec, cached=False)
 
-    def _probe(self, job: ModuleJob, micro_batch: int, recompute: str) -> Trace:
+    def _probe(
+        self, job: ModuleJob, micro_batch: int, recompute: Literal["none", "selective", "full"]
+    ) -> Trace:
         alone = replace(job, cluster=replace(job.cluster, gpus=1), global_batch=2 * micro_batch)
         layout = Layout(
             framework="torch", micro_batch=micro_batch, accumulation=2, recompute=recompute
-        )  # type: ignore[arg-type]
+        )
         trace = self._trace(alone, layout)
         if isinstance(trace, NoTrace):
             raise InvalidInput(

@@ -50,7 +50,10 @@ class Trace:
         return cls(
             blocks=[Block(*each) for each in data["blocks"]],
             events=data["events"],
-            spans=[Span(*each[:4], [(tuple(w), n) for w, n in each[4]]) for each in data["spans"]],
+            spans=[
+                Span(*span)._replace(operations=[(tuple(work), n) for work, n in span[-1]])
+                for span in data["spans"]
+            ],
             stand_ins=data["stand_ins"],
             facts=data["facts"],
         )

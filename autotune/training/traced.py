@@ -14,7 +14,13 @@ from autotune.tracing.record import NoTrace
 from autotune.training.option import preference
 from autotune.training.plan import Option, Plan
 from autotune.training.predict import Prediction
-from autotune.training.traced_prediction import not_starting, traced_by, verdict, why_untraceable
+from autotune.training.traced_prediction import (
+    not_starting,
+    predicting,
+    traced_by,
+    verdict,
+    why_untraceable,
+)
 
 Trace = Callable[[Option], Option | NoTrace]
 WhyNot = Callable[[Job, Layout], str | None]  # why a layout cannot be traced, without trying
@@ -109,8 +115,9 @@ class _Traces:
         untraced = [o for o, reason in reasons.items() if reason and o not in dropped]
         same = plan.baseline and (plan.find(plan.settings(plan.baseline)) or plan.baseline)
         kept = {each.name: getattr(plan, each.name) for each in fields(plan)}
+        kept.update(options=[now[o] for o in ranked], baseline=same and now[same])
         return TracedPlan(
-            **kept | {"options": [now[o] for o in ranked], "baseline": same and now[same]},
+            **kept,
             dropped=frozenset(now[option] for option in now if self._is_dropped(option)),
             tracing={
                 "traced": len(self._traced),
@@ -141,7 +148,7 @@ class _Traces:
             self._factors[key] = self._factors_for(layout)
         if self._factors[key] == (1, 1):
             return option
-        return replace(option, prediction=_scaled(option.job, prediction, *self._factors[key]))
+        return predicting(option, _scaled(option.job, prediction, *self._factors[key]))
 
     def _factors_for(self, layout: Layout) -> tuple[float, float]:
         """Returns factors on its time and its memory. The most similar traces count most."""

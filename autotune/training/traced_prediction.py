@@ -50,9 +50,13 @@ def traced_option(option: Option, constants: Constants) -> tuple[Option, str | N
     return not_starting(option, result.reason) if result.fails else option, result.reason
 
 
+def predicting(option: Option, prediction: Prediction) -> Option:
+    return type(option)(option.job, option.layout, prediction, option.refusal, option.profile)
+
+
 def not_starting(option: Option, reason: str) -> Option:
     changes = verdict(_NEVER_FITS, f"does not start: {reason}")
-    return replace(option, prediction=replace(option.prediction, **changes))
+    return predicting(option, replace(option.prediction, **changes))
 
 
 def why_untraceable(job: Job, layout: Layout) -> str | None:
