@@ -69,10 +69,11 @@ class Patterns:
         expressions = [text[3:] for text in self.texts if text.startswith("re:")]
         for text in self.texts:
             if "*" in text and not text.startswith("re:"):
-                glob = text.lstrip(".")  # some write `.*` for any text
-                expressions += [fnmatch.translate(glob), fnmatch.translate(glob + ".*")]
+                glob = text.strip(".")  # some write `.*` for any text
+                expressions += [rf"(.*\.)?{fnmatch.translate(glob + end)}" for end in ("", ".*")]
+        plain = frozenset(text.strip(".") for text in self.texts)
         try:
-            return frozenset(self.texts), [re.compile(each) for each in expressions]
+            return plain, [re.compile(each) for each in expressions]
         except re.error as error:
             pattern = f"{error.pattern!r:.80}"
             raise InvalidInput(f"The module pattern {pattern} is not valid: {error.msg}.") from None
@@ -167,19 +168,15 @@ def _module_names(
 
     is_mlp = isinstance(part, FeedForward)
     owners = used(_MLP if is_mlp else _RECURRENT if isinstance(part, Recurrent) else _ATTENTION)
-    if linear.experts > 1:
-        owners = [
-            f"{each}experts{one}" for each in ("", *(f"{o}." for o in owners)) for one in ("", ".0")
-        ]
+    if linear.experts > 1:  # as one tensor, or as a list whose first stands for all
+        owners = ["experts", *(f"{owner}.experts" for owner in owners)]
+        owners += [f"{owner}.0" for owner in owners]
     elif isinstance(part, FeedForward) and part.shared:
         shared = used(("shared_experts", "shared_expert", "shared_mlp"))
         # Gemma 4 calls its shared expert the MLP, and has the routed ones beside it.
-        owners = [f"{a}.{b}" for a, b in product(owners, shared)] + owners * (
-            not is_named("shared")
-        )
-    paths = [
-        f"{a}.{b}" for a, b in product(owners, used(_LINEARS.get(linear.name, (linear.name,))))
-    ]
+        as_mlp = [] if is_named("shared") else owners
+        owners = [*as_mlp, *map(".".join, product(owners, shared))]
+    paths = map(".".join, product(owners, used(_LINEARS.get(linear.name, (linear.name,)))))
     stacks = [stack for word, stack in _STACKS.items() if is_named(word)]
     for stack, path in product(stacks, [*paths, *filter(None, [linear.module])]):
         yield f"{stack}.{layer}.{path}"

@@ -40,6 +40,8 @@ def read_quantisation(config: Mapping[str, Any], beside: Any = None) -> Quantisa
     wide = [name for key in _WIDE_KEYS for name in _names(stated.get(key))]
     # GPTQModel leaves out the modules whose rule starts with a minus.
     wide += [f"re:{rule[2:]}" for rule in _mapping(stated.get("dynamic")) if rule.startswith("-:")]
+    own_widths = _mapping(stated.get("extra_config")).items()  # AutoRound's
+    wide += [name for name, own in own_widths if _mapping(own).get("bits") == 16]
     cache = stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme")
     narrow_cache = _mapping(cache).get("num_bits") == 8 or str(cache).upper() == "FP8"
     return Quantisation(

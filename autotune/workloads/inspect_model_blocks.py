@@ -13,7 +13,13 @@ from autotune.models.parts.linear import Linear
 from autotune.models.parts.norm import Norm
 from autotune.models.parts.part import Part
 from autotune.models.parts.projection import Projection
-from autotune.workloads.inspect_model_mixers import Place, Read, read_attention, read_recurrent
+from autotune.workloads.inspect_model_mixers import (
+    Place,
+    Read,
+    read_any_attention,
+    read_attention,
+    read_recurrent,
+)
 from autotune.workloads.inspect_model_weights import (
     Matrix,
     Unit,
@@ -59,6 +65,8 @@ def read_block(
             read = read_recurrent(unit, place)
         elif role == "attention" or (role == "cross" and has_encoder):
             read = read_attention(unit, place, cross=role == "cross")
+        if role == "attention":
+            read = read or read_any_attention(unit, place)
         if read is None:
             others += [each.linear() for each in unit.matrices]
             weighs = "a short convolution's weights alone" * ("Conv" in unit.kind)
@@ -106,7 +114,7 @@ def _units(block: nn.Module, prefix: str = "") -> Iterator[tuple[str, dict[str, 
             yield from _units(child, f"{path}.")
         elif _RECURRENT.search(kind) or any("A_log" in n for n, _ in child.named_parameters()):
             yield "recurrent", {path: child}
-        elif _ATTENTION.search(kind):
+        elif _ATTENTION.search(kind) or name.endswith(("attn", "attention")):
             yield "cross" if _CROSS.search(f"{name} {kind}") else "attention", {path: child}
         elif _LOOSE_MLP.match(name):
             loose[path] = child

@@ -104,6 +104,26 @@ def read_attention(unit: Unit, place: Place, *, cross: bool = False) -> Read | N
     return Read((part,), f"softmax attention over {seen}" * unusual)
 
 
+def read_any_attention(unit: Unit, place: Place) -> Read | None:
+    """Takes the sizes from the config, for a module whose matrices have no known roles."""
+    heads = unit.size(*_HEADS)
+    if not heads or not unit.matrices:
+        return None
+    window, chunked = _window(unit, place)
+    part = SelfAttention(
+        hidden=place.hidden,
+        heads=heads,
+        kv_heads=unit.size("num_key_value_heads") or heads,
+        head_dim=unit.size(*_HEAD_DIM) or max(1, place.hidden // heads),
+        window=window,
+        chunked=chunked,
+        causal=place.causal,
+        rotary=place.rotary,
+    )
+    linears = [each.linear(cut="outputs") for each in unit.matrices]
+    return Read((holding(part, linears, unit.parameters),), "softmax attention")
+
+
 def _latent(unit: Unit, place: Place, o: Matrix, heads: int) -> Read | None:
     roles = {
         "q_down": r"\bq_a_proj$",

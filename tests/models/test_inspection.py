@@ -128,6 +128,15 @@ def test_heads_of_an_indexer_are_not_taken_for_those_of_attention(in_process):
     assert "as softmax attention over all tokens" in " ".join(model.notes)
 
 
+def test_attention_with_unknown_matrices_is_priced_by_its_config_and_named(in_process):
+    config = transformers.AutoConfig.for_model("jetmoe", num_hidden_layers=1)
+
+    model = resolve_model({"model": config})
+
+    assert model.shape.kv_heads == config.num_key_value_heads
+    assert "JetMoeAttention as softmax attention" in " ".join(model.notes)
+
+
 def test_remote_wrapper_is_planned_by_its_known_language_model(in_process):
     vision = {"hidden_size": 64, "num_hidden_layers": 2}
     config = {"model_type": "own", "llm_config": SIZES | {"model_type": "llama"}}

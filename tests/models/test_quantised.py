@@ -72,6 +72,8 @@ def test_checkpoint_has_its_width_with_the_scales(quantization, precision, each_
         ("model.layers.*.self_attn", ["q", "k", "v", "o"], ["q", "k", "v", "o"]),
         ("re:.*layers\\.11\\..*[qo]_proj$", [], ["q", "o"]),
         ("o_proj", ["o"], ["o"]),
+        ("layers.*.mlp.up_proj", ["up"], ["up"]),
+        ("model.layers.1.self_attn.", ["q", "k", "v", "o"], []),
         (".*down_proj", ["down"], ["down"]),
         ("language_model.model.layers.1.mlp.up_proj", ["up"], []),
         ("vision_model.model.layers.1.self_attn.q_proj", [], []),
