@@ -72,9 +72,8 @@ def print_scores(runs, held, fitted):
     print(f"Held out, over tables: median {median(by_table):.1%}, mean {mean(by_table):.1%}")
     closed = [run for run in runs if run.table in CLOSED_LOOP]
     for name, estimates in (("held out", held), ("fitted", fitted)) if closed else ():
-        print(
-            f"TTFT of closed-loop rows, {name}: {median(errors(closed, estimates, 'first token')):.1%}"
-        )
+        error = median(errors(closed, estimates, "first token"))
+        print(f"TTFT of closed-loop rows, {name}: {error:.1%}")
     print(f"In range, held out: {mean(in_range(runs, held)):.0%}")
     for status, verdict in (("ok", False), ("oom", True)):
         fits = [held[run].memory_share <= 1 for run in runs if run.status == status]

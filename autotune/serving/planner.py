@@ -173,7 +173,9 @@ class Planner:
         for option in options:
             if not kept or option.value > kept[-1].value:
                 kept.append(option)
-        return kept
+        # Each point is launched with room for a burst above its load.
+        loads = ((o.layout.sharding, o.layout.replicas, o.layout.concurrency) for o in kept)
+        return [self.batches(*load, {})[-1] for load in loads]
 
     def _broken_limit(self, latencies: dict[str, float]) -> str | None:
         """A stream's limit on the first token says nothing of a steady load, which has bursts."""
