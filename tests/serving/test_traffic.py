@@ -183,6 +183,6 @@ def test_the_report_shows_the_answer_about_the_rate_and_how_to_launch_the_fronti
     page, evidence = Path("page.html").read_text(encoding="utf-8"), config["evidence"]
     assert "20.0 requests/s are held" in page
     assert "runner-up: " in page
-    assert f"Point {len(evidence['frontier']) - 1}" in page
+    assert all(f"Point {number}<" in page for number in range(1, 9))
     assert evidence["frontier"][0]["settings"]["max_batch"] > 8  # for a load of one
     assert "Tensor parallelism splits each layer" in page
