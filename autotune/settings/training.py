@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from autotune.inputs.files import package_names
 from autotune.inputs.settings import setting
-from autotune.inputs.values import choice, several
+from autotune.inputs.values import several
 from autotune.models.architecture import spread
 from autotune.models.execution import Split
 from autotune.settings.job import BaseJob, BaseLayout
@@ -19,7 +19,7 @@ def _lora_targets(value: Any) -> tuple[str, ...]:
     named = [str(name).lower().removesuffix("_proj") for name in several(value)]
     if named in (["all"], ["all-linear"]):
         return ("all",)
-    return tuple(choice("lora_targets", name, LORA_TARGETS) for name in named)
+    return tuple(named)  # the job checks them against its model
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

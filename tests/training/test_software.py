@@ -281,3 +281,13 @@ def test_qlora_on_experts_warns_that_transformers_leaves_them_wide():
     prediction = predicted(**QLORA, model="mixtral-8x7b", gpus=1)
 
     assert any("experts" in sentence for sentence in prediction.unvalidated)
+
+
+def test_lora_targets_that_only_some_models_have_read_back_and_others_are_refused():
+    job, _ = plan(model="deepseek-v3", gpus=8, lora_rank=8)
+
+    again, _ = plan(model="deepseek-v3", gpus=8, lora_rank=8, lora_targets=list(job.lora_targets))
+
+    assert again.lora_targets == job.lora_targets
+    with pytest.raises(autotune.InvalidInput, match="lora_targets"):
+        plan(model="llama-2-7b", gpus=8, lora_rank=8, lora_targets="kv_down")
