@@ -18,6 +18,8 @@ from autotune.baselines.writing import Writer
 from autotune.errors import InvalidInput
 from autotune.trials.placeholders import as_text
 
+_STANDS_FOR_A_SECRET = re.compile(r"\$\{?(\w*(?:TOKEN|KEY|SECRET|PASS\w*D))\b")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ChangedFiles:
@@ -71,7 +73,7 @@ def changed_files(config: Config) -> ChangedFiles:
 
 def _reopened(record: Mapping[str, Any]) -> Files:
     """A study holds only the files' paths and digests, since scripts may hold passwords."""
-    texts = {LINE: record["line"]} if record["line"] else {}
+    texts = dict(record["texts"])
     for file, known in record["digests"].items():
         if not os.path.isfile(file):
             raise InvalidInput(
@@ -112,12 +114,12 @@ def _result(
         )
     if not changed and not notes:
         notes.append("Nothing changed: your files already have this layout.")
-    if variables := re.findall(r"[ =]\$\{?(\w*(?:TOKEN|KEY|SECRET|PASS\w*D))\b", record["line"]):
-        notes.append(f"The study holds no secret of your line, so set {' and '.join(variables)}.")
+    if variables := _STANDS_FOR_A_SECRET.findall(" ".join(record["texts"].values())):
+        notes.append(f"The study holds no secrets, so supply {' and '.join(variables)}.")
     return ChangedFiles(
         line=texts.get(LINE, "").strip(),
         texts={names[file]: texts[file] for file in kept},
-        originals={names[file]: file for file in kept if file != LINE},
+        originals={names[file]: file for file in kept if os.path.isabs(file)},
         difference=difference,
         notes=tuple(notes),
     )
@@ -125,7 +127,9 @@ def _result(
 
 def _name(file: str, files: list[str]) -> str:
     """Files that share a name keep the folders that tell them apart."""
-    same = [other for other in files if Path(other).name == Path(file).name and other != LINE]
-    if len(same) < 2 or file == LINE:
+    same = [
+        other for other in files if Path(other).name == Path(file).name and os.path.isabs(other)
+    ]
+    if len(same) < 2 or file not in same:
         return Path(file).name
     return Path(file).relative_to(os.path.commonpath(same)).as_posix()

@@ -12,13 +12,14 @@ from autotune.baselines.keys import Link, Raws, Tool, word
 from autotune.baselines.python_settings import PythonSettings
 from autotune.baselines.sections import Section
 from autotune.baselines.text import UNKNOWN, Text, readable
-from autotune.baselines.tools import deepspeed
+from autotune.baselines.tools import deepspeed, fsdp, trainer
 from autotune.baselines.tools.registry import tool_of
 from autotune.baselines.trees import Tree, is_json, parse_tree
 from autotune.errors import InvalidInput
 from autotune.inputs.files import MAX_YAML_BYTES, read_bytes
 
-LINE = "command.sh"  # the name of a command line that was given in place of a file
+# The names of a command line, and of a dict of a tool's keys, that are given in place of files.
+LINE, DICT = "command.sh", "config.json"
 MAX_FILES = 32
 _DOCUMENT = re.compile(r"\.(jsonc?|ya?ml|hjson|py)$", re.I)
 _YAML_START = re.compile(r"(?:[\s\ufeff]|#[^\n]*\n|---)*+[\w-]+:(\s|$)")
@@ -41,7 +42,7 @@ class Part:
 
 @dataclass
 class Files:
-    texts: dict[str, str]  # by their full paths, or as LINE. One that is here is not read again.
+    texts: dict[str, str]  # by their full paths, LINE or DICT. None of them is read again.
     folder: Path  # where the user was, from which relative paths lead
     parts: list[Part] = field(default_factory=list)  # a later one of a tool overrides an earlier
     notes: list[str] = field(default_factory=list)
@@ -52,8 +53,8 @@ class Files:
     _written: Mapping[str, Text] = field(default_factory=dict)  # by a script, before it launches
 
     def shown(self, file: str) -> str:
-        if file == LINE:
-            return "your command line"
+        if file in (LINE, DICT):
+            return "your command line" if file == LINE else "your dict"
         path = Path(file)
         return str(path.relative_to(self.folder) if path.is_relative_to(self.folder) else path)
 
@@ -61,7 +62,7 @@ class Files:
         """Returns the path of a file or folder that another names, wherever that is launched."""
         tail = UNKNOWN.split(name)[-1]
         path = Path(os.path.expanduser(tail) if tail == name else tail.lstrip("/"))
-        beside = self.folder if named_in == LINE else Path(named_in).parent
+        beside = self.folder if named_in in (LINE, DICT) else Path(named_in).parent
         bases = [beside, self.folder, *beside.parents[:_FOLDERS_UP]]
         found = [base / path for base in bases] + [beside / path.name]
         given = (file for file in self._given if Path(file).name == path.name)
@@ -86,6 +87,9 @@ class Files:
         text = self._text(file)
         if _DOCUMENT.search(file) or is_json(text.string) or _YAML_START.match(text.string):
             tree = _document(file, text)
+            if "fsdp" not in tree.values and any(re.fullmatch(fsdp.MARKS, k) for k in tree.values):
+                self._add(Part(trainer.TOOL, tree, file, "fsdp_config."), first=True)
+                return
             if not (tool := tool_of(tree.values, flags=False)):
                 raise InvalidInput(
                     "its keys are not those of DeepSpeed, accelerate, TrainingArguments, Axolotl, "

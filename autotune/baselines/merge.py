@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from autotune.baselines import account, serving, training
-from autotune.baselines.files import LINE, open_files
+from autotune.baselines.files import open_files
 from autotune.baselines.given import Given, sorted_out
 from autotune.baselines.keys import Config
 from autotune.baselines.reading import Reading, read
 from autotune.baselines.secrets import without_secrets
 from autotune.errors import InvalidInput
 from autotune.hardware.nvml import visible_devices
-from autotune.inputs.values import given
+from autotune.inputs.columns import IGNORED_KEYS
+from autotune.inputs.settings import stated
+from autotune.inputs.values import given, reject_unknown
 from autotune.models.resolve import MODEL_KEYS, resolve_model
 from autotune.models.shape import SHAPE_KEYS
 from autotune.trials.placeholders import as_text
@@ -43,7 +45,7 @@ def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True)
         return values
     try:
         items = sorted_out(values["baseline"], job.OWN_KEYS)
-        if items.paths or items.line:
+        if items.paths or items.texts:
             return _with_files(values, items, kind, detect)
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
@@ -59,9 +61,8 @@ def digest(text: str) -> str:
 
 
 def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) -> dict[str, Any]:
-    job, line = _JOBS[kind], items.line
-    names = [*items.paths, *[LINE] * bool(line)]
-    files = open_files(names, {LINE: line} if line else {}, Path.cwd())
+    job, names = _JOBS[kind], [*items.paths, *items.texts]
+    files = open_files(names, items.texts, Path.cwd())
     if other := next((part for part in files.parts if part.tool.kind not in (kind, None)), None):
         raise InvalidInput(
             f"{files.shown(other.file)} is for {other.tool.title}. "
@@ -78,7 +79,8 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         {"gpu", "instance", "device"} & {*values, *reading.found} or (detect and visible_devices())
     ):
         _assume_gpu(reading)
-    own = job.own_settings(items.own)
+    reject_unknown(items.own, (*job.OWN_KEYS, *IGNORED_KEYS, "profile"))
+    own = {key: value for key, value in stated(job.LAYOUT, items.own).items() if key != "dp"}
     theirs, layout, pins = job.settings_of(reading, values, own, detect)
     if "model" in values and reading.sources.keys() & {"model", "layers"}:
         reading.notes.append("--model stands for their model.")
@@ -92,8 +94,8 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
     record = {
         "given": names,
         "folder": str(files.folder),
-        "digests": {file: digest(files.texts[file]) for file in sorted(used - {LINE})},
-        "line": without_secrets(line),
+        "digests": {file: digest(files.texts[file]) for file in sorted(used - {*items.texts})},
+        "texts": {name: without_secrets(text) for name, text in items.texts.items()},
         "settings": own,
         "asked": [key for key in job.OWN_KEYS if key in values and key not in job.JOB_KEYS],
         "overridden": overridden,
@@ -113,7 +115,7 @@ def _find_model(reading: Reading, values: Config) -> None:
         keys = account.unresolved(reading, MODEL_KEYS)
         cause = f"{keys} could not be resolved" if keys else "it names no model"
     elif os.path.exists(os.path.expanduser(name)):
-        found["model"] = reading.files.shown(name)
+        found["model"] = reading.files.shown(name) if os.path.isabs(name) else name
         return
     elif (path := reading.files.find(name, reading.sources["model"].file)) and (
         path.endswith(".json") or os.path.exists(os.path.join(path, "config.json"))

@@ -20,7 +20,8 @@ def without_secrets(text: str) -> str:
 
     def variable(match: re.Match[str]) -> str:
         name = re.sub(r"\W+", "_", match[1]).strip("_").upper()
+        quote = '"' * match[3].startswith('"')
         is_plain = _OF_A_TOKENIZER.search(name) or _NO_SECRET.match(match[3])
-        return match[0] if is_plain else f"{match[1]}{match[2]}${name}"
+        return match[0] if is_plain else f"{match[1]}{match[2]}{quote}${name}{quote}"
 
     return _BY_ITS_LOOK.sub("${SECRET}", _NAMED.sub(variable, text))

@@ -7,20 +7,15 @@ from autotune.baselines.reading import Reading
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.inputs.settings import declared, stated
-from autotune.inputs.values import given, reject_unknown
+from autotune.inputs.values import given
 from autotune.launch.export import present as present_notes
 from autotune.models.resolve import MODEL_KEYS
 from autotune.settings.serving import Job, Layout
 
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
+LAYOUT = Layout
 OWN_KEYS = (*JOB_KEYS, *declared(Layout))
 _WRITTEN = ("tp", "pp", "data_parallel", "replicas", "attention_dp", "ep", "max_batch", "nodes")
-
-
-def own_settings(own: Config) -> Found:
-    """Checks the settings that were given beside the files, for what those do not say."""
-    reject_unknown(own, declared(Layout))
-    return stated(Layout, own)
 
 
 def stays_with_the_tool(reading: Reading, values: Config) -> bool:

@@ -9,13 +9,14 @@ from autotune.baselines.reading import Reading
 from autotune.baselines.tools import launchers
 from autotune.errors import InvalidInput
 from autotune.hardware.resolve import CLUSTER_KEYS, resolve_cluster
-from autotune.inputs.settings import declared, stated
-from autotune.inputs.values import given, integer, reject_unknown, several
+from autotune.inputs.settings import declared
+from autotune.inputs.values import given, integer, several
 from autotune.models.resolve import MODEL_KEYS
 from autotune.settings.training import LORA_TARGETS, Job, Layout, Software
 from autotune.trials.placeholders import as_text
 
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
+LAYOUT = Layout
 OWN_KEYS = (*JOB_KEYS, *declared(Layout))
 # What a layout is, for the settings of which the files say nothing.
 PLAIN: Found = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "sequence_parallel": False}
@@ -34,12 +35,6 @@ _HINTS = {
 }
 # The pins that keep a search from settings which only Megatron's flags can express.
 _UNSEARCHED = {"expert_tp": "tp", "dp_shard": "all", "recompute_layers": "all"}
-
-
-def own_settings(own: Config) -> Found:
-    """Checks the settings that were given beside the files, for what those do not say."""
-    reject_unknown(own, declared(Layout))
-    return stated(Layout, own)
 
 
 def stays_with_the_tool(reading: Reading, values: Config) -> bool:

@@ -192,3 +192,38 @@ def test_serving_export_reads_back_and_changes_into_the_next_layout(engine):
         assert served(changed, **grid, max_batch=64)[1] == {
             key: config[key] for key in SERVING_KEYS
         }
+
+
+@pytest.mark.parametrize(
+    ("framework", "target"),
+    [
+        ("deepspeed", "deepspeed"),
+        ("deepspeed", "transformers"),
+        ("torch", "transformers"),
+        ("torch", "torch"),
+        ("megatron", "megatron"),
+        ("colossalai", "colossalai"),
+    ],
+)
+def test_export_reads_back_without_its_launch_line_and_as_python_gives_it(framework, target):
+    job_name = "hub" if target == "transformers" else "gpt"
+    job, found = every_layout(framework, job_name)
+    layout = next(
+        each
+        for each in found
+        if each.zero
+        and each.recompute == "full"
+        and each.dp == job.cluster.gpus
+        and each.micro_batch == 2
+    )
+    export = export_for(config_of(job, layout), target)
+    write(export.files, "out")
+    files = [f"out/{name}" for name in export.files]
+    keys = ("framework", "zero", "offload", "recompute", "micro_batch", "accumulation")
+
+    for baseline in filter(None, [export.content, files, files[:1]]):
+        values = {key: JOBS[job_name][key] for key in ("model", "gpus")} | {"baseline": baseline}
+        request = read_request(with_baseline(values, "search", detect=False), detect=False)
+
+        assert request.job.global_batch == job.global_batch
+        assert all(getattr(baseline_layout(request), key) == getattr(layout, key) for key in keys)

@@ -236,3 +236,13 @@ def test_fsdp_options_change_in_a_launch_whose_program_is_a_variable():
 
     assert '--fsdp "shard_grad_op auto_wrap"' in texts["command.sh"]
     assert "--gradient_checkpointing true" in texts["command.sh"].partition("$SCRIPT")[2]
+
+
+def test_dict_comes_back_with_the_same_global_batch_on_other_gpus():
+    sizes = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2}
+    config = sizes | {"gradient_accumulation_steps": 8, "bf16": {"enabled": True}}
+
+    texts = given_back(config, zero=2, offload="none", micro_batch=2)
+
+    new = {"gradient_accumulation_steps": 4, "zero_optimization": {"stage": 2}}
+    assert json.loads(texts["config.json"]) == config | new

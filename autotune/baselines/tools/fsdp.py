@@ -17,6 +17,8 @@ STRATEGIES = {
     "hybrid_shard": 3,
     "hybrid_shard_zero2": 2,
 }
+# The Trainer's `fsdp_config` may be a file of its own, with these at its top.
+MARKS = r"(fsdp_)?(auto_wrap_policy|reshard_after_forward|transformer_layer_cls_to_wrap)"
 UNMODELLED = r"(fsdp_config\.)?(fsdp_)?(min_num_params|activation_checkpointing_offload|xla)"
 
 
