@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 from autotune.errors import InvalidInput
 from autotune.planning.plan import BasePlan
@@ -12,6 +13,7 @@ from autotune.training.option import not_recommended, option_of, preference
 from autotune.training.pruning import Pruner
 from autotune.training.refining import with_balanced_stages, with_fewer_recomputed
 from autotune.training.request import Request, baseline_layout
+from autotune.training.rules import refusal
 from autotune.training.space import FEWEST, branches, layouts, nearest_refusal
 from autotune.trials.outcome import Status
 
@@ -36,13 +38,31 @@ def make_plan(
     baseline = None if layout is None else option_of(request, request.job, layout)
     if baseline and request.logged and request.logged.status is Status.OOM:
         options = [_without_logged_oom(option, baseline) for option in options]
+    options.sort(key=preference)
+    if baseline and _is_best_kept(request, baseline, options):
+        options = [
+            baseline,
+            *(o for o in options if (o.job, o.layout) != (baseline.job, baseline.layout)),
+        ]
     return BasePlan(
         request=request,
-        options=sorted(options, key=preference),
+        options=options,
         invalid=invalid,
         unpredicted=unpredicted,
         varied_job_keys=tuple(k for k in configs[0] if any(c[k] != configs[0][k] for c in configs)),
         baseline=baseline,
+    )
+
+
+def _is_best_kept(request: Request, baseline: Option, ranked: list[Option]) -> bool:
+    """What the user runs already needs no margin for being tight, offloaded or harder to set up."""
+    layout, ran_out = baseline.layout, request.logged and request.logged.status is Status.OOM
+    if request.listed or ran_out or not baseline.can_win or refusal(baseline.job, layout):
+        return False
+    own = baseline.config()
+    allowed = all(own[key] in (*values, None) for key, values in request.pins.items())
+    return allowed and all(
+        o.value < baseline.value for o in islice((o for o in ranked if o.can_win), 1)
     )
 
 

@@ -59,3 +59,19 @@ def test_a_layout_whose_log_shows_an_oom_is_not_the_answer():
 def test_a_log_without_its_settings_is_refused():
     with pytest.raises(autotune.InvalidInput, match="Add --baseline"):
         autotune.search(**JOB, baseline_log=log_of(1))
+
+
+def test_a_tight_layout_that_the_user_runs_already_is_not_given_up_for_a_slower_one():
+    job = JOB | {"tp": 2, "recompute": ["none", "full"], "recompute_layers": "all"}
+    best = autotune.search(**job)
+    present = {key: best[key] for key in (*PRESENT, "recompute")}
+    limit = (
+        1.001 * best["evidence"]["figures"]["memory_share"] * best["evidence"]["memory_limit_gib"]
+    )
+
+    unasked = autotune.search(**job, memory_limit=limit)
+    kept = autotune.search(**job, memory_limit=limit, baseline=present)
+
+    assert not present.items() <= unasked.items()
+    assert present.items() <= kept.items()
+    assert kept["evidence"]["baseline"]["gain"] == 1
