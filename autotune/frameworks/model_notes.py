@@ -50,6 +50,7 @@ def adapter_notes(job: Job, layout: Layout) -> tuple[str, ...]:
                 if unported.upcasts_for_kbit(job, layout)
                 else f"Do not call {preparing}: the plan has no room for its fp32 copies."
             ),
+            unported.unquantised_experts(job),
             job.lora_rank
             and f"{LORA_FILE} holds the arguments of peft.LoraConfig: pass it to get_peft_model.",
         ]

@@ -62,6 +62,16 @@ def upcasts_for_kbit(job: Job, layout: Layout) -> bool:
     return job.weight_bits < 16 and not sharded and liger_kernels(job, layout) is None
 
 
+def unquantised_experts(job: Job) -> str | None:
+    """A warning, where the plan counts on quantised experts."""
+    if job.weight_bits >= 16 or job.architecture.experts == 1:
+        return None
+    return (
+        "transformers 5 keeps experts in stacked parameters, which bitsandbytes leaves in 16 bits. "
+        "Quantised experts need transformers 4, or a trainer that quantises them itself."
+    )
+
+
 def holds(job: Job, layout: Layout) -> bool:
     return runs_unported(job, layout.framework, layout.implementation)
 

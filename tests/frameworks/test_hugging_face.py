@@ -130,9 +130,8 @@ def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
     from autotune.workloads.training import hugging_face
 
     layers = {} if name.startswith("t5") else {"layers": 4}
-    config = config_of(model=name, gpus=1, framework="torch", lora_rank=4, **layers)
-    job = resolve_job(config, detect=False)
-    layout = layout_from(config, job)
+    job = resolve_job({"model": name, "gpus": 1, "lora_rank": 4} | layers, detect=False)
+    layout = layout_from({"framework": "torch"}, job)
 
     model = hugging_face.empty_model(
         job, layout, hugging_face.model_config(job, job.model.hf_config)

@@ -81,6 +81,28 @@ def test_megatron_core_takes_the_flags_and_builds_the_planned_stages(values):
         assert core.num_query_groups == job.shape.kv_heads
 
 
+def test_deepseek_is_exported_with_folded_experts_and_uneven_virtual_stages():
+    layout = {"tp": 2, "pp": 4, "virtual_stages": 4, "ep": 64, "expert_tp": 1, "zero": 1}
+    layout |= {"stage_layers": [16, 16, 16, 13], "sequence_parallel": True, "micro_batch": 1}
+    config = config_of(model="deepseek-v3", gpus=256, framework="megatron", **layout)
+    options = {RENAMED.get(k, k): v for k, v in options_of(autotune.export(config)).items()}
+    options["moe_layer_freq"] = eval(options["moe_layer_freq"])  # as Megatron's parser does
+    known = {field.name for field in fields(megatron.MLATransformerConfig)}
+
+    core = megatron.MLATransformerConfig(
+        **{key: value for key, value in options.items() if key in known},
+        add_bias_linear=False,
+        pipeline_dtype=torch.bfloat16,
+    )
+
+    assert options.keys() - known <= {*OF_THE_SCRIPT, "disable_bias_linear"}
+    assert layers_built(core) == [16, 16, 16, 13]
+    assert core.virtual_pipeline_model_parallel_size == 4
+    assert (core.expert_model_parallel_size, core.expert_tensor_parallel_size) == (64, 1)
+    assert (core.q_lora_rank, core.kv_lora_rank, core.ffn_hidden_size) == (1536, 512, 18432)
+    assert (core.moe_layer_freq[2:4], core.moe_shared_expert_intermediate_size) == ([0, 1], 2048)
+
+
 def test_irregular_split_becomes_a_pipeline_layout():
     split = [15, 18, 17, 14]
     config = config_of(model="gpt-4b", gpus=8, framework="megatron", pp=4, stage_layers=split)

@@ -19,6 +19,7 @@ from autotune.training.job import resolve_job
 from autotune.training.method import read_method
 from autotune.training.space import layouts, load_space
 from tests.frameworks.configs import config_of, hub_model, refusal_of
+from tests.frameworks.sampling import valid_configs
 
 JOBS = {
     "gpt": {"model": "gpt-4b", "gpus": 8, "global_batch": 16},
@@ -69,8 +70,19 @@ def test_every_layout_that_a_search_can_propose_has_a_default_export(name):
         export = export_for(config)
 
         assert json.loads(json.dumps(export.content)) == export.content
-        assert export.argv[0] == "torchrun"
+        assert export.argv[0] in ("torchrun", "accelerate")
         assert export.env["OMP_NUM_THREADS"] == str(config["threads"])
+
+
+@pytest.mark.parametrize("name", ["megatron", "deepspeed", "torch"])
+@pytest.mark.parametrize(
+    "model", ["llama-3.1-8b", "deepseek-v3", "gpt-oss-20b", "qwen3.5-35b-a3b", "nemotron-3-nano"]
+)
+def test_every_layout_that_the_rules_pass_exports_whatever_its_software(model, name):
+    configs = list(valid_configs(model, name, 12))
+
+    assert len(configs) > 3
+    assert all(export_for(config).argv for config in configs)
 
 
 @pytest.mark.parametrize("name", ["gpt", "uneven", "long", "experts", "cpu", "hub", "qlora"])

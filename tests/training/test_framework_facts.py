@@ -44,6 +44,9 @@ def test_megatron_takes_more_tensor_ranks_than_kv_heads():
         ({"framework": "megatron-deepspeed", "model": "mixtral-8x7b"}, "experts do not start"),
         ({"framework": "megatron-deepspeed", "precision": "fp32"}, "needs 16 bits"),
         ({"framework": "colossalai", "precision": "fp32", "zero": 1}, "16 bits only"),
+        ({"framework": "torch", "attention_kernel": "fa3", "gpu": "a100-80gb"}, "needs Hopper"),
+        ({"framework": "deepspeed", "optimizer": "adamw-bf16-moments"}, "has no adamw-bf16-mom"),
+        ({"framework": "megatron", "compile": True}, "takes compile false"),
     ],
 )
 def test_a_search_refuses_what_would_not_start(job, reason):

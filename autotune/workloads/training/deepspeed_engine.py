@@ -36,6 +36,8 @@ def prepare_for_cpu() -> None:
 
 def start(grid: Grid) -> None:
     deepspeed.init_distributed()
+    if grid.job.on_cpu and grid.job.optimizer == "muon" and not grid.layout.compile:
+        torch.compiler.set_stance("force_eager")  # its update would first be compiled, for minutes
     if compiles_cpu_adam(grid.job, grid.layout):
         build_cpu_adam()
 
