@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from autotune.errors import missing_extra
 from autotune.frameworks import deepspeed, unported
@@ -127,7 +128,8 @@ def _check_job(job: Job, layout: Layout) -> None:
 
 def _check_software(job: Job, layout: Layout) -> None:
     named = applying(job, layout)
-    usual = software_of(job, replace(layout, **dict.fromkeys(named.keys() - {"implementation"})))
+    blank: dict[str, Any] = dict.fromkeys(named.keys() - {"implementation"})
+    usual = software_of(job, replace(layout, **blank))
     asked = {key: value for key, value in named.items() if value != getattr(usual, key)}
     fixed: dict[str, object] = dict(_FIXED)
     if layout.recompute == "selective":

@@ -275,7 +275,7 @@ def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
             and "torchtitan does not tie embeddings across a pipeline: your model must untie them.",
             job.shape.is_moe
             and expert_tp(layout) > 1
-            and "torchtitan keeps each expert whole. Search with --expert-tp 1 for its own figures.",
+            and "torchtitan keeps each expert whole. Its figures are those of --expert-tp 1.",
             job.precision in ("fp8", "fp4") and "Its narrow formats need a nightly torchao.",
             layout.ep > 1
             and layout.dispatcher in _DISPATCHERS
