@@ -21,6 +21,7 @@ _NUMBER_WITH_MARK = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}([,'\u2019\s]\d{3})+|\d*)(\.\d+)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}([.'\u2019\s]\d{3})+|\d*)(,\d+)?([eE][+-]?\d+)?"),
 }
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # a spreadsheet's #N/A or #DIV/0! is not one
 
 
 class Row(dict[str, str]):
@@ -94,7 +95,7 @@ def _rows(
     path: AnyPath, text: str, separator: str, header_line: int, columns: list[str]
 ) -> Iterator[Row]:
     for line, cells in _records(text, separator, strict=True):
-        if line <= header_line or not any(cells) or cells[0].startswith("#"):
+        if line <= header_line or not any(cells) or _COMMENT.match(cells[0]):
             continue
         if _column_name(cells[0]) == columns[0] and list(map(_column_name, cells)) == columns:
             continue  # the header again, where two files were joined

@@ -65,3 +65,13 @@ def test_table_that_cannot_be_read_for_sure_names_the_cause(content, message):
 def test_table_past_the_row_limit_is_refused():
     with pytest.raises(InvalidInput, match="50,000 rows"):
         read("gpu\n" + "a100\n" * (tables.MAX_ROWS + 1))
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#NAME?"])
+def test_a_spreadsheets_error_in_the_first_column_is_not_taken_for_a_comment(cli, error):
+    Path("rows.csv").write_text(f"tp,model,gpus\n# a comment\n1,gpt2,2\n{error},gpt2,2\n")
+
+    result = cli("estimate", "--table", "rows.csv")
+
+    assert result.exit_code == 2
+    assert "line 4" in result.stderr
