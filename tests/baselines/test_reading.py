@@ -6,6 +6,9 @@ import pytest
 
 import autotune
 from autotune import InvalidInput
+from autotune.baselines.merge import with_baseline
+from autotune.training.request import read_request
+from autotune.training.space import layouts
 
 MODEL = "llama-3-8b"
 ZERO_3 = {
@@ -339,3 +342,13 @@ def test_deepspeed_file_that_is_given_replaces_the_one_that_the_script_names(sav
 
     assert has(found, zero=1, offload="none")
     assert "run.sh names old.json, in place of which" in found["told"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"), [("adamw_bnb_8bit", {0}), ("adamw_torch_8bit", {0, 2, 3})]
+)
+def test_fsdp_is_not_proposed_for_an_optimizer_that_cannot_update_its_shards(name, stages):
+    flags = {"baseline": f"{TRAINER} --optim {name}", "model": MODEL, "gpus": 8}
+    request = read_request(with_baseline(flags, "search", detect=False), detect=False)
+
+    assert {each.zero for each in layouts(request.job, request.space, request.pins)[0]} == stages

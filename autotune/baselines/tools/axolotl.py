@@ -7,7 +7,6 @@ from autotune.baselines.keys import (
     Link,
     Raws,
     Tool,
-    choice,
     count,
     flag,
     is_on,
@@ -16,7 +15,7 @@ from autotune.baselines.keys import (
     truth,
     word,
 )
-from autotune.baselines.sections import Raw
+from autotune.baselines.sections import Raw, Value
 from autotune.baselines.tools import accelerate, deepspeed, fsdp, peft, trainer
 
 
@@ -32,6 +31,13 @@ def _recompute(raw: Raw) -> str:
     return "full" if word(raw).startswith("offload") or truth(raw) else "none"
 
 
+def _activation_offloading(config: Config, raws: Raws) -> Value:
+    """It works only with recomputation. Its value may name a way to offload, which then stays."""
+    if not config.get("activation_offload") or config["recompute"] == "none":
+        return False
+    return raws["activation_offloading"] if is_on(raws, "activation_offloading") else True
+
+
 def _settle(found: Found) -> list[str]:
     if "replica_batch" in found and "micro_batch" in found:
         found["accumulation"] = max(1, found["replica_batch"] // found["micro_batch"])
@@ -40,7 +46,11 @@ def _settle(found: Found) -> list[str]:
 
 def _limits(found: Found) -> Config:
     """FSDP is on as long as its block is there, and the user's block is not ours to remove."""
-    return {"zero": [2, 3]} if found["framework"] == "torch" and found.get("zero") else {}
+    return (
+        {"zero": [2, 3]}
+        if found["framework"] == "torch" and found.get("zero")
+        else trainer.limits(found)
+    )
 
 
 TOOL = Tool(
@@ -58,7 +68,7 @@ TOOL = Tool(
         switch("fp16 float16", "precision", "fp16"),
         switch("bf16 bfloat16", "precision", "bf16"),
         switch("fp8", "precision", "fp8"),
-        choice("optimizer", "optimizer", trainer.OPTIMIZERS),
+        *trainer.optimizer("optimizer"),
         count("lora_r", "lora_rank", when=_uses_lora),
         peft.targets("lora_target_modules", when=_uses_lora),
         peft.targets("lora_target_parameters", "expert_targets", when=_uses_lora),
@@ -84,9 +94,7 @@ TOOL = Tool(
             "activation_offloading",
             "activation_offload",
             lambda raw: is_on({"it": raw}, "it"),
-            lambda config, raws: (
-                config["recompute"] != "none" and raws.get("activation_offloading", False)
-            ),
+            _activation_offloading,
             adds=False,
             serves="recompute",
         ),

@@ -63,6 +63,7 @@ TOOL = Tool(
     unmodelled=rf"{trainer.UNMODELLED}|use_(galore|apollo|badam|adam_mini|unsloth|llama_pro|mca|kt)"
     r"|shift_attn|mixture_of_depths|upcast_\w+|additional_target|(image|video)_max_pixels"
     r"|use_hyper_parallel|use_v1_kernels",
+    limits=trainer.limits,
     settle=_settle,
     cautions=trainer.cautions,
 )

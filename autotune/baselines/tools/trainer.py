@@ -35,6 +35,7 @@ _ADAMW_8BIT = (
     "paged_adamw_8bit",
     "ao_adamw_8bit",
 )
+_OF_BITSANDBYTES = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit")
 OPTIMIZERS = {
     **{f"adamw_{each}": "adamw" for each in _ADAMW},
     **dict.fromkeys(_ADAMW_8BIT, "adamw-8bit"),
@@ -56,6 +57,19 @@ def attention(names: str) -> tuple[Key, ...]:
         choice(names, "attention_kernel", _KERNELS),
         Key(names, "attention", lambda raw: "eager" if word(raw) == "eager" else None),
     )
+
+
+def optimizer(name: str) -> tuple[Key, ...]:
+    return (
+        choice(name, "optimizer", OPTIMIZERS),
+        Key(name, "bitsandbytes", lambda raw: raw in _OF_BITSANDBYTES),
+    )
+
+
+def limits(found: Found) -> Config:
+    """bitsandbytes cannot update FSDP2's shards, and the optimizer is not ours to change."""
+    is_plain = found["framework"] == "torch" and not found.get("zero")
+    return {"zero": [0]} if is_plain and found.get("bitsandbytes") else {}
 
 
 def _uses_fsdp(raws: Raws) -> bool:
@@ -90,7 +104,7 @@ SHARED_KEYS = (
     count("gradient_accumulation_steps", "accumulation", usual=1),
     switch("fp16", "precision", "fp16"),
     switch("bf16", "precision", "bf16"),
-    choice("optim", "optimizer", OPTIMIZERS),
+    *optimizer("optim"),
     flag("torch_compile", "compile"),
     switch("use_cpu no_cuda", "device", "cpu"),
     *FSDP_KEYS,
@@ -139,7 +153,7 @@ def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
             'accelerator_config {"gradient_accumulation_kwargs": {"sync_each_batch": true}}.',
             shards
             and not old["zero"]
-            and raws.get("optim", raws.get("optimizer")) in set(_ADAMW_8BIT) - {"adamw_torch_8bit"}
+            and raws.get("optim", raws.get("optimizer")) in _OF_BITSANDBYTES
             and "bitsandbytes cannot update FSDP2's shards: use the optimizer adamw_torch_8bit.",
         ]
     )
@@ -187,6 +201,7 @@ TOOL = Tool(
         switch("use_4bit_quantization q_lora", "weight_bits", 4),
     ),
     links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
+    limits=limits,
     settle=_settle,
     unmodelled=rf"{UNMODELLED}|padding_free|parallelism_config.*|ref_model\w*|use_vllm|num_generations",
     cautions=cautions,
