@@ -12,7 +12,7 @@ from autotune.settings.training import Job, Layout, Software
 from autotune.training import problem
 from autotune.training.faster import faster_software
 from autotune.training.method import Method
-from autotune.training.option import is_checkpoint
+from autotune.training.option import must_be_ported
 from autotune.training.plan import Option, Plan
 from autotune.training.predict import throughput
 from autotune.training.rules import needs_porting, refusal
@@ -122,7 +122,7 @@ def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]
 def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
     job, profile = winner.job, framework(winner.layout.framework)
     warnings = layout_warnings(job, winner.layout)
-    if is_checkpoint(job) and not profile.runs_unported:
+    if must_be_ported(job, winner.layout.framework):
         warnings.append(f"The model has to be ported to {profile.title}.")
     elif reason := needs_porting(job, winner.layout.framework):
         warnings.append(f"The model has to be ported to {profile.title}: {reason.rstrip('.')}.")

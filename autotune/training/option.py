@@ -64,9 +64,11 @@ def preference(option: Option) -> tuple[float, float]:
     return -option.merit if option.prediction.fits else 0, option.prediction.memory_share
 
 
-def is_checkpoint(job: Job) -> bool:
-    """Whether the user has a transformers model, where a preset names only an architecture."""
-    return job.model.is_hugging_face or job.lora_rank > 0
+def must_be_ported(job: Job, name: str) -> bool:
+    """A preset names only an architecture, which Megatron may well have code of its own for."""
+    is_checkpoint = job.model.is_hugging_face or job.lora_rank > 0
+    is_foreign = is_checkpoint or (job.runs_transformers and name != "megatron")
+    return is_foreign and not framework(name).runs_unported
 
 
 def not_recommended(request: Request, job: Job, layout: Layout) -> str | None:
@@ -76,6 +78,6 @@ def not_recommended(request: Request, job: Job, layout: Layout) -> str | None:
     if not asked and (reason := unmaintained(layout)):
         return reason
     profile = framework(layout.framework)
-    if is_checkpoint(job) and not (profile.runs_unported or framework_asked):
+    if must_be_ported(job, layout.framework) and not framework_asked:
         return f"the model would have to be ported to {profile.title}"
     return None if framework_asked else needs_porting(job, layout.framework)
