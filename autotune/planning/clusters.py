@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
+from math import sqrt
 from typing import Any, ClassVar
 
 from autotune.answers.figures import figure
@@ -236,14 +237,12 @@ class Comparison(ABC):
         return cell.cluster_name + (f" at {cell.place['seq_len']}" if len(lengths) > 1 else "")
 
     def _is_level(self, cell: Cell, chosen: Cell) -> bool:
-        """Whether it is no further behind than the chosen one may turn out to be."""
+        """Whether it is within the model's median error, which is half of a likely range."""
         assert chosen.option
-        if self.budget.objective == "cost":
-            own = chosen.figures["cost_per_million_tokens"]
-            most = chosen.figures.get("cost_per_million_tokens_range", [own])[-1]
-            return bool(cell.figures["cost_per_million_tokens"] <= most)
         unlimited = chosen.option.config() | {"request_rate": None}
-        return bool(cell.figures[self.speed] >= tokens_per_second(unlimited, chosen.figures)[1])
+        speed, slowest, _ = tokens_per_second(unlimited, chosen.figures)
+        ratio = cell.figures[self._metric] / chosen.figures[self._metric]
+        return bool(max(ratio, 1 / ratio) <= sqrt(speed / slowest))
 
     def _entry(self, cell: Cell, cells: Sequence[Cell], able: Sequence[Cell]) -> Config:
         figures = dict(cell.figures)
