@@ -8,16 +8,20 @@ LLAMA = {"model": "llama-3-8b", "gpu": "h100-80gb", "gpus": 8, "seq_len": 8192, 
 LOGITS_GIB = 8192 * 128256 / 2**30
 
 
-def test_megatron_keeps_6_bytes_a_logit_since_its_export_has_no_fused_loss():
-    found = autotune.estimate(**LLAMA, framework="megatron", zero=1)
+@pytest.mark.parametrize(("loss", "logit_bytes"), [(None, 4), ("none", 6)])
+def test_megatrons_fused_loss_drops_the_fp32_copy_of_the_logits(loss, logit_bytes):
+    found = autotune.estimate(**LLAMA, framework="megatron", zero=1, fused_loss=loss)
 
-    assert found["memory"]["logits"] == pytest.approx(6 * LOGITS_GIB)
+    assert found["memory"]["logits"] == pytest.approx(logit_bytes * LOGITS_GIB)
 
 
-def test_torchtitan_holds_an_eighth_of_its_logits_at_a_time():
-    found = autotune.estimate(**LLAMA | {"micro_batch": 16}, framework="torch", zero=3)
+def test_torchtitan_never_holds_its_logits_whole():
+    job = LLAMA | {"micro_batch": 16, "framework": "torch", "zero": 3, "recompute": "full"}
 
-    assert found["memory"]["logits"] == pytest.approx(16 * 12 * LOGITS_GIB / 8)
+    chunked, whole = autotune.estimate(**job), autotune.estimate(**job, fused_loss="none")
+
+    assert whole["memory"]["logits"] == pytest.approx(16 * 12 * LOGITS_GIB)
+    assert chunked["memory"]["logits"] <= 12 * LOGITS_GIB / 8  # one chunk of 1,024 tokens
 
 
 def test_gemini_keeps_separate_gradients_only_when_it_accumulates():
