@@ -227,3 +227,36 @@ def test_export_reads_back_without_its_launch_line_and_as_python_gives_it(framew
 
         assert request.job.global_batch == job.global_batch
         assert all(getattr(baseline_layout(request), key) == getattr(layout, key) for key in keys)
+
+
+@pytest.mark.parametrize(
+    ("framework", "target", "job_name", "software"),
+    [
+        (
+            "megatron",
+            "megatron",
+            "dense",
+            {"cp": 2, "cp_mode": "ulysses", "grad_precision": "bf16"},
+        ),
+        ("megatron", "megatron", "dense", {"tp": 2, "tp_overlap": True, "attention_kernel": "fa2"}),
+        ("megatron", "megatron", "dense", {"cuda_graphs": "partial", "fused_loss": "none"}),
+        ("megatron", "megatron", "dense", {"recompute": "full", "recompute_layers": 3, "pp": 2}),
+        ("megatron", "megatron", "dense", {"zero": 1, "dp_shard": 4, "activation_offload": True}),
+        ("megatron", "megatron", "experts", {"ep": 4, "ep_overlap": True, "routing": "balanced"}),
+        ("megatron", "megatron", "experts", {"ep": 4, "tp": 2, "expert_tp": 1}),
+        ("deepspeed", "deepspeed", "gpt", {"grad_precision": "fp32", "dp_overlap": False}),
+        ("torch", "transformers", "hub", {"fused_loss": "cross_entropy", "compile": True}),
+        ("torch", "transformers", "hub", {"fused_loss": "linear_cross_entropy"}),
+        ("torch", "transformers", "hub", {"recompute": "full", "activation_offload": True}),
+    ],
+)
+def test_software_settings_read_back(framework, target, job_name, software):
+    job = resolve_job(JOBS[job_name], detect=False)
+    pins = {"framework": framework, "tp": 1, "pp": 1, "cp": 1} | software
+    layout = layouts(job, load_space(), pins)[0][0]
+    export = export_for(config_of(job, layout), target)
+    files = write(export.files | {"launch.sh": launch_line(export, windows=False)}, "out")
+
+    request, found, _ = read_back(job_name, target, files)
+
+    assert settings(request.job, found, target) == settings(job, layout, target)
