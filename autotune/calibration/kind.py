@@ -3,10 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from autotune.fitting.predictor import Case as Case
-from autotune.fitting.predictor import Estimate as Estimate
-from autotune.fitting.predictor import Predictor
-from autotune.fitting.predictor import Quantity as Quantity
+from autotune.fitting.predictor import Case, Predictor
 
 
 @dataclass(frozen=True, kw_only=True)
