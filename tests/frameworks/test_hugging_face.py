@@ -140,9 +140,10 @@ def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
     planned = sum(
         block.adapter_parameters(4, job.lora_targets) for block in job.architecture.blocks
     )
-    # One adapter serves the experts' fused gate and up projections.
-    within = 0.25 if job.architecture.experts > 1 else 0
-    assert model.get_nb_trainable_parameters()[0] == pytest.approx(planned, rel=within)
+    # One adapter serves the experts' fused gate and up projections, so they share its first matrix.
+    linears = [each for block in job.architecture.blocks for each in block.linears]
+    planned -= sum(4 * e.inputs * e.experts for e in linears if e.name == "gate" and e.experts > 1)
+    assert model.get_nb_trainable_parameters()[0] == pytest.approx(planned, rel=0.01)
 
 
 def test_accelerate_starts_deepspeed_on_two_nodes_without_ssh():
