@@ -208,4 +208,5 @@ def _label(tensor: Any, kind: str, module: str) -> None:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", _WRAPPERS.sub("", name + ".")).strip(".")
+    plain = re.sub(r"\b\d+\b", "*", _WRAPPERS.sub("", name + ".")).strip(".")
+    return "layers." * plain.startswith("*") + plain  # where the model itself is a Sequential
