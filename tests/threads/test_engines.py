@@ -64,7 +64,7 @@ def test_an_encoder_is_timed_on_its_forward_pass_and_never_on_generating(require
     require(find_spec("transformers"), "needs transformers")
     encoder = "sentence-transformers/all-MiniLM-L6-v2"
 
-    config = autotune.threads(encoder, engine="transformers", tokens=8, threads=1, trials=1)
+    config = autotune.threads(encoder, engine="transformers", tokens=8, threads=1, trials=2)
 
     assert config["evidence"]["figures"]["samples_per_second"] > 0
     with pytest.raises(autotune.InvalidInput, match="--engine transformers"):
@@ -78,7 +78,7 @@ def test_a_model_with_mixed_layers_is_not_timed_as_a_plain_decoder(require):
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
     Path("mixed.json").write_text(json.dumps({"model_type": "gemma3_text"} | sizes | kinds))
 
-    config = autotune.threads("mixed.json", tokens=2, threads=1, trials=1)
+    config = autotune.threads("mixed.json", tokens=2, threads=1, trials=2)
 
     assert "transformers' `generate`" in " ".join(config["evidence"]["assumptions"])
     with pytest.raises(autotune.InvalidInput, match="not a plain decoder"):
