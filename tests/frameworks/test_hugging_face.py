@@ -142,7 +142,10 @@ def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
     )
     # One adapter serves the experts' fused gate and up projections, so they share its first matrix.
     linears = [each for block in job.architecture.blocks for each in block.linears]
-    planned -= sum(4 * e.inputs * e.experts for e in linears if e.name == "gate" and e.experts > 1)
+    for gate in (each for each in linears if each.name == "gate" and each.experts > 1):
+        planned -= 4 * gate.inputs * gate.experts
+        if name == "deepseek-v3":  # where gate_proj and up_proj are targets, peft doubles its rank
+            planned += 4 * (gate.inputs + 2 * gate.outputs) * gate.experts
     assert model.get_nb_trainable_parameters()[0] == pytest.approx(planned, rel=0.01)
 
 
