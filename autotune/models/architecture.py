@@ -144,10 +144,6 @@ class Architecture:
         """Of the token table. An untied output layer has as many."""
         return self.vocab * (self.table_width or self.hidden)
 
-    @property
-    def output_columns(self) -> int:
-        return self.labels or self.vocab
-
     @cached_property
     def parameters(self) -> int:
         blocks = sum(block.parameters for block in self.blocks)

@@ -337,7 +337,8 @@ class Comparison(ABC):
     ) -> Problem:
         """What differs from one cluster to the next is left out of the study's identity."""
         settings = [each.settings for each in candidates]
-        keys = dict.fromkeys(key for each in settings for key in each if key != "stage_layers")
+        keys = dict.fromkeys(key for each in settings for key in each)
+        lists = {key for each in settings for key, value in each.items() if type(value) is list}
         derived = (*CLUSTER_KEYS, "gpu_figures", "seq_len", "precision", "attention")
         given = {key: value for key, value in own.job.items() if key not in derived}
         given |= {key: str(self.values[key]) for key in derived if key in self.values}
@@ -348,5 +349,9 @@ class Comparison(ABC):
             job=given | asked | plain(self.budget),
             metric=self._metric,
             direction="maximize" if self.budget.objective == "speed" else "minimize",
-            dimensions={k: list(dict.fromkeys(s[k] for s in settings if k in s)) for k in keys},
+            dimensions={
+                k: list(dict.fromkeys(s[k] for s in settings if k in s))
+                for k in keys
+                if k not in lists
+            },
         )

@@ -5,7 +5,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
 from autotune.inputs.files import package_names
-from autotune.inputs.settings import setting
+from autotune.inputs.settings import declared, setting
 from autotune.inputs.values import several
 from autotune.models.architecture import spread
 from autotune.models.execution import Split
@@ -203,3 +203,7 @@ class Trials:
     metric_regex: str | None = setting(
         None, help="Finds a step's seconds in your command's output.", metavar="REGEX"
     )
+
+
+# A trial's `settings` hold these, but its Optuna parameters cannot.
+LIST_SETTINGS = {name for name, each in declared(Job, Layout).items() if each.is_list}

@@ -8,7 +8,7 @@ from typing import Any
 
 from autotune.hardware.resolve import CLUSTER_KEYS
 from autotune.planning.plan import best_of_each
-from autotune.settings.training import Job
+from autotune.settings.training import LIST_SETTINGS, Job
 from autotune.training.learning_software import on_other_software
 from autotune.training.option import Option
 from autotune.training.plan import Plan
@@ -45,7 +45,7 @@ def problem_for(plan: Plan, options: Iterable[Option], **more_job: Any) -> Probl
     dimensions = {
         key: list(dict.fromkeys(each[key] for each in settings))
         for key in settings[0]
-        if key in stored - {"stage_layers", "lora_targets"} and (key != "threads" or threads_matter)
+        if key in stored - LIST_SETTINGS and (key != "threads" or threads_matter)
     }
     return Problem(
         kind="search",

@@ -11,11 +11,13 @@ import typer.main
 import autotune
 from autotune.cli.app import app
 from tests.compatibility.jobs import JOBS, SERVING, TRAINING, TRIALS
+from tests.compatibility.later_jobs import LATER_JOBS
 
 PROMISED = Path(__file__).with_name("surface.txt")
 # The keys of these are data, such as a batch size or a part of a breakdown, and not names.
 KEYED_BY_DATA = {"time", "memory", "cells", "invalid", "invalid_reasons", "trials", "programs"}
 KEYED_BY_DATA |= {"variables", "by_batch", "settings", "winner", "ties", "predicted"}
+KEYED_BY_DATA |= {"by_cluster", "price", "digests", "hf_config"}
 
 
 def python_names():
@@ -49,6 +51,11 @@ def keys(prefix, value, depth=3):
 def json_keys():
     for name, job in JOBS.items():
         yield from keys(name, job(**({"trials": 2 * TRIALS[name]} if name in TRIALS else {})))
+    for name, job in LATER_JOBS.items():
+        config = job()
+        yield from keys(name, config)
+        for cell in config["evidence"].get("by_cluster", {}).values():
+            yield from keys(f"{name}.by_cluster", cell["evidence"])
     yield from keys("estimate-training", autotune.estimate(**TRAINING | {"zero": 1}))
     yield from keys("estimate-serving", autotune.estimate(**SERVING, input_tokens=26, tp=4))
 

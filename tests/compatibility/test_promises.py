@@ -12,8 +12,10 @@ from autotune.hardware.topology import Topology
 from autotune.training.constants import CONSTANTS
 from tests.compatibility import surface
 from tests.compatibility.jobs import JOBS, TRIALS
+from tests.compatibility.later_jobs import LATER_JOBS
 
 STORED = Path(__file__).with_name("format-1")
+LATER = Path(__file__).with_name("later-kinds")  # studies of format 1, and a profile of format 2
 
 
 @pytest.fixture
@@ -59,3 +61,28 @@ def test_stored_study_resumes_and_keeps_its_trials(stored, name):
 def test_stored_profile_keeps_its_effect():
     # It holds the values that its release shipped, so it had none. tests/costs has other profiles.
     assert CONSTANTS.load(STORED / "profile.yaml").values == CONSTANTS.shipped.values
+
+
+@pytest.mark.parametrize("name", [*LATER_JOBS, "traced", "module"])
+def test_stored_study_of_a_later_kind_opens_and_resumes(cli, name):
+    shutil.copytree(LATER, "studies")
+    before = read_study(name)
+
+    for command in ("show", "export", "report"):
+        assert cli(command, name).exit_code == 0
+    if name in LATER_JOBS:
+        LATER_JOBS[name](study=name)
+
+    assert before.runs
+    assert read_study(name).runs[: len(before.runs)] == before.runs
+
+
+def test_stored_profile_of_format_2_keeps_its_software_and_its_effect():
+    row = {"model": "llama-3-8b", "gpu": "a100-80gb", "gpus": 1, "framework": "torch"}
+    row |= {"global_batch": 4, "micro_batch": 4, "recompute": "full", "lora_rank": 16}
+
+    found = autotune.estimate(**row, profile=LATER / "profile.yaml")
+
+    usual = autotune.estimate(**row, fused_loss="linear_cross_entropy")
+    assert found["fused_loss"] == "linear_cross_entropy"
+    assert found["step_seconds"] > 1.15 * usual["step_seconds"]

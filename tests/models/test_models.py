@@ -118,7 +118,7 @@ def test_classifier_has_no_layer_over_the_vocabulary(name):
     model = from_config(config).architecture
 
     assert model.parameters == pytest.approx(real_parameters(config), abs=2)  # its biases
-    assert model.output_columns == 2
+    assert model.labels == 2
 
 
 @pytest.mark.parametrize("name", ["kimi-k2", "gemma-3-27b", "pythia-1b", "bert-base"])

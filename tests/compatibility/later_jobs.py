@@ -1,0 +1,19 @@
+"""The calls that made the later kinds of stored study. Like jobs.py, they may not change."""
+
+import autotune
+from tests.compatibility.jobs import TRAINING
+
+PRICES = {"a100-80gb": 1.5, "h100": 2.5}
+CLUSTERS = TRAINING | {"gpu": list(PRICES), "gpus": [2, 4], "train_tokens": "1B", "price": PRICES}
+FLEET = {"model": "llama-2-7b", "gpu": list(PRICES), "request_rate": 20, "max_tpot_ms": 50}
+DEEPSPEED = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
+COMMAND = ["sh", "-c", "for step in 1 2 3 4 5 6 7 8 9; do echo took 0.{micro_batch}; done"]
+OWN = {"gpus": 1, "device": "cpu", "global_batch": 4, "metric_regex": r"took ([\d.]+)"}
+
+# These resume. The two that need torch to be made, "traced" and "module", are only opened.
+LATER_JOBS = {
+    "clusters": lambda **run: autotune.search(**CLUSTERS, objective="cost", deadline="9d", **run),
+    "fleet": lambda **run: autotune.inference(**FLEET, price=PRICES, **run),
+    "baseline": lambda **run: autotune.search(**TRAINING, baseline=DEEPSPEED, **run),
+    "command": lambda **run: autotune.search(**OWN, command=COMMAND, **{"trials": 2} | run),
+}
