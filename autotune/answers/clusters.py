@@ -1,6 +1,7 @@
 """Describe a comparison of clusters, and the days and cost of an answer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from math import ceil, floor, log10
 from typing import Any
 
 from autotune.answers.description import (
@@ -82,7 +83,7 @@ def _row(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> R
     values = []
     for key in columns.values():
         value = f"{figures[key]:.0%}" if key == "scaling_efficiency" else count(figures[key])
-        ends = "-".join(map(_rough, figures.get(f"{key}_range", ())))
+        ends = "-".join(map(_rough, figures.get(f"{key}_range", ()), (floor, ceil)))
         values.append(
             f"{value} ({ends})" if ends and (key != "gpu_hours" or "cost" not in columns) else value
         )
@@ -90,9 +91,10 @@ def _row(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> R
     return Row([label, *values, mark], evidence["chosen"], below=name(cell))
 
 
-def _rough(value: float) -> str:
+def _rough(value: float, outward: Callable[[float], int]) -> str:
     """Two significant digits, which is all that the end of a range has."""
-    text = count(float(f"{value:.2g}"))
+    unit = 10.0 ** (floor(log10(value)) - 1) if value else 1
+    text = count(outward(round(value / unit, 6)) * unit)
     digits = text.rstrip("kMBT")
     return (digits.rstrip("0").rstrip(".") if "." in digits else digits) + text[len(digits) :]
 

@@ -67,7 +67,8 @@ class Deployment:
     @property
     def replicas_on_a_node(self) -> int:
         room = self.job.cluster.gpus_per_node // self.layout.replica_gpus
-        return max(1, min(room, self.layout.replicas))
+        nodes = -(-self.layout.replicas // max(1, room))
+        return -(-self.layout.replicas // nodes)
 
     @property
     def to_quantise(self) -> str | None:
@@ -88,6 +89,8 @@ class Deployment:
         alone = starts < self.replicas_on_a_node
         nodes = -(-layout.replicas // self.replicas_on_a_node)
         hosts = "sets of nodes" if self.replica_nodes > 1 else "nodes"
+        last = layout.replicas - (nodes - 1) * self.replicas_on_a_node
+        fewer = f" The last needs only {last} of its {self.replicas_on_a_node}."
         notes = present(
             [
                 loads_checkpoint
@@ -100,7 +103,9 @@ class Deployment:
                 alone
                 and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
                 "with its own CUDA_VISIBLE_DEVICES and --port.",
-                nodes > 1 and f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas.",
+                nodes > 1
+                and f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas."
+                + fewer * (last < self.replicas_on_a_node),
                 starts < layout.replicas and "Spread the requests evenly over the servers.",
                 self.planned_for != self.engine
                 and f"The layout was chosen for {self.planned_for.title}. Search with --engine "

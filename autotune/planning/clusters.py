@@ -162,6 +162,10 @@ class Comparison(ABC):
     def sizes(self, cluster: Cluster) -> Sequence[int]:
         """Returns the counts of GPUs to try where those that were given are not enough."""
 
+    def remedy(self, plan: Plan) -> str | None:
+        """Names a change of software that would make a cell fit."""
+        return None
+
     def run(self, places: Sequence[Values], options: RunOptions) -> Config:
         """A place without `gpus` gets the fewest that will do."""
         for place in places:  # every mistake in the input is found before the slow part
@@ -251,10 +255,11 @@ class Comparison(ABC):
             base = next(c for c in kin if c.status in ("ok", "late"))
             gain = figures[self.speed] / base.figures[self.speed]
             figures["scaling_efficiency"] = gain * base.place["gpus"] / cell.place["gpus"]
+        remedy = self.remedy(cell.plan) if cell.plan and cell.status == "oom" else None
         evidence = {
             "basis": "predicted",
             "status": cell.status,
-            "why": cell.why,
+            "why": cell.why + (f"; {remedy} would fit" if remedy else ""),
             "chosen": cell is able[0],
             "level": cell in able[1:] and self._is_level(cell, able[0]),
             "figures": figures,
@@ -268,7 +273,8 @@ class Comparison(ABC):
             keeps = " and meets the deadline" * bool(self.budget.deadline)
             sentences.append(f"{chosen.place['seq_len']:,} tokens is the longest that fits{keeps}.")
         if len({cell.cluster_name for cell in cells}) > 1:
-            best = "fastest" if self.budget.objective == "speed" else "cheapest"
+            cheapest = "cheapest" if self.budget.price else "cheapest in GPU-hours"
+            best = "fastest" if self.budget.objective == "speed" else cheapest
             among = " that meets the deadline" * bool(self.budget.deadline)
             among += " that holds the rate" * ("request_rate" in self.values)
             sentences.append(f"{chosen.cluster_name} is the {best}{among}.")
@@ -282,7 +288,9 @@ class Comparison(ABC):
                 sentences.append(f"Of those, {other.cluster_name} is {gain:.1f}x as fast.")
         elif able[1:]:
             ratio = able[1].figures[self._metric] / chosen.figures[self._metric]
-            behind = f"costs {ratio - 1:.0%} more" if ratio > 1 else f"is {1 - ratio:.0%} slower"
+            behind = (
+                f"costs {figure(ratio)}x as much" if ratio > 1 else f"is {1 - ratio:.0%} slower"
+            )
             sentences.append(f"The next, {able[1].cluster_name}, {behind}.")
         latest = chosen.figures.get("train_days_range", [0])[-1]
         if self.budget.deadline and latest > self.budget.deadline:
@@ -310,7 +318,8 @@ class Comparison(ABC):
         if remedies := list(filter(None, map(self.what_would_do, largest.values()))):
             return "\n".join([*lines, "What would do:", *(f"  {each}" for each in remedies)])
         limit = " The global batch limits how many can be used." * ("late" in statuses)
-        return "\n".join([*lines, f"No number of these GPUs would do.{limit}"])
+        most = max(self.sizes(self._cluster(place))[-1] for place in largest.values())
+        return "\n".join([*lines, f"No number of these GPUs up to {most:,} would do.{limit}"])
 
     def _candidates(self, cell: Cell, eligible: bool) -> list[Candidate]:
         if cell.plan is None or cell.option is None:

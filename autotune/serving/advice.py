@@ -9,6 +9,8 @@ def why_no_answer(plan: Plan) -> str:
     nearest, job = plan.options[0], plan.job
     headline = "No layout fits."
     remedy = "Add GPUs, shorten the requests, or quantise the weights (--precision)."
+    if job.gpu_memory_utilization:
+        remedy = "Raise --gpu-memory-utilization, add GPUs, or shorten the requests."
     if nearest.prediction.fits:
         headline = "No layout keeps the latency limits."
         remedy = "Raise the limit, lower the concurrency, or quantise the weights."

@@ -16,7 +16,7 @@ from autotune.serving.explain import (
     why_slower,
 )
 from autotune.serving.export import launch_of
-from autotune.serving.job import length_warning
+from autotune.serving.job import length_warning, model_warning
 from autotune.serving.load import fewest_gpus
 from autotune.serving.plan import METRIC, Plan
 from autotune.serving.planner import Option
@@ -166,6 +166,7 @@ def _warnings(plan: Plan, winner: Entry[Option]) -> list[str]:
     free_batch = not plan.request.space.keys() & {"concurrency", "max_batch"}
     warnings = [
         length_warning(job),
+        model_warning(job),
         *winner.figures.get("unvalidated", ()),
         not job.request_rate and queueing(option),
         idle and f"This leaves {idle} of the {job.cluster.gpus} GPUs idle.",

@@ -24,7 +24,7 @@ class ServingComparison(Comparison):
         return Predictions(problem_for(plan), (), predicted_answer(plan))
 
     def sizes(self, cluster: Cluster) -> Sequence[int]:
-        return range(1, min(MAX_GPUS, 512 * cluster.gpus) + 1)
+        return range(1, MAX_GPUS + 1)
 
 
 def comparison_of(values: Values, budget: Budget) -> Comparison:

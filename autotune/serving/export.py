@@ -113,6 +113,11 @@ def _batch_script(config: Mapping[str, Any]) -> Export:
         tasks_per_node=per_node if nodes > 1 and deployment.engine.mpi else 1,
         copies=-(-layout.replicas // deployment.replicas_on_a_node),
     )
+    if (started := allocation.copies * deployment.replicas_on_a_node) > layout.replicas:
+        note = (
+            f"The array's jobs are alike, so it starts {started} replicas, not {layout.replicas}."
+        )
+        inner = replace(inner, notes=(*inner.notes, note))
     options = config.get("evidence", {}).get("slurm_options", ())
     return slurm.batch_script(inner, job, allocation, options)
 

@@ -61,10 +61,21 @@ def length_warning(job: Job) -> str | None:
     limit = job.model.max_seq_len
     if not limit or job.longest_tokens <= limit:
         return None
+    whose = "The max_model_len's" if job.longest_tokens == job.max_model_len else "A request's"
     return (
-        f"A request's {job.longest_tokens:,} tokens are past the model's own limit of "
+        f"{whose} {job.longest_tokens:,} tokens are past the model's own limit of "
         f"{limit:,}, which engines refuse unless they are told to extend it."
     )
+
+
+def model_warning(job: Job) -> str | None:
+    """We do not know which architectures each release of an engine has."""
+    if job.engine == "fastertransformer":
+        doubtful = not job.model.is_plain
+    else:
+        doubtful = len(job.architecture.stacks) > 1 and job.engine != "builtin"
+    title = engines()[job.engine].title
+    return f"Check that {title} runs this architecture: it may well not." if doubtful else None
 
 
 def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.hardware.cluster import MAX_GPUS
 from autotune.planning.fewest import fewest_gpus, usual_sizes
 from autotune.settings.training import Job
-from autotune.training.faster import open_changes
+from autotune.training.faster import Change, open_changes
 from autotune.training.job import resolve_job
 from autotune.training.option import not_recommended
 from autotune.training.plan import Plan
@@ -98,12 +98,16 @@ def _fewest_gpus(request: Request, job: Job, above: int) -> int | None:
     )
 
 
-def _other_software(request: Request, changes_numerics: bool) -> Iterator[str]:
+def software_that_fits(request: Request, changes_numerics: bool) -> Iterator[Change]:
     for change, job in open_changes(request):
         pins = {} if job is not request.job else {change.setting: [change.value]}
         changed = replace(request, pins={**request.pins, **pins})
         if change.changes_numerics == changes_numerics and _fits(changed, job):
-            yield f"{change.title}: {change.flag}"
+            yield change
+
+
+def _other_software(request: Request, changes_numerics: bool) -> list[str]:
+    return [f"{each.title}: {each.flag}" for each in software_that_fits(request, changes_numerics)]
 
 
 def _gpus_in_words(request: Request, job: Job, gpus: int) -> str:

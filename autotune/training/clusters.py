@@ -10,6 +10,7 @@ from autotune.inputs.values import several
 from autotune.planning.clusters import Comparison, Values
 from autotune.planning.fewest import usual_sizes
 from autotune.settings.budget import Budget
+from autotune.training.advice import software_that_fits
 from autotune.training.answer import predictions_of
 from autotune.training.job import resolve_job
 from autotune.training.plan import Plan, make_plan
@@ -25,6 +26,9 @@ class TrainingComparison(Comparison):
 
     def predictions(self, plan: Plan) -> Predictions:
         return predictions_of(make_plan(plan.request))
+
+    def remedy(self, plan: Plan) -> str | None:
+        return next((change.flag for change in software_that_fits(plan.request, False)), None)
 
     def sizes(self, cluster: Cluster) -> Sequence[int]:
         return usual_sizes(cluster)

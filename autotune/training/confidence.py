@@ -8,6 +8,7 @@ from autotune.frameworks.profile import framework
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.memory import Memory
+from autotune.training.states import wide_share
 
 # A step's range is wider the more of it goes to what differs between sites: the network and the
 # host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
@@ -60,12 +61,16 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> tuple[str, ..
     generations = {pair.partition("/")[0] for pair in constants.fitted_on}
     software = {pair.partition("/")[2] for pair in constants.fitted_on}
     title, offloads = framework(layout.framework).title, layout.offload != "none"
+    has_quantised_experts = job.weight_bits < 16 and job.architecture.experts > 1
     sentences = {
         f"Few measured runs check {layout.tp_mode} tensor parallelism.": layout.tp_mode != "1d",
         "Few measured runs check offload, whose speed depends on the host.": offloads,
         "No measured run checks fp32 on a GPU.": job.precision == "fp32" and not job.on_cpu,
         "The experts are taken to be quantised, but transformers 5 with bitsandbytes "
-        "holds them in 16 bits.": job.weight_bits < 16 and job.architecture.experts > 1,
+        "holds them in 16 bits.": has_quantised_experts and not wide_share(job),
+        "The experts stay in 16 bits, as transformers 5 with bitsandbytes leaves them.": (
+            has_quantised_experts and wide_share(job) > 0
+        ),
         "8-bit weights are unvalidated, in memory and time.": job.weight_bits == 8,
         f"The memory and time of {job.optimizer} are unvalidated.": (
             job.optimizer in ("adamw-8bit", "adafactor")

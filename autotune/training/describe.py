@@ -204,11 +204,12 @@ def _software(config: Config) -> list[str]:
         config.get("compile") and "torch.compile",
     ]
     sentences = [", ".join(filter(None, assumed)) + "."] * any(assumed)
+    verb = "would" if config["evidence"]["basis"] == "predicted" else "is predicted to"
     for each in config["evidence"].get("faster_software", ()):
         ((key, value),) = each["settings"].items()
         numerics = "changes the" if each["changes_numerics"] else "same"
         flag = f"--{key.replace('_', '-')} {str(value).lower()}"
-        sentences.append(f"{flag} would gain {each['gain'] - 1:.0%} ({numerics} numerics).")
+        sentences.append(f"{flag} {verb} gain {each['gain'] - 1:.0%} ({numerics} numerics).")
     return sentences
 
 

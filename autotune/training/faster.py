@@ -65,13 +65,15 @@ def faster_software(plan: Plan, winner: Option) -> list[dict[str, Any]]:
         return []
     too_big = (o for o in rivals if not o.prediction.fits and o.value > winner.value)
     tried = [winner, *rivals[:_FITTING_TRIED], *islice(too_big, _TOO_BIG_TRIED)]
-    found = []
+    unchanged, found = min(tried, key=preference), []  # trials may have chosen another winner
     for change, job in open_changes(plan.request):
         layouts = filter(None, (_changed(option, change) for option in tried))
         options = [option_of(plan.request, job, e) for e in layouts if not refusal(job, e)]
         best = min(options, key=preference, default=None)
-        if best and best.prediction.fits and best.merit >= _WORTH_TELLING * winner.merit:
-            found.append(_entry(change, best.value / winner.value))
+        if not (best and best.prediction.fits):
+            continue
+        if min(best.merit / unchanged.merit, best.value / unchanged.value) >= _WORTH_TELLING:
+            found.append(_entry(change, best.value / unchanged.value))
     return sorted(found, key=lambda entry: (entry["changes_numerics"], -entry["gain"]))
 
 

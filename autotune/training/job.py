@@ -24,6 +24,11 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     model, own = resolve_model(values), stated(Job, values)
     notes: list[str] = []
     cluster = _evenly_filled(resolve_cluster(values, detect=detect), notes)
+    if model.weight_precision:
+        notes.append(
+            f"The checkpoint is stored in {model.weight_precision}. Training is planned from "
+            "16-bit weights, so load a 16-bit copy of it."
+        )
     own |= {
         "seq_len": _seq_len(own, model, notes),
         "global_batch": _global_batch(own, model, cluster, notes),
@@ -50,7 +55,7 @@ def _evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
 
 
 def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:
-    limit = model.max_seq_len
+    limit = model.max_seq_len or (model.shape.learned_positions if model.model_type else None)
     if "seq_len" in values:
         seq_len = values["seq_len"]
         if model.lacks_positions_for(seq_len):

@@ -26,7 +26,13 @@ from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.loss import loss_of
 from autotune.training.stages import GRID, execution_of, share_of, tokens_of
-from autotune.training.states import QUANTISED_BYTES, STATES, bytes_per_parameter, gathered_bytes
+from autotune.training.states import (
+    QUANTISED_BYTES,
+    STATES,
+    bytes_per_parameter,
+    gathered_bytes,
+    wide_share,
+)
 
 SETTINGS = (*GRID, "cp", "micro_batch", "sequence_parallel")
 CAUSES = ("matmuls", "attention", "element-wise")
@@ -89,7 +95,9 @@ def _block_passes(
             values = tokens * job.architecture.hidden / run.split.stream_parts
             backward.append(Elementwise(3 * sums * values * run.value_bytes, kernels=sums))
         if job.weight_bits < 16:  # each pass unpacks the weights
-            each_weight = QUANTISED_BYTES[job.weight_bits] + job.value_bytes
+            each_weight = (QUANTISED_BYTES[job.weight_bits] + job.value_bytes) * (
+                1 - wide_share(job)
+            )
             unpacking = Elementwise(block.parameters_on_rank(run.split) * each_weight, "copy")
             forward.append(unpacking)
             backward.append(unpacking)

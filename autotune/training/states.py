@@ -1,10 +1,13 @@
 """Bytes of weights, gradients and optimizer state on one pipeline rank, and where they live."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from autotune.frameworks.profile import StateBytes, framework
 from autotune.frameworks.software import model_code, software_of
+from autotune.models.architecture import weighted
+from autotune.models.execution import Split
 from autotune.settings.training import Job, Layout
 from autotune.training.caching import reads
 from autotune.training.stages import GRID, PIPELINE, SHARDING, Stage, share_of, stages_of, upcasts
@@ -68,6 +71,27 @@ def bytes_per_parameter(job: Job, layout: Layout) -> StateBytes:
     return replace(each, gradients=2, step=4) if each.gradients > 2 else each
 
 
+@lru_cache(maxsize=64)
+def wide_share(job: Job) -> float:
+    """Returns the share of the blocks' weights that quantisation leaves in 16 bits.
+
+    transformers 5 stacks a model's experts in plain parameters, which bitsandbytes passes over. A
+    bare shape names no model code, and is taken to have linear layers for experts.
+    """
+    model = job.architecture
+    if job.model.source == "shape":
+        return 0.0
+    experts = weighted(model.counts, (b.expert_parameters_on_rank(Split()) for b in model.kinds))
+    return experts / weighted(model.counts, (block.parameters for block in model.kinds))
+
+
+def _layer_bytes(job: Job, unquantised: float) -> float:
+    if job.weight_bits not in QUANTISED_BYTES:
+        return unquantised
+    wide = wide_share(job)
+    return (1 - wide) * QUANTISED_BYTES[job.weight_bits] + wide * job.value_bytes
+
+
 def frozen_bytes(
     job: Job, layout: Layout, layer_parameters: float, table_parameters: float
 ) -> float:
@@ -75,14 +99,14 @@ def frozen_bytes(
     if not job.lora_rank:
         return 0.0
     wide = 4 if job.weight_bits == 32 or upcasts(job, layout) else job.value_bytes
-    return layer_parameters * QUANTISED_BYTES.get(job.weight_bits, wide) + table_parameters * wide
+    return layer_parameters * _layer_bytes(job, wide) + table_parameters * wide
 
 
 def gathered_bytes(job: Job, layer_parameters: float, table_parameters: float) -> float:
     """Of that base model as it is gathered for a pass, which casts any fp32 weights first."""
     if not job.lora_rank:
         return 0.0
-    each = QUANTISED_BYTES.get(job.weight_bits, job.value_bytes)
+    each = _layer_bytes(job, job.value_bytes)
     return layer_parameters * each + table_parameters * job.value_bytes
 
 

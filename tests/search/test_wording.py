@@ -81,3 +81,29 @@ def test_the_help_names_every_flag_and_describes_the_rare_ones_on_request(cli):
     assert "--tp-depth" in short
     assert "Depth of a 2.5d grid" in whole
     assert len(short.splitlines()) < 0.65 * len(whole.splitlines())
+
+
+def test_qlora_leaves_the_experts_of_a_transformers_model_in_16_bits():
+    row = {"model": "mixtral-8x7b", "gpu": "h100", "gpus": 1, "lora_rank": 16, "weight_bits": 4}
+
+    found = autotune.estimate(**row, framework="torch", recompute="full")
+
+    assert found["memory"]["weights"] > 2 * 45e9 / 2**30
+    assert not found["fits"]
+
+
+def test_a_length_that_a_fused_loss_would_fit_says_so():
+    job = {"model": "qwen3-0.6b", "gpus": 1, "gpu": "rtx-4090", "lora_rank": 8, "global_batch": 1}
+
+    cells = autotune.search(**job, seq_len="2k,32k")["evidence"]["by_cluster"]
+
+    assert "--fused-loss linear_cross_entropy would fit" in [*cells.values()][1]["evidence"]["why"]
+
+
+def test_replicas_are_spread_evenly_and_a_part_filled_node_is_named():
+    job = {"model": "llama-3-8b", "gpu": "h100", "gpus": 10, "tp": 2, "pp": 1, "concurrency": 40}
+
+    evidence = autotune.inference(**job)["evidence"]
+
+    assert "--data-parallel-size 3" in evidence["launch"][0]
+    assert "The last needs only 2 of its 3." in " ".join(evidence["launch_notes"])
