@@ -27,8 +27,8 @@ def command(
 ) -> None:
     """Measure the best flags, variables, build or interpreter for any command.
 
-    Give the knobs with --set and a command after two dashes, or both in a space file. Beside a file,
-    they take the place of its own.
+    Give the knobs with --set and a command after two dashes, or both in a space file. Beside a
+    file, they take the place of its own.
 
     Example: autotune tune --set workers=0,2,4 -- python load.py {workers}
     """

@@ -303,9 +303,8 @@ class Comparison(ABC):
         statuses = {cell.status for cell in cells}
         lines = ["Nothing is predicted to fit on any of these clusters."]
         if "late" in statuses:
-            lines = [
-                f"No cluster is predicted to finish within {figure(self.budget.deadline or 0)} days."
-            ]
+            days = figure(self.budget.deadline or 0)
+            lines = [f"No cluster is predicted to finish within {days} days."]
         elif "rejected" in statuses:
             lines = ["No cluster is predicted to keep the limits."]
         lines += [f"  {self._name(cell, cells)}: {cell.why.rstrip('.')}" for cell in cells]

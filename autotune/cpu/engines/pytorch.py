@@ -1,6 +1,6 @@
 """The engines that run in PyTorch: our own decoder, a transformers model, or the user's module."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,9 +8,11 @@ from typing import Any
 
 from autotune.cpu.engines.base import WarmEngine
 from autotune.cpu.job import Job
-from autotune.errors import InvalidInput, missing_extra
+from autotune.errors import InvalidInput, NothingFits, missing_extra
 from autotune.inputs.builder import resolve_builder
 from autotune.inputs.files import read_json
+from autotune.models.architecture import Block
+from autotune.models.execution import Execution
 from autotune.models.hub import download_config
 from autotune.models.hugging_face import native_type
 from autotune.models.resolve import hub_name
@@ -56,6 +58,13 @@ class Decoder(_Torch):
             )
         else:
             _require_transformers(f"{self.subject} is not a plain decoder, so it")
+            blocks = model.architecture.blocks
+            if _attends(blocks) and not _attends(blocks[:layers]):
+                raise NothingFits(
+                    f"This machine's memory holds {layers} layers of {self.subject}, none with "
+                    "attention, and transformers cannot generate with those alone. Use a machine "
+                    "with more memory, or --engine llamacpp with a quantised --checkpoint."
+                )
             config = dict(model.hf_config or {})
             config["model_type"], code = native_type(config), "transformers' `generate`"
             self.source = {"hf_config": config, "layers": layers}
@@ -129,3 +138,9 @@ def _generates(config: Mapping[str, Any]) -> bool:
         return str(names[0]).endswith(_GENERATING_CLASSES)
     has_text = "vocab_size" in config or "text_config" in config
     return has_text and "bert" not in str(config.get("model_type"))
+
+
+def _attends(blocks: Sequence[Block]) -> bool:
+    """Attention is the one part whose cache grows with the sequence."""
+    parts = (part for block in blocks for part in block.parts)
+    return any(p.cache_bytes(Execution(), 2) > p.cache_bytes(Execution(), 1) for p in parts)
