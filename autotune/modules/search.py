@@ -27,7 +27,6 @@ from autotune.training.method import Method, read_method
 from autotune.training.option import Option
 from autotune.training.search import KEYS
 from autotune.training.synonyms import in_our_words
-from autotune.training.traced import is_dropped, tracing_evidence
 from autotune.training.words import describe_layout
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, Predictions, RunOptions, run_options
@@ -103,7 +102,7 @@ class _Search(Search[Option]):
 
     def measurable(self, asked: bool) -> tuple[list[Option], str | None]:
         possible = (o for o in self.plan.options if o.prediction.memory_share < _SURELY_TOO_BIG)
-        return [option for option in possible if not is_dropped(self.plan, option)], None
+        return [option for option in possible if option not in self.plan.dropped], None
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
         winner = self.plan.winner()
@@ -171,7 +170,7 @@ class _Search(Search[Option]):
             slower = f"{1 - entry.value / winner.value:.1%} slower"
             return ranking.described(entry, entry.option.prediction.reason or slower)
 
-        more = tracing_evidence(plan)
+        more: dict[str, Any] = {}
         if baseline := ranking.baseline():
             more["baseline"] = described(baseline) | {"gain": ranking.gain_over(baseline)}
         prediction, is_predicted = winner.option.prediction, winner.measured is None

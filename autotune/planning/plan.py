@@ -66,6 +66,8 @@ class BasePlan(Generic[JobT, LayoutT, OptionT]):
     unpredicted: Counter[str] = field(default_factory=Counter)
     varied_job_keys: tuple[str, ...] = ()  # the job's settings in which options differ
     baseline: OptionT | None = None
+    dropped: frozenset[OptionT] = frozenset()  # traces show that no trial needs to run these
+    tracing: Mapping[str, Any] | None = None  # what they did, for the answer's evidence
 
     @property
     def job(self) -> JobT:

@@ -105,6 +105,8 @@ class Ranking(Generic[OptionT]):
             usual["predicted"] = winner.option.figures()
         usual["memory_limit_gib"] = winner.option.job.cluster.gpu.memory_gib
         usual |= winner.option.job.model.evidence()
+        if self.plan.tracing:
+            usual["tracing"] = self.plan.tracing
         if files := self.plan.request.baseline_files:
             usual["baseline_files"] = files
             usual["warnings"] += files["warnings"]

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.answers.description import Bar, Caption, Curves, Note, Point, Row, Section, Table
 from autotune.answers.figures import figure
-from autotune.tracing.memory import TracedMemory
-from autotune.tracing.record import Trace
+
+if TYPE_CHECKING:  # every answer is described with this module, and few have a trace
+    from autotune.tracing.memory import TracedMemory
+    from autotune.tracing.record import Trace
 
 _MODULES_KEPT = 12
 _MODULES_IN_TERMINAL = 6
@@ -19,7 +21,7 @@ _PHASES = {
 }
 
 
-def summary(trace: Trace, memory: TracedMemory, curve: list[list[float]]) -> dict[str, Any]:
+def summary(trace: "Trace", memory: "TracedMemory", curve: list[list[float]]) -> dict[str, Any]:
     """JSON-ready."""
     largest = islice(memory.by_module.items(), _MODULES_KEPT)
     return {

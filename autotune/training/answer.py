@@ -18,7 +18,6 @@ from autotune.training.predict import throughput
 from autotune.training.rules import needs_porting, refusal
 from autotune.training.strategies import comparison
 from autotune.training.strategy import strategy_of
-from autotune.training.traced import tracing_evidence
 from autotune.training.why import best_different_split, why_it_wins, why_slower
 from autotune.training.words import describe_beside
 from autotune.tuning.problem import Run
@@ -105,7 +104,6 @@ def _answer(
         comparison=comparison(plan),
         faster_software=faster_software(plan, winner.option),
         **more,
-        **tracing_evidence(plan),
     )
 
 

@@ -18,7 +18,7 @@ from autotune.settings.budget import Budget
 from autotune.settings.job import BaselineLog, Comparison
 from autotune.settings.training import Layout, Trials
 from autotune.tracing.settings import Tracing
-from autotune.training import command_only, problem
+from autotune.training import problem
 from autotune.training.advice import nothing_fits
 from autotune.training.answer import measured_answer, predictions_of
 from autotune.training.clusters import comparison_of
@@ -36,7 +36,6 @@ from autotune.training.plan import (
 from autotune.training.request import PLAN_KEYS, read_request
 from autotune.training.space import UNSEARCHED
 from autotune.training.synonyms import in_our_words
-from autotune.training.traced import is_dropped, traced_plan
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.studies import Record
@@ -58,8 +57,11 @@ def run(
         from autotune.baselines.merge import with_baseline  # with the reader of every tool
 
         values = with_baseline(values, "search", detect=options.launcher == "local")
-    if method.command and command_only.has_no_model(values):
-        return command_only.run(values, method, options)
+    if method.command:
+        from autotune.training import command_only
+
+        if command_only.has_no_model(values):
+            return command_only.run(values, method, options)
     budget = read_budget(values)
     if places := cells_of(values):
         refuse_trials(options.trials or not method.is_built_in)
@@ -86,6 +88,8 @@ def run(
     corrected = traces or own_trials or not method.is_built_in
     plan = make_plan(request, most_whole=MOST_TO_CHOOSE_FROM if corrected else MOST_PREDICTED_WHOLE)
     if traces:
+        from autotune.training.traced import traced_plan
+
         plan = traced_plan(plan)
     return _Search(plan, options, method, budget=budget).run(
         asked=not method.is_built_in, own_trials=method.is_built_in, measure_if_able=measure_if_able
@@ -139,7 +143,7 @@ class _Search(Search[Option]):
             # A stand-in for another framework runs only where the pins leave nothing else.
             real = [o for o in plan.options if framework(o.layout.framework).runs_unported]
             plan = replace(plan, options=real or plan.options)
-        found = problem.worth_measuring(plan, lambda o: not (refusal(o) or is_dropped(plan, o)))
+        found = problem.worth_measuring(plan, lambda o: not (refusal(o) or o in plan.dropped))
         if found or not self.plan.winner():
             return found, None
         able = (option for option in self.plan.options if option.can_win)

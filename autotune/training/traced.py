@@ -1,13 +1,12 @@
 """Trace the finalists of a plan, and correct the other layouts by what the traces show."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from functools import partial
 from math import exp, log
 from operator import attrgetter
-from typing import Any
 
-from autotune.planning.plan import BasePlan, best_of_each
+from autotune.planning.plan import best_of_each
 from autotune.settings.training import Job, Layout
 from autotune.tracing.process import Tracer
 from autotune.tracing.record import NoTrace
@@ -34,23 +33,7 @@ _start_of = attrgetter("framework", "tp", "pp", "zero", "offload", "recompute", 
 _code_of = attrgetter("tp", "zero", "offload", "recompute", "fused_loss", "micro_batch")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TracedPlan(BasePlan[Job, Layout, Option]):
-    dropped: frozenset[Option] = frozenset()  # no trial needs to run these
-    tracing: dict[str, Any] = field(default_factory=dict)  # for the answer's evidence
-
-
-def is_dropped(plan: Plan, option: Option) -> bool:
-    return isinstance(plan, TracedPlan) and option in plan.dropped
-
-
-def tracing_evidence(plan: Plan) -> dict[str, Any]:
-    return {"tracing": plan.tracing} if isinstance(plan, TracedPlan) else {}
-
-
-def traced_plan(
-    plan: Plan, trace: Trace | None = None, why_not: WhyNot = why_untraceable
-) -> TracedPlan:
+def traced_plan(plan: Plan, trace: Trace | None = None, why_not: WhyNot = why_untraceable) -> Plan:
     """Traces the best layouts, until the best that fit have all been traced."""
     with Tracer() as tracer:
         traces = _Traces(plan, trace or partial(traced_by, tracer, plan.request.constants), why_not)
@@ -105,7 +88,7 @@ class _Traces:
             found += 1
         return None
 
-    def corrected_plan(self) -> TracedPlan:
+    def corrected_plan(self) -> Plan:
         plan = self._plan
         now = {o: self._corrected(o) for o in (*plan.options, *filter(None, [plan.baseline]))}
         ranked = sorted(plan.options, key=lambda option: preference(now[option]))
@@ -114,10 +97,10 @@ class _Traces:
         reasons = {o: self._why_not(o.job, o.layout) for o in leaders} | self._untraced
         untraced = [o for o, reason in reasons.items() if reason and o not in dropped]
         same = plan.baseline and (plan.find(plan.settings(plan.baseline)) or plan.baseline)
-        kept = {each.name: getattr(plan, each.name) for each in fields(plan)}
-        kept.update(options=[now[o] for o in ranked], baseline=same and now[same])
-        return TracedPlan(
-            **kept,
+        return replace(
+            plan,
+            options=[now[o] for o in ranked],
+            baseline=same and now[same],
             dropped=frozenset(now[option] for option in now if self._is_dropped(option)),
             tracing={
                 "traced": len(self._traced),
