@@ -24,8 +24,8 @@ def why_slower(option: Option, winner: Option) -> str:
     if loss < -TIE_TOLERANCE and option.layout.offload != "none":
         return f"{-loss:.1%} faster, which is too little to rely on the host for"
     more_setup = setup_steps(option.layout.framework) > setup_steps(winner.layout.framework)
-    if loss < TIE_TOLERANCE and more_setup:
-        return f"level within the model's error ({-loss:+.1%}), and more to set up"
+    if loss <= 0 and more_setup:
+        return f"{abs(loss):.1%} faster, which is within the model's error, and more to set up"
     if loss < TIE_TOLERANCE:
         return "as fast, within what a prediction can tell"
     ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)
