@@ -197,7 +197,10 @@ def hyperparameters(job: Job) -> Hyperparameters:
     except InvalidInput as error:
         raise Refusal(f"in {model.name}, {str(error).rstrip('.')}", "correct that file") from None
     # The sizes in the file no longer hold once shape keys have changed the model.
-    return replace(read, config=config) if config and unchanged else read
+    if not (config and unchanged):
+        return read
+    # Training is planned on wide weights, however the checkpoint stores them.
+    return replace(read, config={k: v for k, v in config.items() if k != "quantization_config"})
 
 
 def parts_of(block: Block, kind: type[_P]) -> list[_P]:

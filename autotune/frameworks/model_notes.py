@@ -41,6 +41,7 @@ def adapter_notes(job: Job, layout: Layout) -> tuple[str, ...]:
     preparing = "peft's prepare_model_for_kbit_training"
     return present(
         [
+            unported.quantised_checkpoint(job),
             job.weight_bits < 16
             and f"{QUANTIZATION_FILE} holds the arguments of BitsAndBytesConfig: pass it to "
             "from_pretrained as quantization_config.",

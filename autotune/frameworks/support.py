@@ -59,6 +59,8 @@ def job_refusal(job: Job, layout: Layout) -> str | None:
         return f"{profile.title} does not train in {job.precision}"
     if job.lora_rank and not profile.runs_unported:
         return "LoRA is planned for DeepSpeed and native torch only"
+    if job.weight_bits < 16 and job.precision in ("fp8", "fp4"):
+        return f"bitsandbytes multiplies its weights in 16 bits, not in {job.precision}"
     if job.optimizer not in profile.runs.get("optimizer", [job.optimizer]):
         return f"{profile.title} has no {job.optimizer}"
     if job.optimizer == "adamw-bf16" and job.precision in ("fp16", "fp32"):

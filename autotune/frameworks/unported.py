@@ -72,6 +72,24 @@ def unquantised_experts(job: Job) -> str | None:
     )
 
 
+def quantised_checkpoint(job: Job) -> str | None:
+    """A warning, where the checkpoint's own weights are not those that the plan loads."""
+    stored = (job.model.hf_config or {}).get("quantization_config")
+    if not (stored or job.model.quant_config):
+        return None
+    method = stored.get("quant_method") if isinstance(stored, dict) else None
+    if method == "bitsandbytes" and job.weight_bits < 16:
+        return None
+    warning = "This checkpoint is quantised, and the plan starts from 16-bit weights."
+    loader = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}.get(str(method))
+    if not loader:
+        return f"{warning} Load the model's 16-bit checkpoint instead."
+    return (
+        f"{warning} Load its 16-bit checkpoint instead. To make one, load this with "
+        f"quantization_config={loader}(dequantize=True), and save it."
+    )
+
+
 def holds(job: Job, layout: Layout) -> bool:
     return runs_unported(job, layout.framework, layout.implementation)
 

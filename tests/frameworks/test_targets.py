@@ -114,6 +114,20 @@ def test_any_target_either_refuses_a_layout_or_writes_files_that_parse(name):
     assert parsed > 30
 
 
+def test_quantised_checkpoint_is_trained_from_its_16_bit_weights():
+    config = config_of(model="gpt-oss-20b", gpus=1, framework="torch", lora_rank=8, weight_bits=4)
+
+    assert "Mxfp4Config(dequantize=True)" in " ".join(export_for(config).notes)
+    assert "quantization_config" not in autotune.export(config, "torch")["model_config"]
+
+
+def test_search_refuses_fp8_on_top_of_quantised_weights():
+    job = {"model": "llama-3-8b", "gpu": "h100", "gpus": 1, "lora_rank": 8, "weight_bits": 4}
+
+    with pytest.raises(InvalidInput, match="in 16 bits, not in fp8"):
+        autotune.search(**job, precision="fp8", framework="torch")
+
+
 def test_search_result_exports_through_the_public_functions():
     config = autotune.search(model="gpt-4b", gpus=8, framework="deepspeed", tp=1)
 
