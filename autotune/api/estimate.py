@@ -10,6 +10,7 @@ from autotune.inputs.values import AnyPath, given, python_values, reject_unknown
 from autotune.settings import serving as serving_settings
 from autotune.settings import training as training_settings
 
+_SURELY_SERVING = ("input_tokens", "output_tokens", "engine")
 _SERVING_ONLY_KEYS = tuple(
     key
     for key in declared(serving_settings.Job, serving_settings.Layout)
@@ -81,7 +82,7 @@ def estimate_table(
     rows = read_table(path, dict.fromkeys((*training.KEYS, *serving.KEYS, *IGNORED_KEYS)))
     kinds = {_is_serving(defaults | row) for row in rows}
     read = [key for kind in sorted(kinds) for key in (serving.KEYS if kind else training.KEYS)]
-    check_columns(path, rows, (*read, *_SERVING_ONLY_KEYS, "profile"), warn, IGNORED_KEYS)
+    check_columns(path, rows, (*read, *_SURELY_SERVING, "profile"), warn, IGNORED_KEYS)
     estimates = []
     for row in rows:
         values = defaults | row
@@ -97,4 +98,6 @@ def estimate_table(
 
 
 def _is_serving(values: Mapping[str, Any]) -> bool:
+    if values.keys() & {"framework", "global_batch", "seq_len"}:  # a stray key does not decide
+        return bool(values.keys() & _SURELY_SERVING)
     return any(key in values for key in _SERVING_ONLY_KEYS)

@@ -32,6 +32,7 @@ _NEEDED_GPUS = {
     "fp8": "h100-80gb",
     "fa3": "h100-80gb",
 }
+_CHANGE_THE_TRAINING = ("lora_rank", "weight_bits", "optimizer")
 
 
 def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True) -> dict[str, Any]:
@@ -87,7 +88,14 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
     if "model" in values or "layers" not in reading.sources:
         named = () if "model" in values else ("model",)
         theirs = {k: v for k, v in theirs.items() if k not in MODEL_KEYS or k in named}
-    overridden = [k for k, v in theirs.items() if as_text(values.get(k, v)) != as_text(v)]
+    overridden = [
+        key for key, value in theirs.items() if _differs(key, values.get(key, value), value)
+    ]
+    added = [key for key in _CHANGE_THE_TRAINING if key in values and key not in theirs]
+    unsaid = [
+        f"Your files do not set {', '.join(added)}. Your script is taken to, since an export to "
+        "them will not."
+    ]
     if overridden:
         reading.notes.append(f"Your flags replace their {', '.join(overridden)}.")
     used = {part.file for part in files.parts} | files.sourced
@@ -101,7 +109,7 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         "overridden": overridden,
         "writable": job.stays_with_the_tool(reading, values),
         "read": account.what_was_read(reading, job.OWN_KEYS, values),
-        "warnings": account.warnings(reading),
+        "warnings": [*account.warnings(reading), *unsaid * (bool(added) and kind == "search")],
     }
     return given(theirs | pins | values | {"baseline": layout, "baseline_files": record})
 
@@ -138,3 +146,10 @@ def _assume_gpu(reading: Reading) -> None:
     if needs := next((each for each in _NEEDED_GPUS if each in used), None):
         reading.found["gpu"] = _NEEDED_GPUS[needs]
         reading.notes.append(f"That GPU is assumed since they use {needs} (--gpu).")
+
+
+def _differs(key: str, ours: Any, theirs: Any) -> bool:
+    """Slurm's `a100` does not say which one, so naming its size is no change of GPU."""
+    if key == "gpu":
+        return as_text(ours).lower().partition("-")[0] != as_text(theirs).lower().partition("-")[0]
+    return as_text(ours) != as_text(theirs)

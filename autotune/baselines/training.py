@@ -195,8 +195,20 @@ def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) 
             f"Your files could not be changed to {_listed(held, new)}. Export without --to."
         )
     sentences = []
-    if {"gpus", "nodes", "ranks_per_node"} & {*unwritten}:
-        sentences.append(f"Launch it on {new['nodes']} node(s) of {new['ranks_per_node']} GPUs.")
+    place = f"{new['ranks_per_node']} GPUs" + f" on each of {new['nodes']} nodes" * (
+        new["nodes"] > 1
+    )
+    if new["nodes"] > 1 and reading.found.get("nodes", 1) == 1:
+        sentences.append(
+            f"Your files launch on one node, and this layout needs {place}. Start the launcher on "
+            "every node with one rendezvous: a hostfile for deepspeed, --rdzv-endpoint in place of "
+            "--standalone for torchrun, or main_process_ip for accelerate. On fewer GPUs the "
+            "global batch would be smaller."
+        )
+    elif {"gpus", "nodes", "ranks_per_node"} & {*unwritten} or (
+        new["gpus"] > 1 and not reading.gpus
+    ):
+        sentences.append(f"Launch it with one process for each of {place}, as torchrun does.")
     if "threads" in unwritten:
         sentences.append(f"Launch it with OMP_NUM_THREADS={new['threads']}.")
     hints = [_HINTS.get(key, "{key} {value}") for key in unwritten if key not in _TOLD_APART]

@@ -134,7 +134,7 @@ def _help(command: Callable[..., None]) -> str:
 for _panel, _modules in _COMMANDS.items():
     for _module in _modules:
         _name, _command = _module.__name__.rpartition(".")[2], _module.command
-        _texts = {"help": _help(_command), "epilog": getattr(_command, "epilog", None)}
+        _texts: Any = {"help": _help(_command), "epilog": getattr(_command, "epilog", None)}
         app.command(_name, cls=_Command, rich_help_panel=_panel, **_texts)(_command)
 
 

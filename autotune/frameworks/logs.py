@@ -151,6 +151,7 @@ class ProgressBar(Reader):
         r"(?:^|: |\]:?|\})(?<![a-z]: )(?<!\): ) *\d+%\|[^|]*\| *(\d+)/(\d+) "
         r"\[[^\]]*?([\d.]+)(s/it|it/s)"
     )
+    _CLOCK = re.compile(r"\[(?:(\d+):)?(\d\d):(\d\d)<")
     _RECORD = re.compile(r'"current_steps": (\d+),.*"elapsed_time": "(\d+):(\d\d):(\d\d)"')
     _total: str | None = None
 
@@ -169,7 +170,14 @@ class ProgressBar(Reader):
         if bar is None or self._total not in (None, bar[2]) or not (speed := _parsed(bar[3])):
             return None  # such as an evaluation's bar
         self._total = bar[2]
-        return Step(number=int(bar[1]), seconds=speed if bar[4] == "s/it" else 1 / speed)
+        number, smoothed = int(bar[1]), speed if bar[4] == "s/it" else 1 / speed
+        # A resumed run's jump to its step inflates the smoothed rate for some twenty steps. The
+        # bar's own clock is right, though only to a second.
+        clock = self._CLOCK.search(bar[0])
+        at = clock and 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + int(clock[3])
+        waited = None if at is None else self._since_last(number, at)[1]
+        is_inflated = waited and waited > 1 + 1.5 * smoothed
+        return Step(number=number, seconds=waited if is_inflated else smoothed)
 
 
 # The formats of programs that we export nothing for, by `log_format`.

@@ -64,7 +64,7 @@ def upcasts_for_kbit(job: Job, layout: Layout) -> bool:
 
 def unquantised_experts(job: Job) -> str | None:
     """A warning, where the plan counts on quantised experts."""
-    if job.weight_bits >= 16 or job.architecture.experts == 1:
+    if job.weight_bits >= 16 or job.architecture.experts == 1 or job.model.source != "shape":
         return None
     return (
         "transformers 5 keeps experts in stacked parameters, which bitsandbytes leaves in 16 bits. "

@@ -122,7 +122,8 @@ def nearest(value: str, choices: Collection[str]) -> str | None:
     by_folded = {fold(candidate): candidate for candidate in choices}
     wanted = fold(value[:200])
     matches = difflib.get_close_matches(wanted, by_folded, n=1, cutoff=_TYPO_LIKENESS)
-    matches += [name for name in by_folded if len(wanted) > 2 and name.startswith(wanted)]
+    # One that starts alike is likely meant too, as maximize for maximum.
+    matches += [name for name in by_folded if len(wanted) > 3 and name.startswith(wanted[:5])]
     return by_folded[matches[0]] if matches else None
 
 

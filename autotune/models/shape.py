@@ -23,7 +23,9 @@ from autotune.models.quantisation import Quantisation, quantised
 @dataclass(frozen=True, kw_only=True)
 class ModelName:
     model: AnyPath | None = setting(
-        None, help="A preset, a Hub name, or a config.json or its folder.", metavar="NAME"
+        None,
+        help="A preset, a Hub name, a config.json or its folder, or FILE.py:build for any module.",
+        metavar="NAME",
     )
     model_type: str | None = setting(
         None, help="transformers' name for the architecture. It is read from the model.", flag=False

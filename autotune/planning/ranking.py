@@ -99,7 +99,7 @@ class Ranking(Generic[OptionT]):
         usual: dict[str, Any] = {
             "figures": winner.figures,
             "ties": [self.plan.settings(option) for option in self.tied[:_MOST_TIES]],
-            "warnings": [*warnings, *self.warnings],
+            "warnings": [*self.plan.request.warnings, *warnings, *self.warnings],
         }
         if winner.measured is not None:
             usual["predicted"] = winner.option.figures()

@@ -38,6 +38,7 @@ class Request(Generic[JobT, LayoutT]):
     constants: Constants
     profile: AnyPath | None = None
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     @property
     def job(self) -> JobT:

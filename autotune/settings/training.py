@@ -199,7 +199,9 @@ class Trials:
     timed_micro_batches: int | None = setting(
         None, help="Micro-batches timed; the step is scaled from them."
     )
-    log_format: str | None = setting(None, help="megatron, deepspeed, torchtitan or transformers.")
+    log_format: str | None = setting(
+        None, help="megatron, megatron-bridge, nemo, deepspeed, torchtitan or transformers."
+    )
     metric_regex: str | None = setting(
         None, help="Finds a step's seconds in your command's output.", metavar="REGEX"
     )

@@ -22,8 +22,13 @@ class SpaceKeys:
     constraints: Any = _key("Rules that a setting must meet.", f"{_RULE} | Sequence[{_RULE}]")
     setup: Any = _key("Untimed work for each variant, such as a build.", _STEPS)
     before_each: Any = _key("Untimed work before each run.", _STEPS)
-    metric: Any = _key("Where the metric is read. Default: wall time.", "str | Mapping[str, Any]")
-    direction: Any = _key("maximize or minimize the metric.", "str")
+    metric: Any = setting(
+        None,
+        help="A pattern whose group is the metric, or in a file any reading. Default: wall time.",
+        accepts="str | Mapping[str, Any]",
+        metavar="REGEX",
+    )
+    direction: Any = setting(None, help="maximize or minimize the metric.", accepts="str")
     guard: Any = _key("A result that no setting may change.", "str | Mapping[str, Any]")
     default: Any = _key("The present setting, to measure the gain against.", "Mapping[str, Any]")
     by: Any = _key("A knob of which each value gets its own winner.", "str")

@@ -139,7 +139,7 @@ def _chart(curve: Sequence[Config], unit: str) -> Chart:
         return ", ".join(f"{key} {'default' if v is None else v}" for key, v in values.items())
 
     def point(entry: Config, x: float = 0) -> Point:
-        mark = entry["verdict"] if entry["verdict"] in ("best", "tie") else ""
+        mark: Any = entry["verdict"] if entry["verdict"] in ("best", "tie") else ""
         return Point(x, entry["median"], label(entry, varied), entry["low"], entry["high"], mark)
 
     def numbers(key: str) -> set[float]:

@@ -175,7 +175,7 @@ def _on_ties(
     if costs and race.cost(winner.settings) < min(costs):
         sentences.append("Of the tied settings, it has the fewest threads.")
     elif any(race.sign * ((s.median or 0) - (winner.median or 0)) > 0 for s in ties):
-        sentences.append("A tie has the better median, but not by enough to count.")
+        sentences.append("A tie has the better median, but by no more than noise and drift.")
     return sentences
 
 

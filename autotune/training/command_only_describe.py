@@ -64,7 +64,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Note("Warning", evidence["warnings"], "warning"),
         study_command("Next", "export", evidence),
     ]
-    ranks = "CPU ranks" if config["device"] == "cpu" else "GPUs"
+    ranks = "CPU ranks" if config["device"] == "cpu" else "GPU" + "s" * (config["gpus"] > 1)
     batch = f", batch {config['global_batch']}" if "global_batch" in config else ""
     return Description(
         f"Your command on {config['gpus']} {ranks}{batch}",

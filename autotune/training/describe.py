@@ -148,7 +148,8 @@ def _cells(entry: Config, batch: int, compared: Sequence[str]) -> list[str | Cel
     if entry["status"] != "ok":
         reached = entry["basis"] == "measured" and figures.get("samples_per_second")
         status = status_cell(entry["status"])
-        return [split, *([figure(reached), status] if reached else [status, ""]), "", "", gib]
+        ending: list[str | Cell] = [figure(reached), status] if reached else [status, ""]
+        return [split, *ending, "", "", gib]
     speeds = figure(figures["samples_per_second"]), count(figures["tokens_per_second"])
     return [split, *speeds, figure(figures["tflops_per_gpu"]), f"{figures['mfu']:.0%}", gib]
 
@@ -200,7 +201,7 @@ def _software(config: Config) -> list[str]:
     assumed = [
         _LOSSES.get(config.get("fused_loss")),
         (kernel := config.get("attention_kernel")) and f"{kernel} attention",
-        (width := config.get("grad_precision")) and f"{width} gradients",
+        (width := config.get("grad_precision")) and f"{width.replace('bf16', '16-bit')} gradients",
         config.get("compile") and "torch.compile",
     ]
     sentences = [", ".join(filter(None, assumed)) + "."] * any(assumed)

@@ -74,7 +74,8 @@ def _without_logged_oom(option: Option, failed: Option) -> Option:
     if not (same and needs_more_memory(option.layout.settings(), failed.layout.settings())):
         return option
     reason = "needs at least the memory of the run that your log shows running out of it"
-    return replace(option, prediction=replace(option.prediction, fits=False, reason=reason))
+    prediction = replace(option.prediction, fits=False, reason=reason)
+    return Option(option.job, option.layout, prediction, option.refusal, option.profile)
 
 
 def _searched(

@@ -104,12 +104,13 @@ def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
         )
     config = given(record.config or {})
     values = {key: config[key] for key in JOB_KEYS if key in config}
-    layouts = [{key: config[key] for key in declared(Layout) if key in config}]
+    # The trial's own settings, since the config also names the software that was only assumed.
+    settings = next(r.settings for r in record.runs if given(r.settings).items() <= config.items())
+    layouts = [{key: settings[key] for key in declared(Layout) if key in settings}]
     plan = make_plan(read_request(values | {"layouts": layouts}, options.launcher == "local"))
     method = read_method(record.job["trial"], None, record.job["command"])
     if method.is_built_in and (refusal := why_no_gpus(plan.job, options)):
         raise InvalidInput(f"Cannot run trials: {refusal}.")
-    settings = next(r.settings for r in record.runs if given(r.settings).items() <= config.items())
     return _Search(plan, options, method).runner(), settings
 
 

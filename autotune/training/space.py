@@ -10,6 +10,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import frameworks, runs_unported
+from autotune.frameworks.support import applying
 from autotune.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.inputs.settings import declared
 from autotune.planning.identity import FIRST_SETTINGS, digest
@@ -131,16 +132,21 @@ class _Walk:
         self.passed: dict[str, int] = {}  # how many rules come before each reason
 
     def branches(self) -> Iterator[Branch]:
-        software = [key for key in declared(Software) if key in self.space]
         grids = (each for grid in self._grids() for each in self._implementations(grid))
-        for split, values in product(grids, product(*(self.space[k] for k in software))):
-            grid = split | dict(zip(software, values, strict=True))
+        for grid in (each for split in grids for each in self._with_software(split)):
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
             if batches := self._batches(grid):
                 states = self._states(grid)
                 valid = [s for s in states if self._passes(STATE_RULES, Layout(**grid, **s))]
                 yield from [Branch(grid, valid, batches)] * bool(valid)
+
+    def _with_software(self, grid: Settings) -> list[Settings]:
+        """Leaves out a setting that has nothing to act on, such as tp_overlap without tp."""
+        keys = [key for key in declared(Software) if key in self.space]
+        named = (dict(zip(keys, v, strict=True)) for v in product(*(self.space[k] for k in keys)))
+        acting = (applying(self.job, Layout(**grid, **each)) if each else each for each in named)
+        return [grid | each for each in {repr(each): each for each in acting}.values()]
 
     def _implementations(self, grid: Settings) -> list[Settings]:
         """A preset that runs through transformers may have native code too, as in torchtitan."""

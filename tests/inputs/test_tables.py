@@ -67,7 +67,7 @@ def test_table_past_the_row_limit_is_refused():
         read("gpu\n" + "a100\n" * (tables.MAX_ROWS + 1))
 
 
-@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#NAME?"])
+@pytest.mark.parametrize("error", ["#DIV/0!", "#NAME?"])
 def test_a_spreadsheets_error_in_the_first_column_is_not_taken_for_a_comment(cli, error):
     Path("rows.csv").write_text(f"tp,model,gpus\n# a comment\n1,gpt2,2\n{error},gpt2,2\n")
 
@@ -75,3 +75,9 @@ def test_a_spreadsheets_error_in_the_first_column_is_not_taken_for_a_comment(cli
 
     assert result.exit_code == 2
     assert "line 4" in result.stderr
+
+
+def test_a_row_that_starts_with_a_missing_value_is_kept(cli):
+    Path("rows.csv").write_text("tp,model,gpus\n1,gpt2,2\n#N/A,gpt2,2\n")
+
+    assert cli("estimate", "--table", "rows.csv", "--json").stdout.count('"basis"') == 2

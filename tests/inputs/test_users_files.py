@@ -80,7 +80,7 @@ def test_a_column_that_nearly_names_a_setting_is_refused(cli, command, table, me
 
 
 @pytest.mark.parametrize("command", READERS)
-@pytest.mark.parametrize("column", ["ticket", "tp_size", "max_batch", "cp_mode"])
+@pytest.mark.parametrize("column", ["ticket", "tp_size", "max_batch"])
 def test_any_other_unread_column_is_named(cli, command, column):
     result = cli(*command, save("runs.csv", RUNS.format(column)), "--json")
 

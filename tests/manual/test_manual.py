@@ -60,6 +60,10 @@ def test_page_names_only_flags_and_files_that_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_no_page_has_a_placeholder_for_its_sample():
+    assert [page.name for page in PAGES if re.search(r"(?m)^[A-Z_]{8,}$", page.read_text())] == []
+
+
 def test_every_page_is_in_the_readme():
     readme = (REPO / "README.md").read_text()
 

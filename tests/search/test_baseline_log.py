@@ -75,3 +75,33 @@ def test_a_tight_layout_that_the_user_runs_already_is_not_given_up_for_a_slower_
     assert not present.items() <= unasked.items()
     assert present.items() <= kept.items()
     assert kept["evidence"]["baseline"]["gain"] == 1
+
+
+def test_a_log_of_another_gpu_or_of_an_impossible_speed_is_refused():
+    Path("small.log").write_text(OOM.replace("79.10", "39.39"))
+
+    with pytest.raises(autotune.InvalidInput, match="its GPU has 39 GiB"):
+        autotune.search(**JOB, baseline=PRESENT, baseline_log="small.log")
+    with pytest.raises(autotune.InvalidInput, match="beyond these GPUs"):
+        autotune.search(**JOB, baseline=PRESENT, baseline_log=log_of(0.01))
+
+
+def test_an_oom_that_the_predictions_cannot_explain_is_a_warning():
+    Path("train.log").write_text(OOM)
+    job, frugal = JOB | {"model": "qwen3-0.6b"}, PRESENT | {"recompute": "full"}
+
+    evidence = autotune.search(**job, baseline=frugal, baseline_log="train.log")["evidence"]
+
+    assert "cannot explain" in evidence["warnings"][0]
+    assert not any("corrected" in each for each in evidence["assumptions"])
+
+
+def test_a_resumed_runs_progress_bar_is_read_by_its_clock():
+    bar = " 50%|#####     | {}/1000 [{:02}:{:02}<00:09,  2.70it/s]\n"
+    Path("train.log").write_text(
+        "".join(bar.format(500 + n, *divmod(20 * n, 60)) for n in range(7))
+    )
+
+    evidence = autotune.search(**JOB, baseline=PRESENT, baseline_log="train.log")["evidence"]
+
+    assert evidence["baseline"]["figures"]["step_seconds"] == 20

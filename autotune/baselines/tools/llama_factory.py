@@ -21,7 +21,7 @@ def _settle(found: Found) -> list[str]:
         found.setdefault("lora_rank", 8)
     if found.get("stage", "sft") in ("sft", "pt"):
         return []
-    return [f"The stage {found['stage']} runs more passes than the plain training that is planned."]
+    return [f"The stage {found['stage']} needs more memory and time than is planned for."]
 
 
 TOOL = Tool(
