@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -148,6 +147,8 @@ def _check_size(config: dict[str, Any]) -> None:
 def _cache_path(config: dict[str, Any]) -> Path:
     """An entry holds for one config, one release of transformers and one version of the reader."""
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    from importlib import metadata  # slow to import, and every command loads this module
+
     digest.update(metadata.version("transformers").encode())
     for source in sorted(_PACKAGE.glob("workloads/inspect_model*.py")):
         digest.update(source.read_bytes())

@@ -45,6 +45,7 @@ class Pruner:
         self._best: dict[Hashable, float] = defaultdict(float)
         # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
         self._unpiped: dict[Hashable, float] = {}
+        self._any_fits = False
         self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
 
     def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
@@ -71,8 +72,13 @@ class Pruner:
             reach, (ceiling, unpiped) = _reach(ceiling, now[0]), now
             # What recomputation and offload can at most leave of a sharding's speed.
             unburdened: dict[Hashable, float] = {}
+            too_big: set[Hashable] = set()  # whatever is recomputed
             for line in list(lines):
                 sharding = line.states["zero"], line.states["dp_shard"]
+                if (held := (sharding, line.states["offload"])) in too_big:
+                    lines.remove(line)
+                    self.unpredicted["oom"] += later + 1
+                    continue
                 if line is not lightest and self._loses(line, unburdened.get(sharding, ceiling)):
                     self.unpredicted["slower"] += 1
                     continue
@@ -80,6 +86,9 @@ class Pruner:
                 yield option
                 if not any(_burden(line.states)):
                     unburdened[sharding] = option.value * (1 - 1e-9)
+                # Until something fits, the layout that comes nearest has to be found.
+                if self._bounded and self._any_fits and _states_share(option) > SURELY_TOO_BIG:
+                    too_big.add(held)
                 if ending := self._record(line, option, later):
                     lines.remove(line)
                     self.unpredicted[ending] += later
@@ -99,6 +108,7 @@ class Pruner:
         """Returns why the line's larger micro-batches need no prediction, if they need none."""
         prediction, before, line.speed = option.prediction, line.speed, option.value
         if prediction.fits:
+            self._any_fits = True
             self._best[line.rivals] = max(self._best[line.rivals], option.merit)
         # A step of one pass holds no earlier gradients, so the last batch may need a little less.
         elif prediction.memory_share > SURELY_TOO_BIG or (self._best_only and later > 1):
@@ -110,6 +120,12 @@ class Pruner:
 
 def _burden(states: Settings) -> tuple[bool, bool]:
     return states["offload"] != "none", states["recompute"] != "none"
+
+
+def _states_share(option: Option) -> float:
+    """Returns the share of a GPU that the weights and the optimizer's state take."""
+    memory = option.prediction.memory
+    return (memory["weights"] + memory["optimizer"]) / option.job.cluster.gpu.memory_gib
 
 
 def _reach(before: float, now: float) -> float:
