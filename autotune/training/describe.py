@@ -21,6 +21,7 @@ from autotune.answers.figures import count, figure
 from autotune.answers.sections import breakdowns, status_cell, study_command, study_sections
 from autotune.answers.words import part_name, status_word
 from autotune.inputs.settings import declared
+from autotune.inputs.values import given
 from autotune.settings.training import Software
 from autotune.tracing.summary import trace_sections, tracing_notes
 from autotune.training.command_only_describe import name_settings as name_carried
@@ -190,10 +191,11 @@ def _strategy(cell: Config, winner: Config, narrow: bool) -> Cell:
         return status_cell(cell["status"], cell["reason"])
     figures = cell["figures"]
     speed = figure(figures["samples_per_second"]) + "!" * figures["tight"]
-    wins = cell["settings"].items() <= winner.items()
+    wins = given(cell["settings"]).items() <= winner.items()
     style = "muted" if cell["objection"] else "best" if wins else ""
     text = f"{speed} ({figure(figures['tflops_per_gpu'])})"
-    return Cell(text, style, describe_layout(cell["settings"]), short=speed if narrow else "")
+    name = describe_layout({k: v for k, v in cell["settings"].items() if k != "global_batch"})
+    return Cell(text, style, name, short=speed if narrow else "")
 
 
 def _software(config: Config) -> list[str]:

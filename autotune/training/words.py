@@ -96,6 +96,7 @@ def describe_layout(settings: Mapping[str, Any]) -> str:
 
 
 def describe_beside(settings: Mapping[str, Any], winner: Mapping[str, Any]) -> str:
-    """Leaves out the software that the winner has too."""
-    same = [key for key in (*_SOFTWARE, "optimizer") if settings.get(key) == winner.get(key)]
+    """Leaves out the software and the batch that the winner has too."""
+    shared = (*_SOFTWARE, "optimizer", "global_batch")
+    same = [key for key in shared if settings.get(key) == winner.get(key)]
     return describe_layout({key: value for key, value in settings.items() if key not in same})

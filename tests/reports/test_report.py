@@ -103,6 +103,12 @@ def test_a_measured_report_charts_its_runners_up_as_predictions_below_the_capaci
     assert "these parts are predictions" in page.locator("body").inner_text()
 
 
+def test_each_batchs_winner_is_marked_among_the_strategies(cli, storage):
+    cli("report", "predicted", "--storage", storage)
+
+    assert Path("predicted.html").read_text("utf-8").count('<td class="figure best">') == 2
+
+
 def test_a_tie_is_called_a_tie():
     seconds = itertools.cycle([1.0, 1.02, 1.1, 0.95, 1.01, 1.08])
     layouts = [{"micro_batch": 1}, {"micro_batch": 2}]
