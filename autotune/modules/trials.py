@@ -13,6 +13,7 @@ from autotune.planning.slots import slots_for
 from autotune.settings.training import Layout
 from autotune.training.command_trials import CommandTrials
 from autotune.training.method import Method
+from autotune.training.problem import in_samples_per_second
 from autotune.training.steps import StepTimes
 from autotune.training.trials import STEPS, WARMUP
 from autotune.trials.classify import missing
@@ -73,25 +74,13 @@ def runner(method: Method, job: ModuleJob, options: RunOptions, planned: Planned
         spec |= {"steps": steps, "warmup": warmup}  # type: ignore[dict-item]
         return _built_in(launcher, spec, cluster.memory_limit, needs, context)
 
-    def measure(settings: Settings, context: TrialContext) -> Outcome:
-        batch = job.global_batch
-        in_seconds = replace(
-            context,
-            cutoff=context.cutoff and batch / context.cutoff,
-            report=lambda seconds: context.report(batch / max(seconds, 1e-9)),
-        )
-        outcome = step_seconds(settings, in_seconds)
-        if not outcome.value:
-            return outcome
-        figures = outcome.figures | {"step_seconds": outcome.value}
-        return replace(outcome, value=batch / outcome.value, figures=figures)
-
-    return Runner(
-        measure=measure,
+    runner = Runner(
+        measure=step_seconds,
         slots=lambda n: [Slot()] * n if method.measure else slots_for(launcher, n, resources),
         cancel=launcher.cancel,
         close=launcher.close,
     )
+    return in_samples_per_second(runner, lambda settings: job.global_batch)
 
 
 def _built_in(

@@ -61,15 +61,11 @@ def completed(places: Sequence[Values], values: Values, *, sized: bool) -> list[
     found = []
     for place in places:
         cluster = resolve_cluster({**({"gpus": 1} if sized else {}), **values, **place})
-        own = {} if sized or "gpus" in place else {"gpus": cluster.gpus}
-        named = place.keys() & {"gpu", "instance"} or not cluster.detected
-        found.append(
-            {
-                **({} if named or cluster.device == "cpu" else {"gpu": cluster.gpu.name}),
-                **place,
-                **own,
-            }
-        )
+        own: dict[str, Any] = {}
+        if cluster.detected and cluster.device != "cpu" and not place.keys() & {"gpu", "instance"}:
+            own["gpu"] = cluster.gpu.name
+        own |= place
+        found.append(own if sized or "gpus" in place else own | {"gpus": cluster.gpus})
     return found
 
 

@@ -18,6 +18,7 @@ from autotune.training.command_only_space import Space, choices, layouts, read_s
 from autotune.training.command_trials import CommandTrials, command_export
 from autotune.training.layout import needs_more_memory
 from autotune.training.method import Method, read_method
+from autotune.training.problem import in_samples_per_second
 from autotune.training.trials import STEPS, WARMUP
 from autotune.trials.command import Resources
 from autotune.trials.context import Slot, TrialContext
@@ -121,26 +122,15 @@ def _runner(space: Space, method: Method, options: RunOptions) -> Runner:
 
     def measure(settings: Settings, context: TrialContext) -> Outcome:
         job, layout = space.run_of(settings)
-        batch = job.global_batch
-        in_seconds = replace(
-            context,
-            cutoff=context.cutoff and batch / context.cutoff,
-            report=lambda seconds: context.report(batch / max(seconds, 1e-9)),
-        )
-        outcome = trials.measure(
-            job, layout, replace(resources, threads=layout.threads), in_seconds
-        )
-        if not outcome.value:
-            return outcome
-        figures = outcome.figures | {"step_seconds": outcome.value}
-        return replace(outcome, value=batch / outcome.value, figures=figures)
+        return trials.measure(job, layout, replace(resources, threads=layout.threads), context)
 
-    return Runner(
+    runner = Runner(
         measure=measure,
         slots=lambda jobs: [Slot()] * jobs if elsewhere else slots_for(launcher, jobs, resources),
         cancel=launcher.cancel,
         close=launcher.close,
     )
+    return in_samples_per_second(runner, lambda each: space.run_of(each)[0].global_batch)
 
 
 def _answer(space: Space, command: Sequence[str], runs: Sequence[Run], valid: int) -> Config:

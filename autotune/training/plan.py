@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
 
 from autotune.errors import InvalidInput
 from autotune.planning.plan import BasePlan
@@ -61,9 +60,8 @@ def _is_best_kept(request: Request, baseline: Option, ranked: list[Option]) -> b
         return False
     own = baseline.config()
     allowed = all(own[key] in (*values, None) for key, values in request.pins.items())
-    return allowed and all(
-        o.value < baseline.value for o in islice((o for o in ranked if o.can_win), 1)
-    )
+    winner = next((option for option in ranked if option.can_win), None)
+    return allowed and (winner is None or winner.value < baseline.value)
 
 
 def _without_logged_oom(option: Option, failed: Option) -> Option:

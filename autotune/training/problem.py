@@ -146,11 +146,11 @@ def _kind(option: Option) -> tuple[Any, ...]:
     return (option.job.global_batch, layout.framework, strategy_of(layout), layout.recompute)
 
 
-def in_samples_per_second(runner: Runner, plan: Plan) -> Runner:
+def in_samples_per_second(runner: Runner, batch_of: Callable[[Settings], int]) -> Runner:
     """Trials time steps, but steps of different global batches can only be compared as rates."""
 
     def measure(settings: Settings, context: TrialContext) -> Outcome:
-        batch = plan.option(settings).job.global_batch
+        batch = batch_of(settings)
         in_seconds = replace(
             context,
             cutoff=context.cutoff and batch / context.cutoff,

@@ -171,7 +171,9 @@ class _Search(Search[Option]):
         runner = self.method.runner(
             plan.option, plan.job, options.open_launcher(), options.trial_timeout
         )
-        return problem.in_samples_per_second(runner, plan)
+        return problem.in_samples_per_second(
+            runner, lambda each: plan.option(each).job.global_batch
+        )
 
     def measured_answer(self, runs: Sequence[Run]) -> Config:
         return measured_answer(self.plan, runs, self.method)
