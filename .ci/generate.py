@@ -17,9 +17,9 @@ REPO = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(REPO))
 
 from autotune.api.groups import COMMANDS, CONFIGS, Group  # noqa: E402
-from autotune.inputs.columns import IGNORED_KEYS  # noqa: E402
-from autotune.inputs.settings import Setting, declared  # noqa: E402
-from autotune.settings.training import Software  # noqa: E402
+from autotune.specs.inputs.columns import IGNORED_KEYS  # noqa: E402
+from autotune.specs.inputs.settings import Setting, declared  # noqa: E402
+from autotune.specs.settings.training import Software  # noqa: E402
 
 COMMAND = "python .ci/generate.py"
 SIGNATURES, REFERENCE = "autotune/api/signatures.py", "docs/settings.md"
@@ -75,7 +75,11 @@ def config_keys(command: str) -> list[tuple[str, Types]]:
     """Returns the keys of the command's answer by class. A job's own classes get no name."""
     found = []
     for owner in CONFIGS[command]:
-        name = "" if owner.__module__.startswith("autotune.settings") else f"{owner.__name__}Keys"
+        name = (
+            ""
+            if owner.__module__.startswith("autotune.specs.settings")
+            else f"{owner.__name__}Keys"
+        )
         types = {key: config_type(each) for key, each in declared(owner).items()}
         found.append(
             (name, types | {k: f"NotRequired[{types[k]}]" for k in types.keys() & UNLESS_SET})
@@ -125,7 +129,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from autotune.api.evidence import EstimateFigures, InferenceEvidence, SearchEvidence
-from autotune.inputs.values import AnyPath
+from autotune.specs.inputs.values import AnyPath
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler

@@ -17,8 +17,8 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
-from autotune.cpu.engines.llama2c import write_checkpoint, write_tokenizer
-from autotune.models.resolve import resolve_model
+from autotune.jobs.threads.engines.llama2c import write_checkpoint, write_tokenizer
+from autotune.specs.models.resolve import resolve_model
 
 SOURCE = Path(__file__).resolve().parent.parent / "examples/llama2c/run.c"
 PROGRAM = ["./runomp", "model.bin", "-n", "32"]

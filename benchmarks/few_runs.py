@@ -20,15 +20,15 @@ from statistics import median
 from sites import published_runs
 from training_accuracy import held_out_constants
 
-from autotune.calibration.runs import Run, grouped
-from autotune.calibration.scores import estimate_all, score
-from autotune.calibration.training import KIND
-from autotune.fitting.observations import grouped_by
-from autotune.fitting.site import learn_site
+from autotune.costs.fitting.observations import grouped_by
+from autotune.costs.fitting.site import learn_site
 from autotune.frameworks.software import software_of
-from autotune.training.learning import case_of
-from autotune.training.plan import make_plan
-from autotune.training.request import read_request
+from autotune.jobs.calibration.runs import Run, grouped
+from autotune.jobs.calibration.scores import estimate_all, score
+from autotune.jobs.calibration.training import KIND
+from autotune.jobs.training.learning import case_of
+from autotune.jobs.training.plan import make_plan
+from autotune.jobs.training.request import read_request
 
 RUNS, OOMS = 3, 2
 LEAST_LAYOUTS = 8

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from autotune.training.job import resolve_job
-from autotune.training.layout import layout_from
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.layout import layout_from
 from autotune.workloads.train import build_trainer
 from autotune.workloads.training.grid import Grid
 

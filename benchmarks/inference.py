@@ -12,15 +12,15 @@ import argparse
 from pathlib import Path
 from statistics import mean, median
 
-import autotune.serving
-from autotune.calibration.holdout import hold_out
-from autotune.calibration.runs import grouped, read_runs
-from autotune.calibration.scores import estimate_all
-from autotune.calibration.serving import KIND
+import autotune.jobs.serving
 from autotune.costs.model import peak_flops
 from autotune.costs.profile import write_sections
-from autotune.serving.stages import execution_of
-from autotune.settings.serving import Sharding
+from autotune.jobs.calibration.holdout import hold_out
+from autotune.jobs.calibration.runs import grouped, read_runs
+from autotune.jobs.calibration.scores import estimate_all
+from autotune.jobs.calibration.serving import KIND
+from autotune.jobs.serving.stages import execution_of
+from autotune.specs.settings.serving import Sharding
 
 # The constants are to describe today's engines, so the tables of older ones count less.
 WEIGHTS = {"argonne": 0.15, "trtllm-docs": 0.3, "fastertransformer": 0.5, "dstack-r1": 0.1}
@@ -96,5 +96,5 @@ if __name__ == "__main__":
     if arguments.write:
         priors = KIND.constants.priors
         moved = {k: v for k, v in constants.values.items() if v != priors[k].values}
-        path = Path(autotune.serving.__file__).with_name("fitted.yaml")
+        path = Path(autotune.jobs.serving.__file__).with_name("fitted.yaml")
         write_sections(path, {"serving": (moved, constants.fitted_on)})

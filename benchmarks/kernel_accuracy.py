@@ -17,13 +17,13 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import autotune.costs
-from autotune.calibration.kernels import Collective, Timing, read_timings
-from autotune.calibration.kernels_bursts import footprint, predictions
-from autotune.calibration.kernels_fit import fit_kernels
 from autotune.costs.constants import Constants, unfitted
 from autotune.costs.families import family_of, peak_flops
-from autotune.costs.operations import Attention, Experts
 from autotune.costs.profile import KERNELS, write_sections
+from autotune.jobs.calibration.kernels import Collective, Timing, read_timings
+from autotune.jobs.calibration.kernels_bursts import footprint, predictions
+from autotune.jobs.calibration.kernels_fit import fit_kernels
+from autotune.specs.operations import Attention, Experts
 
 # SimuMax's B200 matmuls are a quarter slower than those of the other sources, for no known reason.
 DOUBTED = {"simumax"}

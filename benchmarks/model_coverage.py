@@ -27,11 +27,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto import modeling_auto
 
 from autotune import InvalidInput
-from autotune.models import inspection
-from autotune.models.architecture import Architecture
-from autotune.models.execution import Execution, ModelCode, Tokens
-from autotune.models.parts.recurrent import Recurrent
-from autotune.models.resolve import resolve_model
+from autotune.specs.models import inspection
+from autotune.specs.models.architecture import Architecture
+from autotune.specs.models.execution import Execution, ModelCode, Tokens
+from autotune.specs.models.parts.recurrent import Recurrent
+from autotune.specs.models.resolve import resolve_model
 from autotune.workloads import inspect_model
 
 TASKS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")

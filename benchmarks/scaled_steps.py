@@ -14,8 +14,8 @@ from statistics import median
 from types import SimpleNamespace
 
 import autotune
-from autotune.training.config import read_config
-from autotune.training.method import read_method
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.method import read_method
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
 

@@ -26,10 +26,10 @@ from training_accuracy import held_out_constants
 
 import autotune
 from autotune.costs.profile import write_sections
-from autotune.hardware.catalogue import find_gpu
-from autotune.inputs.settings import declared
-from autotune.settings.training import Layout
-from autotune.training.job import JOB_KEYS
+from autotune.jobs.training.job import JOB_KEYS
+from autotune.specs.hardware.catalogue import find_gpu
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import Layout
 
 WITHIN = 1.02
 LINK_ERRORS = (4, 0.25)

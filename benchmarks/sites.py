@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autotune.calibration.runs import read_runs
+from autotune.jobs.calibration.runs import read_runs
 
 DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / "shared/measured-runs"
 _SITES = {

@@ -14,15 +14,15 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from autotune.inputs.values import given
-from autotune.tracing.process import Tracer
-from autotune.tracing.record import NoTrace
-from autotune.training.constants import CONSTANTS
-from autotune.training.job import resolve_job
-from autotune.training.layout import layout_from
-from autotune.training.option import Option
-from autotune.training.predict import predict
-from autotune.training.traced_prediction import traced_by
+from autotune.jobs.training.constants import CONSTANTS
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.layout import layout_from
+from autotune.jobs.training.option import Option
+from autotune.jobs.training.predict import predict
+from autotune.jobs.training.traced_prediction import traced_by
+from autotune.jobs.training.tracing.process import Tracer
+from autotune.jobs.training.tracing.record import NoTrace
+from autotune.specs.inputs.values import given
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared/measured-runs/recent/training"
 STRATUM = ("source", "memory_kind", "zero", "offload", "weight_bits", "fused_loss")

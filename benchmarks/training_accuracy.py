@@ -15,14 +15,14 @@ from statistics import median, quantiles
 
 from sites import HIGH_TRUST, SITES, WEIGHTS, is_fitted, published_runs
 
-import autotune.training
-from autotune.calibration.fit import SharedFit
-from autotune.calibration.runs import grouped
-from autotune.calibration.scores import error, estimate_all, score
+import autotune.jobs.training
 from autotune.costs.constants import unfitted
+from autotune.costs.fitting.observations import grouped_by
 from autotune.costs.profile import write_sections
-from autotune.fitting.observations import grouped_by
-from autotune.training.predict import throughput
+from autotune.jobs.calibration.fit import SharedFit
+from autotune.jobs.calibration.runs import grouped
+from autotune.jobs.calibration.scores import error, estimate_all, score
+from autotune.jobs.training.predict import throughput
 
 PLAIN_MFU = 0.4
 COUNTS = {"missed_oom": "10%", "false_oom": "3%", "good_picks": "75%", "in_range": "80-90%"}
@@ -136,7 +136,7 @@ def write_shipped(kind, constants):
         for name, scopes in constants.values.items()
         if (changed := {s: v for s, v in scopes.items() if v != priors[name].values.get(s)})
     }
-    path = Path(autotune.training.__file__).with_name("fitted.yaml")
+    path = Path(autotune.jobs.training.__file__).with_name("fitted.yaml")
     print("Wrote", write_sections(path, {"training": (moved, constants.fitted_on)}))
 
 

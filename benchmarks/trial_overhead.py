@@ -16,9 +16,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import autotune
-from autotune.training.config import read_config
-from autotune.training.job import resolve_job
-from autotune.training.method import read_method
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.method import read_method
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for

@@ -6,10 +6,10 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput, NothingFits
-from autotune.inputs.values import AnyPath
+from autotune.specs.inputs.values import AnyPath
 
 if TYPE_CHECKING:
-    from autotune.tuning.studies import Address, Record
+    from autotune.tuning.storage.studies import Address, Record
 
 
 def best(study: AnyPath, storage: "Address | None" = None) -> dict[str, Any]:
@@ -23,15 +23,15 @@ def best(study: AnyPath, storage: "Address | None" = None) -> dict[str, Any]:
 
 
 def read_study(study: AnyPath, storage: "Address | None" = None) -> "Record":
-    from autotune.tuning import studies
+    from autotune.tuning.storage import studies
 
     return studies.read(studies.find(study, storage))
 
 
 def list_studies(storage: AnyPath | None) -> list[dict[str, Any]]:
     """Those in a storage, or else in `studies/`, the latest last. Unreadable ones get a warning."""
-    from autotune.tuning import studies
-    from autotune.tuning.journal import journals, open_storage
+    from autotune.tuning.storage import studies
+    from autotune.tuning.storage.journal import journals, open_storage
 
     records = []
     for address in [storage] if storage else journals():

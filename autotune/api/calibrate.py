@@ -5,17 +5,24 @@ from dataclasses import asdict, replace
 from math import isclose, isfinite
 from typing import Any
 
-from autotune.calibration.fit import fit
-from autotune.calibration.kernels import is_kernel_table
-from autotune.calibration.kernels_scores import calibrate_kernels
-from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_sites, table_weights
-from autotune.calibration.scores import estimate_all, score
-from autotune.calibration.studies import is_study, read_study_runs
 from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
+from autotune.costs.fitting.site import Learned, learn_site
 from autotune.costs.profile import KERNELS, Section, check_writable, write_sections
 from autotune.errors import InvalidInput
-from autotune.fitting.site import Learned, learn_site
-from autotune.inputs.files import AnyPath, check_output
+from autotune.jobs.calibration.fit import fit
+from autotune.jobs.calibration.kernels import is_kernel_table
+from autotune.jobs.calibration.kernels_scores import calibrate_kernels
+from autotune.jobs.calibration.runs import (
+    Run,
+    by_kind,
+    grouped,
+    read_runs,
+    table_sites,
+    table_weights,
+)
+from autotune.jobs.calibration.scores import estimate_all, score
+from autotune.jobs.calibration.studies import is_study, read_study_runs
+from autotune.specs.inputs.files import AnyPath, check_output
 
 
 def calibrate_to_runs(
@@ -80,7 +87,7 @@ def calibrate_to_runs(
 def calibrate_to_machine(
     out: AnyPath, hardware: Mapping[str, Any], *, profile: AnyPath | None = None
 ) -> dict[str, Any]:
-    from autotune.calibration import machine
+    from autotune.jobs.calibration import machine
 
     cluster = machine.this_cluster(hardware)
     KERNELS.load(profile)  # a bad profile is refused before the machine is measured

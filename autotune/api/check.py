@@ -11,21 +11,21 @@ from typing import Any
 from autotune.api.best import answer_of
 from autotune.api.jobs import runner_for
 from autotune.errors import InvalidInput
-from autotune.hardware.topology import detect
-from autotune.inputs.files import AnyPath
-from autotune.inputs.values import integer
-from autotune.settings.criteria import tolerance_from
-from autotune.timing import programs
-from autotune.timing.evidence import BUSY_CORES, load_warnings, others_cores
-from autotune.timing.runs import TRIAL_SECONDS
+from autotune.jobs.timing import programs
+from autotune.jobs.timing.evidence import BUSY_CORES, load_warnings, others_cores
+from autotune.jobs.timing.runs import TRIAL_SECONDS
+from autotune.specs.hardware.topology import detect
+from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.values import integer
+from autotune.specs.settings.criteria import tolerance_from
 from autotune.trials.context import TrialContext
 from autotune.trials.environment import fingerprint
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning import studies
 from autotune.tuning.problem import Run, Runner, Settings
 from autotune.tuning.racing.race import WARM_UP
 from autotune.tuning.racing.regression import change
 from autotune.tuning.running import RunOptions, run_options
+from autotune.tuning.storage import studies
 
 TOLERANCE = 0.10
 # The fewest and the most runs. A trial of training or serving is itself a median of many steps.

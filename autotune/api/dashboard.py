@@ -7,12 +7,12 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 import optuna_dashboard
 
 from autotune.errors import InvalidInput
-from autotune.inputs.files import AnyPath
-from autotune.inputs.values import integer
 from autotune.reports.dashboard import as_shown
-from autotune.tuning import studies
-from autotune.tuning.journal import journals, open_storage
-from autotune.tuning.storage import STUDIES_FOLDER
+from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.values import integer
+from autotune.tuning.storage import studies
+from autotune.tuning.storage.base import STUDIES_FOLDER
+from autotune.tuning.storage.journal import journals, open_storage
 
 _HOST = "127.0.0.1"  # the dashboard has no login, and can delete studies
 

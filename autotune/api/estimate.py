@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack, cast
 
 from autotune.api.signatures import Estimate, EstimateSettings
-from autotune.inputs.builder import names_builder
-from autotune.inputs.settings import declared
-from autotune.inputs.values import AnyPath, given, python_values, reject_unknown
-from autotune.settings import serving as serving_settings
-from autotune.settings import training as training_settings
+from autotune.specs.inputs.builder import names_builder
+from autotune.specs.inputs.settings import declared
+from autotune.specs.inputs.values import AnyPath, given, python_values, reject_unknown
+from autotune.specs.settings import serving as serving_settings
+from autotune.specs.settings import training as training_settings
 
 _SURELY_SERVING = ("input_tokens", "output_tokens", "engine")
 _SERVING_ONLY_KEYS = tuple(
@@ -39,18 +39,18 @@ def estimate(
         InvalidInput: A value is wrong, or the layout's arithmetic is impossible.
     """
     from autotune.costs.profile import profile_config
-    from autotune.inputs.columns import IGNORED_KEYS
-    from autotune.inputs.settings import plain, stated
-    from autotune.planning.budget import cost_figures, read_budget
-    from autotune.serving import estimate as serving
-    from autotune.settings.job import Profile
-    from autotune.training import estimate as training
-    from autotune.training.synonyms import in_our_words
+    from autotune.jobs.planning.budget import cost_figures, read_budget
+    from autotune.jobs.serving import estimate as serving
+    from autotune.jobs.training import estimate as training
+    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.specs.inputs.columns import IGNORED_KEYS
+    from autotune.specs.inputs.settings import plain, stated
+    from autotune.specs.settings.job import Profile
 
     values = given(python_values({"model": model, **row}))
     path = stated(Profile, {"profile": profile}).get("profile")
     if names_builder(model) and not _is_serving(values):
-        from autotune.modules import plan as module
+        from autotune.jobs.training.modules import plan as module
 
         found = module.estimate(in_our_words(values), path)
     elif _is_serving(values):
@@ -72,11 +72,11 @@ def estimate_table(
     A training layout that cannot exist has no figures, only `fits` false and the `reason`.
     """
     from autotune.costs.profile import profile_config
-    from autotune.inputs.columns import IGNORED_KEYS, LABELS, check_columns
-    from autotune.inputs.tables import read_table
-    from autotune.serving import estimate as serving
-    from autotune.training import estimate as training
-    from autotune.training.synonyms import in_our_words
+    from autotune.jobs.serving import estimate as serving
+    from autotune.jobs.training import estimate as training
+    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.specs.inputs.columns import IGNORED_KEYS, LABELS, check_columns
+    from autotune.specs.inputs.tables import read_table
 
     defaults = given(defaults)
     rows = read_table(path, dict.fromkeys((*training.KEYS, *serving.KEYS, *IGNORED_KEYS)))

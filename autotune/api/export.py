@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput
-from autotune.inputs.builder import names_builder
+from autotune.specs.inputs.builder import names_builder
 
 if TYPE_CHECKING:
-    from autotune.launch.export import Export
+    from autotune.frameworks.export import Export
 
 
 def export(config: Mapping[str, Any], target: str | None = None) -> Any:
@@ -25,7 +25,7 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
         InvalidInput: The target cannot express the config. The message says why.
     """
     if is_baseline(target) and isinstance(config, Mapping):
-        from autotune.baselines.export import changed_files
+        from autotune.frameworks.baseline.export import changed_files
 
         return changed_files(config).texts
     return export_for(config, target).content
@@ -40,8 +40,8 @@ def _is_named(target: str | None, name: str) -> bool:
 
 
 def _own_command(config: Mapping[str, Any]) -> "Export":
-    from autotune.training.command_trials import command_export
-    from autotune.training.config import read_config
+    from autotune.jobs.training.command_trials import command_export
+    from autotune.jobs.training.config import read_config
 
     if not (command := (config.get("evidence") or {}).get("command")):
         raise InvalidInput("This search ran no command of yours. Export to a framework instead.")
@@ -49,19 +49,19 @@ def _own_command(config: Mapping[str, Any]) -> "Export":
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":
-    from autotune.inputs.values import choice
-    from autotune.serving import export as serving
-    from autotune.training import export as training
-    from autotune.training.command_only_describe import is_command_only
+    from autotune.jobs.serving import export as serving
+    from autotune.jobs.training import export as training
+    from autotune.jobs.training.command_only_describe import is_command_only
+    from autotune.specs.inputs.values import choice
 
     if isinstance(config, Mapping) and is_command_only(config):
-        from autotune.training import command_only
+        from autotune.jobs.training import command_only
 
         return command_only.export(config, target)
     if not isinstance(config, Mapping) or not (config.get("engine") or config.get("framework")):
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
     if names_builder(config.get("model")):
-        from autotune.modules import export as module
+        from autotune.jobs.training.modules import export as module
 
         return module.export_for(config, target)
     if "engine" not in config and _is_named(target, "command"):

@@ -10,9 +10,9 @@ from typing import Any
 from autotune.api.best import answer_of
 from autotune.api.export import export_for, is_baseline
 from autotune.errors import InvalidInput
-from autotune.inputs.files import AnyPath, check_output, read_bytes, write_text
-from autotune.launch.export import launch_line
-from autotune.tuning import studies
+from autotune.frameworks.export import launch_line
+from autotune.specs.inputs.files import AnyPath, check_output, read_bytes, write_text
+from autotune.tuning.storage import studies
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ def export_study(
         return [write_text(path, text) for path, text in files.items()]
 
     if is_baseline(target):
-        from autotune.baselines.export import changed_files
+        from autotune.frameworks.baseline.export import changed_files
 
         changed = changed_files(config)
         paths = written(changed.texts)

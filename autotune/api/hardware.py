@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from autotune.hardware.catalogue import catalogue, recognise
-from autotune.hardware.host import this_host
-from autotune.hardware.instances import instances
-from autotune.hardware.nvml import visible_devices
+from autotune.specs.hardware.catalogue import catalogue, recognise
+from autotune.specs.hardware.host import this_host
+from autotune.specs.hardware.instances import instances
+from autotune.specs.hardware.nvml import visible_devices
 
 
 def hardware() -> dict[str, Any]:

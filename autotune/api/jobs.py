@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, assert_never
 
-from autotune.answers.description import Description
 from autotune.api.evidence import Kind
-from autotune.inputs.builder import names_builder
+from autotune.reports.description import Description
+from autotune.specs.inputs.builder import names_builder
 
 if TYPE_CHECKING:
     from autotune.tuning.problem import Runner, Settings
     from autotune.tuning.running import RunOptions
-    from autotune.tuning.studies import Record
+    from autotune.tuning.storage.studies import Record
 
 
 def search_for(model: Any) -> Callable[..., dict[str, Any]]:
     """Returns the `run` that searches this kind of model."""
     if names_builder(model):
-        from autotune.modules.search import run
+        from autotune.jobs.training.modules.search import run
     else:
-        from autotune.training.search import run
+        from autotune.jobs.training.search import run
     return run
 
 
@@ -27,17 +27,17 @@ def runner_for(kind: Kind, record: "Record", options: "RunOptions") -> "tuple[Ru
     rebuild: Callable[[Record, RunOptions], tuple[Runner, Settings]]
     match kind:
         case "search" if names_builder(record.job.get("model")):
-            from autotune.modules.search import runner_for as rebuild
+            from autotune.jobs.training.modules.search import runner_for as rebuild
         case "search" if "choices" in record.job:
-            from autotune.training.command_only import runner_for as rebuild
+            from autotune.jobs.training.command_only import runner_for as rebuild
         case "search":
-            from autotune.training.search import runner_for as rebuild
+            from autotune.jobs.training.search import runner_for as rebuild
         case "inference":
-            from autotune.serving.search import runner_for as rebuild
+            from autotune.jobs.serving.search import runner_for as rebuild
         case "threads":
-            from autotune.cpu.search import runner_for as rebuild
+            from autotune.jobs.threads.search import runner_for as rebuild
         case "tune":
-            from autotune.knobs.search import runner_for as rebuild
+            from autotune.jobs.tune.search import runner_for as rebuild
         case _:
             assert_never(kind)
     return rebuild(record, options)
@@ -49,17 +49,17 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
     of_job: Callable[[Any, Record | None], Description]
     match kind:
         case "search" if "module" in config["evidence"]:
-            from autotune.modules.describe import describe as of_job
+            from autotune.jobs.training.modules.describe import describe as of_job
         case "search" if "command" in config["evidence"] and "layers" not in config:
-            from autotune.training.command_only_describe import describe as of_job
+            from autotune.jobs.training.command_only_describe import describe as of_job
         case "search":
-            from autotune.training.describe import describe as of_job
+            from autotune.jobs.training.describe import describe as of_job
         case "inference":
-            from autotune.serving.describe import describe as of_job
+            from autotune.jobs.serving.describe import describe as of_job
         case "threads":
-            from autotune.cpu.describe import describe as of_job
+            from autotune.jobs.threads.describe import describe as of_job
         case "tune":
-            from autotune.knobs.describe import describe as of_job
+            from autotune.jobs.tune.describe import describe as of_job
         case _:
             assert_never(kind)
     return of_job(config, record)
@@ -68,9 +68,9 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
 def describe_estimate(estimate: Mapping[str, Any]) -> Description:
     of_job: Callable[[Any], Description]
     if "engine" in estimate:
-        from autotune.serving.describe import describe_estimate as of_job
+        from autotune.jobs.serving.describe import describe_estimate as of_job
     elif "module" in estimate:
-        from autotune.modules.describe import describe_estimate as of_job
+        from autotune.jobs.training.modules.describe import describe_estimate as of_job
     else:
-        from autotune.training.describe import describe_estimate as of_job
+        from autotune.jobs.training.describe import describe_estimate as of_job
     return of_job(estimate)

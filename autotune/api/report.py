@@ -6,9 +6,9 @@ from autotune.api.best import answer_of, read_study
 from autotune.api.export import export_for
 from autotune.api.jobs import describe
 from autotune.errors import InvalidInput
-from autotune.inputs.files import WEB_PAGE, AnyPath, check_output, write_text
-from autotune.launch.export import launch_line
+from autotune.frameworks.export import launch_line
 from autotune.reports.page import html_page
+from autotune.specs.inputs.files import WEB_PAGE, AnyPath, check_output, write_text
 
 
 def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None) -> Path:

@@ -14,7 +14,7 @@ from autotune.api.signatures import (
     TuneSettings,
 )
 from autotune.errors import InvalidInput
-from autotune.inputs.values import AnyPath, python_values
+from autotune.specs.inputs.values import AnyPath, python_values
 
 
 def search(
@@ -77,7 +77,7 @@ def inference(
         InvalidInput: An argument is wrong, or the pins leave no valid layout.
         NothingFits: No layout fits or keeps the latency limits, or no trial ran.
     """
-    from autotune.serving.search import run
+    from autotune.jobs.serving.search import run
 
     _check_how_to_measure(measure, command)
     values = python_values({"model": model, **settings})
@@ -101,7 +101,7 @@ def threads(
             (`binary`, ...), a command's (`metric`, ...) and how to run (`trials`, `study`, ...).
             docs/settings.md lists them all.
     """
-    from autotune.cpu.search import run
+    from autotune.jobs.threads.search import run
 
     values = python_values(settings) | {"model": model, "engine": engine, "command": command}
     return cast(ThreadsConfig, run(values))
@@ -126,7 +126,7 @@ def tune(
         **settings: The other keys of a space file (`direction`, `constraints`, ...) and how to
             run (`trials`, `study`, ...). docs/settings.md lists them all.
     """
-    from autotune.knobs.search import run
+    from autotune.jobs.tune.search import run
 
     return cast(TuneConfig, run(measure, space, command, narrow, python_values(settings)))
 

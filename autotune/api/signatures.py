@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from autotune.api.evidence import EstimateFigures, InferenceEvidence, SearchEvidence
-from autotune.inputs.values import AnyPath
+from autotune.specs.inputs.values import AnyPath
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from autotune.api.signatures import SearchConfig, SuggestSettings
 from autotune.errors import InvalidInput, NothingFits
-from autotune.inputs.values import given, python_values, reject_unknown
+from autotune.specs.inputs.values import given, python_values, reject_unknown
 
 if TYPE_CHECKING:
     from optuna.trial import BaseTrial
@@ -31,8 +31,8 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
     """
     from optuna.trial import BaseTrial
 
-    from autotune.planning.ranking import Entry
-    from autotune.tuning.suggesting import suggest_among
+    from autotune.jobs.planning.ranking import Entry
+    from autotune.tuning.samplers.suggesting import suggest_among
 
     if not isinstance(trial, BaseTrial):
         raise InvalidInput(f"trial must be one of Optuna's, not {trial!r:.60}.")
@@ -49,12 +49,12 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
 
 
 def _plan(values: dict[str, Any]) -> tuple[Any, ...]:
-    from autotune.inputs.columns import IGNORED_KEYS
-    from autotune.training.advice import nothing_fits
-    from autotune.training.plan import MOST_TO_CHOOSE_FROM, make_plan
-    from autotune.training.request import PLAN_KEYS, read_request
-    from autotune.training.synonyms import in_our_words
-    from autotune.tuning.suggesting import dimensions_of
+    from autotune.jobs.training.advice import nothing_fits
+    from autotune.jobs.training.plan import MOST_TO_CHOOSE_FROM, make_plan
+    from autotune.jobs.training.request import PLAN_KEYS, read_request
+    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.specs.inputs.columns import IGNORED_KEYS
+    from autotune.tuning.samplers.suggesting import dimensions_of
 
     reject_unknown(values, (*PLAN_KEYS, *IGNORED_KEYS))
     plan = make_plan(read_request(in_our_words(values)), most_whole=MOST_TO_CHOOSE_FROM)

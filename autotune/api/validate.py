@@ -5,13 +5,20 @@ from dataclasses import asdict
 from math import isfinite, log
 from typing import Any
 
-from autotune.calibration.kernels import is_kernel_table
-from autotune.calibration.kernels_scores import validate_kernels
-from autotune.calibration.runs import Run, by_kind, grouped, read_runs, table_sites, table_weights
-from autotune.calibration.scores import Estimates, error, estimate_all, score
 from autotune.errors import InvalidInput
-from autotune.inputs.files import WEB_PAGE, AnyPath, check_output
-from autotune.inputs.values import integer
+from autotune.jobs.calibration.kernels import is_kernel_table
+from autotune.jobs.calibration.kernels_scores import validate_kernels
+from autotune.jobs.calibration.runs import (
+    Run,
+    by_kind,
+    grouped,
+    read_runs,
+    table_sites,
+    table_weights,
+)
+from autotune.jobs.calibration.scores import Estimates, error, estimate_all, score
+from autotune.specs.inputs.files import WEB_PAGE, AnyPath, check_output
+from autotune.specs.inputs.values import integer
 
 
 def validate(
@@ -43,7 +50,7 @@ def validate(
     for kind, own in by_kind(runs):
         halved: Mapping[str, list[str]] = {}
         if leave_out:
-            from autotune.calibration.holdout import hold_out
+            from autotune.jobs.calibration.holdout import hold_out
 
             held = hold_out(kind, own, weight_of, site_of)
             estimates, halved = estimates | held.estimates, held.halved

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from rich.text import Text
 
-from autotune.answers.figures import with_unit
 from autotune.api.jobs import describe
 from autotune.cli.terminal import draw, open_console, print_json, print_to_paste
-from autotune.inputs.shell import shell_line
+from autotune.reports.figures import with_unit
+from autotune.specs.inputs.shell import shell_line
 from autotune.trials.outcome import Status
 from autotune.tuning import running
-from autotune.tuning.address import without_password
 from autotune.tuning.loop import Budget, Progress
 from autotune.tuning.problem import Run
+from autotune.tuning.storage.address import without_password
 
 _T = TypeVar("_T")
 Namer = Callable[[Mapping[str, Any]], str]

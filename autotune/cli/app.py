@@ -28,7 +28,7 @@ from autotune.cli import (
 )
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
-from autotune.tuning.address import checked_address, without_password
+from autotune.tuning.storage.address import checked_address, without_password
 
 _COMMANDS = {
     "Find the best": (search, inference, threads, tune),

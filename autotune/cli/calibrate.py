@@ -39,10 +39,10 @@ def command(
     Example: autotune calibrate runs.csv --out profile.yaml
     """
     from autotune.api.calibrate import calibrate_to_machine, calibrate_to_runs
-    from autotune.calibration.describe import describe_calibration
     from autotune.cli.terminal import draw, open_console, print_json
     from autotune.errors import InvalidInput
-    from autotune.inputs.files import check_output
+    from autotune.jobs.calibration.describe import describe_calibration
+    from autotune.specs.inputs.files import check_output
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")

@@ -33,7 +33,7 @@ def command(
     """
     from autotune.api.check import check
     from autotune.cli.terminal import draw, open_console, print_json
-    from autotune.timing.describe import describe_check
+    from autotune.jobs.timing.describe import describe_check
 
     result = check(study, storage, tolerance, trials=trials, trial_timeout=trial_timeout, **slurm)
     if as_json:

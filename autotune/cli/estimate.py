@@ -25,8 +25,8 @@ def command(
     """
     from autotune.api.estimate import estimate, estimate_table
     from autotune.api.jobs import describe_estimate
+    from autotune.cli.estimate_table import describe_estimates
     from autotune.cli.terminal import draw, open_console, print_json
-    from autotune.reports.estimate_table import describe_estimates
 
     if table is None:
         one = estimate(**values)

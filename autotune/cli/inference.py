@@ -15,8 +15,8 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
     Example: autotune inference --model llama-2-7b --gpus 4 --gpu a100-40gb --concurrency 16
     """
     from autotune.cli.answering import answer
-    from autotune.serving.describe import name_settings
-    from autotune.serving.search import run
+    from autotune.jobs.serving.describe import name_settings
+    from autotune.jobs.serving.search import run
 
     answer(
         lambda: run(values, command=user_command or None, measure_if_able=True),

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from autotune.api.groups import RARE, STUDY, Group
-from autotune.inputs.settings import Setting
+from autotune.specs.inputs.settings import Setting
 
 _MOST_GROUPS_SHOWN_WHOLE = 5
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -15,7 +15,7 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
     """
     from autotune.api.jobs import search_for
     from autotune.cli.answering import answer
-    from autotune.training.describe import name_settings
+    from autotune.jobs.training.describe import name_settings
 
     run = search_for(values["model"])
     answer(

@@ -9,7 +9,7 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
-from autotune.answers.description import (
+from autotune.reports.description import (
     Bar,
     Cell,
     Description,

@@ -16,7 +16,7 @@ def command(program: UserCommand = None, as_json: Json = False, **values: Any) -
     """
     from autotune.api.searches import threads
     from autotune.cli.answering import answer
-    from autotune.cpu.describe import name_settings
+    from autotune.jobs.threads.describe import name_settings
 
     answer(
         lambda: threads(command=program or None, **values),

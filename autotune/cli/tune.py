@@ -35,7 +35,7 @@ def command(
     from autotune.api.searches import tune
     from autotune.cli.answering import answer
     from autotune.errors import InvalidInput
-    from autotune.knobs.describe import name_settings
+    from autotune.jobs.tune.describe import name_settings
 
     narrow = {}
     for each in narrowed or ():

@@ -45,8 +45,8 @@ def command(
     Example: autotune validate runs.csv
     """
     from autotune.api.validate import validate
-    from autotune.calibration.describe import describe_validation
     from autotune.cli.terminal import draw, open_console, print_json
+    from autotune.jobs.calibration.describe import describe_validation
 
     with open_console(stderr=True).status("Fitting" if leave_out else "Scoring"):
         result = validate(

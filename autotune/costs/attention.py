@@ -4,8 +4,8 @@ from math import hypot, sqrt
 
 from autotune.costs.constants import Rates
 from autotune.costs.families import best_flops, family_of, peak_flops
-from autotune.costs.operations import PRECISION_BYTES, TENSOR_CORE_MULTIPLE, Attention
-from autotune.hardware.cluster import Gpu
+from autotune.specs.hardware.cluster import Gpu
+from autotune.specs.operations import PRECISION_BYTES, TENSOR_CORE_MULTIPLE, Attention
 
 _HEAD_MULTIPLE = 32  # fused kernels pad a head to it
 _USUAL_WIDTHS = 256  # of a head's keys and values together, at which the efficiency is stated

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import hypot, log2, sqrt
 
 from autotune.costs.constants import Rates
-from autotune.hardware.cluster import Cluster
+from autotune.specs.hardware.cluster import Cluster
 
 _CUBE_GPUS = 8  # a DGX-1 has no switch, and a DGX-2, with 16, has one
 # The links of each GPU that rings can use within a pair, a quad and the whole of its cube.

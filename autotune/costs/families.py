@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from autotune.costs.constants import DEFAULT, GENERATIONS, Constants
-from autotune.costs.operations import FORMATS
-from autotune.hardware.catalogue import catalogue
-from autotune.hardware.cluster import NETWORKS, Gpu
+from autotune.specs.hardware.catalogue import catalogue
+from autotune.specs.hardware.cluster import NETWORKS, Gpu
+from autotune.specs.operations import FORMATS
 
 ENGINES = ("vllm", "sglang", "trtllm")  # whose kernels were timed
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from autotune.costs.constants import Rates
 from autotune.costs.families import arithmetic_of, best_flops, peak_flops
-from autotune.costs.operations import FORMATS, Experts, Matmul
-from autotune.hardware.cluster import Gpu
+from autotune.specs.hardware.cluster import Gpu
+from autotune.specs.operations import FORMATS, Experts, Matmul
 
 Price = tuple[float, float]  # the seconds, and those of them that wait for the weights
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from autotune.costs.constants import DEFAULT, Constants, Prior, Values, priors_from, unfitted
-from autotune.inputs.files import package_data
+from autotune.specs.inputs.files import package_data
 
 
 class Released(NamedTuple):

@@ -9,11 +9,11 @@ from autotune.costs.collectives import LinkRates
 from autotune.costs.constants import Constants, Rates
 from autotune.costs.families import nearest_value, network_scopes, peak_flops, scopes_of
 from autotune.costs.matmuls import MatmulCosts, Price
-from autotune.costs.operations import Attention, Elementwise, Experts, Matmul, Operation, Seconds
 from autotune.costs.profile import KERNELS, site_factors
-from autotune.hardware.cluster import NETWORKS, Gpu
+from autotune.specs.hardware.cluster import NETWORKS, Gpu
+from autotune.specs.operations import Attention, Elementwise, Experts, Matmul, Operation, Seconds
 
-__all__ = ["Derating", "KernelCosts", "overlapped", "peak_flops"]
+__all__ = ["Derating", "KernelCosts", "overlapped", "peak_flops", "total"]
 
 _CAUSES = {
     Matmul: "matmuls",
@@ -131,3 +131,7 @@ def _nearest_values(
         for name, prior in KERNELS.priors.items()
         if (prior.by == "network") == by_network
     }
+
+
+def total(costs: KernelCosts, *operations: Operation) -> float:
+    return sum(costs.seconds(operations).values())

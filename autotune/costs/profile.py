@@ -21,8 +21,8 @@ from autotune.costs.constants import (
 from autotune.costs.families import known_scopes
 from autotune.costs.migration import migrated, released
 from autotune.errors import InvalidInput
-from autotune.inputs.files import AnyPath, package_data, read_yaml, write_text
-from autotune.inputs.values import choice, integer, number, reject_unknown
+from autotune.specs.inputs.files import AnyPath, package_data, read_yaml, write_text
+from autotune.specs.inputs.values import choice, integer, number, reject_unknown
 
 FORMAT = 2
 SECTIONS = ("training", "serving", "kernels")
@@ -61,7 +61,7 @@ class ConstantSet:
 
     @property
     def _folder(self) -> str:
-        return "costs" if self is KERNELS else self.section
+        return "costs" if self is KERNELS else f"jobs/{self.section}"
 
     @cached_property
     def shipped(self) -> Constants:

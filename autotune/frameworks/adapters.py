@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from autotune.launch.export import json_text
-from autotune.models.hugging_face import native_type
-from autotune.settings.training import Job
+from autotune.frameworks.export import json_text
+from autotune.specs.models.hugging_face import native_type
+from autotune.specs.settings.training import Job
 
 LORA_FILE = "lora_config.json"
 QUANTIZATION_FILE = "quantization_config.json"

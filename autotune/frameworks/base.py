@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from autotune.frameworks.export import Export
 from autotune.frameworks.logs import Reader
-from autotune.launch.export import Export
-from autotune.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from autotune.errors import missing_extra
-from autotune.frameworks import deepspeed, unported
+from autotune.frameworks import unported
+from autotune.frameworks.deepspeed import export as deepspeed
+from autotune.frameworks.export import Refusal, refuse
 from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
 from autotune.frameworks.support import applying, expert_tp, partial_refusal, shard_groups
-from autotune.launch.export import Refusal, refuse
-from autotune.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout
 
 # The features of a model that the workload builds where it has no config.json for transformers.
 _FEATURES = ("qk_norm", "qkv_bias", "qkv_output_MLP_bias")

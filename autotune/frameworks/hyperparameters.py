@@ -12,20 +12,20 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from autotune.errors import InvalidInput
+from autotune.frameworks.export import Refusal
 from autotune.frameworks.rotary import USUAL_BASE, Rotary
-from autotune.inputs.files import package_data
-from autotune.inputs.values import given, integer, number
-from autotune.launch.export import Refusal
-from autotune.models.architecture import Architecture, Block
-from autotune.models.hugging_face import language_config, native_type
-from autotune.models.parts.attention import SelfAttention
-from autotune.models.parts.feed_forward import FeedForward
-from autotune.models.parts.latent_attention import LatentAttention
-from autotune.models.parts.part import Part
-from autotune.models.parts.recurrent import Recurrent
-from autotune.models.resolve import presets, resolve_model
-from autotune.models.shape import Model, Shape
-from autotune.settings.training import Job
+from autotune.specs.inputs.files import package_data
+from autotune.specs.inputs.values import given, integer, number
+from autotune.specs.models.architecture import Architecture, Block
+from autotune.specs.models.hugging_face import language_config, native_type
+from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.feed_forward import FeedForward
+from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.recurrent import Recurrent
+from autotune.specs.models.resolve import presets, resolve_model
+from autotune.specs.models.shape import Model, Shape
+from autotune.specs.settings.training import Job
 
 LEARNING_RATE = 1e-4  # a placeholder: speed and memory do not depend on it
 MAX_GRAD_NORM = 1.0
@@ -241,7 +241,7 @@ def _data() -> dict[str, Any]:
 def _entry(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The language model's type, and what hyperparameters.yaml says of it."""
     kind = native_type(config)
-    text = package_data("models", "architectures.yaml").get(kind, {}).get("text", kind)
+    text = package_data("specs/models", "architectures.yaml").get(kind, {}).get("text", kind)
     if text not in _data()["architectures"] and "model_type" in (inner := language_config(config)):
         text = native_type(inner)
     unknown = {"defaults": {}, "unusual": [f"the layers of {kind}"]}

@@ -2,10 +2,10 @@
 
 from autotune.frameworks import unported
 from autotune.frameworks.adapters import LORA_FILE, QUANTIZATION_FILE
+from autotune.frameworks.export import present
 from autotune.frameworks.software import software_of
 from autotune.frameworks.support import recomputed_layers
-from autotune.launch.export import present
-from autotune.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout
 
 _LOSSES = {
     "cross_entropy": "a fused cross-entropy, with no fp32 copy of the logits",

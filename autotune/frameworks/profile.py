@@ -7,8 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from autotune.inputs.files import package_data, package_names
-from autotune.settings.training import Job, Layout
+from autotune.specs.inputs.files import tool_profiles
+from autotune.specs.settings.training import Job, Layout
 
 Rule = Callable[[Job, Layout], str | None]
 
@@ -86,10 +86,7 @@ class Framework:
 @cache
 def frameworks() -> dict[str, Framework]:
     """Returns every profile by name, in order of preference."""
-    folder = "frameworks/profiles"
-    found = {
-        name: Framework(**package_data(folder, f"{name}.yaml")) for name in package_names(folder)
-    }
+    found = {name: Framework(**profile) for name, profile in tool_profiles("framework").items()}
     return dict(sorted(found.items(), key=lambda item: item[1].preference))
 
 
@@ -99,7 +96,7 @@ def framework(name: str) -> Framework:
 
 def module_of(name: str) -> Any:
     """Returns the module of a framework or an export target, or None if it has only a profile."""
-    path = f"{__package__}.{name.replace('-', '_')}"
+    path = f"{__package__}.{name.replace('-', '_')}.export"
     return import_module(path) if find_spec(path) else None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from autotune.errors import InvalidInput
-from autotune.inputs.values import given, integer, number
+from autotune.specs.inputs.values import given, integer, number
 
 USUAL_BASE = 10_000
 

@@ -6,10 +6,10 @@ from operator import attrgetter
 from typing import Any
 
 from autotune.frameworks.profile import framework, runs_unported
-from autotune.inputs.files import package_data
-from autotune.inputs.settings import declared
-from autotune.models.execution import ModelCode
-from autotune.settings.training import Job, Layout, Software
+from autotune.specs.inputs.files import package_data
+from autotune.specs.inputs.settings import declared
+from autotune.specs.models.execution import ModelCode
+from autotune.specs.settings.training import Job, Layout, Software
 
 named_software = attrgetter(*declared(Software))
 # The defaults follow from these settings of a layout, and from no others.

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from autotune.frameworks.export import Refusal
 from autotune.frameworks.profile import Rule, framework
 from autotune.frameworks.software import named_software, software_of
-from autotune.inputs.settings import declared
-from autotune.launch.export import Refusal
-from autotune.settings.training import Job, Layout, Software
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import Job, Layout, Software
 
 _NOTHING_NAMED = named_software(Software())
 _SOFTWARE = tuple(declared(Software))

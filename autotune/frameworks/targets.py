@@ -5,11 +5,11 @@ from functools import cache
 from pathlib import Path
 
 from autotune.frameworks.base import Target
+from autotune.frameworks.export import Refusal
 from autotune.frameworks.logs import OTHER_READERS, Reader
 from autotune.frameworks.profile import frameworks, module_of
-from autotune.inputs.files import write_text
-from autotune.launch.export import Refusal
-from autotune.settings.training import Job, Layout
+from autotune.specs.inputs.files import write_text
+from autotune.specs.settings.training import Job, Layout
 
 
 @cache

@@ -1,7 +1,7 @@
 """The launcher and the thread variables that the training targets share."""
 
-from autotune.launch.export import MASTER_ADDR, Export, flags, present, refuse
-from autotune.settings.training import Job, Layout
+from autotune.frameworks.export import MASTER_ADDR, Export, flags, present, refuse
+from autotune.specs.settings.training import Job, Layout
 
 SCRIPT = "train.py"
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from autotune.models.parts.latent_attention import LatentAttention
-from autotune.models.parts.recurrent import Recurrent
-from autotune.settings.training import LORA_TARGETS, Job
+from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.recurrent import Recurrent
+from autotune.specs.settings.training import LORA_TARGETS, Job
 
 
 @dataclass(frozen=True, kw_only=True)

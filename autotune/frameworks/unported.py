@@ -10,8 +10,8 @@ from autotune.frameworks.profile import runs_unported
 from autotune.frameworks.software import software_of
 from autotune.frameworks.support import recomputed_layers
 from autotune.frameworks.traits import traits
-from autotune.inputs.files import package_data
-from autotune.settings.training import Job, Layout
+from autotune.specs.inputs.files import package_data
+from autotune.specs.settings.training import Job, Layout
 
 _IMPLEMENTATIONS = {"sdpa": "sdpa"} | {f"fa{n}": f"flash_attention_{n}" for n in (2, 3, 4)}
 

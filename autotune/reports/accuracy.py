@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
-from autotune.inputs.files import AnyPath, write_text
+from autotune.specs.inputs.files import AnyPath, write_text
 
 BAND = 1.1
 _PANEL_PIXELS = 620

@@ -13,7 +13,7 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from autotune.answers.description import (
+from autotune.reports.description import (
     Agreement,
     Breakdowns,
     Chart,
@@ -22,7 +22,7 @@ from autotune.answers.description import (
     Point,
     Tradeoff,
 )
-from autotune.answers.figures import count, figure
+from autotune.reports.figures import count, figure
 
 _COLOURS = (*qualitative.D3, *qualitative.Pastel)
 _MARKS = {"best": "#1a7f37", "tie": "#d4a72c", "": "#7f9db9"}

@@ -9,11 +9,11 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from autotune.answers import description as kinds
-from autotune.answers.description import Breakdowns, Description, Headline, Row, Table
-from autotune.answers.figures import figure
+from autotune.reports import description as kinds
 from autotune.reports.charts import legend_of, plot, visible_parts
-from autotune.tuning.studies import Record
+from autotune.reports.description import Breakdowns, Description, Headline, Row, Table
+from autotune.reports.figures import figure
+from autotune.tuning.storage.studies import Record
 
 
 def html_page(

@@ -5,7 +5,7 @@ import io
 import json
 from typing import Any
 
-from autotune.tuning.studies import Record
+from autotune.tuning.storage.studies import Record
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

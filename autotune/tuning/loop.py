@@ -14,7 +14,7 @@ from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Proposal, Run, Runner, Stop, settings_key
 from autotune.tuning.sampler import Sampler
-from autotune.tuning.trial_store import TrialStore
+from autotune.tuning.storage.trial_store import TrialStore
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.25

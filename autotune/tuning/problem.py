@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from autotune.settings.criteria import Direction as Direction
+from autotune.specs.settings.criteria import Direction as Direction
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import NothingFits
-from autotune.inputs.settings import declared, stated
-from autotune.settings.running import OwnSampler, Slurm, Study
+from autotune.specs.inputs.settings import declared, stated
+from autotune.specs.settings.running import OwnSampler, Slurm, Study
 from autotune.trials.outcome import Status
-from autotune.tuning import studies
 from autotune.tuning.loop import Budget, Loop, Progress, SameFailure
 from autotune.tuning.problem import Candidate, Problem, Run, Runner
 from autotune.tuning.sampler import Sampler
-from autotune.tuning.storage import OutOfReach
-from autotune.tuning.trial_store import TrialStore
+from autotune.tuning.storage import studies
+from autotune.tuning.storage.base import OutOfReach
+from autotune.tuning.storage.trial_store import TrialStore
 
 if TYPE_CHECKING:
     from autotune.trials.launcher import Launcher

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autotune.models.shape import Shape
+from autotune.specs.models.shape import Shape
 from autotune.workloads.rotary import rotary_tables, rotate
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotune.models.shape import Shape
+from autotune.specs.models.shape import Shape
 from autotune.workloads.decoder import Cache, Decoder, Part
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.serving.config import read_config
+from autotune.jobs.serving.config import read_config
 from autotune.workloads.decoder import random_prompts
 from autotune.workloads.decoder_split import SplitDecoder
 from autotune.workloads.training.memory import PeakMemory

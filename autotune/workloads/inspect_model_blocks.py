@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from autotune.models.parts.feed_forward import FeedForward
-from autotune.models.parts.linear import Linear
-from autotune.models.parts.norm import Norm
-from autotune.models.parts.part import Part
-from autotune.models.parts.projection import Projection
+from autotune.specs.models.parts.feed_forward import FeedForward
+from autotune.specs.models.parts.linear import Linear
+from autotune.specs.models.parts.norm import Norm
+from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.projection import Projection
 from autotune.workloads.inspect_model_mixers import (
     Place,
     Read,

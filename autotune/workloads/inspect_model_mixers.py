@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from autotune.models.parts.attention import CrossAttention, SelfAttention
-from autotune.models.parts.latent_attention import LatentAttention
-from autotune.models.parts.linear import Linear
-from autotune.models.parts.part import Part
-from autotune.models.parts.recurrent import Recurrent
+from autotune.specs.models.parts.attention import CrossAttention, SelfAttention
+from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.linear import Linear
+from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.workloads.inspect_model_weights import (
     Matrix,
     Unit,

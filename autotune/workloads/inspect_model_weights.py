@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from autotune.models.parts.linear import Linear
-from autotune.models.parts.norm import Norm
-from autotune.models.parts.part import Part
+from autotune.specs.models.parts.linear import Linear
+from autotune.specs.models.parts.norm import Norm
+from autotune.specs.models.parts.part import Part
 
 _P = TypeVar("_P", bound=Part)
 _NO_MATRIX = re.compile(r"bias|A_log|conv|pos|_ape|embed|norm|time_|lambda|\bD\b", re.IGNORECASE)

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.inputs.files import read_json
-from autotune.modules.job import read_config
+from autotune.jobs.training.modules.job import read_config
+from autotune.specs.inputs.files import read_json
 from autotune.workloads.module_loading import built, load
 from autotune.workloads.module_training import ModuleTrainer
 from autotune.workloads.training.memory import PeakMemory

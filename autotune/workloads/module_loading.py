@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import autotune
 from autotune.errors import InvalidInput
-from autotune.inputs.values import suggestion
+from autotune.specs.inputs.values import suggestion
 from autotune.trials.command import shortened
 
 _CONTRACT = "`build(micro_batch)` must return a torch.nn.Module and a dict of its inputs"

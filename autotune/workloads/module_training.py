@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
-from autotune.modules.export import deepspeed_settings
-from autotune.modules.job import ModuleJob
-from autotune.settings.training import Layout
+from autotune.jobs.training.modules.export import deepspeed_settings
+from autotune.jobs.training.modules.job import ModuleJob
+from autotune.specs.settings.training import Layout
 from autotune.workloads.module_loading import loss_in, repeated_blocks
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from autotune.models.shape import Shape
+from autotune.specs.models.shape import Shape
 from autotune.trials.events import Emit, Event, serve
 from autotune.workloads import module_loading
 from autotune.workloads.decoder import Decoder, random_prompts

@@ -17,12 +17,12 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from autotune.frameworks import deepspeed
 from autotune.frameworks.builtin import refusal, runs_on_deepspeed, runs_transformers
-from autotune.inputs.files import read_json
-from autotune.models.resolve import resolve_model
-from autotune.settings.training import Job, Layout
-from autotune.training.config import read_config
+from autotune.frameworks.deepspeed import export as deepspeed
+from autotune.jobs.training.config import read_config
+from autotune.specs.inputs.files import read_json
+from autotune.specs.models.resolve import resolve_model
+from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.memory import PeakMemory
 from autotune.workloads.training.native import NativeTrainer

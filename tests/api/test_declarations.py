@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from autotune.api.groups import COMMANDS, Group
 from autotune.cli.app import app
 from autotune.cli.options import with_flags
-from autotune.inputs.settings import setting
+from autotune.specs.inputs.settings import setting
 
 
 def test_generated_files_are_up_to_date(repo):

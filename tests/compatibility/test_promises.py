@@ -8,8 +8,8 @@ import pytest
 
 import autotune
 from autotune.api.best import read_study
-from autotune.hardware.topology import Topology
-from autotune.training.constants import CONSTANTS
+from autotune.jobs.training.constants import CONSTANTS
+from autotune.specs.hardware.topology import Topology
 from tests.compatibility import surface
 from tests.compatibility.jobs import JOBS, TRIALS
 from tests.compatibility.later_jobs import LATER_JOBS

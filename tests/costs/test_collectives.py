@@ -9,7 +9,7 @@ from autotune.costs.collectives import (
     send_seconds,
 )
 from autotune.costs.model import Derating, KernelCosts
-from autotune.hardware.resolve import resolve_cluster
+from autotune.specs.hardware.resolve import resolve_cluster
 
 GB = 10**9
 

@@ -8,12 +8,12 @@ import yaml
 import autotune
 from autotune.costs.constants import Rates
 from autotune.costs.migration import released
-from autotune.costs.model import KernelCosts
-from autotune.costs.operations import Matmul, total
+from autotune.costs.model import KernelCosts, total
 from autotune.costs.profile import write_sections
-from autotune.hardware.catalogue import find_gpu
-from autotune.serving.constants import CONSTANTS as SERVING
-from autotune.training.constants import CONSTANTS as TRAINING
+from autotune.jobs.serving.constants import CONSTANTS as SERVING
+from autotune.jobs.training.constants import CONSTANTS as TRAINING
+from autotune.specs.hardware.catalogue import find_gpu
+from autotune.specs.operations import Matmul
 
 STORED = Path(__file__).parents[1] / "compatibility" / "format-1" / "profile.yaml"
 SETS = {"training": TRAINING, "serving": SERVING}

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from autotune.costs.model import KernelCosts, peak_flops
-from autotune.costs.operations import FORMATS, Attention, Elementwise, Experts, Matmul, total
-from autotune.hardware.catalogue import catalogue, find_gpu
+from autotune.costs.model import KernelCosts, peak_flops, total
+from autotune.specs.hardware.catalogue import catalogue, find_gpu
+from autotune.specs.operations import FORMATS, Attention, Elementwise, Experts, Matmul
 
 LARGE = Matmul(8192, 8192, 8192, "bf16")
 LONG = Attention(8192, 4096, 32, 128, kv_heads=8)

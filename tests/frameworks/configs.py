@@ -3,9 +3,9 @@ import re
 from pathlib import Path
 
 from autotune.frameworks import targets
-from autotune.training.config import read_config
-from autotune.training.job import resolve_job
-from autotune.training.layout import layout_from
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.layout import layout_from
 
 
 def config_of(**values):

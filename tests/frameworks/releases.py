@@ -25,8 +25,8 @@ import torch._inductor.compile_fx  # before triton's stand-in, which it would tr
 import torch.distributed.pipelining
 import typing_extensions
 
-from autotune.training.config import read_config
-from autotune.training.export import export_for
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.export import export_for
 from tests.frameworks.configs import refusal_of
 from tests.frameworks.sampling import valid_configs
 

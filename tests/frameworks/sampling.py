@@ -4,9 +4,9 @@ import random
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import framework
-from autotune.training.job import resolve_job
-from autotune.training.layout import layout_from
-from autotune.training.rules import needs_porting, refusal
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.layout import layout_from
+from autotune.jobs.training.rules import needs_porting, refusal
 
 SOMETIMES = {
     "implementation": ["native", "transformers"],

@@ -22,11 +22,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.unported import attention_implementation
-from autotune.inputs.files import package_data
-from autotune.training.config import read_config
-from autotune.training.export import export_for
-from autotune.training.job import resolve_job
-from autotune.training.layout import layout_from
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.export import export_for
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.layout import layout_from
+from autotune.specs.inputs.files import package_data
 from tests.frameworks.configs import config_of, hub_model, refusal_of, write_files
 
 # The entries that come before the hybrids and the models with latent attention.

@@ -10,8 +10,8 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import autotune
-from autotune.inputs.files import package_data
-from autotune.models.resolve import presets
+from autotune.specs.inputs.files import package_data
+from autotune.specs.models.resolve import presets
 from tests.frameworks.configs import config_of, hub_model, options_of
 
 DATA = package_data("frameworks", "hyperparameters.yaml")

@@ -7,8 +7,8 @@ from statistics import mean
 
 import pytest
 
-from autotune.launch.export import launch_line
-from autotune.training.export import export_for
+from autotune.frameworks.export import launch_line
+from autotune.jobs.training.export import export_for
 from tests.frameworks.configs import config_of, write_files
 from tests.frameworks.loopback import can_isolate, run_on_loopback
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import autotune
-from autotune.training.export import export_for
-from autotune.training.job import resolve_job
-from autotune.training.space import layouts, load_space
+from autotune.jobs.training.export import export_for
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.space import layouts, load_space
 from tests.frameworks.configs import config_of, options_of
 
 megatron = pytest.importorskip("megatron.core.transformer.transformer_config")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import autotune
-from autotune.training.export import export_for
+from autotune.jobs.training.export import export_for
 from tests.frameworks.configs import config_of
 
 

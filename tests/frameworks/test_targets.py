@@ -10,14 +10,14 @@ import yaml
 import autotune
 from autotune.errors import InvalidInput
 from autotune.frameworks.builtin import refusal, stands_in
+from autotune.frameworks.export import launch_line
 from autotune.frameworks.profile import frameworks
 from autotune.frameworks.targets import targets, write_exports
-from autotune.launch.export import launch_line
-from autotune.training.config import read_config
-from autotune.training.export import default_export, export_for
-from autotune.training.job import resolve_job
-from autotune.training.method import read_method
-from autotune.training.space import layouts, load_space
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.export import default_export, export_for
+from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.method import read_method
+from autotune.jobs.training.space import layouts, load_space
 from tests.frameworks.configs import config_of, hub_model, refusal_of
 from tests.frameworks.sampling import valid_configs
 

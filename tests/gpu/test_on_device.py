@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.hardware.nvml import visible_devices
+from autotune.specs.hardware.nvml import visible_devices
 
 SIZES = {  # the larger has 170 million parameters, and trains in 8 GiB
     "cuda": {"layers": 8, "hidden": 1024, "heads": 16, "vocab": 32000},

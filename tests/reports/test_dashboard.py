@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.tuning.journal import open_storage
+from autotune.tuning.storage.journal import open_storage
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import pytest
 
 import autotune
 from autotune import best
-from autotune.answers.figures import count, figure
 from autotune.api.export import export_for
-from autotune.launch.export import launch_line
+from autotune.frameworks.export import launch_line
+from autotune.reports.figures import count, figure
 from tests.reports.conftest import MARKUP
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.settings.training import Trials
-from autotune.training.command_trials import CommandTrials
-from autotune.training.config import read_config
+from autotune.jobs.training.command_trials import CommandTrials
+from autotune.jobs.training.config import read_config
+from autotune.specs.settings.training import Trials
 from autotune.trials.command import Resources
 from autotune.trials.launcher import launcher_for
 from autotune.trials.outcome import Status

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import optuna
 
-from autotune.tuning.journal import open_storage
+from autotune.tuning.storage.journal import open_storage
 from tests.trials.support import eventually
 
 JOB = [

@@ -9,10 +9,10 @@ from optuna.trial import TrialState
 
 import autotune
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning import studies, trial_store
-from autotune.tuning.guided import GuidedSampler
 from autotune.tuning.problem import Proposal
 from autotune.tuning.running import Interrupted, run_options, store_predicted
+from autotune.tuning.samplers.guided import GuidedSampler
+from autotune.tuning.storage import studies, trial_store
 from tests.tuning import toy
 
 

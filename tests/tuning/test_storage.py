@@ -5,10 +5,10 @@ import optuna
 import pytest
 
 import autotune
-from autotune.tuning import studies
-from autotune.tuning.address import without_password
-from autotune.tuning.journal import open_storage
 from autotune.tuning.running import run_options, store_predicted
+from autotune.tuning.storage import studies
+from autotune.tuning.storage.address import without_password
+from autotune.tuning.storage.journal import open_storage
 from tests.tuning import toy
 
 

@@ -2,9 +2,9 @@
 
 from autotune.trials.context import Slot
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.guided import GuidedSampler
 from autotune.tuning.problem import Candidate, Problem, Runner
 from autotune.tuning.running import Predictions, run_measured, run_options
+from autotune.tuning.samplers.guided import GuidedSampler
 from autotune.tuning.standings import standings, ties
 
 SIZES = (1, 2, 4, 8)

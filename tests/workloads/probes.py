@@ -11,9 +11,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from autotune.frameworks import deepspeed as exporter
-from autotune.training.config import read_config
-from autotune.training.export import export_for
+from autotune.frameworks.deepspeed import export as exporter
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.export import export_for
 from autotune.workloads import train
 from autotune.workloads.training import update
 from autotune.workloads.training.data import replica_batch

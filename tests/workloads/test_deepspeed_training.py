@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.training.export import export_for
+from autotune.jobs.training.export import export_for
 from tests.workloads.comparing import assert_same_training, layout_id
 from tests.workloads.shapes import GPT, SHAPES, cpu_config
 

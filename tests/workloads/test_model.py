@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from autotune.training.config import read_config
+from autotune.jobs.training.config import read_config
 from tests.workloads.comparing import layout_id
 from tests.workloads.shapes import GPT, LLAMA, MIXTRAL, cpu_config
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from autotune.settings.criteria import TOLERANCE
+from autotune.specs.settings.criteria import TOLERANCE
 from autotune.tuning.problem import Direction, Settings
 from autotune.tuning.racing.grid import Grid
 

@@ -19,7 +19,7 @@ from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Race
 from autotune.tuning.racing.rounds import LEAST_RUNS, worth_repeating
 from autotune.tuning.racing.standings import Standings
 from autotune.tuning.sampler import Sampler
-from autotune.tuning.suggesting import Asker, sample_knobs
+from autotune.tuning.samplers.suggesting import Asker, sample_knobs
 
 RUNS_PER_SETTING = 5
 LEAST_BUDGET = 36

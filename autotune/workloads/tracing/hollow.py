@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from autotune.tracing.record import Work
+from autotune.jobs.training.tracing.record import Work
 from autotune.workloads.tracing import internals
 from autotune.workloads.tracing.internals import aten
 from autotune.workloads.tracing.recorder import Allocation, Recorder, allocation_of

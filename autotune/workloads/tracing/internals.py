@@ -1,6 +1,6 @@
 """Every private name of torch that tracing uses.
 
-tests/tracing/test_internals.py says which of them a new release of torch has moved.
+tests/jobs/training/tracing/test_internals.py says which of them a new release of torch has moved.
 """
 
 from typing import Any

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from autotune.tracing.record import EMPTY_CACHE, HOST, Block, Span, Trace, Work
+from autotune.jobs.training.tracing.record import EMPTY_CACHE, HOST, Block, Span, Trace, Work
 from autotune.workloads.tracing import internals
 
 _FIRST_KIND = {"start-up": "buffers", "forward": "activations"}

@@ -10,10 +10,10 @@ import torch
 
 from autotune.frameworks.builtin import runs_on_deepspeed, runs_transformers
 from autotune.frameworks.software import software_of
-from autotune.hardware.cluster import GIB, Cluster
-from autotune.settings.training import Job
-from autotune.tracing.record import STEPS, Trace
-from autotune.training.config import read_config
+from autotune.jobs.training.config import read_config
+from autotune.jobs.training.tracing.record import STEPS, Trace
+from autotune.specs.hardware.cluster import GIB, Cluster
+from autotune.specs.settings.training import Job
 from autotune.workloads import train
 from autotune.workloads.tracing import gpu, internals, stand_ins
 from autotune.workloads.tracing.hollow import Hollow

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autotune.settings.training import Software
+from autotune.specs.settings.training import Software
 from autotune.workloads.tracing.recorder import Recorder
 
 _FLASH = "fused_without_mask"  # transformers takes any name with "flash" in it for the package

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autotune.tracing.record import Work
+from autotune.jobs.training.tracing.record import Work
 from autotune.workloads.tracing import internals
 from autotune.workloads.tracing.internals import aten
 

@@ -16,7 +16,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from filelock import FileLock
 from torch import Tensor, nn
 
-from autotune.frameworks.deepspeed import compiles_cpu_adam
+from autotune.frameworks.deepspeed.export import compiles_cpu_adam
 from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable, cross_entropy

@@ -26,7 +26,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autotune.frameworks.builtin import own_loss
 from autotune.frameworks.support import expert_tp, shard_groups
-from autotune.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
 from autotune.workloads.training.pace import Pace
 

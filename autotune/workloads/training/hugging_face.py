@@ -30,9 +30,9 @@ from autotune.frameworks.adapters import (
     task_type,
 )
 from autotune.frameworks.support import shard_groups
-from autotune.frameworks.transformers import fsdp_recomputes
+from autotune.frameworks.transformers.export import fsdp_recomputes
 from autotune.frameworks.unported import attention_implementation
-from autotune.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.update import StepResult, Trained, Updater

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from autotune.frameworks.torch import pipeline_schedule
+from autotune.frameworks.torch.export import pipeline_schedule
 from autotune.workloads.training.data import replica_batch
 from autotune.workloads.training.grid import Grid, Sharding
 from autotune.workloads.training.layers import cross_entropy

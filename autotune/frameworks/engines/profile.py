@@ -1,0 +1,51 @@
+"""The inference engines, by how each schedules and stores. A file in profiles/ describes each.
+
+What an engine's work costs is in serving/constants.yaml.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from autotune.specs.inputs.files import tool_profiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    title: str
+    aliases: Sequence[str] = ()  # other spellings that --engine takes
+    continuous: bool = True  # requests join a running batch; otherwise one batch runs to its end
+    paged: bool = True  # requests wait while the KV cache is full; otherwise the batch must fit
+    fp8_kv: bool = False  # fp8 weights come with an fp8 KV cache unless the user says otherwise
+    whole_prefill: bool = False  # without a pipeline, a batch's prompts go through in one pass
+    tp_with_pp: bool = True  # one replica may use both
+    micro_batches: bool = True  # a pipeline's stages decode different parts of the batch at once
+    batch_per_stage: bool = False  # max_batch is shared out between the micro-batches beforehand
+    mixed_steps: bool = True  # a pass that carries prompts also decodes the running sequences
+    # How it sizes its KV cache: a key of `POOL_RULES` in memory.py.
+    kv_pool: str = "share_of_free"
+    # What `ep` and `attention_dp` may be: `none` (only 1), `all` (1 or tp) or `any` divisor of tp.
+    ep: str = "none"
+    attention_dp: str = "none"
+    custom_all_reduce: bool = False  # it has a kernel of its own for small all-reduces
+    # The most tokens in one pass. Longer prompts go in chunks. It is vLLM's default on large GPUs
+    # and TensorRT-LLM's, and the exports set it.
+    step_tokens: int = 8192
+    table_on_host: bool = False  # the token table stays in the host's memory
+    int4_size: float = 1.0  # of its 4-bit weights, over those of GPTQ and AWQ
+    most_batch: int = 1024  # that a search proposes for each copy of attention
+    mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
+    worker_flag: str | None = None  # or as one server a node, of which all but the first get this
+    nvidia_only: bool = False
+    quantises: Sequence[str] = ()  # the precisions that it makes from 16 bits as it loads
+
+
+@cache
+def engines() -> dict[str, Engine]:
+    """Returns every engine by its name."""
+    return {name: Engine(name=name, **profile) for name, profile in tool_profiles("engine").items()}
+
+
+def engine(name: str) -> Engine:
+    return engines()[name]

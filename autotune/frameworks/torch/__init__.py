@@ -1,0 +1,1 @@
+"""PyTorch's own DDP, FSDP and tensor parallelism."""

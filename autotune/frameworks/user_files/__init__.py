@@ -1,0 +1,1 @@
+"""Parses and edits users' scripts and configs, whichever tool they are for."""

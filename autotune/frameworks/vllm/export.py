@@ -1,0 +1,86 @@
+"""`vllm serve`, and the YAML that its --config reads. Checked against vLLM 0.35.0."""
+
+from pathlib import Path
+
+import yaml
+
+from autotune.frameworks.engines.benchmark import (
+    LOOPBACK,
+    RESULT_FILE,
+    Benchmark,
+    Steps,
+    read_server_report,
+    traffic_flags,
+)
+from autotune.frameworks.engines.deployment import DTYPES, Deployment
+from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, flags, present
+from autotune.specs.inputs.values import given
+
+FILE = "vllm.yaml"
+OUT_OF_MEMORY = (
+    r"No available memory for the cache blocks",
+    r"KV cache is needed, which is larger than the available KV cache memory",
+    r"is larger than the maximum number of tokens that can be stored in KV cache",  # older releases
+    r"Cannot auto-fit max_model_len: not enough GPU memory",
+)
+GPU_IN_USE = "on startup is less than desired GPU memory utilization"
+_QUANTISED_ON_LOADING = {"fp8": "fp8_per_tensor", "int8": "int8_per_channel_weight_only"}
+
+
+def export(deployment: Deployment) -> Export:
+    job, layout = deployment.job, deployment.layout
+    nodes = deployment.replica_nodes
+    # With experts, vLLM's data parallelism shares them among its ranks: that is `attention_dp`.
+    starts = 1 if job.architecture.experts > 1 else deployment.replicas_on_a_node
+    data_parallel = starts * layout.attention_dp
+    # The whole engine's share of the GPU. Unset, vLLM measures what it can use.
+    share, limit = job.gpu_memory_utilization, job.cluster.memory_limit
+    if limit:
+        share = min(share or 1.0, round(limit / deployment.gpu_gib, 3))
+    quantization = _QUANTISED_ON_LOADING.get(str(deployment.to_quantise))
+    content = given(
+        {
+            "tensor-parallel-size": layout.sharding.attention_tp,
+            "pipeline-parallel-size": layout.pp,
+            "data-parallel-size": data_parallel if data_parallel > 1 else None,
+            "enable-expert-parallel": layout.ep > 1 or None,
+            "max-num-seqs": deployment.copy_batch,  # of one data-parallel rank, over all its stages
+            "max-num-batched-tokens": max(deployment.step_tokens, deployment.copy_batch),
+            "max-model-len": deployment.max_length,
+            "dtype": DTYPES.get(job.precision),
+            "quantization": quantization,
+            "kv-cache-dtype": "fp8" if job.kv_precision == "fp8" else None,
+            "gpu-memory-utilization": share,
+            "nnodes": nodes if nodes > 1 else None,
+        }
+    )
+    argv = ["vllm", "serve", deployment.model, *flags(content)]
+    if nodes > 1:
+        argv += ["--node-rank", NODE_RANK, "--master-addr", MASTER_ADDR]
+    across_nodes = (
+        f"Run it on {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR naming the "
+        f"first. Add {deployment.engine.worker_flag} on all but the first."
+    )
+    export = Export(
+        content=content,
+        files={FILE: yaml.safe_dump(content, sort_keys=False)},
+        argv=argv,
+        notes=present([nodes > 1 and across_nodes]),
+    )
+    return deployment.finish(export, starts=starts)
+
+
+def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:
+    options = {
+        "dataset-name": "random",
+        "ignore-eos": True,
+        "num-warmups": 1,
+        "save-result": True,
+        "result-dir": folder,
+        "result-filename": RESULT_FILE,
+    }
+    client = ["vllm", "bench", "serve", *traffic_flags(deployment), *flags(options)]
+    return Steps([*export.argv, *LOOPBACK, "--no-enable-prefix-caching"], [client])
+
+
+BENCHMARK = Benchmark("vllm bench serve", "vllm", _benchmark_steps, read_server_report)

@@ -1,0 +1,1 @@
+"""The jobs: training, serving, threads, tune and calibration."""

@@ -1,0 +1,127 @@
+"""Read tables of measured runs, of any kind."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from unicodedata import normalize
+
+from autotune.costs.fitting.observations import grouped_by
+from autotune.costs.fitting.predictor import Measurement
+from autotune.errors import InvalidInput
+from autotune.jobs.calibration import serving, training
+from autotune.jobs.calibration.kind import Kind
+from autotune.specs.inputs.columns import IGNORED_KEYS, LABELS, check_columns
+from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.tables import Row, read_table
+from autotune.specs.inputs.values import choice, number, several
+
+STATUSES = ("ok", "oom", "failed")
+_OWN_COLUMNS = ("source", "sweep", "status")
+_MEMORY_COLUMNS = ("peak_memory_gib", "memory_kind")
+_SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Run(Measurement):
+    kind: Kind
+    sweep: str | None  # rows of one sweep ran the same job, and compete
+    where: str  # the file and line
+    refusal: str | None  # why there is no case to predict
+
+
+def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
+    columns = {*_OWN_COLUMNS, *LABELS, *serving.KIND.columns, *training.KIND.columns}
+    runs = []
+    spellings: dict[str, str] = {}
+    for path in dict.fromkeys(paths):
+        rows = read_table(path, columns)
+        for row in rows:  # labels that differ only as typed are one label
+            for key in row.keys() & {"source", "sweep"}:
+                row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
+        kind = serving.KIND if any(_SERVING_COLUMN in row for row in rows) else training.KIND
+        check_columns(path, rows, (*_OWN_COLUMNS, *kind.columns, _SERVING_COLUMN), warn, LABELS)
+        if unknown := sum("peak_memory_gib" in row and "memory_kind" not in row for row in rows):
+            warn(
+                f"The peak_memory_gib of {unknown} row(s) of {path} is not used. Give it a "
+                "memory_kind: allocated, reserved or device."
+            )
+        table = [_run(kind, row, Path(path).stem) for row in rows]
+        if not any(run.case for run in table):
+            raise InvalidInput(f"{table[0].where}: {table[0].refusal}")
+        runs += table
+    return runs
+
+
+def grouped(runs: Sequence[Run], key: str) -> dict[str, list[Run]]:
+    """By `table` or `sweep`, in order of appearance."""
+    groups = grouped_by(runs, attrgetter(key))
+    return {name: own for name, own in groups.items() if name is not None}
+
+
+def by_kind(runs: Sequence[Run]) -> list[tuple[Kind, list[Run]]]:
+    kinds = {run.kind.constants.section: run.kind for run in runs}
+    return [(kind, [run for run in runs if run.kind is kind]) for kind in kinds.values()]
+
+
+def table_weights(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, float]:
+    """From texts such as "nanotron=0.25"."""
+    weights = {}
+    for text in texts:
+        name, equals, weight = text.rpartition("=")
+        if not equals:
+            raise InvalidInput(f"A weight is a table's name and a number, as in {text}=0.5.")
+        table = choice("table", name, list(grouped(runs, "table")))
+        weights[table] = number("weight", weight, low=0, high=100)
+    return weights
+
+
+def table_sites(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, str]:
+    """Returns each named table's site, from texts such as "dgxc,megatron-bridge"."""
+    sites: dict[str, str] = {}
+    for text in texts:
+        tables = [choice("table", name, list(grouped(runs, "table"))) for name in several(text)]
+        if not tables:
+            raise InvalidInput("--site takes the names of tables, as in --site dgxc,nemo.")
+        if twice := next((table for table in tables if table in sites), None):
+            raise InvalidInput(f"The table {twice} is in two sites. Name it in one --site.")
+        sites |= dict.fromkeys(tables, tables[0])
+    return sites
+
+
+def _asked_for(kind: Kind, row: Row) -> dict[str, float]:
+    """Returns the memory that a run needed at the least. Its cell may just say "OOM"."""
+    try:
+        return kind.measured({key: row[key] for key in _MEMORY_COLUMNS if key in row})
+    except InvalidInput:
+        return {}
+
+
+def _run(kind: Kind, row: Row, file_name: str) -> Run:
+    with row.blamed():
+        status = choice("status", row.get("status", "ok"), STATUSES)
+        measured = kind.measured(row) if status == "ok" else {}
+        if status == "ok" and not measured:
+            raise InvalidInput(
+                "this run has no measurement, such as step_seconds or output_tokens_per_second. "
+                "Give one, or set its status to oom or failed."
+            )
+    case, refusal = None, None
+    try:
+        case = kind.case(
+            {key: value for key, value in row.items() if key not in (*LABELS, "status")}
+        )
+    except InvalidInput as error:
+        refusal = str(error)
+    return Run(
+        kind=kind,
+        table=row.get("source", file_name),
+        sweep=row.get("sweep"),
+        where=row.where,
+        status=status,
+        measured=measured,
+        at_least=_asked_for(kind, row) if status == "oom" else {},
+        repeats=frozenset(item for item in row.items() if item[0] not in IGNORED_KEYS),
+        case=case,
+        refusal=refusal,
+    )

@@ -1,0 +1,59 @@
+"""Tables of inference runs."""
+
+from collections.abc import Mapping
+
+from autotune.costs.constants import Constants
+from autotune.costs.fitting.predictor import Case, Estimate, Quantity
+from autotune.jobs.calibration.kind import Kind
+from autotune.jobs.serving.confidence import likely_range, unvalidated
+from autotune.jobs.serving.constants import CONSTANTS
+from autotune.jobs.serving.estimate import KEYS, OUTCOME_KEYS, read_row
+from autotune.jobs.serving.predict import predict
+from autotune.jobs.serving.words import describe
+from autotune.specs.inputs.values import number
+from autotune.specs.settings.serving import Job, Layout
+
+_COLUMNS = dict(zip(("throughput", "first token", "later tokens"), OUTCOME_KEYS, strict=True))
+
+
+def _case(row: Mapping[str, str]) -> Case:
+    job, layout = read_row(row)
+    return Case(
+        subject=(job, layout),
+        generation=job.cluster.gpu.generation,
+        software=job.engine,
+        label=f"{describe(layout.settings())}, batch {layout.max_batch}",
+        marks=frozenset({job.cluster.gpu.name, job.engine}),
+    )
+
+
+def _measured(row: Mapping[str, str]) -> dict[str, float]:
+    return {name: number(key, row[key]) for name, key in _COLUMNS.items() if key in row}
+
+
+def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
+    job, layout = subject
+    prediction = predict(job, layout, constants, job.request_rate)
+    throughput = prediction.served_per_second * job.output_tokens
+    figures = {"output_tokens_per_second": throughput, **prediction.latencies}
+    return Estimate(
+        values={name: figures[key] for name, key in _COLUMNS.items()},
+        memory_share=prediction.memory_share,
+        range=likely_range(job, constants, throughput, len(unvalidated(job, layout, constants))),
+    )
+
+
+KIND = Kind(
+    constants=CONSTANTS,
+    columns=(*KEYS, *OUTCOME_KEYS),
+    quantities={
+        "throughput": Quantity(unit="tokens/s", noise=0.08, site_noise=0.05),
+        # The wait for a first token depends on how the benchmark's requests arrive.
+        "first token": Quantity(unit="ms", noise=0.2, weight=0.7, site_noise=0.05),
+        "later tokens": Quantity(unit="ms", noise=0.1, weight=0.3, site_noise=0.05),
+    },
+    higher_is_better=True,
+    case=_case,
+    measured=_measured,
+    estimate=_estimate,
+)

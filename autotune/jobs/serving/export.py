@@ -1,0 +1,140 @@
+"""Exports a serving config to an engine, or as a Slurm batch script around the engine's line."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune.costs.constants import Constants
+from autotune.errors import InvalidInput
+from autotune.frameworks import slurm
+from autotune.frameworks.engine_registry import MODULES
+from autotune.frameworks.engines.deployment import Deployment
+from autotune.frameworks.engines.profile import engine
+from autotune.frameworks.export import Export, Refusal, launch_line
+from autotune.jobs.serving.config import read_config
+from autotune.jobs.serving.constants import CONSTANTS
+from autotune.jobs.serving.memory import served_length
+from autotune.jobs.serving.predict import memory_of
+from autotune.jobs.serving.rules import refusal
+from autotune.specs.inputs.values import choice
+from autotune.specs.settings.serving import Job, Layout
+
+
+def targets() -> list[str]:
+    return [*MODULES, "slurm"]
+
+
+def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
+    """Raises InvalidInput, with the reason, where the target cannot express the config."""
+    own = choice("engine", config["engine"], MODULES)
+    target = own if target is None else choice("target", target, targets())
+    if target == "slurm":
+        return _batch_script(config)
+    try:
+        return MODULES[target].export(deployment_of(config, target))
+    except Refusal as refused:
+        again = refused.remedy or "search again without it"
+        own_is_able = own != target and not refusal_of(config, own)
+        advice = f"Export it to {own}, or {again}" if own_is_able else again[0].upper() + again[1:]
+        raise InvalidInput(
+            f"Cannot export this layout to {target}: {refused.reason}. {advice}."
+        ) from None
+
+
+def refusal_of(config: Mapping[str, Any], target: str) -> str | None:
+    """Returns why an engine cannot run the config, or None where it can."""
+    try:
+        MODULES[target].export(deployment_of(config, target))
+    except Refusal as refused:
+        return refused.reason
+    return None
+
+
+def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deployment:
+    """Returns the config as an engine would run it. By default, that is the config's own."""
+    job, layout = read_config(config)
+    # A study can still be exported once the profile that it was searched with is gone.
+    profile = config.get("profile")
+    constants = CONSTANTS.load(profile if profile and os.path.isfile(profile) else None)
+    planned_for = engine(job.engine)
+    if target and target != job.engine:
+        job = _on_other_engine(job, layout, constants, target)
+    if reason := refusal(job, layout.sharding):
+        raise Refusal(reason)
+    memory = memory_of(job, layout.sharding, layout.max_batch, constants)
+    return Deployment(
+        job=job,
+        layout=layout,
+        memory=memory,
+        max_length=served_length(job, layout.sharding, memory),
+        planned_for=planned_for,
+    )
+
+
+def _on_other_engine(job: Job, layout: Layout, constants: Constants, name: str) -> Job:
+    """Each engine's memory flag has its own meaning, so one that is set keeps its KV cache."""
+    other = replace(job, engine=name, gpu_memory_utilization=None)
+    if not job.gpu_memory_utilization:
+        return other
+    planned, own = (
+        memory_of(e, layout.sharding, layout.max_batch, constants) for e in (job, other)
+    )
+    return replace(other, gpu_memory_utilization=own.rule.flag_for(planned.kv_pool_gib))
+
+
+def launch_of(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Returns the line of each server that has to be started on a node, and the notes on them."""
+    if config["engine"] not in MODULES:
+        return [], []
+    try:
+        deployment = deployment_of(config)
+        export = MODULES[config["engine"]].export(deployment)
+    except Refusal as refused:
+        return [], [f"There is no launch line: {refused.reason}."]
+    notes = [note for note in export.notes if "CUDA_VISIBLE_DEVICES" not in note]
+    notes += [f"`autotune export` writes {name}." for name in export.files if name in export.argv]
+    return [launch_line(server) for server in deployment.each_server(export)], notes
+
+
+def _batch_script(config: Mapping[str, Any]) -> Export:
+    inner, deployment = export_for(config), deployment_of(config)
+    job, layout, memory = deployment.job, deployment.layout, deployment.memory
+    nodes = deployment.replica_nodes
+    per_node = -(-layout.replica_gpus // nodes) * deployment.replicas_on_a_node
+    # Weights on their way to a GPU pass through RAM. CPU ranks also keep their KV cache there.
+    cached = layout.max_batch * memory.sequence_gib
+    rank_gib = sum(memory.held) + cached if job.on_cpu else memory.held.weights
+    allocation = slurm.Allocation(
+        nodes=nodes,
+        ranks_per_node=per_node,
+        model_gib=per_node * rank_gib,
+        lines=_script_lines(deployment, inner),
+        tasks_per_node=per_node if nodes > 1 and deployment.engine.mpi else 1,
+        copies=-(-layout.replicas // deployment.replicas_on_a_node),
+    )
+    if (started := allocation.copies * deployment.replicas_on_a_node) > layout.replicas:
+        note = (
+            f"The array's jobs are alike, so it starts {started} replicas, not {layout.replicas}."
+        )
+        inner = replace(inner, notes=(*inner.notes, note))
+    options = config.get("evidence", {}).get("slurm_options", ())
+    return slurm.batch_script(inner, job, allocation, options)
+
+
+def _script_lines(deployment: Deployment, export: Export) -> list[str]:
+    servers = [
+        " ".join([*slurm.assignments(server), slurm.command_words(server)])
+        for server in deployment.each_server(export)
+    ]
+    if len(servers) > 1:
+        return [*(f"{server} &" for server in servers), "wait -n"]
+    if deployment.replica_nodes == 1:
+        return servers
+    (line,) = servers
+    if deployment.engine.mpi:
+        return [f"{slurm.SRUN} --ntasks={deployment.layout.replica_gpus} --mpi=pmix env {line}"]
+    if flag := deployment.engine.worker_flag:
+        line += f' $([ "$NODE_RANK" = 0 ] || echo {flag})'
+    function = ["serve() {", "    NODE_RANK=$SLURM_NODEID", f"    {line}", "}"]
+    return [*function, f'{slurm.SRUN} bash -c "$(declare -f serve); serve"']

@@ -1,0 +1,82 @@
+"""Predict every layout of a request, and put them in the order in which we would choose them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import sub
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.jobs.planning.plan import BasePlan, commonest
+from autotune.jobs.serving.layout import layout_from, replicas_on, sharding_of
+from autotune.jobs.serving.planner import Option, Planner, best, ranked
+from autotune.jobs.serving.request import Request
+from autotune.jobs.serving.space import shardings
+from autotune.jobs.serving.words import describe
+from autotune.specs.inputs.settings import stated
+from autotune.specs.settings.serving import Job, Layout
+
+METRIC = "output_tokens_per_second"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(BasePlan[Job, Layout, Option]):
+    planner: Planner
+
+    def find(self, settings: Mapping[str, Any]) -> Option:
+        """Any layout will do, since the batches that are tried move with the predictions."""
+        return self.planner.option(Layout(**stated(Layout, settings)))
+
+    @cached_property
+    def answerable(self) -> "Plan":
+        """The plan that the answer comes from. If no layout holds the rate, the nearest may win."""
+        if self.winner() or not self.options[0].overloaded:
+            return self
+        options = [replace(o, refusal=None) if o.overloaded else o for o in self.options]
+        return replace(self, options=options)
+
+    def group(self, option: Option) -> int | None:
+        """Returns the concurrency, where the user has set it. Each gets its own answer."""
+        return option.layout.concurrency if "concurrency" in self.request.space else None
+
+
+def make_plan(request: Request) -> Plan:
+    planner = Planner(request.job, request.constants, request.profile, request.job.request_rate)
+    options, invalid = (
+        ([planner.option(layout) for _, layout in request.listed], Counter[str]())
+        if request.listed
+        else planner.options(request.space)
+    )
+    if not options:
+        why = commonest(invalid) or "no tp that fits these GPUs divides by that ep and attention_dp"
+        raise InvalidInput(f"No layout is valid: {why}. {_nearest_valid(request)}")
+    options = ranked(options)
+    baseline = None if request.baseline is None else _baseline(request, planner, options[0])
+    return Plan(
+        request=request, planner=planner, options=options, invalid=invalid, baseline=baseline
+    )
+
+
+def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
+    """It gets the winner's load. Without a batch of its own, it gets the one that suits it best."""
+    load = {"concurrency": winner.layout.concurrency} if "concurrency" in request.space else {}
+    values = {**(request.baseline or {}), **load}
+    try:
+        layout = layout_from({"max_batch": 1} | values, request.job)
+    except InvalidInput as error:
+        raise InvalidInput(f"baseline: {error}") from None
+    if "max_batch" in values:
+        return planner.option(layout)
+    concurrency = values.get("concurrency")
+    return best(planner.batches(layout.sharding, layout.replicas, concurrency, request.space))
+
+
+def _nearest_valid(request: Request) -> str:
+    job, cluster = request.job, request.job.cluster
+    valid = [s for s in shardings(job, {}, cluster.gpus)[0] if replicas_on(cluster, s.gpus)]
+    asked = sharding_of({key: values[0] for key, values in request.space.items()})
+    near = min(valid, key=lambda s: (sum(map(abs, map(sub, s, asked))), -s.gpus))
+    if near == asked:
+        return f"There is room for {replicas_on(cluster, asked.gpus)} such replicas."
+    return f"The nearest valid split is {describe(near._asdict())}."

@@ -1,0 +1,47 @@
+"""Describe the answer of `threads`."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from autotune.jobs.threads.problem import setting_name
+from autotune.jobs.timing.describe import race_sections
+from autotune.reports.description import Description, Item, Note, Paste, Section
+from autotune.reports.sections import study_command, study_sections
+from autotune.tuning.storage.studies import Record
+
+
+def name_settings(settings: Mapping[str, Any]) -> str:
+    return setting_name(settings)
+
+
+def describe(config: Mapping[str, Any], record: Record | None = None) -> Description:
+    evidence = config["evidence"]
+    settings = [point["settings"] for point in evidence["curve"]]
+    fixed = [key for key in ("binary", "batch") if len({s.get(key) for s in settings}) == 1]
+    binaries = {each["binary"] for each in settings if "binary" in each}
+    short = len({PurePath(binary).name for binary in binaries}) == len(binaries) > 0
+
+    def name(each: Mapping[str, Any], *without: str) -> str:
+        shown = {**each, "binary": PurePath(each["binary"]).name} if short else each
+        return setting_name(shown, [*fixed, *without])
+
+    engine = "" if config["command"] else f" on the {config['engine']} engine"
+    caveats = ["Another engine will have another optimum."] if engine else []
+    race = race_sections(
+        {**evidence, "assumptions": [*evidence["assumptions"], *caveats]},
+        name(evidence["winner"]),
+        lambda each: name(each, evidence["by"]),
+        "Thread curve",
+    )
+    launch: list[Item] = [
+        Paste("Run", evidence["launch"]),
+        Paste("Python", [evidence["python"]] if evidence["python"] else []),
+        Note("Pinned", ["Optional, to keep it off the other CPUs:"] if evidence["pin"] else []),
+        Paste("", evidence["pin"] or []),
+        study_command("Check", "check", evidence),
+    ]
+    return Description(
+        f"{evidence['subject']}{engine}, measured on {evidence['topology']}",
+        [*race, Section(launch), *study_sections(record, evidence, name)],
+    )

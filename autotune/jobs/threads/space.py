@@ -1,0 +1,149 @@
+"""The settings that `threads` tries: a first list, and then more around the leaders."""
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.jobs.threads.candidates import counts_around, first_counts
+from autotune.jobs.threads.engines.base import Engine, WarmEngine
+from autotune.jobs.threads.job import Job
+from autotune.specs.hardware.topology import Topology
+from autotune.specs.settings.threads import BINDINGS, UNTOUCHED, WAIT_POLICIES
+from autotune.tuning.problem import Settings
+
+MAX_SETTINGS = 2000
+_POLICIES = ("wait_policy", "bind")
+
+
+@dataclass(frozen=True)
+class Space:
+    job: Job
+    engine: Engine
+    topology: Topology
+
+    @cached_property
+    def others(self) -> dict[str, list[Any]]:
+        """The first values of every setting but `threads`. Those not in play are left out."""
+        job, untouched = self.job, [UNTOUCHED] if self.engine.uses_openmp else []
+        listed: dict[str, Sequence[Any]] = {
+            **self.engine.variants,
+            "batch": job.batch,
+            "instances": () if job.instances == (1,) else job.instances,
+            "wait_policy": job.wait_policy or untouched,
+            "bind": job.bind or untouched,
+        }
+        return {name: list(values) for name, values in listed.items() if values}
+
+    @cached_property
+    def entrants(self) -> list[Settings]:
+        if "cores" in self.job.bind and not self.topology.can_pin:
+            raise InvalidInput("This system cannot keep a program to some cores: drop bind cores.")
+        entrants: list[Settings] = []
+        for values in itertools.product(*self.others.values()):
+            rest = dict(zip(self.others, values, strict=True))
+            counts = self.job.threads or first_counts(self.topology, rest.get("instances", 1))
+            entrants += (
+                {"threads": n} | rest for n in ([1] if self.engine.is_serial(rest) else counts)
+            )
+            if len(entrants) > MAX_SETTINGS:
+                raise InvalidInput(f"That is over {MAX_SETTINGS:,} settings. List fewer values.")
+        return entrants
+
+    @cached_property
+    def default(self) -> Settings:
+        """Nothing set. A program that must be told a count gets the usual guess: every CPU."""
+        threaded = (s for s in self.entrants if not self.engine.is_serial(s))
+        first = next(threaded, self.entrants[0])
+        untouched = {name: UNTOUCHED for name in _POLICIES if name in first}
+        return (
+            first
+            | untouched
+            | {"threads": None if self.engine.has_default else self.topology.usable}
+        )
+
+    @cached_property
+    def default_count(self) -> int:
+        """What the default most likely runs: torch takes the cores, and most programs the CPUs."""
+        inherited = (os.environ.get(name, "") for name in self.engine.variables)
+        told = next((int(text) for text in inherited if text.isdecimal() and int(text)), None)
+        cores = len(self.topology.cores) if isinstance(self.engine, WarmEngine) else math.inf
+        return told or int(min(cores, self.topology.usable))
+
+    @property
+    def default_may_win(self) -> bool:
+        """Not if the user has narrowed a setting to other values."""
+        policies = (getattr(self.job, name) for name in _POLICIES)
+        narrowed = self.job.threads or any(
+            listed and UNTOUCHED not in listed for listed in policies
+        )
+        return not narrowed or self.default in self.entrants
+
+    @cached_property
+    def dimensions(self) -> dict[str, Sequence[Any]]:
+        counts = (settings["threads"] for settings in self.entrants)
+        most = max(self.topology.usable, self.default_count, *counts)
+        every = {"wait_policy": WAIT_POLICIES, "bind": BINDINGS}
+        return {"threads": [1, most]} | {k: every.get(k, v) for k, v in self.others.items()}
+
+    def place(self, settings: Settings) -> list[float]:
+        """Sorts settings into curves over threads, each with the default at its end."""
+        places = {k: self.dimensions[k].index(settings[k]) for k in self.others}
+        policies = [places.pop(name, 0) for name in _POLICIES]
+        return [*places.values(), settings["threads"] or math.inf, *policies]
+
+    def warm_ups(self) -> list[Settings]:
+        """One run of each program, on about half the cores.
+
+        Nothing can cut this run off, and on a busy machine all the cores are the slowest choice.
+        """
+        half = min(len(self.topology.performance_cores), self.topology.usable) // 2
+        programs = dict.fromkeys(settings.get("binary") for settings in self.entrants)
+        return [
+            min(
+                (settings for settings in self.entrants if settings.get("binary") == program),
+                key=lambda settings: (cost(settings) > half, abs(cost(settings) - half)),
+            )
+            for program in programs
+        ]
+
+    def refine(self, leader: Settings, tried: Sequence[Settings]) -> list[Settings]:
+        """The counts beside the leader's and, once there are none left, its other policies."""
+        if self.engine.is_serial(leader):
+            return []
+        alike = [
+            s["threads"]
+            for s in tried
+            if s["threads"] and s | {"threads": leader["threads"]} == leader
+        ]
+        most = self.topology.usable // leader.get("instances", 1)
+        counts = [] if self.job.threads else counts_around(leader["threads"], alike, most)
+        if counts or cost(leader) == 1 or not self.engine.uses_openmp:
+            return [leader | {"threads": count} for count in counts]
+        waits = WAIT_POLICIES[1:] if leader["threads"] > 1 and not self.job.wait_policy else ()
+        binds = self._bindings(leader) if self.topology.can_pin and not self.job.bind else []
+        return [leader | {"wait_policy": w} for w in waits] + [leader | {"bind": b} for b in binds]
+
+    def _bindings(self, leader: Settings) -> list[str]:
+        """Those that differ from each other on this machine."""
+        if leader.get("instances", 1) > 1:
+            return ["cores"]
+        spare_cpus = leader["threads"] < len(self.topology.cpus)
+        spare_nodes = len(self.topology.nodes) > 1 and leader["threads"] < len(self.topology.cores)
+        return ["close", *["cores"] * spare_cpus, *["spread"] * spare_nodes]
+
+
+def cost(settings: Settings) -> int:
+    """The threads that a setting keeps busy."""
+    return (settings["threads"] or 0) * settings.get("instances", 1)
+
+
+def must_prove(settings: Settings) -> bool:
+    """A policy is one more thing to get wrong, and the default is not the same on every machine."""
+    return settings["threads"] is None or any(
+        settings.get(p, UNTOUCHED) != UNTOUCHED for p in _POLICIES
+    )

@@ -1,0 +1,121 @@
+"""Bytes that a forward pass keeps for the backward pass, for each token of a micro-batch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autotune.frameworks.profile import framework
+from autotune.frameworks.software import software_of
+from autotune.jobs.training.caching import reads
+from autotune.jobs.training.stages import GRID, PIPELINE, execution_of, recomputed_share, stages_of
+from autotune.specs.models.architecture import Block, weighted
+from autotune.specs.models.execution import Execution
+from autotune.specs.models.parts.part import Saved
+from autotune.specs.settings.training import Job, Layout
+
+_SETTINGS = (*GRID, "cp", "sequence_parallel", "recompute", "zero")
+_NARROW_BYTES = {"fp8": 1.0, "fp4": 0.5625}
+# Offloading checkpoints moves them all. Without them, Megatron's recipes move over half of what
+# the layers keep, since the link to the host carries no more during a forward pass.
+_OFFLOADED_SHARE = 0.6
+_RESIDENT_CHECKPOINTS = 2  # one in use, and one on its way
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenBytes:
+    whole: list[float]  # kept by a block of each kind that recomputes nothing
+    kept: list[float]  # by one that recomputes as the layout says
+    most_kept: float  # the largest of those
+    working: float  # on top of that, during one block's backward pass
+    head: float  # kept by the last norm and the output layer
+
+
+class StageBytes(NamedTuple):
+    """For each token of one micro-batch, over all of a stage's layers."""
+
+    kept: float
+    offloaded: float
+    lingering: float  # still held as the backward pass ends
+
+
+@reads(*_SETTINGS)
+def token_bytes(job: Job, layout: Layout) -> TokenBytes:
+    model, run = job.architecture, execution_of(job, layout)
+    boundary = run.stream_bytes * model.hidden / run.split.stream_parts
+    modules = software_of(job, layout).recompute_modules or ()
+    wholes, kept, working = [], [], model.norm.backward_bytes(run)
+    for block in model.kinds:
+        saved = [part.saved(run, job.seq_len) for part in block.parts]
+        wide = sum(each.whole for each in saved)
+        narrowed = 1 - _narrowed_bytes(block, run) / wide
+        wholes.append(wide * narrowed)
+        if layout.recompute == "none":
+            kept.append(wholes[-1])
+        elif layout.recompute == "full":
+            kept.append(boundary)
+        elif "per_op" in modules:
+            kept.append(boundary + sum(each.per_operator for each in saved))
+        else:
+            dropped = sum(_dropped_bytes(each, modules) for each in saved)
+            kept.append(max(boundary, (wide - dropped) * narrowed))
+        gradients = max(each.gradients for each in saved)
+        if job.lora_rank and layout.recompute == "full":
+            gradients += _unsaved_inputs(block, run)
+        working = max(working, wholes[-1] - kept[-1] + boundary + gradients)
+    head_input = 0 if job.lora_rank else run.input_bytes(model.hidden)
+    return TokenBytes(
+        whole=wholes,
+        kept=kept,
+        most_kept=max(kept),
+        working=working,
+        head=model.norm.saved(run, job.seq_len).whole + head_input,
+    )
+
+
+def _unsaved_inputs(block: Block, run: Execution) -> float:
+    """Returns the inputs of its matmuls, which a frozen layer makes again though it saves none."""
+    values = sum(each.experts_per_token * each.inputs for each in block.linears)
+    return run.value_bytes * values / run.split.tp
+
+
+def _dropped_bytes(saved: Saved, modules: tuple[str, ...]) -> float:
+    """A part's modules may lie one inside another, so the largest of those named counts."""
+    named = [saved.modules.get(name, 0.0) for name in modules if name != "core_attn"]
+    return max(named, default=0.0) + ("core_attn" in modules) * saved.scores
+
+
+def _narrowed_bytes(block: Block, run: Execution) -> float:
+    """Returns what Transformer Engine saves by keeping its matmuls' inputs in fp8 or fp4."""
+    if run.precision not in _NARROW_BYTES or not run.code.saves_narrow or run.lora_rank:
+        return 0.0
+    split, values = run.split, 0.0
+    for part in block.parts:
+        # Attention keeps its output in 16 bits for itself.
+        for each in (e for e in part.fused_linears() if e.name not in ("o", "router")):
+            cut = each.cut == "inputs" or each.experts > 1
+            values += (
+                each.experts_per_token * each.inputs / (split.tp if cut else split.stream_parts)
+            )
+    return values * (run.value_bytes - _NARROW_BYTES[run.precision])
+
+
+@reads(*_SETTINGS, *PIPELINE, "recompute_layers")
+def bytes_by_stage(job: Job, layout: Layout) -> list[StageBytes]:
+    """In the order of `stages_of`."""
+    each, software, found = token_bytes(job, layout), software_of(job, layout), []
+    # Under FSDP1, the hook that reshards a frozen layer holds its input and that input's gradient.
+    # FSDP2 does not, but no setting tells the two apart, so this errs on the safe side.
+    # Source: torch, distributed/fsdp/_runtime_utils.py, _register_post_backward_reshard_only_hook.
+    hooked = job.lora_rank and layout.zero and framework(layout.framework).fsdp
+    hooked = hooked and software.implementation == "transformers" and layout.recompute == "full"
+    for stage in stages_of(job, layout):
+        share = recomputed_share(layout, stage)
+        recomputed = share * weighted(stage.counts, each.kept)
+        kept = recomputed + (1 - share) * weighted(stage.counts, each.whole)
+        offloaded = 0.0
+        if software.activation_offload and layout.recompute == "full":
+            offloaded = max(0.0, recomputed - _RESIDENT_CHECKPOINTS * each.most_kept)
+        elif software.activation_offload:
+            offloaded = _OFFLOADED_SHARE * kept
+        lingering = 2 * (recomputed - offloaded) if hooked else 0.0
+        found.append(StageBytes(kept - offloaded, offloaded, lingering))
+    return found

@@ -1,0 +1,244 @@
+"""A training trial that runs the user's own program and reads its log."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, present
+from autotune.frameworks.logs import Pattern, Reader
+from autotune.frameworks.targets import (
+    export_placeholders,
+    log_readers,
+    targets,
+    targets_in,
+    write_exports,
+)
+from autotune.frameworks.torchrun import ranks_per_node, thread_variables
+from autotune.jobs.training.steps import StepTimes
+from autotune.specs.hardware.cluster import Cluster
+from autotune.specs.inputs.settings import declared
+from autotune.specs.inputs.shell import Variable
+from autotune.specs.inputs.values import choice
+from autotune.specs.models.shape import ModelName, Shape
+from autotune.specs.settings.training import Job, Layout, Trials
+from autotune.trials import placeholders
+from autotune.trials.classify import failure, missing
+from autotune.trials.command import Command, Finished, Line, Resources, Stream
+from autotune.trials.context import TrialContext
+from autotune.trials.launcher import Launcher
+from autotune.trials.outcome import Outcome, Status
+from autotune.trials.rendezvous import LOOPBACK, NODE_PLACEHOLDERS
+
+_KNOWN = {*declared(ModelName, Shape, Cluster, Job, Layout), *NODE_PLACEHOLDERS, "nodes", "folder"}
+# Short steps are timed for this long, since the program's start-up has cost more than that anyway.
+_SHORTEST_TIMING_SECONDS = 2.0
+_MOST_READINGS = 500
+_ALONE: dict[str, Any] = {"node_rank": 0, "master_addr": LOOPBACK}
+
+
+class CommandTrials:
+    def __init__(
+        self, argv: Sequence[str], launcher: Launcher, asked: Trials, steps: int, warmup: int
+    ) -> None:
+        placeholders.check(argv, {*_KNOWN, *export_placeholders()})
+        self._argv = argv
+        self._names = placeholders.names_in(argv)
+        many = {target.flags_placeholder for target in targets().values()}
+        for word in argv:
+            for name in placeholders.names_in([word]) & many:
+                if word != f"{{{name}}}":
+                    raise InvalidInput(
+                        f"{{{name}}} becomes many arguments, so it must stand alone."
+                    )
+        if asked.log_format and asked.metric_regex:
+            raise InvalidInput("Give either log_format or metric_regex, not both.")
+        self._pattern = Pattern.compile(asked.metric_regex) if asked.metric_regex else None
+        self._format = asked.log_format and choice("log_format", asked.log_format, log_readers())
+        self._launcher = launcher
+        self._steps = steps
+        self._warmup = warmup
+
+    def measure(
+        self, job: Job, layout: Layout, resources: Resources, context: TrialContext
+    ) -> Outcome:
+        readers = self._readers(job.global_batch, job.seq_len, job.cluster.gpus)
+        log = _LogFollower(readers, job.global_batch, self._steps, self._warmup, context.report)
+        hints = [hint for reader in readers for hint in reader.hints]
+        command = self._command(job, layout, resources, context.folder)
+        finished = self._launcher.run_command(command, context, resources, log.read, hints)
+
+        if failed := log.failure(finished):
+            return failed
+        world_size = log.world_size or finished.world_size
+        if world_size not in (None, resources.ranks):
+            reason = (
+                f"the program ran with a world size of {world_size}, not {resources.ranks}; "
+                "give its launcher {gpus}, or {nodes} and {gpus_per_node}"
+            )
+            return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
+        outcome = log.outcome({"world_size": world_size} if world_size else {}, finished)
+        return outcome or missing(finished, self._what_was_looked_for(log))
+
+    def _readers(self, *job: int) -> list[Reader]:
+        if self._pattern is not None:
+            return [Pattern(self._pattern, *job)]
+        formats = [self._format] if self._format else log_readers()
+        readers = {name: log_readers()[name](*job) for name in formats}
+        for name in readers.keys() & {self._format, *targets_in(self._names)}:
+            readers[name].recognised = True
+        return list(readers.values())
+
+    def _command(self, job: Job, layout: Layout, resources: Resources, folder: Path) -> Command:
+        folder.mkdir(parents=True, exist_ok=True)
+        exported, variables = write_exports(job, layout, self._names, folder)
+        values = {
+            **job.config,
+            **layout.settings(),
+            **exported,
+            **NODE_PLACEHOLDERS,
+            "gpus_per_node": resources.local_ranks,
+            "nodes": resources.nodes,
+            "folder": folder.absolute(),
+        }
+        argv = _filled(self._argv, values, exported)
+        if "PYTHONPATH" in variables and (own := os.environ.get("PYTHONPATH")):
+            variables["PYTHONPATH"] += os.pathsep + own
+        # Python would otherwise hold back the lines that it prints to a pipe.
+        env = {"PYTHONUNBUFFERED": "1", **thread_variables(layout), **variables}
+        if resources.device == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        return Command(argv, env=env, distributed=True)
+
+    def _what_was_looked_for(self, log: "_LogFollower") -> str:
+        if log.skipped:
+            return "a step that fp16 did not skip"
+        if self._pattern is not None:
+            return f"a step's time, as {self._pattern.pattern} finds it,"
+        formats = self._format or ", ".join(log_readers())
+        return f"a step's time (looked for: {formats}; --metric-regex reads any other log)"
+
+
+def command_export(job: Job, layout: Layout, command: Sequence[str]) -> Export:
+    """Returns the user's own command as a trial ran it, with the files that it is given."""
+    names, nodes = placeholders.names_in(command), job.cluster.nodes
+    exported: dict[str, str | list[str]] = {}
+    files: dict[str, str] = {}
+    variables = thread_variables(layout)
+    for name in sorted(export_placeholders().keys() & names):
+        target = targets()[export_placeholders()[name]]
+        export = target.export(job, layout)
+        is_file = name == target.file_placeholder
+        exported[name] = next(iter(export.files)) if is_file else target.flags(export)
+        files, variables = files | export.files, variables | export.env
+    meeting = {"node_rank": NODE_RANK, "master_addr": MASTER_ADDR} if nodes > 1 else _ALONE
+    own = {
+        "nodes": nodes,
+        "gpus_per_node": ranks_per_node(job),
+        "folder": ".",
+        "master_port": 29500,
+    }
+    values = {**job.config, **layout.settings(), **exported, **meeting, **own}
+    argv = _filled(command, values, exported)
+    unset = [str(meeting[name]) for name in sorted(names & meeting.keys()) if nodes > 1]
+    argv = [Variable(word) if word.startswith((*unset,)) else word for word in argv]
+    notes = [
+        nodes > 1 and f"Run the line on each of the {nodes} nodes.",
+        bool(unset) and f"Set {' and '.join(each[1:] for each in unset)} there.",
+    ]
+    return Export(content=argv, files=files, argv=argv, env=variables, notes=present(notes))
+
+
+def _filled(
+    command: Sequence[str], values: Mapping[str, Any], exported: Mapping[str, str | list[str]]
+) -> list[str]:
+    argv: list[str] = []
+    for word in command:
+        flags = exported.get(word[1:-1]) if word.startswith("{") else None
+        argv += flags if isinstance(flags, list) else [placeholders.fill(word, values)]
+    return argv
+
+
+class _LogFollower:
+    """Follows every format at once. The first to give a step's time is the one that is used."""
+
+    def __init__(
+        self,
+        readers: list[Reader],
+        global_batch: int,
+        steps: int,
+        warmup: int,
+        report: Callable[[float], bool],
+    ) -> None:
+        self._global_batch = global_batch
+        self._report = report
+        self._times = {reader: StepTimes(steps, warmup, self._pass_on) for reader in readers}
+        self._hints = {reader: [re.compile(hint) for hint in reader.hints] for reader in readers}
+        self._leader: Reader | None = None
+        self._reading: Reader | None = None
+        self._first_step_at = 0.0
+
+    @property
+    def world_size(self) -> int | None:
+        return next(filter(None, (reader.world_size for reader in self._times)), None)
+
+    @property
+    def skipped(self) -> bool:
+        return any(times.skipped for times in self._times.values())
+
+    def read(self, line: Line, stream: Stream) -> bool:
+        """True once the program need not go on."""
+        for reader, times in self._times.items():
+            if not any(hint.search(line) for hint in self._hints[reader]):
+                continue
+            step = reader.read(line)
+            self._reading = reader
+            if step is not None and self._leader in (None, reader):
+                times.add(step)
+            if self._leader is None and reader.recognised and len(times):
+                self._leader, self._first_step_at = reader, line.at
+        if self._leader is None:
+            return False
+        times = self._times[self._leader]
+        long_enough = abs(line.at - self._first_step_at) >= _SHORTEST_TIMING_SECONDS
+        return times.too_slow or (times.enough and (long_enough or len(times) >= _MOST_READINGS))
+
+    def _pass_on(self, seconds: float) -> bool:
+        assert self._reading is not None
+        return self._reading.recognised and self._report(seconds * self._scale(self._reading))
+
+    def _scale(self, reader: Reader) -> float:
+        return self._global_batch / reader.global_batch
+
+    def failure(self, finished: Finished) -> Outcome | None:
+        in_warmup = (r for r, times in self._times.items() if r.recognised and times.seen_any)
+        reader = self._leader or next(in_warmup, None)
+        return self._times[reader].failure(finished) if reader else failure(finished)
+
+    def outcome(self, figures: dict[str, Any], finished: Finished) -> Outcome | None:
+        readers = [reader for reader in self._times if reader.recognised]
+        for name in ("peak_memory_gib", "tensor_memory_gib"):
+            if known := [gib for reader in readers if (gib := getattr(reader, name))]:
+                figures[name] = max(known)
+        reader = self._leader or next((r for r in readers if r.whole_run_seconds), None)
+        reader = reader or next((r for r in readers if self._times[r].seen_any), None)
+        if reader is None:
+            return None
+        warnings = []
+        if reader.global_batch != self._global_batch:
+            warnings.append(
+                f"The program ran a global batch of {reader.global_batch}, not "
+                f"{self._global_batch}; its time was scaled. Pass it {{global_batch}}, or "
+                "{micro_batch} and {accumulation}."
+            )
+        if self._leader or not reader.whole_run_seconds:
+            figures |= {"warnings": warnings} if warnings else {}
+            return self._times[reader].outcome(figures, finished, self._scale(reader))
+        warnings.append("Only the Trainer's summary gave a time, and that includes the warm-up.")
+        seconds = reader.whole_run_seconds * self._scale(reader)
+        figures["warnings"] = warnings
+        return Outcome(
+            status=Status.OK, value=seconds, samples=(seconds,), figures=figures, log=finished.log
+        )

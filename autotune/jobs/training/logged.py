@@ -1,0 +1,67 @@
+"""Take the log of the user's present run as a measurement of the baseline."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.frameworks.baseline.log import logged_outcome
+from autotune.jobs.training.learning import learn, with_learned
+from autotune.jobs.training.predict import predict, throughput
+from autotune.jobs.training.request import Request, baseline_layout
+from autotune.specs.inputs.values import AnyPath
+from autotune.specs.settings.training import Job, Trials
+from autotune.trials.outcome import Status
+
+_MAKE_ANOTHER_JOB = {"gpu", "gpus", "seq_len", "global_batch", "precision", "lora_rank"}
+_MAKE_ANOTHER_JOB |= {"weight_bits", "optimizer"}
+_UNEXPLAINED_BELOW = 0.8  # of the GPU
+
+
+def with_log(request: Request, log: AnyPath, trials: Trials) -> Request:
+    """Returns the request with the logged outcome, and with constants that have learned from it."""
+    job, layout = request.job, baseline_layout(request)
+    if changed := _MAKE_ANOTHER_JOB & {*(request.baseline_files or {}).get("overridden", ())}:
+        note = f"The log is not used, since its run differs in {', '.join(sorted(changed))}."
+        return replace(request, notes=(*request.notes, note))
+    if layout is None:
+        raise InvalidInput("baseline_log needs the settings of that run. Add --baseline.")
+    outcome = logged_outcome(log, job, trials)
+    figures = dict(outcome.figures)
+    if outcome.status is Status.OOM and {"allocated_gib", "requested_gib"} <= figures.keys():
+        figures["tensor_memory_gib"] = figures["allocated_gib"] + figures["requested_gib"]
+    if outcome.value:
+        figures |= {"step_seconds": outcome.value, **throughput(job, outcome.value)}
+    _check_against_the_gpu(job, figures)
+    outcome = replace(outcome, figures=figures, value=figures.get("samples_per_second"))
+    learned = learn([(job, layout, outcome)], request.constants)
+    found = [f"{e.setting} {str(e.value).lower()} ({e.chance:.0%} sure)" for e in learned.inferred]
+    note = "The predictions are corrected by your log"
+    note += f", which points to {', '.join(found)}." if found else "."
+    after = predict(job, with_learned(job, layout, learned.constants), learned.constants)
+    if outcome.status is Status.OOM and after.memory_share < _UNEXPLAINED_BELOW:
+        note = (
+            f"Your log shows an OOM that the predictions cannot explain: they give that run "
+            f"{after.peak_memory_gib:.1f} GiB. Until you find what else holds memory, do not "
+            "trust that any layout here fits."
+        )
+        return replace(request, logged=outcome, warnings=(*request.warnings, note))
+    notes = (*request.notes, note, *figures.get("warnings", ()))
+    return replace(request, logged=outcome, constants=learned.constants, notes=notes)
+
+
+def _check_against_the_gpu(job: Job, figures: Mapping[str, Any]) -> None:
+    gpu = job.cluster.gpu
+    if job.on_cpu:
+        return
+    capacity = figures.get("capacity_gib", gpu.memory_gib)
+    if not job.cluster.memory_limit and abs(capacity / gpu.memory_gib - 1) > 0.15:
+        raise InvalidInput(
+            f"baseline_log: its GPU has {capacity:.0f} GiB, and {gpu.name} has "
+            f"{gpu.memory_gib:.0f}. Name the right one with --gpu."
+        )
+    if figures.get("mfu", 0) > 1 and job.precision not in ("fp8", "fp4"):
+        raise InvalidInput(
+            f"baseline_log: {figures['step_seconds']:.3g} s a step is beyond these GPUs. Check "
+            "that it is the log of this job, and that it covers more than a few steps."
+        )

@@ -1,0 +1,165 @@
+"""Training as a problem for the search loop: its candidates, and its metric of samples a second."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from autotune.jobs.planning.plan import best_of_each
+from autotune.jobs.training.learning_software import on_other_software
+from autotune.jobs.training.option import Option
+from autotune.jobs.training.plan import Plan
+from autotune.jobs.training.predict import predict
+from autotune.jobs.training.pruning import SURELY_TOO_BIG
+from autotune.jobs.training.request import identity
+from autotune.jobs.training.strategy import strategy_of
+from autotune.specs.hardware.resolve import CLUSTER_KEYS
+from autotune.specs.settings.training import LIST_SETTINGS, Job
+from autotune.trials.context import TrialContext
+from autotune.trials.outcome import Outcome
+from autotune.tuning.problem import (
+    WHAT_IF_FACTORS,
+    Candidate,
+    Problem,
+    Runner,
+    Settings,
+)
+
+_BEST_STORED = 200
+_OOM_STORED = 40
+_BEST_MEASURABLE = 1000
+_STORED_FIGURES = ("step_seconds", "tokens_per_second", "tflops_per_gpu", "mfu", "peak_memory_gib")
+# These are trial parameters only where a study has them in use.
+_RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, "ep": 1}
+
+
+def problem_for(plan: Plan, options: Iterable[Option], **more_job: Any) -> Problem:
+    asked, whole = (
+        identity(plan.request),
+        [(plan.settings(o), plan.trial_settings(o)) for o in options],
+    )
+    settings, stored = [each for each, _ in whole], {key for _, each in whole for key in each}
+    # Threads follow from offload, and would only cloud a study's plots unless they matter in it.
+    threads_matter = "threads" in plan.request.pins or settings[0]["offload"] != "none"
+    dimensions = {
+        key: list(dict.fromkeys(each[key] for each in settings))
+        for key in settings[0]
+        if key in stored - LIST_SETTINGS and (key != "threads" or threads_matter)
+    }
+    return Problem(
+        kind="search",
+        name=plan.request.job.model.short_name,
+        job={key: value for key, value in asked.items() if key not in CLUSTER_KEYS} | more_job,
+        hardware={key: asked[key] for key in CLUSTER_KEYS if key in asked},
+        metric="samples_per_second",
+        direction="maximize",
+        dimensions={k: v for k, v in dimensions.items() if v != [_RARE_SETTINGS.get(k)]},
+    )
+
+
+def candidate(plan: Plan, option: Option) -> Candidate:
+    prediction, figures = option.prediction, option.figures()
+    return Candidate(
+        settings=plan.trial_settings(option),
+        value=option.value,
+        memory_share=prediction.memory_share,
+        time_shares={part: s / prediction.step_seconds for part, s in prediction.time.items()},
+        figures={key: float(f"{figures[key]:.5g}") for key in _STORED_FIGURES},
+        reason="" if prediction.fits else f"predicted OOM: it {prediction.reason}",
+    )
+
+
+def guiding_candidates(
+    plan: Plan, options: Sequence[Option], software_known: bool = False
+) -> list[Candidate]:
+    """With what each would do on slower or faster links than stated, and on other software.
+
+    The software is known where our own workload runs the trials.
+    """
+    cluster = plan.request.job.cluster
+    rates = ["links"] * (cluster.ranks_per_node > 1) + ["network"] * (cluster.nodes > 1)
+    misstated = cache(_with_rate_times)
+
+    def what_if(option: Option, rate: str, factor: float) -> float:
+        job = misstated(option.job, rate, factor)
+        return job.global_batch / predict(job, option.layout, plan.request.constants).step_seconds
+
+    others = {} if software_known else on_other_software(options, plan.request.constants)
+    return [
+        replace(
+            candidate(plan, option),
+            what_ifs={rate: [what_if(option, rate, f) for f in WHAT_IF_FACTORS] for rate in rates},
+            alternatives=others.get(option, {}),
+        )
+        for option in options
+    ]
+
+
+def _with_rate_times(job: Job, rate: str, factor: float) -> Job:
+    cluster = job.cluster
+    if rate == "network":
+        return replace(
+            job, cluster=replace(cluster, inter_node_gbps=cluster.inter_node_gbps * factor)
+        )
+    gpu = replace(cluster.gpu, link_gb_per_second=cluster.gpu.link_gb_per_second * factor)
+    return replace(job, cluster=replace(cluster, gpu=gpu))
+
+
+def stored_candidates(plan: Plan, options: Sequence[Option]) -> list[Candidate]:
+    winner = plan.winner()
+    fastest = winner.value if winner else 0
+    # One that is faster than the winner was passed over as tight, or as not recommended.
+    return [
+        replace(candidate(plan, o), eligible=not o.refusal and o.value <= fastest) for o in options
+    ]
+
+
+def worth_storing(plan: Plan, also: Iterable[Option] = ()) -> list[Option]:
+    """The best, the best of each strategy, and a spread of those that do not fit."""
+    fitting = [option for option in plan.options if option.prediction.fits]
+    too_big = plan.options[len(fitting) :]
+    sample = too_big[:: -(-len(too_big) // _OOM_STORED) or 1]
+    winners = islice((option for option in fitting if option.can_win), _BEST_STORED // 2)
+    chosen = {*winners, *fitting[:_BEST_STORED], *best_of_each(plan.options, _kind), *sample, *also}
+    baseline = [plan.baseline] if plan.baseline else []
+    return [option for option in (*plan.options, *baseline) if option in chosen]
+
+
+def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Option]:
+    """The best predicted, with the best and the leanest of each kind in case those are wrong."""
+    possible = [
+        option
+        for option in plan.options
+        if not option.refusal
+        and (plan.request.listed or option.prediction.memory_share < SURELY_TOO_BIG)
+    ]
+    leanest = sorted(possible, key=lambda option: option.prediction.memory_share)
+    chosen = {*best_of_each(possible, _kind), *best_of_each(leanest, _kind)}
+    fastest = sorted(possible, key=lambda option: -option.value)
+    chosen |= {*possible[:_BEST_MEASURABLE], *fastest[: _BEST_MEASURABLE // 4]}
+    return [option for option in possible if option in chosen and can_run(option)]
+
+
+def _kind(option: Option) -> tuple[Any, ...]:
+    layout = option.layout
+    return (option.job.global_batch, layout.framework, strategy_of(layout), layout.recompute)
+
+
+def in_samples_per_second(runner: Runner, batch_of: Callable[[Settings], int]) -> Runner:
+    """Trials time steps, but steps of different global batches can only be compared as rates."""
+
+    def measure(settings: Settings, context: TrialContext) -> Outcome:
+        batch = batch_of(settings)
+        in_seconds = replace(
+            context,
+            cutoff=context.cutoff and batch / context.cutoff,
+            report=lambda seconds: context.report(batch / max(seconds, 1e-9)),
+        )
+        outcome = runner.measure(settings, in_seconds)
+        if not outcome.value:
+            return outcome
+        figures = outcome.figures | {"step_seconds": outcome.value}
+        return replace(outcome, value=batch / outcome.value, figures=figures)
+
+    return replace(runner, measure=measure)

@@ -1,0 +1,119 @@
+"""Asks the tracing process for traces, and keeps them on disk."""
+
+import gzip
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from autotune.jobs.training.tracing.record import NoTrace, Trace
+from autotune.trials.command import python_module, shortened
+
+MOST_SECONDS = 600  # for one trace
+
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "deepspeed", "bitsandbytes")
+_TRACED_PACKAGES = ("workloads", "frameworks", "jobs/training/tracing")
+_MOST_CACHED = 500
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+class Tracer(AbstractContextManager["Tracer"]):
+    """Its process starts with the first trace that is not cached, and serves the later ones."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] | None = None
+
+    def trace(self, workload: str, spec: dict[str, Any], *, cached: bool = True) -> Trace | NoTrace:
+        """`workload` names a module with `preload(spec)` and `trace(spec)`."""
+        request = json.dumps({"workload": workload, "spec": spec}, sort_keys=True).encode()
+        file = cache_folder() / f"{hashlib.sha256(_code() + request).hexdigest()[:32]}.json.gz"
+        if cached:
+            with suppress(OSError, EOFError, ValueError, KeyError):  # it is absent, or damaged
+                return Trace.from_json(json.loads(gzip.decompress(file.read_bytes()))["trace"])
+        line = self._ask(request)
+        reply = json.loads(line)
+        if "trace" not in reply:
+            return NoTrace(**reply)
+        if cached:
+            with suppress(OSError):
+                _store(file, line)
+        return Trace.from_json(reply["trace"])
+
+    def __exit__(self, *error: object) -> None:
+        process, self._process = self._process, None
+        if process and self._log:
+            with process, self._log, suppress(OSError):
+                _kill(process)
+
+    def _ask(self, request: bytes) -> bytes:
+        if self._process is None:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            self._process = subprocess.Popen(
+                python_module("autotune.workloads.tracing"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | _ENVIRONMENT,
+            )
+        process, line = self._process, b""
+        assert process.stdin and process.stdout and self._log
+        timer = threading.Timer(MOST_SECONDS, _kill, [process])
+        timer.start()
+        try:
+            with suppress(OSError):
+                process.stdin.write(request + b"\n")
+                process.stdin.flush()
+                line = process.stdout.readline()
+            timed_out = not timer.is_alive()
+        finally:
+            timer.cancel()
+        if not line.endswith(b"\n"):
+            self._log.seek(0)
+            *_, last = ["no output", *self._log.read().decode(errors="replace").splitlines()]
+            reason = f"it took over {MOST_SECONDS} s" if timed_out else shortened(last)
+            line = json.dumps({"reason": reason}).encode()
+        if not (line.endswith(b"\n") and hasattr(os, "fork")):
+            self.__exit__()
+        return line
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune" / "traces"
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+    process.kill()
+
+
+@cache
+def _code() -> bytes:
+    """A digest of all the code that a trace runs."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[3]
+    for name in _LIBRARIES:
+        digest.update(str([each.version for each in metadata.distributions(name=name)]).encode())
+    for name in _TRACED_PACKAGES:
+        for file in sorted((package / name).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.digest()
+
+
+def _store(file: Path, content: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_suffix(f".{os.getpid()}")
+    partial.write_bytes(gzip.compress(content, 1))
+    partial.replace(file)
+    for old in sorted(file.parent.glob("*.json.gz"), key=os.path.getmtime)[:-_MOST_CACHED]:
+        old.unlink()

@@ -1,1 +1,0 @@
-"""Private: what an export is, and the Slurm script that launches one."""

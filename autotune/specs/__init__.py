@@ -1,0 +1,1 @@
+"""What is described: settings, models, hardware, and the values that users give."""

@@ -1,0 +1,142 @@
+"""What every part of a block answers, with the answers that follow from its linear layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from types import MappingProxyType
+from typing import NamedTuple
+
+from autotune.specs.models.execution import Execution, Split, Tokens
+from autotune.specs.models.parts.linear import Linear
+from autotune.specs.operations import Elementwise, Operation
+
+_ADAPTER_LAUNCHES = 0.15  # of a GPT block's host time; benchmarks/host_time.py measures it
+
+
+class Saved(NamedTuple):
+    """Bytes for each token that a part's forward pass leaves to its backward pass."""
+
+    whole: float
+    scores: float = 0.0  # those among them that recomputing attention drops
+    per_operator: float = 0.0  # all that is kept under torchtitan's selective policy
+    gradients: float = 0.0  # what its backward pass holds on top
+    # What recomputing each of Megatron's modules drops. `moe` includes `moe_act`.
+    modules: Mapping[str, float] = MappingProxyType({})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part(ABC):
+    """A mixer, a feed-forward part or a norm. The figures of a pass are those of one rank."""
+
+    hidden: int
+    extra_parameters: int = 0  # beyond those that its other fields imply, such as scales
+    # In place of the usual ones, where a checkpoint or the real module says more about them.
+    stated_linears: tuple[Linear, ...] | None = None
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.usual_linears() if self.stated_linears is None else self.stated_linears
+
+    def usual_linears(self) -> tuple[Linear, ...]:
+        return ()
+
+    @property
+    def other_parameters(self) -> int:
+        """Those outside its linear layers."""
+        return self.extra_parameters
+
+    @abstractmethod
+    def operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
+        """Returns its forward pass. Each operation knows its own backward pass."""
+
+    @abstractmethod
+    def saved(self, run: Execution, seq_len: int) -> Saved: ...
+
+    def inner_width(self, split: Split) -> float:
+        """Returns the values that it writes for one token on the way to its output."""
+        return 0.0
+
+    def cache_bytes(self, run: Execution, length: float, paged: bool = True) -> float:
+        """Returns what it keeps of a sequence while serving. Only a paged cache drops tokens."""
+        return 0.0
+
+    @property
+    def cache_heads(self) -> int:
+        """The most ranks that can divide its cache, or 0 without one. Further ranks repeat it."""
+        return 0
+
+    def widths(self) -> dict[str, int]:
+        """Returns what tensor parallelism has to divide, by the name that a refusal gives it."""
+        return {}
+
+    def exchanged(self, split: Split) -> dict[str, float]:
+        """Returns the values for each token that it sends, by axis: tp, cp or ep."""
+        return {"tp": self.hidden}
+
+    def launches(self, run: Execution) -> float:
+        """Returns the host time of its forward pass, as a share of a GPT block's."""
+        return 0.5 + _ADAPTER_LAUNCHES * len(self.adapted(run.lora_targets))
+
+    @cached_property
+    def parameters(self) -> int:
+        return round(self.parameters_on_rank(Split()))
+
+    @cached_property
+    def active_parameters(self) -> int:
+        """Those that one token passes through."""
+        idle = sum(
+            (each.experts - each.experts_per_token) * (each.weights + each.bias * each.outputs)
+            for each in self.linears
+        )
+        return self.parameters - idle
+
+    def parameters_on_rank(self, split: Split) -> float:
+        linears = sum(each.parameters_on_rank(split) for each in self.linears)
+        return linears + self.others_on_rank(split)
+
+    def others_on_rank(self, split: Split) -> float:
+        return self.other_parameters / split.weight_parts
+
+    def weight_bytes(self, run: Execution) -> float:
+        """Returns what a rank holds of it while serving, each weight at its own width."""
+        linears = sum(each.bytes_on_rank(run) for each in self.linears)
+        return linears + self.others_on_rank(run.split) * run.value_bytes
+
+    def adapted(self, targets: tuple[str, ...]) -> list[Linear]:
+        return [each for each in self.linears if each.name in targets]
+
+    def fused_linears(self, split: Split | None = None) -> list[Linear]:
+        """Returns its matmuls. Given a split, a head that ranks repeat counts on each of them."""
+        found, ranks = [], split.tp if split else 0
+        for _, group in groupby(self.linears, lambda e: (e.fused or id(e), e.stored, e.inputs)):
+            linears = list(group)
+            outputs = sum(max(each.outputs, each.least_outputs * ranks) for each in linears)
+            found.append(linears[0]._replace(outputs=outputs))
+        return found
+
+    def matmul_linears(self, run: Execution) -> Iterable[Linear]:
+        """Returns its linear layers, joined as this code joins them."""
+        if not run.trains:  # Engines repeat a shared head's projection. Trainers gather its output.
+            return self.fused_linears(run.split)
+        return self.fused_linears() if run.code.fused_qkv else self.linears
+
+    def linear_operations(self, run: Execution, tokens: Tokens) -> list[Operation]:
+        """Returns its matmuls, their adapters, and the sum of its output into the stream."""
+        matmuls = [each.matmul(run, tokens.count) for each in self.matmul_linears(run)]
+        return [*matmuls, self.stream_traffic(run, tokens)]
+
+    def stream_traffic(self, run: Execution, tokens: Tokens) -> Elementwise:
+        split = run.split
+        # An adapter reads its layer's input, and writes, scales and adds an output as wide.
+        adapters = sum(each.inputs + 6 * each.outputs for each in self.adapted(run.lora_targets))
+        residual = (3 + 2.5 * run.code.dropout) * self.hidden / split.stream_parts
+        moved = run.stream_bytes * residual + run.value_bytes * adapters / split.tp
+        return Elementwise(tokens.count * moved)
+
+    def saved_around(self, run: Execution, *readers: str) -> float:
+        """Returns the input that these linear layers keep, the adapters' values and the mask."""
+        adapters = run.value_bytes * run.lora_rank * len(self.adapted(run.lora_targets))
+        mask = run.code.dropout * run.mask_bytes * self.hidden / run.split.stream_parts
+        return run.copies_kept(*readers) * run.input_bytes(self.hidden) + adapters + mask

@@ -1,0 +1,211 @@
+"""The settings of a training job and of its layout."""
+
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import Any, Literal
+
+from autotune.specs.inputs.files import tool_profiles
+from autotune.specs.inputs.settings import declared, setting
+from autotune.specs.inputs.values import several
+from autotune.specs.models.architecture import spread
+from autotune.specs.models.execution import Split
+from autotune.specs.settings.job import BaseJob, BaseLayout
+
+LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+def _lora_targets(value: Any) -> tuple[str, ...]:
+    """Takes peft's spellings too. `all` leaves the choice to the model."""
+    named = [str(name).lower().removesuffix("_proj") for name in several(value)]
+    if named in (["all"], ["all-linear"]):
+        return ("all",)
+    return tuple(named)  # the job checks them against its model
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job(BaseJob):
+    seq_len: int = setting(help="Tokens a sequence. Default: the model's limit, at most 4096.")
+    global_batch: int = setting(help="Sequences a step. A search compares a list, as in 8,16,128.")
+    attention: Literal["flash", "eager"] = setting("flash", help="How attention is computed.")
+    precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"] = setting(
+        "bf16", help="Of the arithmetic."
+    )
+    optimizer: Literal[
+        "adamw", "adamw-bf16-moments", "adamw-bf16", "adamw-8bit", "adafactor", "muon"
+    ] = setting("adamw", help="The optimizer. Plain adamw keeps weights and moments in fp32.")
+    lora_rank: int = setting(0, help="Trains LoRA adapters of this rank.", low=0)
+    lora_targets: tuple[str, ...] = setting(
+        (),
+        help="The layers that get adapters. Default: all.",
+        names=lambda: LORA_TARGETS,
+        read=_lora_targets,
+    )
+    weight_bits: Literal[32, 16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
+    mtp_layers: int = setting(0, help="Extra prediction layers that are trained.", low=0, high=16)
+
+    @property
+    def runs_transformers(self) -> bool:
+        """LoRA means peft, whatever named the model."""
+        return self.model.model_type is not None or self.lora_rank > 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Software(BaseLayout):
+    """How a layout is run. One that is left out is whatever our own export launches."""
+
+    implementation: Literal["transformers", "native"] | None = setting(
+        None, help="Whose model code runs on torch or DeepSpeed."
+    )
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None = setting(
+        None, help="How much of the loss is one kernel. The last never holds the logits whole."
+    )
+    attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None = setting(
+        None, help="PyTorch's attention kernel, or a release of FlashAttention."
+    )
+    compile: bool | None = setting(None, help="Whether torch.compile fuses the blocks.")
+    grad_precision: Literal["fp32", "bf16"] | None = setting(
+        None, help="In which gradients are summed and reduced."
+    )
+    cp_mode: Literal["ring", "ulysses"] | None = setting(
+        None, help="Whether context parallelism passes keys round a ring, or trades heads."
+    )
+    fp8_recipe: Literal["tensorwise", "delayed", "rowwise", "blockwise", "mxfp8"] | None = setting(
+        None, help="How fp8 values are scaled."
+    )
+    cuda_graphs: Literal["none", "partial", "full"] | None = setting(
+        None, help="How much of a step is replayed as CUDA graphs."
+    )
+    recompute_modules: tuple[str, ...] | None = setting(
+        None, help="What selective recomputation repeats, by Megatron's names, or per_op."
+    )
+    activation_offload: bool | None = setting(
+        None, help="Whether saved activations move to the host."
+    )
+    dispatcher: Literal["alltoall", "deepep", "hybridep"] | None = setting(
+        None, help="What carries tokens to their experts."
+    )
+    routing: Literal["learned", "balanced"] | None = setting(
+        None, help="Whether the router chooses the experts, or a benchmark spreads tokens evenly."
+    )
+    tp_overlap: bool | None = setting(None, help="Whether tp communication runs beside matmuls.")
+    dp_overlap: bool | None = setting(None, help="Whether dp communication runs beside the passes.")
+    ep_overlap: bool | None = setting(None, help="Whether ep communication runs beside the passes.")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layout(Software):
+    framework: str = setting(
+        help="What trains the model.", names=lambda: tuple(tool_profiles("framework"))
+    )
+    dp: int = setting(1, help="Data-parallel replicas.")
+    tp: int = setting(1, help="Tensor-parallel ranks.")
+    tp_mode: Literal["1d", "2d", "2.5d", "3d"] = setting("1d", help="The tensor ranks' grid.")
+    tp_depth: int = setting(1, help="Depth of a 2.5d grid.")
+    pp: int = setting(1, help="Pipeline stages.")
+    virtual_stages: int = setting(1, help="Model chunks on each pipeline rank.")
+    stage_layers: tuple[int, ...] | None = setting(
+        None, help="Layers on each stage where they are uneven, as in 7,9,9,7.", low=0
+    )
+    cp: int = setting(1, help="Context-parallel ranks.")
+    ep: int = setting(1, help="Expert-parallel ranks, which are among the data-parallel ones.")
+    expert_tp: int | None = setting(None, help="Tensor-parallel ranks of an expert. Default: tp.")
+    micro_batch: int = setting(1, help="Sequences in one forward pass of a replica.")
+    accumulation: int = setting(1, help="Micro-batches a step.")
+    zero: int = setting(0, help="ZeRO stage, 0 to 3.", low=0, high=3)
+    dp_shard: int | None = setting(
+        None, help="Ranks that ZeRO or FSDP shards over; the rest replicate. Default: all."
+    )
+    offload: Literal["none", "optimizer", "full"] = setting("none", help="What moves to the host.")
+    recompute: Literal["none", "selective", "full"] = setting(
+        "none", help="What the backward pass computes again."
+    )
+    recompute_layers: int | None = setting(
+        None, help="Layers of each virtual stage that full recomputation covers. Default: all."
+    )
+    sequence_parallel: bool = setting(False, help="Splits norms and residuals over tensor ranks.")
+    threads: int = setting(1, help="CPU threads for each rank.")
+
+    @property
+    def shards(self) -> int:
+        """The ranks that compute with the same weights."""
+        return self.dp * self.cp
+
+    @property
+    def zero_ranks(self) -> int:
+        """Those among them over which ZeRO or FSDP shards one copy of the state."""
+        return min(self.dp_shard, self.shards) if self.dp_shard else self.shards
+
+    @property
+    def unsharded(self) -> bool:
+        return self.zero == 0
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accumulation > 1
+
+    @property
+    def pipelined(self) -> bool:
+        return self.pp > 1
+
+    @property
+    def split(self) -> Split:
+        return Split(
+            tp=self.tp,
+            tp_mode=self.tp_mode,
+            tp_depth=self.tp_depth,
+            sequence_parallel=self.sequence_parallel,
+            cp=self.cp,
+            cp_mode=self.cp_mode or "ring",
+            ep=self.ep,
+            expert_tp=self.expert_tp,
+        )
+
+    @property
+    def grid_side(self) -> int:
+        return self.split.grid_side
+
+    @property
+    def tensor_grid(self) -> bool:
+        """Whether tensor parallelism is 2d, 2.5d or 3d."""
+        return self.tp > 1 and self.tp_mode != "1d"
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tp > 1 and not self.tensor_grid
+
+    @property
+    def chunks_per_rank(self) -> int:
+        return self.virtual_stages if self.pp > 1 else 1
+
+    def is_even(self, layers: int) -> bool:
+        """Whether every virtual stage has as many of a model's layers as the others."""
+        return len({len(chunk) for chunk in self.chunk_layers(layers)}) == 1
+
+    def rank_layers(self, layers: int) -> list[int]:
+        """Returns how many of a model's layers each pipeline rank has."""
+        return list(self.stage_layers or spread(layers, self.pp))
+
+    def chunk_layers(self, layers: int) -> list[range]:
+        """Returns the layers of each virtual stage, in order. Chunk i runs on rank i % pp."""
+        by_rank = [spread(count, self.chunks_per_rank) for count in self.rank_layers(layers)]
+        counts = chain.from_iterable(zip(*by_rank, strict=True))
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trials:
+    steps: int | None = setting(None, help="Steps timed in each trial.", high=10_000)
+    warmup: int | None = setting(None, help="Steps before the timing.", high=10_000)
+    timed_micro_batches: int | None = setting(
+        None, help="Micro-batches timed; the step is scaled from them."
+    )
+    log_format: str | None = setting(
+        None, help="megatron, megatron-bridge, nemo, deepspeed, torchtitan or transformers."
+    )
+    metric_regex: str | None = setting(
+        None, help="Finds a step's seconds in your command's output.", metavar="REGEX"
+    )
+
+
+# A trial's `settings` hold these, but its Optuna parameters cannot.
+LIST_SETTINGS = {name for name, each in declared(Job, Layout).items() if each.is_list}

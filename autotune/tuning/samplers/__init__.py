@@ -1,0 +1,1 @@
+"""The samplers that choose the next trial from predictions and results."""

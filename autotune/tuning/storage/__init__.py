@@ -1,0 +1,1 @@
+"""Where studies are stored, and how they are created, resumed and read."""
