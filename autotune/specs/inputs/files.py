@@ -160,12 +160,14 @@ def search_space_path(name: str) -> Path:
 
 
 @cache
+def tool_names(kind: str) -> tuple[str, ...]:
+    """Returns the tools whose folders hold a profile of this kind: `framework` or `engine`."""
+    files = _PACKAGE.glob(f"frameworks/*/{kind}.yaml")
+    return tuple(sorted(file.parent.name.replace("_", "-") for file in files))
+
+
 def tool_profiles(kind: str) -> dict[str, Any]:
-    """Returns each tool's `framework` or `engine` profile, by the tool's name."""
-    files = sorted(_PACKAGE.glob(f"frameworks/*/{kind}.yaml"))
     return {
-        file.parent.name.replace("_", "-"): package_data(
-            f"frameworks/{file.parent.name}", file.name
-        )
-        for file in files
+        name: package_data(f"frameworks/{name.replace('-', '_')}", f"{kind}.yaml")
+        for name in tool_names(kind)
     }

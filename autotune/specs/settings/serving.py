@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
-from autotune.specs.inputs.files import tool_profiles
+from autotune.specs.inputs.files import tool_names, tool_profiles
 from autotune.specs.inputs.settings import AnyPath, setting
 from autotune.specs.inputs.values import choice, number
 from autotune.specs.models.architecture import Architecture
@@ -49,7 +49,7 @@ class Job(BaseJob):
     engine: str = setting(
         "vllm",
         help="What serves the model. Default: vllm.",
-        names=lambda: tuple(tool_profiles("engine")),
+        names=lambda: tool_names("engine"),
         read=_engine,
     )
     precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"] = setting(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
-from autotune.specs.inputs.files import tool_profiles
+from autotune.specs.inputs.files import tool_names
 from autotune.specs.inputs.settings import declared, setting
 from autotune.specs.inputs.values import several
 from autotune.specs.models.architecture import spread
@@ -94,9 +94,7 @@ class Software(BaseLayout):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Layout(Software):
-    framework: str = setting(
-        help="What trains the model.", names=lambda: tuple(tool_profiles("framework"))
-    )
+    framework: str = setting(help="What trains the model.", names=lambda: tool_names("framework"))
     dp: int = setting(1, help="Data-parallel replicas.")
     tp: int = setting(1, help="Tensor-parallel ranks.")
     tp_mode: Literal["1d", "2d", "2.5d", "3d"] = setting("1d", help="The tensor ranks' grid.")

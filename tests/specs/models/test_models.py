@@ -72,7 +72,7 @@ def real_parameters(config):
     return build(json.loads(json.dumps(config))).num_parameters()
 
 
-@pytest.mark.parametrize("model_type", package_data("models", "architectures.yaml"))
+@pytest.mark.parametrize("model_type", package_data("specs/models", "architectures.yaml"))
 def test_each_architecture_counts_like_the_real_transformers_model(model_type):
     transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(model_type).to_dict()
