@@ -36,6 +36,9 @@ RARE = {
     *("attention", "lora_targets", "mtp_layers", "profile", "space"),
     *("dp", "tp_mode", "tp_depth", "virtual_stages", "stage_layers", "expert_tp", "accumulation"),
     *("dp_shard", "recompute_layers", "sequence_parallel"),
+    *("longest_sample", "padding_free", "pad_to_multiple_of", "trained_parts", "reference"),
+    *("generation_batch", "num_iterations", "max_completion_length", "generation"),
+    *("vllm_tp", "vllm_sleep"),
     *("storage", "timeout", "trial_timeout", "seed", "jobs"),
 }
 _PINS = "Pin a setting (--tp 2) or narrow it (--tp 1,2)"

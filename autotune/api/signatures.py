@@ -121,6 +121,7 @@ class SearchSettings(
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
     precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
+    task: One[Literal["lm", "dpo", "grpo"]]
     seq_len: Several[int]
     global_batch: Several[int]
     attention: One[Literal["flash", "eager"]]
@@ -131,13 +132,29 @@ class SearchSettings(
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    workload: AnyPath | None
+    sample_lengths: Several[int]
+    completion_lengths: Several[int]
+    longest_sample: One[int]
+    packing: One[bool]
+    padding_free: One[bool]
+    group_by_length: One[bool]
+    pad_to_multiple_of: One[int]
+    image_tokens: One[int]
+    trained_parts: Several[Literal["tower", "projector", "language"]]
+    reference: One[Literal["online", "copy", "precomputed", "none"]]
+    num_generations: One[int]
+    generation_batch: One[int]
+    num_iterations: One[int]
+    max_completion_length: One[int]
+    generation: One[Literal["colocate", "server", "transformers"]]
     profile: AnyPath | None
     price: float | str | Mapping[str, float] | None
     train_tokens: One[int]
     deadline: One[float]
     objective: One[Literal["speed", "cost"]]
     implementation: Several[Literal["transformers", "native"]]
-    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"]]
     attention_kernel: Several[Literal["sdpa", "fa2", "fa3", "fa4"]]
     compile: Several[bool]
     grad_precision: Several[Literal["fp32", "bf16"]]
@@ -182,6 +199,9 @@ class SearchSettings(
     recompute_layers: Several[int]
     sequence_parallel: Several[bool]
     threads: Several[int]
+    gpu_memory_utilization: Several[float]
+    vllm_tp: Several[int]
+    vllm_sleep: Several[bool]
     baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
     baseline_log: AnyPath | None
     trace: One[bool]
@@ -280,6 +300,7 @@ class TuneSettings(OptionsSettings, StudySettings, SamplerSettings, ClusterSetti
 
 class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=False):
     precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
+    task: One[Literal["lm", "dpo", "grpo"]]
     seq_len: Several[int]
     global_batch: Several[int]
     attention: One[Literal["flash", "eager"]]
@@ -290,9 +311,25 @@ class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=Fals
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    workload: AnyPath | None
+    sample_lengths: Several[int]
+    completion_lengths: Several[int]
+    longest_sample: One[int]
+    packing: One[bool]
+    padding_free: One[bool]
+    group_by_length: One[bool]
+    pad_to_multiple_of: One[int]
+    image_tokens: One[int]
+    trained_parts: Several[Literal["tower", "projector", "language"]]
+    reference: One[Literal["online", "copy", "precomputed", "none"]]
+    num_generations: One[int]
+    generation_batch: One[int]
+    num_iterations: One[int]
+    max_completion_length: One[int]
+    generation: One[Literal["colocate", "server", "transformers"]]
     profile: AnyPath | None
     implementation: Several[Literal["transformers", "native"]]
-    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    fused_loss: Several[Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"]]
     attention_kernel: Several[Literal["sdpa", "fa2", "fa3", "fa4"]]
     compile: Several[bool]
     grad_precision: Several[Literal["fp32", "bf16"]]
@@ -337,10 +374,14 @@ class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=Fals
     recompute_layers: Several[int]
     sequence_parallel: Several[bool]
     threads: Several[int]
+    gpu_memory_utilization: Several[float]
+    vllm_tp: Several[int]
+    vllm_sleep: Several[bool]
 
 
 class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False):
     precision: One[Literal["bf16", "fp16", "fp8", "fp4", "fp32"]]
+    task: One[Literal["lm", "dpo", "grpo"]]
     seq_len: One[int]
     global_batch: One[int]
     attention: One[Literal["flash", "eager"]]
@@ -351,10 +392,26 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
     mtp_layers: One[int]
+    workload: AnyPath | None
+    sample_lengths: Several[int]
+    completion_lengths: Several[int]
+    longest_sample: One[int]
+    packing: One[bool]
+    padding_free: One[bool]
+    group_by_length: One[bool]
+    pad_to_multiple_of: One[int]
+    image_tokens: One[int]
+    trained_parts: Several[Literal["tower", "projector", "language"]]
+    reference: One[Literal["online", "copy", "precomputed", "none"]]
+    num_generations: One[int]
+    generation_batch: One[int]
+    num_iterations: One[int]
+    max_completion_length: One[int]
+    generation: One[Literal["colocate", "server", "transformers"]]
     train_tokens: One[int]
     price: float | str | Mapping[str, float] | None
     implementation: One[Literal["transformers", "native"]]
-    fused_loss: One[Literal["none", "cross_entropy", "linear_cross_entropy"]]
+    fused_loss: One[Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"]]
     attention_kernel: One[Literal["sdpa", "fa2", "fa3", "fa4"]]
     compile: One[bool]
     grad_precision: One[Literal["fp32", "bf16"]]
@@ -399,6 +456,9 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     recompute_layers: One[int]
     sequence_parallel: One[bool]
     threads: One[int]
+    gpu_memory_utilization: One[float]
+    vllm_tp: One[int]
+    vllm_sleep: One[bool]
     trace: One[bool]
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
@@ -406,13 +466,11 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8"]]
     input_tokens: One[int]
     output_tokens: One[int]
-    workload: AnyPath | None
     prefix_hit_rate: One[float]
     request_rate: One[float]
     max_ttft_ms: One[float]
     max_tpot_ms: One[float]
     percentile: int | str | None
-    gpu_memory_utilization: One[float]
     max_model_len: One[int]
     checkpoint_precision: str | None
     longest_request: One[int]
@@ -463,6 +521,7 @@ class ClusterKeys(TypedDict):
 
 class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
+    task: Literal["lm", "dpo", "grpo"]
     seq_len: int
     global_batch: int
     attention: Literal["flash", "eager"]
@@ -473,8 +532,24 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    workload: str | None
+    sample_lengths: list[int] | None
+    completion_lengths: list[int] | None
+    longest_sample: int | None
+    packing: bool
+    padding_free: bool
+    group_by_length: bool
+    pad_to_multiple_of: int | None
+    image_tokens: int
+    trained_parts: list[Literal["tower", "projector", "language"]] | None
+    reference: Literal["online", "copy", "precomputed", "none"] | None
+    num_generations: int | None
+    generation_batch: int | None
+    num_iterations: int | None
+    max_completion_length: int | None
+    generation: Literal["colocate", "server", "transformers"] | None
     implementation: Literal["transformers", "native"] | None
-    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"] | None
     attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None
     compile: bool | None
     grad_precision: Literal["fp32", "bf16"] | None
@@ -508,6 +583,9 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     recompute_layers: int | None
     sequence_parallel: bool
     threads: int
+    gpu_memory_utilization: float | None
+    vllm_tp: int | None
+    vllm_sleep: bool | None
     profile: NotRequired[str]
     evidence: SearchEvidence
 
@@ -544,6 +622,7 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
         Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
         | Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]
     )
+    task: Literal["lm", "dpo", "grpo"]
     seq_len: int
     global_batch: int
     attention: Literal["flash", "eager"]
@@ -554,8 +633,24 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    workload: str | None
+    sample_lengths: list[int] | None
+    completion_lengths: list[int] | None
+    longest_sample: int | None
+    packing: bool
+    padding_free: bool
+    group_by_length: bool
+    pad_to_multiple_of: int | None
+    image_tokens: int
+    trained_parts: list[Literal["tower", "projector", "language"]] | None
+    reference: Literal["online", "copy", "precomputed", "none"] | None
+    num_generations: int | None
+    generation_batch: int | None
+    num_iterations: int | None
+    max_completion_length: int | None
+    generation: Literal["colocate", "server", "transformers"] | None
     implementation: Literal["transformers", "native"] | None
-    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"] | None
     attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None
     compile: bool | None
     grad_precision: Literal["fp32", "bf16"] | None
@@ -589,17 +684,18 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     recompute_layers: int | None
     sequence_parallel: bool
     threads: int
+    gpu_memory_utilization: float | None
+    vllm_tp: int | None
+    vllm_sleep: bool | None
     engine: str
     kv_precision: Literal["bf16", "fp16", "fp32", "fp8"]
     input_tokens: int
     output_tokens: int
-    workload: str | None
     prefix_hit_rate: float
     request_rate: float | None
     max_ttft_ms: float | None
     max_tpot_ms: float | None
     percentile: int | None
-    gpu_memory_utilization: float | None
     max_model_len: int | None
     checkpoint_precision: str | None
     longest_request: int | None

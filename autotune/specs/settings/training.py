@@ -4,14 +4,30 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
+from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import tool_names
-from autotune.specs.inputs.settings import declared, setting
-from autotune.specs.inputs.values import several
+from autotune.specs.inputs.settings import AnyPath, declared, setting
+from autotune.specs.inputs.values import choice, fold, several
 from autotune.specs.models.architecture import spread
 from autotune.specs.models.execution import Split
 from autotune.specs.settings.job import BaseJob, BaseLayout
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+_PLANNED_TASKS = {"lm": "lm", "sft": "lm", "pt": "lm", "dpo": "dpo", "grpo": "grpo"}
+_ONLY_MEASURED_TASKS = """
+    ppo kto rm reward orpo simpo cpo bco rloo online-dpo gkd distillation gdpo ebft prm
+    verl openrlhf nemo-rl
+"""
+
+
+def _task(value: Any) -> str:
+    if fold(str(value)) in _ONLY_MEASURED_TASKS.split():
+        raise InvalidInput(
+            f"A {value} job cannot be planned: only lm, dpo and grpo can. It can be measured "
+            "through its own command, with no model and no task, as in: autotune search --gpus 8 "
+            "--micro-batch 1,2,4 -- torchrun train.py --batch {micro_batch}"
+        )
+    return _PLANNED_TASKS[choice("task", value, _PLANNED_TASKS)]
 
 
 def _lora_targets(value: Any) -> tuple[str, ...]:
@@ -24,8 +40,14 @@ def _lora_targets(value: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Job(BaseJob):
+    task: Literal["lm", "dpo", "grpo"] = setting(
+        "lm", help="The objective. lm is pretraining or supervised fine-tuning.", read=_task
+    )
     seq_len: int = setting(help="Tokens a sequence. Default: the model's limit, at most 4096.")
-    global_batch: int = setting(help="Sequences a step. A search compares a list, as in 8,16,128.")
+    global_batch: int = setting(
+        help="Sequences a step: pairs in DPO, completions in GRPO. A search compares a list, as "
+        "in 8,16,128."
+    )
     attention: Literal["flash", "eager"] = setting("flash", help="How attention is computed.")
     precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"] = setting(
         "bf16", help="Of the arithmetic."
@@ -43,10 +65,57 @@ class Job(BaseJob):
     weight_bits: Literal[32, 16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
     mtp_layers: int = setting(0, help="Extra prediction layers that are trained.", low=0, high=16)
 
+    workload: AnyPath | None = setting(
+        None, help="Real lengths: a CSV or JSON Lines file of input_tokens and output_tokens."
+    )
+    sample_lengths: tuple[int, ...] | None = setting(
+        None, help="The samples' lengths without a file. A config holds a summary.", flag=False
+    )
+    completion_lengths: tuple[int, ...] | None = setting(
+        None, help="In GRPO, the generated tokens among each of sample_lengths.", flag=False
+    )
+    longest_sample: int | None = setting(
+        None, help="Tokens of the longest sample. Default: the workload's, or else seq_len."
+    )
+    packing: bool = setting(False, help="Samples are joined into sequences of seq_len tokens.")
+    padding_free: bool = setting(False, help="A micro-batch's samples are joined, and not padded.")
+    group_by_length: bool = setting(False, help="Samples of like length share a micro-batch.")
+    pad_to_multiple_of: int | None = setting(
+        None, help="Padding rounds a length up to this. Default: as the trainer does."
+    )
+
+    image_tokens: int = setting(0, help="The tokens of a sample that stand for images.", low=0)
+    trained_parts: tuple[Literal["tower", "projector", "language"], ...] | None = setting(
+        None, help="What is trained of a vision-language model. Default: all, or LoRA's adapters."
+    )
+
+    reference: Literal["online", "copy", "precomputed", "none"] | None = setting(
+        None,
+        help="DPO's or GRPO's reference. online is a frozen copy or, with LoRA, the model with "
+        "its adapters off. Default: online for DPO, none for GRPO.",
+    )
+    num_generations: int | None = setting(
+        None, help="GRPO's completions for each prompt. Default: 8.", low=2
+    )
+    generation_batch: int | None = setting(
+        None, help="Completions that GRPO generates at once. Default: the global batch."
+    )
+    num_iterations: int | None = setting(
+        None, help="Times that GRPO trains on each completion. Default: 1."
+    )
+    max_completion_length: int | None = setting(
+        None, help="The most tokens that GRPO generates, within seq_len. Default: 512."
+    )
+    generation: Literal["colocate", "server", "transformers"] | None = setting(
+        None,
+        help="What generates for GRPO: vLLM on the same GPUs (the default), vLLM on others, or "
+        "the model that is trained.",
+    )
+
     @property
     def runs_transformers(self) -> bool:
-        """LoRA means peft, whatever named the model."""
-        return self.model.model_type is not None or self.lora_rank > 0
+        """LoRA means peft, and DPO or GRPO means TRL, whatever named the model."""
+        return self.model.model_type is not None or self.lora_rank > 0 or self.task != "lm"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -56,8 +125,12 @@ class Software(BaseLayout):
     implementation: Literal["transformers", "native"] | None = setting(
         None, help="Whose model code runs on torch or DeepSpeed."
     )
-    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy"] | None = setting(
-        None, help="How much of the loss is one kernel. The last never holds the logits whole."
+    fused_loss: Literal["none", "cross_entropy", "linear_cross_entropy", "chunked"] | None = (
+        setting(
+            None,
+            help="How much of the loss is one kernel. The last two never hold the logits whole, "
+            "and chunked is TRL's own.",
+        )
     )
     attention_kernel: Literal["sdpa", "fa2", "fa3", "fa4"] | None = setting(
         None, help="PyTorch's attention kernel, or a release of FlashAttention."
@@ -122,6 +195,11 @@ class Layout(Software):
     )
     sequence_parallel: bool = setting(False, help="Splits norms and residuals over tensor ranks.")
     threads: int = setting(1, help="CPU threads for each rank.")
+    gpu_memory_utilization: float | None = setting(
+        None, help="The share of each GPU that the engine takes: in GRPO, vLLM.", high=1
+    )
+    vllm_tp: int | None = setting(None, help="That vLLM's tensor-parallel ranks.")
+    vllm_sleep: bool | None = setting(None, help="Whether it frees its memory during training.")
 
     @property
     def shards(self) -> int:
