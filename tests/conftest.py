@@ -8,6 +8,8 @@ from hypothesis import settings
 
 REPO = Path(__file__).resolve().parent.parent
 
+collect_ignore = ["contracts"]  # they need other environments, and `.ci/contracts` runs them
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,7 +24,10 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """Under `-n 2 --dist loadgroup` a folder stays on one worker, with its services and ranks."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        folder = item.path.parent.name
+        item.add_marker(
+            pytest.mark.xdist_group(item.path.stem if folder == "contracts" else folder)
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""LLaMA-Factory imports torchaudio, and uses it only for audio samples."""
