@@ -8,20 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from autotune.specs.hardware.cluster import generations
+
 DEFAULT = "default"  # the scope of whatever has no value of its own
 
-GENERATIONS = (
-    "volta",
-    "turing",
-    "ampere",
-    "ada",
-    "hopper",
-    "blackwell",
-    "cdna2",
-    "cdna3",
-    "cdna4",
-    "cpu",
-)
+GENERATIONS = tuple(generations())
 
 Values = dict[str, dict[str, float]]  # constant -> scope -> value
 

@@ -88,7 +88,7 @@ def arithmetic_of(gpu: Gpu, precision: str) -> str:
     arithmetic = FORMATS[precision].arithmetic
     has = {
         "fp8": gpu.fp4_tflops if precision.startswith("mx") else gpu.fp8_tflops,
-        "int8": gpu.generation not in ("volta", "cdna2", "cpu"),
+        "int8": "int8" in gpu.capabilities.runs,
         "fp4": gpu.fp4_tflops,
     }
     return arithmetic if has.get(arithmetic, True) else "16-bit"

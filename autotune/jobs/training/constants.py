@@ -10,6 +10,8 @@ from autotune.specs.settings.training import Job
 
 # CPU ranks communicate on the cores that compute, and malloc hands large blocks straight back.
 _ON_CPU = {"exposed_reduction": 1, "exposed_exchange": 1, "cached_passing": 0, "cached_share": 0}
+# Of a DGX A100's 16 channels of DDR4-3200. The optimizer's rate was fitted on hosts of that age.
+_FITTED_RAM_GB_PER_SECOND = 410
 
 
 def _scopes() -> dict[str, list[str]]:
@@ -28,6 +30,10 @@ def costs_for(
     values = CONSTANTS.values(
         constants, generation=gpu.generation, software=framework, kernels=kernels
     )
+    ram = gpu.capabilities.server_ram_gb_per_second
+    if ram and gpu.link != "pcie" and f"{gpu.generation}/probe" not in constants.fitted_on:
+        rate = values["host_adam_node_rate"] * ram / _FITTED_RAM_GB_PER_SECOND
+        values = values | {"host_adam_node_rate": rate}
     rates = Rates(values | _ON_CPU if job.on_cpu else values)
     derating = Derating(
         clock=1.0 if job.on_cpu else rates.sustained_clock,

@@ -1,11 +1,13 @@
 """The hardware that a job is planned for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, Literal, get_args
 
 from autotune.specs.hardware.instances import instance_name
+from autotune.specs.inputs.files import package_data
 from autotune.specs.inputs.settings import declared, setting
 from autotune.specs.inputs.values import number
 
@@ -29,11 +31,27 @@ def _memory_limit_gib(value: Any) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Generation:
+    """An entry of generations.yaml, which explains the fields."""
+
+    vendor: str | None = None
+    runs: Sequence[str] = ()
+    flash_attention: str | None = None
+    server_ram_gb_per_second: float | None = None
+
+
+@cache
+def generations() -> dict[str, Generation]:
+    entries = package_data("specs/hardware", "generations.yaml")
+    return {name: Generation(**entry) for name, entry in entries.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
     """Data-sheet figures. Rates are dense and one-way; what is reached of them is fitted."""
 
     name: str
-    generation: str  # volta, turing, ampere, ada, hopper, blackwell, cdna2 to cdna4, or cpu
+    generation: str  # a key of generations.yaml
     memory_gib: float  # as nvidia-smi totals it
     tflops: float  # 16-bit matmul
     fp8_tflops: float | None = None
@@ -53,6 +71,10 @@ class Gpu:
     bridged: bool = False  # such bridges are fitted
     peer_to_peer: bool = True  # without it, messages between GPUs pass through the host's memory
     nvlink_domain: int | None = None  # GPUs that NVLink joins, where they are more than a node
+
+    @property
+    def capabilities(self) -> Generation:
+        return generations()[self.generation]
 
     @property
     def host_gb_per_second(self) -> float:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.errors import InvalidInput
-from autotune.specs.hardware.cluster import Entry, Gpu
+from autotune.specs.hardware.cluster import Entry, Gpu, generations
 from autotune.specs.hardware.names import listed, suggestion
 from autotune.specs.inputs.files import read_yaml, validated
 
@@ -21,9 +21,7 @@ class _GpuFile(BaseModel):
 
     name: str | None = None  # for the reader: a config names the GPU by this file's path
     like: str | None = None  # the catalogue entry that gives every figure left out
-    generation: Literal[
-        "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "cdna4"
-    ]
+    generation: str
     memory_gib: _Figure
     tflops: _Figure
     fp8_tflops: _Figure | None = None
@@ -62,6 +60,9 @@ def read_gpu_file(path: str) -> Entry:
                 )
             data = _inherited(base, data) | data
     file = validated(_GpuFile, data, path)
+    known = [name for name, each in generations().items() if each.vendor]
+    if file.generation not in known:
+        raise InvalidInput(f"{path}: generation must be one of {', '.join(known)}.")
     gpu = Gpu(name=path, **file.model_dump(exclude=_NODE_KEYS | {"name", "like"}))
     if gpu.bridged and not (gpu.link == "pcie" and gpu.bridge_gb_per_second):
         raise InvalidInput(f"{path}: `bridged` is for a pcie card with a bridge_gb_per_second.")

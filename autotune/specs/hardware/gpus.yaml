@@ -87,7 +87,7 @@ a100-40gb: &a100
   generation: ampere
   memory_gib: 40
   tflops: 312
-  best_matmul_tflops: 246.3
+  best_matmul_tflops: 271.2  # measured on the 80 GB module, which has the same chip and power
   multiprocessors: 108
   memory_gb_per_second: 1555
   link: nvlink
@@ -99,7 +99,6 @@ a100-80gb: &a100-80gb
   <<: *a100
   memory_gib: 80
   memory_gb_per_second: 2039
-  best_matmul_tflops: 271.2
   node: {inter_node_gbps: 1600, node_memory_gib: 2048, node_cores: 128}
   aliases: [a100]
 a100-40gb-pcie:
