@@ -232,11 +232,11 @@ class InferenceSettings(
     nvlink_domain: One[int]
     device: One[Literal["cuda", "cpu"]]
     memory_limit: float | str | None
-    precision: One[Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]]
+    precision: str | None
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
     ]
-    kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8"]]
+    kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8", "q8_0", "q4_0"]]
     input_tokens: One[int]
     output_tokens: One[int]
     workload: AnyPath | None
@@ -247,9 +247,14 @@ class InferenceSettings(
     percentile: int | str | None
     gpu_memory_utilization: One[float]
     max_model_len: One[int]
+    ram_gb_per_second: One[float]
+    file_gib: One[float]
     checkpoint_precision: str | None
     longest_request: One[int]
     weight_bits: One[int]
+    gguf_type: str | None
+    context_tokens: One[int]
+    ram: str | None
     profile: AnyPath | None
     price: float | str | Mapping[str, float] | None
     objective: One[Literal["speed", "cost"]]
@@ -257,6 +262,10 @@ class InferenceSettings(
     pp: Several[int]
     ep: Several[int]
     attention_dp: Several[int]
+    max_batched_tokens: Several[int]
+    gpu_layers: Several[int]
+    cpu_moe_layers: Several[int]
+    threads: Several[int]
     replicas: Several[int]
     max_batch: Several[int]
     concurrency: Several[int]
@@ -463,7 +472,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     engine: One[
         Literal["builtin", "fastertransformer", "llamacpp", "other", "sglang", "trtllm", "vllm"]
     ]
-    kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8"]]
+    kv_precision: One[Literal["bf16", "fp16", "fp32", "fp8", "q8_0", "q4_0"]]
     input_tokens: One[int]
     output_tokens: One[int]
     prefix_hit_rate: One[float]
@@ -472,9 +481,17 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     max_tpot_ms: One[float]
     percentile: int | str | None
     max_model_len: One[int]
+    ram_gb_per_second: One[float]
+    file_gib: One[float]
     checkpoint_precision: str | None
     longest_request: One[int]
+    gguf_type: str | None
+    context_tokens: One[int]
+    ram: str | None
     attention_dp: One[int]
+    max_batched_tokens: One[int]
+    gpu_layers: One[int]
+    cpu_moe_layers: One[int]
     replicas: One[int]
     max_batch: One[int]
     concurrency: One[int]
@@ -591,9 +608,9 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
 
 
 class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
-    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]
+    precision: str
     engine: str
-    kv_precision: Literal["bf16", "fp16", "fp32", "fp8"]
+    kv_precision: Literal["bf16", "fp16", "fp32", "fp8", "q8_0", "q4_0"]
     input_tokens: int
     output_tokens: int
     workload: str | None
@@ -604,12 +621,18 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     percentile: int | None
     gpu_memory_utilization: float | None
     max_model_len: int | None
+    ram_gb_per_second: float | None
+    file_gib: float | None
     checkpoint_precision: str | None
     longest_request: int | None
     tp: int
     pp: int
     ep: int
     attention_dp: int
+    max_batched_tokens: int | None
+    gpu_layers: int | None
+    cpu_moe_layers: int
+    threads: int | None
     replicas: int
     max_batch: int
     concurrency: int
@@ -618,10 +641,7 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
 
 
 class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
-    precision: (
-        Literal["bf16", "fp16", "fp8", "fp4", "fp32"]
-        | Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"]
-    )
+    precision: Literal["bf16", "fp16", "fp8", "fp4", "fp32"] | str
     task: Literal["lm", "dpo", "grpo"]
     seq_len: int
     global_batch: int
@@ -683,12 +703,12 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     recompute: Literal["none", "selective", "full"]
     recompute_layers: int | None
     sequence_parallel: bool
-    threads: int
+    threads: int | int | None
     gpu_memory_utilization: float | None
     vllm_tp: int | None
     vllm_sleep: bool | None
     engine: str
-    kv_precision: Literal["bf16", "fp16", "fp32", "fp8"]
+    kv_precision: Literal["bf16", "fp16", "fp32", "fp8", "q8_0", "q4_0"]
     input_tokens: int
     output_tokens: int
     prefix_hit_rate: float
@@ -697,9 +717,14 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     max_tpot_ms: float | None
     percentile: int | None
     max_model_len: int | None
+    ram_gb_per_second: float | None
+    file_gib: float | None
     checkpoint_precision: str | None
     longest_request: int | None
     attention_dp: int
+    max_batched_tokens: int | None
+    gpu_layers: int | None
+    cpu_moe_layers: int
     replicas: int
     max_batch: int
     concurrency: int

@@ -92,6 +92,8 @@ def whole_gpu_gib(job: Job) -> float:
 
 def step_tokens(job: Job, sharding: Sharding) -> int:
     """Returns the most tokens that one copy of attention takes in a pass."""
+    if sharding.max_batched_tokens:
+        return sharding.max_batched_tokens
     profile = engine(job.engine)
     if profile.kv_pool != "sglang":
         return profile.step_tokens

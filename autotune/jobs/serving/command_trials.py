@@ -73,8 +73,8 @@ class UserCommand(Method):
         if engines := [_FILE_PLACEHOLDERS[name] for name in names & _FILE_PLACEHOLDERS.keys()]:
             return not any(refusal_of(self.one_replica(option), engine) for engine in engines)
         return "config" in names or all(
-            key in names or self.plan.request.space.get(key, [1]) == [getattr(layout, key)]
-            for key in Sharding._fields
+            key in names or self.plan.request.space.get(key, [usual]) == [getattr(layout, key)]
+            for key, usual in Sharding._field_defaults.items()
         )
 
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:

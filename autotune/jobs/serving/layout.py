@@ -32,7 +32,7 @@ def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
 
 
 def sharding_of(values: Mapping[str, Any]) -> Sharding:
-    return Sharding(*(values.get(key, 1) for key in Sharding._fields))
+    return Sharding(**{key: values[key] for key in Sharding._fields if key in values})
 
 
 def batched(

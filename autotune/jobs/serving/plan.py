@@ -76,7 +76,7 @@ def _nearest_valid(request: Request) -> str:
     job, cluster = request.job, request.job.cluster
     valid = [s for s in shardings(job, {}, cluster.gpus)[0] if replicas_on(cluster, s.gpus)]
     asked = sharding_of({key: values[0] for key, values in request.space.items()})
-    near = min(valid, key=lambda s: (sum(map(abs, map(sub, s, asked))), -s.gpus))
-    if near == asked:
+    near = min(valid, key=lambda s: (sum(map(abs, map(sub, s[:4], asked[:4]))), -s.gpus))
+    if near[:4] == asked[:4]:
         return f"There is room for {replicas_on(cluster, asked.gpus)} such replicas."
     return f"The nearest valid split is {describe(near._asdict())}."

@@ -7,7 +7,7 @@ _FP8_BLOCK = 128  # of the published block-wise checkpoints, such as DeepSeek's 
 
 
 def impossible_split(job: Job, sharding: Sharding) -> str | None:
-    model, (tp, pp, ep, copies) = job.architecture, sharding
+    model, (tp, pp, ep, copies, *_) = job.architecture, sharding
     if pp > model.layers:
         return f"{model.layers} layers do not fill {pp} pipeline stages"
     for name, count in (("ep", ep), ("attention_dp", copies)):
@@ -27,7 +27,7 @@ def refusal(job: Job, sharding: Sharding) -> str | None:
 
 
 def _engine_modes(job: Job, sharding: Sharding) -> str | None:
-    profile, (tp, pp, ep, copies) = engine(job.engine), sharding
+    profile, (tp, pp, ep, copies, *_) = engine(job.engine), sharding
     if tp > 1 and pp > 1 and not profile.tp_with_pp:
         return f"{profile.title} splits by tp or by pp, never by both"
     for name, count, mode in (
@@ -70,7 +70,7 @@ def _uneven_experts(job: Job, sharding: Sharding) -> str | None:
 
 
 def _uneven_nodes(job: Job, sharding: Sharding) -> str | None:
-    per_node, (tp, pp, _, _) = job.cluster.gpus_per_node, sharding
+    per_node, (tp, pp, *_) = job.cluster.gpus_per_node, sharding
     if tp * pp > per_node and (tp * pp % per_node or (per_node % tp and tp % per_node)):
         return f"tp {tp} x pp {pp} does not fill whole nodes of {per_node} GPUs"
     return None

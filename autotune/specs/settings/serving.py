@@ -9,9 +9,12 @@ from autotune.specs.inputs.files import tool_names, tool_profiles
 from autotune.specs.inputs.settings import AnyPath, setting
 from autotune.specs.inputs.values import choice, number
 from autotune.specs.models.architecture import Architecture
+from autotune.specs.models.gguf_types import precision_name
 from autotune.specs.settings.job import BaseJob, BaseLayout
 
 QUANTISED = ("fp8", "int8", "int4", "nvfp4", "mxfp4")
+PRECISIONS = ("bf16", "fp16", "fp32", *QUANTISED)  # any other is a GGUF type
+GGUF_CACHE_TYPES = ("q8_0", "q4_0")
 PERCENTILES = (50, 90, 95, 99)
 
 
@@ -26,6 +29,10 @@ def _engines_by_any_name() -> dict[str, str]:
 
 def _engine(value: Any) -> str:
     return _engines_by_any_name()[choice("engine", value, _engines_by_any_name())]
+
+
+def _precision(value: Any) -> str:
+    return precision_name(value, PRECISIONS)
 
 
 def _percentile(value: Any) -> int:
@@ -52,10 +59,13 @@ class Job(BaseJob):
         names=lambda: tool_names("engine"),
         read=_engine,
     )
-    precision: Literal["bf16", "fp16", "fp32", "fp8", "int8", "int4", "nvfp4", "mxfp4"] = setting(
-        help="Of the weights."
+    precision: str = setting(
+        help=f"Of the weights: {', '.join(PRECISIONS)}, or a GGUF type such as q4_k_m.",
+        read=_precision,
     )
-    kv_precision: Literal["bf16", "fp16", "fp32", "fp8"] = setting(help="Of the KV cache.")
+    kv_precision: Literal["bf16", "fp16", "fp32", "fp8", "q8_0", "q4_0"] = setting(
+        help="Of the KV cache. The last two are llama.cpp's."
+    )
     input_tokens: int = setting(help="Length of a prompt.")
     output_tokens: int = setting(help="Tokens generated for a request.")
     workload: AnyPath | None = setting(
@@ -87,6 +97,14 @@ class Job(BaseJob):
     max_model_len: int | None = setting(
         None, help="The longest request to accept. Default: the model's own, if the cache holds it."
     )
+    ram_gb_per_second: float | None = setting(
+        None,
+        help="llama.cpp: the RAM's rated bandwidth. Default: measured here, else assumed.",
+        high=1e5,
+    )
+    file_gib: float | None = setting(
+        None, help="llama.cpp: the size of a GGUF file that you have not downloaded.", high=1e5
+    )
     checkpoint_precision: str | None = setting(
         None, help="How the checkpoint is quantised. It is read from the model.", flag=False
     )
@@ -117,15 +135,26 @@ class Job(BaseJob):
 @dataclass(frozen=True, kw_only=True)
 class Synonyms:
     weight_bits: Literal[16, 8, 4] = setting(16, help="8 or 4 means precision int8 or int4.")
+    gguf_type: str | None = setting(
+        None, help="A precision that implies llama.cpp.", read=_precision, flag=False
+    )
+    context_tokens: int | None = setting(None, help="The same as max_model_len.", flag=False)
+    ram: str | None = setting(
+        None, help='llama.cpp: the RAM\'s kind, channels or size, as in "DDR5-6000 x2, 64 GB".'
+    )
 
 
 class Sharding(NamedTuple):
-    """How one replica is laid over its GPUs."""
+    """How one replica is laid over its GPUs and its host, and how large its passes are."""
 
     tp: int = 1
     pp: int = 1
     ep: int = 1
     attention_dp: int = 1
+    max_batched_tokens: int | None = None
+    gpu_layers: int | None = None
+    cpu_moe_layers: int = 0
+    threads: int | None = None
 
     @property
     def gpus(self) -> int:
@@ -150,13 +179,25 @@ class Layout(BaseLayout):
     attention_dp: int = setting(
         1, help="Groups of the tp GPUs that each run attention for their own requests."
     )
+    max_batched_tokens: int | None = setting(
+        None, help="The most tokens in one pass: llama.cpp's micro-batch. Default: the engine's."
+    )
+    gpu_layers: int | None = setting(
+        None, help="llama.cpp: layers on the GPUs, counting the output layer. Default: all.", low=0
+    )
+    cpu_moe_layers: int = setting(
+        0, help="llama.cpp: the first so many layers keep their experts in RAM.", low=0
+    )
+    threads: int | None = setting(
+        None, help="llama.cpp: CPU threads. Default: one for each core.", high=2**14
+    )
     replicas: int = setting(1, help="Copies of the model.")
     max_batch: int = setting(help="The most sequences that one replica runs, over all its GPUs.")
     concurrency: int = setting(help="Sequences in flight over all replicas. The excess waits.")
 
     @property
     def sharding(self) -> Sharding:
-        return Sharding(self.tp, self.pp, self.ep, self.attention_dp)
+        return Sharding(*(getattr(self, key) for key in Sharding._fields))
 
     @property
     def replica_gpus(self) -> int:
