@@ -15,6 +15,10 @@ MASTER_ADDR = Variable("$MASTER_ADDR")
 NODE_RANK = Variable("$NODE_RANK")
 
 
+class ByHand(str):
+    """A note on starting the line on several nodes or GPUs, which a batch script does itself."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Export:
     content: dict[str, Any] | list[Any] | str  # what the framework takes, as Python values

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.frameworks.export import HERE, Export, present
+from autotune.frameworks.export import HERE, NODE_RANK, ByHand, Export, present
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.shell import Variable
 from autotune.specs.settings.job import BaseJob
@@ -26,8 +26,6 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 export MASTER_ADDR"""
 SRUN = "srun --whole --cpu-bind=none --kill-on-bad-exit=1"
-# What the script does by itself, or sbatch does for it.
-_DONE_FOR_THE_USER = re.compile(r"Run (the line|it) on|Start it as|That starts one|Do the same on")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +53,7 @@ def batch_script(
     ]
     script = "\n".join(["#!/bin/bash", *header, "set -eu", "", *set_up, *run.lines, ""])
     notes = [
-        *(note for note in inner.notes if not _DONE_FOR_THE_USER.match(note)),
+        *(note for note in inner.notes if not isinstance(note, ByHand)),
         "Give sbatch a --time" + ("." if site_flags else ", and your --partition and --account."),
         run.copies > 1 and f"It is a job array: each of its {run.copies} jobs serves on its own.",
     ]
@@ -118,6 +116,14 @@ def assignments(export: Export) -> list[str]:
         else:
             settings.append(f"{name}={shlex.quote(value)}")
     return settings
+
+
+def on_each_node(line: str) -> list[str]:
+    """Returns the lines that run a command on every node, with NODE_RANK set there."""
+    if NODE_RANK not in line:
+        return [f"{SRUN} {line}"]
+    function = ["start() {", "    NODE_RANK=$SLURM_NODEID", f"    {line}", "}"]
+    return [*function, f'{SRUN} bash -c "$(declare -f start); start"']
 
 
 def command_words(export: Export) -> str:

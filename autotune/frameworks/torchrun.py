@@ -1,6 +1,6 @@
 """The launcher and the thread variables that the training targets share."""
 
-from autotune.frameworks.export import MASTER_ADDR, Export, flags, present, refuse
+from autotune.frameworks.export import MASTER_ADDR, ByHand, Export, flags, present, refuse
 from autotune.specs.settings.training import Job, Layout
 
 SCRIPT = "train.py"
@@ -38,7 +38,9 @@ def launch_notes(job: Job, script: str | None = SCRIPT) -> tuple[str, ...]:
         [
             script and f"{script} stands for your training script.",
             job.cluster.nodes > 1
-            and f"Run the line on each of the {job.cluster.nodes} nodes, with MASTER_ADDR set to "
-            "the first one's host name.",
+            and ByHand(
+                f"Run the line on each of the {job.cluster.nodes} nodes, with MASTER_ADDR set to "
+                "the first one's host name."
+            ),
         ]
     )

@@ -7,7 +7,15 @@ import yaml
 from autotune.frameworks import unported
 from autotune.frameworks.adapters import adapter_files
 from autotune.frameworks.base import Target
-from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, json_text, present, refuse
+from autotune.frameworks.export import (
+    MASTER_ADDR,
+    NODE_RANK,
+    ByHand,
+    Export,
+    json_text,
+    present,
+    refuse,
+)
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM
 from autotune.frameworks.model_notes import model_notes
 from autotune.frameworks.software import software_of
@@ -138,7 +146,7 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
 def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
     pieces = layout.cp * (1 if uses_deepspeed(layout) else 2)
     first = [
-        job.cluster.nodes > 1 and f"Set NODE_RANK from 0 to {job.cluster.nodes - 1}.",
+        job.cluster.nodes > 1 and ByHand(f"Set NODE_RANK from 0 to {job.cluster.nodes - 1}."),
         layout.cp > 1 and f"Pad each batch to a multiple of {pieces} tokens.",
         _serves_trainer(job, layout)
         and f"With the Trainer, {transformers.FILE} holds the TrainingArguments, which cover the "

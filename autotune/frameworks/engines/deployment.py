@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autotune.frameworks.engines.memory import Memory, step_tokens, whole_gpu_gib
 from autotune.frameworks.engines.profile import Engine, engine
-from autotune.frameworks.export import Export, present
+from autotune.frameworks.export import ByHand, Export, present
 from autotune.specs.models.resolve import hub_name, preset_names, resolve_model
 from autotune.specs.models.shape import Model
 from autotune.specs.settings.serving import QUANTISED, Job, Layout
@@ -101,11 +101,15 @@ class Deployment:
                 and f"Name a checkpoint whose weights are in {job.precision}.",
                 self.length_note,
                 alone
-                and f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
-                "with its own CUDA_VISIBLE_DEVICES and --port.",
+                and ByHand(
+                    f"That starts one replica. Start {self.replicas_on_a_node} on a node, each "
+                    "with its own CUDA_VISIBLE_DEVICES and --port."
+                ),
                 nodes > 1
-                and f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas."
-                + fewer * (last < self.replicas_on_a_node),
+                and ByHand(
+                    f"Do the same on {nodes} {hosts}, for {layout.replicas} replicas."
+                    + (fewer if last < self.replicas_on_a_node else "")
+                ),
                 starts < layout.replicas and "Spread the requests evenly over the servers.",
                 self.planned_for != self.engine
                 and f"The layout was chosen for {self.planned_for.title}. Search with --engine "

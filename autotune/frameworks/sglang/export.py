@@ -15,7 +15,7 @@ from autotune.frameworks.engines.benchmark import (
     traffic_flags,
 )
 from autotune.frameworks.engines.deployment import DTYPES, Deployment
-from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, flags, present
+from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
 from autotune.specs.inputs.shell import Variable
 from autotune.specs.inputs.values import given
 
@@ -58,7 +58,7 @@ def export(deployment: Deployment) -> Export:
     if nodes > 1:
         address = Variable(f"{MASTER_ADDR}:{_RENDEZVOUS_PORT}")
         argv += ["--node-rank", NODE_RANK, "--dist-init-addr", address]
-    across_nodes = (
+    across_nodes = ByHand(
         f"Run it on {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR naming the first."
     )
     export = Export(

@@ -16,7 +16,7 @@ from autotune.frameworks.engines.benchmark import (
     request_count,
 )
 from autotune.frameworks.engines.deployment import DTYPES, Deployment
-from autotune.frameworks.export import Export, flags, present, refuse
+from autotune.frameworks.export import ByHand, Export, flags, present, refuse
 from autotune.specs.inputs.values import given
 
 FILE = "trtllm.yaml"
@@ -66,7 +66,7 @@ def export(deployment: Deployment) -> Export:
         content["enable_chunked_prefill"] = True
 
     argv = ["trtllm-serve", deployment.model, *flags(on_the_line), "--extra_llm_api_options", FILE]
-    across_nodes = (
+    across_nodes = ByHand(
         f"Start it as {layout.replica_gpus} MPI ranks on {nodes} nodes, with srun or "
         "mpirun in front."
     )

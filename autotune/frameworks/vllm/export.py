@@ -13,7 +13,7 @@ from autotune.frameworks.engines.benchmark import (
     traffic_flags,
 )
 from autotune.frameworks.engines.deployment import DTYPES, Deployment
-from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, flags, present
+from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
 from autotune.specs.inputs.values import given
 
 FILE = "vllm.yaml"
@@ -57,7 +57,7 @@ def export(deployment: Deployment) -> Export:
     argv = ["vllm", "serve", deployment.model, *flags(content)]
     if nodes > 1:
         argv += ["--node-rank", NODE_RANK, "--master-addr", MASTER_ADDR]
-    across_nodes = (
+    across_nodes = ByHand(
         f"Run it on {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR naming the "
         f"first. Add {deployment.engine.worker_flag} on all but the first."
     )

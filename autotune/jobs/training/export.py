@@ -94,7 +94,7 @@ def _batch_script(job: Job, layout: Layout, config: Mapping[str, Any]) -> Export
         nodes=job.cluster.nodes,
         ranks_per_node=ranks,
         model_gib=max(loading_gib, predicted.get("host_memory_gib") or 0),
-        lines=[*variables, f"{slurm.SRUN} {slurm.command_words(inner)}"],
+        lines=[*variables, *slurm.on_each_node(slurm.command_words(inner))],
         threads=layout.threads,
     )
     return slurm.batch_script(inner, job, run, evidence.get("slurm_options", ()))

@@ -64,6 +64,11 @@ class Job(BaseJob):
     )
     weight_bits: Literal[32, 16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
     mtp_layers: int = setting(0, help="Extra prediction layers that are trained.", low=0, high=16)
+    target: str | None = setting(
+        None,
+        help="The program that must run the layout. Naming one as the framework sets it.",
+        flag=False,
+    )
 
     workload: AnyPath | None = setting(
         None, help="Real lengths: a CSV or JSON Lines file of input_tokens and output_tokens."
