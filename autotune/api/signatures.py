@@ -241,6 +241,7 @@ class InferenceSettings(
     output_tokens: One[int]
     workload: AnyPath | None
     prefix_hit_rate: One[float]
+    distinct_prefixes: One[int]
     request_rate: One[float]
     max_ttft_ms: One[float]
     max_tpot_ms: One[float]
@@ -249,6 +250,7 @@ class InferenceSettings(
     max_model_len: One[int]
     ram_gb_per_second: One[float]
     file_gib: One[float]
+    async_scheduling: One[bool]
     checkpoint_precision: str | None
     longest_request: One[int]
     weight_bits: One[int]
@@ -270,7 +272,9 @@ class InferenceSettings(
     max_batch: Several[int]
     concurrency: Several[int]
     baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
+    set: Mapping[str, Any] | Sequence[str] | None
     benchmark: One[Literal["auto", "engine", "builtin"]]
+    url: str | None
     metric_regex: str | None
 
 
@@ -476,6 +480,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     input_tokens: One[int]
     output_tokens: One[int]
     prefix_hit_rate: One[float]
+    distinct_prefixes: One[int]
     request_rate: One[float]
     max_ttft_ms: One[float]
     max_tpot_ms: One[float]
@@ -483,6 +488,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     max_model_len: One[int]
     ram_gb_per_second: One[float]
     file_gib: One[float]
+    async_scheduling: One[bool]
     checkpoint_precision: str | None
     longest_request: One[int]
     gguf_type: str | None
@@ -615,6 +621,7 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     output_tokens: int
     workload: str | None
     prefix_hit_rate: float
+    distinct_prefixes: int
     request_rate: float | None
     max_ttft_ms: float | None
     max_tpot_ms: float | None
@@ -623,6 +630,7 @@ class InferenceConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     max_model_len: int | None
     ram_gb_per_second: float | None
     file_gib: float | None
+    async_scheduling: bool
     checkpoint_precision: str | None
     longest_request: int | None
     tp: int
@@ -712,6 +720,7 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     input_tokens: int
     output_tokens: int
     prefix_hit_rate: float
+    distinct_prefixes: int
     request_rate: float | None
     max_ttft_ms: float | None
     max_tpot_ms: float | None
@@ -719,6 +728,7 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     max_model_len: int | None
     ram_gb_per_second: float | None
     file_gib: float | None
+    async_scheduling: bool
     checkpoint_precision: str | None
     longest_request: int | None
     attention_dp: int

@@ -1,10 +1,13 @@
 """The settings of a serving job and of its layout."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
+from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import tool_names, tool_profiles
 from autotune.specs.inputs.settings import AnyPath, setting
 from autotune.specs.inputs.values import choice, number
@@ -44,6 +47,22 @@ def _prefix_hit_rate(value: Any) -> float:
     return number("prefix_hit_rate (a share, as in 0.6)", value, low=0, high=1)
 
 
+def _url(value: Any) -> str:
+    """Returns the server's root. A refusal does not repeat the value, which may hold a key."""
+    text = str(value).strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not isinstance(value, str) or " " in text:
+        raise InvalidInput("url must be a server's address, as in http://localhost:8000.")
+    if "@" in text or parts.query:
+        raise InvalidInput("url is stored, so it takes no key or query. Set OPENAI_API_KEY.")
+    root = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", parts.path)
+    return f"{parts.scheme}://{parts.netloc}{root}"
+
+
 class Lengths(NamedTuple):
     """The tokens of one request."""
 
@@ -73,6 +92,9 @@ class Job(BaseJob):
     )
     prefix_hit_rate: float = setting(
         0.0, help="The share of prompt tokens found in the prefix cache.", read=_prefix_hit_rate
+    )
+    distinct_prefixes: int = setting(
+        1, help="How many different prefixes those tokens belong to. Each is cached once."
     )
     request_rate: float | None = setting(
         None,
@@ -104,6 +126,9 @@ class Job(BaseJob):
     )
     file_gib: float | None = setting(
         None, help="llama.cpp: the size of a GGUF file that you have not downloaded.", high=1e5
+    )
+    async_scheduling: bool = setting(
+        True, help="The engine schedules a step while the last one runs, as today's do by default."
     )
     checkpoint_precision: str | None = setting(
         None, help="How the checkpoint is quantised. It is read from the model.", flag=False
@@ -211,7 +236,14 @@ class Layout(BaseLayout):
 @dataclass(frozen=True, kw_only=True)
 class Trials:
     benchmark: Literal["auto", "engine", "builtin"] = setting(
-        "auto", help="What trials run. auto is the engine's benchmark, where it is installed."
+        "auto", help="What trials run. auto is the job's engine, and builtin our torch decoder."
+    )
+    url: str | None = setting(
+        None,
+        help="Measure the server that runs there, and start nothing. Its key is read from "
+        "OPENAI_API_KEY.",
+        read=_url,
+        metavar="URL",
     )
     metric_regex: str | None = setting(
         None, help="Finds output tokens a second in your command's output.", metavar="REGEX"
