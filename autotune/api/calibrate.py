@@ -1,7 +1,9 @@
 """Fit the constants and save a profile. Private: `autotune calibrate` is the interface."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import chain, count
 from math import isclose, isfinite
 from typing import Any
 
@@ -22,7 +24,19 @@ from autotune.jobs.calibration.runs import (
 )
 from autotune.jobs.calibration.scores import estimate_all, score
 from autotune.jobs.calibration.studies import is_study, read_study_runs
-from autotune.specs.inputs.files import AnyPath, check_output
+from autotune.specs.inputs.files import AnyPath, allow_update, check_output, is_same_file
+
+
+def profile_to_write(out: AnyPath | None, profile: AnyPath | None) -> AnyPath:
+    """Returns `out`, or else a name that no file has, since configs name a profile by its path."""
+    if out is None:
+        if is_same_file(profile, "profile.yaml"):
+            raise InvalidInput("Give --out: profile.yaml to update it in place, or another name.")
+        names = chain(["profile.yaml"], (f"profile-{number}.yaml" for number in count(2)))
+        return next(name for name in names if not os.path.lexists(name))
+    if is_same_file(profile, out):
+        allow_update(out)
+    return out
 
 
 def calibrate_to_runs(

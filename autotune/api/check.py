@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from autotune.jobs.timing.evidence import BUSY_CORES, load_warnings, others_core
 from autotune.jobs.timing.runs import TRIAL_SECONDS
 from autotune.specs.hardware.topology import detect
 from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.secrets import secrets_of, with_secrets
 from autotune.specs.inputs.values import integer
 from autotune.specs.settings.criteria import tolerance_from
 from autotune.trials.context import TrialContext
 from autotune.trials.environment import fingerprint
-from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.problem import Run, Runner, Settings
+from autotune.trials.outcome import Status
+from autotune.tuning.loop import measure_trial
+from autotune.tuning.problem import Run
 from autotune.tuning.racing.race import WARM_UP
 from autotune.tuning.racing.regression import change
 from autotune.tuning.running import RunOptions, run_options
@@ -53,6 +56,7 @@ def check(
     if options.trials is not None:
         most = integer("trials", options.trials)
 
+    record = replace(record, job=with_secrets(record.job))
     runner, settings = runner_for(config["evidence"]["kind"], record, options)
     stored = _scores([run for run in record.runs if run.settings == settings])
     sign = 1 if record.direction == "maximize" else -1
@@ -61,7 +65,12 @@ def check(
     failure = None
     try:
         for number in range(0 if record.kind in _RACED_KINDS else 1, most + 1):
-            outcome = _measure(runner, settings, folder / f"trial-{number:03}", options)
+            context = TrialContext(
+                folder=folder / f"trial-{number:03}",
+                timeout_seconds=options.trial_timeout,
+                slot=runner.slots(1)[0],
+            )
+            outcome = measure_trial(runner, settings, context, secrets_of(record.job))
             if outcome.status is not Status.OK:
                 failure = {"status": outcome.status, "reason": outcome.reason, "log": outcome.log}
                 break
@@ -105,16 +114,6 @@ def _log_folder(place: studies.Place) -> Path:
     except OSError:
         return Path(tempfile.mkdtemp(prefix="autotune-check-"))
     return folder
-
-
-def _measure(runner: Runner, settings: Settings, folder: Path, options: RunOptions) -> Outcome:
-    context = TrialContext(
-        folder=folder, timeout_seconds=options.trial_timeout, slot=runner.slots(1)[0]
-    )
-    outcome = runner.measure(dict(settings), context)
-    return (
-        runner.measure(dict(settings), context) if outcome.status is Status.TRANSIENT else outcome
-    )
 
 
 def _scores(runs: Sequence[Run]) -> list[float]:

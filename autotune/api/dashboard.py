@@ -1,8 +1,11 @@
 """Serve the Optuna dashboard on this machine alone."""
 
+import json
+from collections.abc import Iterable
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna_dashboard
 
@@ -14,7 +17,7 @@ from autotune.tuning.storage import studies
 from autotune.tuning.storage.base import STUDIES_FOLDER
 from autotune.tuning.storage.journal import journals, open_storage
 
-_HOST = "127.0.0.1"  # the dashboard has no login, and can delete studies
+_HOST = "127.0.0.1"  # the dashboard has no login
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -24,6 +27,28 @@ class _Server(ThreadingMixIn, WSGIServer):
 class _QuietHandler(WSGIRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         pass
+
+
+def _for_reading(dashboard: WSGIApplication) -> WSGIApplication:
+    """Refuses every request that writes, except a note, which Optuna keeps apart from the results.
+
+    The dashboard can rename and delete studies, end trials and overwrite their attributes. Its
+    rename copies the trials as we show them, which is without their samples, and drops the rest.
+    """
+
+    def application(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        method = request["REQUEST_METHOD"]
+        if method in ("GET", "HEAD") or (
+            method == "PUT" and request["PATH_INFO"].endswith("/note")
+        ):
+            return dashboard(request, respond)
+        # A body that is left unread would reset the connection before the reason arrives.
+        request["wsgi.input"].read(min(int(request.get("CONTENT_LENGTH") or 0), 2**20))
+        respond("403 Forbidden", [("Content-Type", "application/json")])
+        reason = "autotune's dashboard shows studies and keeps notes. It changes nothing else."
+        return [json.dumps({"reason": reason}).encode()]
+
+    return application
 
 
 def open_dashboard(
@@ -37,10 +62,9 @@ def open_dashboard(
         place = studies.find(study or _latest_journal(), storage)
         opened = place.storage
         page = f"/studies/{opened.optuna.get_study_id_from_name(place.name)}"
+    application = _for_reading(optuna_dashboard.wsgi(as_shown(opened.optuna)))
     try:
-        server = make_server(
-            _HOST, port, optuna_dashboard.wsgi(as_shown(opened.optuna)), _Server, _QuietHandler
-        )
+        server = make_server(_HOST, port, application, _Server, _QuietHandler)
     except OSError as error:
         raise InvalidInput(
             f"Cannot listen on port {port}: {error.strerror}. --port 0 picks a free one."

@@ -1,6 +1,5 @@
 """Write a stored study's export to files, for `autotune export`."""
 
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +8,8 @@ from typing import Any
 
 from autotune.api.best import answer_of
 from autotune.api.export import export_for, is_baseline
-from autotune.errors import InvalidInput
 from autotune.frameworks.export import launch_line
-from autotune.specs.inputs.files import AnyPath, check_output, read_bytes, write_text
+from autotune.specs.inputs.files import AnyPath, write_outputs
 from autotune.tuning.storage import studies
 
 
@@ -39,14 +37,8 @@ def export_study(
     inputs += [model and Path(model, "config.json"), *record.get("digests", ())]
 
     def written(texts: Mapping[str, str]) -> list[Path]:
-        files = {folder / name: text for name, text in texts.items()} if write else {}
-        for path, text in files.items():
-            check_output(path, inputs)
-            if output and os.path.exists(path) and read_bytes(path) != text.encode():
-                raise InvalidInput(
-                    f"{path} is already there, and differs. Move it, or change --output."
-                )
-        return [write_text(path, text) for path, text in files.items()]
+        files = {folder / name: text for name, text in texts.items()}
+        return write_outputs(files, inputs) if write else []
 
     if is_baseline(target):
         from autotune.frameworks.baseline.export import changed_files

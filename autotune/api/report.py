@@ -8,7 +8,7 @@ from autotune.api.jobs import describe
 from autotune.errors import InvalidInput
 from autotune.frameworks.export import launch_line
 from autotune.reports.page import html_page
-from autotune.specs.inputs.files import WEB_PAGE, AnyPath, check_output, write_text
+from autotune.specs.inputs.files import AnyPath, write_outputs
 
 
 def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None) -> Path:
@@ -24,6 +24,5 @@ def write_report(study: AnyPath, storage: AnyPath | None, output: AnyPath | None
     path = Path(output or f"{record.name}.html")
     if path.suffix.lower() not in (".html", ".htm"):
         raise InvalidInput(f"The report is a web page, so {path} should end in .html.")
-    check_output(path, [record.storage], begins=WEB_PAGE)
     page = html_page(describe(config, record), record, launch=launch, notes=notes, files=files)
-    return write_text(path, page)
+    return write_outputs({path: page}, [record.storage])[0]

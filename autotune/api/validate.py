@@ -17,7 +17,7 @@ from autotune.jobs.calibration.runs import (
     table_weights,
 )
 from autotune.jobs.calibration.scores import Estimates, error, estimate_all, score
-from autotune.specs.inputs.files import WEB_PAGE, AnyPath, check_output
+from autotune.specs.inputs.files import AnyPath, check_output
 from autotune.specs.inputs.values import integer
 
 
@@ -39,7 +39,7 @@ def validate(
         flag = "--weight" if weights else "--site"
         raise InvalidInput(f"{flag} applies to the fits of --leave-out. Add that, or drop it.")
     if plot:
-        check_output(plot, [*paths, profile], begins=WEB_PAGE)
+        check_output(plot, [*paths, profile])
     timed = [path for path in paths if is_kernel_table(path)]
     runs = read_runs([path for path in paths if path not in timed], warn)
     kernels = timed and validate_kernels(timed, profile=profile, leave_out=leave_out, worst=worst)

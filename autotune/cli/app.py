@@ -28,6 +28,7 @@ from autotune.cli import (
 )
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
+from autotune.specs.inputs.secrets import without_secrets
 from autotune.tuning.storage.address import checked_address, without_password
 
 _COMMANDS = {
@@ -56,14 +57,14 @@ class _Group(TyperGroup):
         try:
             return super().invoke(ctx)
         except InvalidInput as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(without_secrets(f"Error: {error}"), err=True)
             raise typer.Exit(2) from None
         except OSError as error:  # such as a full disk
             where = f"Cannot use {error.filename}: " if error.filename else ""
             typer.echo(f"Error: {where}{error.strerror or error}.", err=True)
             raise typer.Exit(2) from None
         except NothingFits as error:
-            typer.echo(error, err=True)
+            typer.echo(without_secrets(str(error)), err=True)
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             raise typer.Exit(130) from None

@@ -6,8 +6,6 @@ from autotune.api.groups import HARDWARE, Group
 from autotune.cli.options import Json, with_flags
 from autotune.cli.validate import Sites, Weights, warn
 
-_OUT = "profile.yaml"
-
 
 @with_flags(Group("This machine", HARDWARE.classes), only=("gpus", "gpu", "device"))
 def command(
@@ -18,7 +16,8 @@ def command(
         ),
     ] = None,
     out: Annotated[
-        str | None, typer.Option(metavar="FILE", help=f"The profile to write. Default: {_OUT}.")
+        str | None,
+        typer.Option(metavar="FILE", help="Default: a new one, profile.yaml or profile-2.yaml."),
     ] = None,
     profile: Annotated[
         str | None, typer.Option(metavar="FILE", help="Start from this profile.")
@@ -38,11 +37,10 @@ def command(
 
     Example: autotune calibrate runs.csv --out profile.yaml
     """
-    from autotune.api.calibrate import calibrate_to_machine, calibrate_to_runs
+    from autotune.api.calibrate import calibrate_to_machine, calibrate_to_runs, profile_to_write
     from autotune.cli.terminal import draw, open_console, print_json
     from autotune.errors import InvalidInput
     from autotune.jobs.calibration.describe import describe_calibration
-    from autotune.specs.inputs.files import check_output
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
@@ -51,8 +49,7 @@ def command(
             "--from-priors, --weight, --site and --storage are for a fit to runs. "
             "Name a CSV file or a study."
         )
-    if out is None:  # a profile is updated in place only where --out names it
-        check_output(out := _OUT, [profile])
+    out = profile_to_write(out, profile)
     with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
         if files:
             result = calibrate_to_runs(

@@ -21,7 +21,13 @@ from autotune.costs.constants import (
 from autotune.costs.families import known_scopes
 from autotune.costs.migration import migrated, released
 from autotune.errors import InvalidInput
-from autotune.specs.inputs.files import AnyPath, package_data, read_yaml, write_text
+from autotune.specs.inputs.files import (
+    AnyPath,
+    check_output,
+    package_data,
+    read_yaml,
+    write_outputs,
+)
 from autotune.specs.inputs.values import choice, integer, number, reject_unknown
 
 FORMAT = 2
@@ -128,9 +134,10 @@ KERNELS = ConstantSet("kernels", known_scopes)
 
 
 def check_writable(path: AnyPath) -> None:
-    """Refuses to replace a file that is not a profile."""
+    """Refuses to replace a file that is not a profile, was edited, or is used by a stored study."""
     if Path(path).expanduser().exists():
         _read(path)
+        check_output(path)
 
 
 def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
@@ -150,7 +157,7 @@ def write_sections(path: AnyPath, sections: Mapping[str, Section]) -> Path:
         if software and software[0]:
             content[name]["software"] = {key: dict(each) for key, each in software[0].items()}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=100)
-    return write_text(path, _HEADER + text)
+    return write_outputs({path: _HEADER + text})[0]
 
 
 def _read(path: AnyPath) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 from plotly.subplots import make_subplots
 
-from autotune.specs.inputs.files import AnyPath, write_text
+from autotune.specs.inputs.files import AnyPath, write_outputs
 
 BAND = 1.1
 _PANEL_PIXELS = 620
@@ -45,7 +45,8 @@ def write_plot(points: Sequence[Point], path: AnyPath) -> Path:
         height=_PANEL_PIXELS * rows,
         width=_PANEL_PIXELS + 280,
     )
-    return write_text(path, figure.to_html(include_plotlyjs=True, config={"displaylogo": False}))
+    page = figure.to_html(include_plotlyjs=True, config={"displaylogo": False})
+    return write_outputs({path: page})[0]
 
 
 def _guides(points: Sequence[Point]) -> list[go.Scatter]:

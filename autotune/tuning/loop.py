@@ -4,21 +4,28 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 import optuna
 
+from autotune.errors import InvalidInput
+from autotune.specs.inputs.files import read_bytes, write_text
+from autotune.specs.inputs.secrets import output_without_secrets
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.problem import Proposal, Run, Runner, Stop, settings_key
+from autotune.tuning.problem import Proposal, Run, Runner, Settings, Stop, settings_key
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage.trial_store import TrialStore
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.25
 _WIND_DOWN_SECONDS = 20.0
+# In a trial's folder. The last two hold the command of a Slurm trial.
+_LOGS = ("*.log", "*/*.log", "srun.out", "autotune-*.out", "task.json", "job.sh")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +65,14 @@ class Loop:
         runner: Runner,
         budget: Budget,
         progress: Progress,
+        secrets: Mapping[str, str],
     ) -> None:
         self._store = store
         self._sampler = sampler
         self._runner = runner
         self._budget = budget
         self._progress = progress
+        self._secrets = secrets
         self._deadline = time.monotonic() + (budget.seconds or float("inf"))
         self._interrupted = threading.Event()
         self._changed = threading.Condition()
@@ -139,11 +148,11 @@ class Loop:
             cutoff=proposal.cutoff,
             report=lambda reading: self._store.report(trial, reading, next(steps)),
             remember=lambda handle: self._store.remember(trial, handle),
-            queued=self._excuse,
+            queued=self._extend_deadline_by_queue_time,
             study_folder=self._store.study_folder,
             interrupted=self._interrupted,
         )
-        outcome = self._measure(proposal, context)
+        outcome = measure_trial(self._runner, proposal.settings, context, self._secrets)
         out_of_time = time_left < own_limit and time.monotonic() >= self._deadline
         if outcome.status is Status.HUNG and out_of_time:
             self._cut_short = f" during a trial: {outcome.reason}"
@@ -152,18 +161,35 @@ class Loop:
         self._store.finish(trial, outcome)
         self._progress.trial_finished(replace(run, outcome=outcome))
 
-    def _excuse(self, queued_seconds: float) -> None:
+    def _extend_deadline_by_queue_time(self, queued_seconds: float) -> None:
         with self._changed:
             self._deadline += queued_seconds / self._workers
 
-    def _measure(self, proposal: Proposal, context: TrialContext) -> Outcome:
-        outcome = self._runner.measure(dict(proposal.settings), context)
+
+def measure_trial(
+    runner: Runner, settings: Settings, context: TrialContext, secrets: Mapping[str, str]
+) -> Outcome:
+    """Measures, a second time after a passing fault, and takes secrets out of what that leaves."""
+    try:
+        outcome = runner.measure(dict(settings), context)
         if outcome.status is Status.TRANSIENT:
             retry = replace(context, folder=context.folder / "retry")
-            outcome = self._runner.measure(dict(proposal.settings), retry)
-        if outcome.status is Status.TRANSIENT:
-            return replace(outcome, status=Status.FAILED, reason=f"twice: {outcome.reason}")
-        return outcome
+            outcome = runner.measure(dict(settings), retry)
+    finally:
+        _scrub_logs(context.folder, secrets)
+    reason = output_without_secrets(outcome.reason, secrets)
+    if outcome.status is Status.TRANSIENT:
+        return replace(outcome, status=Status.FAILED, reason=f"twice: {reason}")
+    return replace(outcome, reason=reason)
+
+
+def _scrub_logs(folder: Path, secrets: Mapping[str, str]) -> None:
+    """Runs after the trial, so that it takes no time from the measurement."""
+    for path in itertools.chain.from_iterable(map(folder.glob, _LOGS)):
+        with suppress(OSError, InvalidInput):  # such as a program's own log that is too large
+            text = read_bytes(path).decode(errors="replace")
+            if (scrubbed := output_without_secrets(text, secrets)) != text:
+                write_text(path, scrubbed)
 
 
 class _Wait(Stop):

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import NothingFits
+from autotune.specs.inputs.files import keep_unchanged
+from autotune.specs.inputs.secrets import secrets_of, without_secrets
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.running import OwnSampler, Slurm, Study
 from autotune.trials.outcome import Status
@@ -121,7 +123,8 @@ def run_measured(
             return place.storage.patiently(lambda: _store(place, problem.kind, "measured", config))
 
         try:
-            return conclude(Loop(store, sampler, runner, budget, listener).run(slots))
+            loop = Loop(store, sampler, runner, budget, listener, secrets_of(problem.job))
+            return conclude(loop.run(slots))
         except SameFailure as failure:
             headline = f"The first {len(failure.runs)} trials all failed in the same way."
             raise NothingFits(_nothing_ran(headline, failure.runs, place)) from None
@@ -144,6 +147,9 @@ def _store_predictions(place: studies.Place, predictions: Predictions) -> Config
 
 
 def _store(place: studies.Place, kind: str, basis: str, config: Config) -> Config:
+    config = without_secrets(config)
+    if isinstance(profile := config.get("profile"), str):
+        keep_unchanged(profile)
     record = {"kind": kind, "basis": basis, "study": place.name, "storage": place.storage.address}
     evidence = (
         record | {"ties": [], "assumptions": [], "warnings": []} | config["evidence"] | record

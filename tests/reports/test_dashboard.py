@@ -1,8 +1,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import psutil
 import pytest
@@ -57,6 +59,43 @@ def test_history_importance_and_parallel_coordinates_show_the_real_settings(
     page.screenshot(path="parallel.png")
 
     assert parameter in axes.all_text_contents()
+
+
+def send(dashboard, method, path, body):
+    address = f"http://{urlsplit(dashboard[1]).netloc}/api/{path}"
+    headers = {"Content-Type": "application/json"}
+    return urlopen(Request(address, json.dumps(body).encode(), headers, method=method))
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("POST", "studies/0/rename", {"study_name": "other"}),
+        ("DELETE", "studies/0", {}),
+        ("POST", "studies", {"study_name": "new", "directions": ["minimize"]}),
+        ("POST", "trials/0/tell", {"state": "Complete", "values": [1]}),
+        ("POST", "trials/0/user-attrs", {"user_attrs": {"settings": None}}),
+        ("POST", "studies/0/preference", {"candidates": [0, 1], "clicked": 0}),
+    ],
+)
+def test_no_action_of_the_dashboard_changes_a_study(dashboard, storage, method, path, body):
+    before = Path(storage).read_bytes()
+
+    with pytest.raises(HTTPError) as refusal:
+        send(dashboard, method, path, body)
+
+    assert refusal.value.code == 403 and "changes nothing" in json.load(refusal.value)["reason"]
+    assert Path(storage).read_bytes() == before
+
+
+def test_a_note_is_kept_and_leaves_the_answer_alone(dashboard, storage):
+    number = open_storage(storage, create=False).optuna.get_study_id_from_name("tune")
+    before = autotune.best("tune", storage)
+
+    send(dashboard, "PUT", f"studies/{number}/note", {"version": 1, "body": "Ran on battery."})
+
+    assert "Ran on battery." in Path(storage).read_text()
+    assert autotune.best("tune", storage) == before
 
 
 def test_pruned_trial_shows_its_reason(page, dashboard, storage):

@@ -12,6 +12,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.tune.ranges import RANGE_KEYS, range_values
+from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.spans import span
 from autotune.specs.inputs.values import reject_unknown
 from autotune.specs.settings.threads import variable_name
@@ -120,6 +121,11 @@ def _plain(name: str, value: Any) -> Any:
         return os.fspath(value)
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # NumPy's and torch's scalars
         value = value.item()
+    if isinstance(value, str) and without_secrets(value) != value:
+        raise InvalidInput(
+            f"A value of {name} holds a secret, which every trial would store. Name each value, "
+            "as in {values: {first: ..., second: ...}}, and only the names are stored."
+        )
     if value is None or isinstance(value, str | bool):
         return value
     with suppress(OverflowError):

@@ -1,9 +1,18 @@
-"""Read and write users' files, turning every failure into one clear message."""
+"""Read and write users' files, turning every failure into one clear message.
 
+A file is written whole or not at all. `write_text` is for our own folders. `write_outputs` is for
+files that a user may edit: it replaces one only if it wrote it, and nobody has changed it since.
+The digests that show this are in the cache, so no folder of the user's gains a file.
+"""
+
+import gzip
+import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+import secrets
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,7 +28,7 @@ _Schema = TypeVar("_Schema", bound="BaseModel")
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**18  # PyYAML reads about a megabyte in three seconds
-WEB_PAGE = (b"<!doctype html", b"<html")  # how one begins
+_MOST_CACHED = 500  # entries of each kind
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -103,28 +112,6 @@ def validated(schema: type[_Schema], data: Any, where: AnyPath) -> _Schema:
         raise InvalidInput(f"{where}: {key + ': ' if key else ''}{message}.") from None
 
 
-def check_output(
-    path: AnyPath, inputs: Iterable[AnyPath | None] = (), *, begins: tuple[bytes, ...] = ()
-) -> None:
-    """Refuses to replace one of `inputs`, under any name, or a file of another kind.
-
-    A file of the output's own kind starts with one of `begins`, which are in lower case.
-    """
-    target = os.path.expanduser(path)
-    if not os.path.isfile(target):
-        return
-    sources = (os.path.expanduser(source) for source in inputs if source)
-    if any(os.path.exists(source) and os.path.samefile(source, target) for source in sources):
-        raise InvalidInput(f"{path} is an input, and would be replaced. Name another output.")
-    if begins:
-        with writing(path) as there, there.open("rb") as file:
-            start = file.read(1024).lstrip().lower()
-        if start and not start.startswith(begins):
-            raise InvalidInput(
-                f"{path} is a file of another kind, and would be replaced. Name another output."
-            )
-
-
 @contextmanager
 def writing(path: AnyPath) -> Iterator[Path]:
     """Makes the folder for `path`, and reports a failure to write there as bad input."""
@@ -139,9 +126,126 @@ def writing(path: AnyPath) -> Iterator[Path]:
 
 
 def write_text(path: AnyPath, text: str) -> Path:
-    with writing(path) as target:
-        target.write_text(text, encoding="utf-8", newline="\n")
-    return target
+    return _write_all({path: text.encode()})[0]
+
+
+def _write_all(contents: Mapping[Any, bytes]) -> list[Path]:
+    """Writes each file beside its place, and moves them in only once all are whole."""
+    drafts: dict[Any, Path] = {}
+    try:
+        for path, content in contents.items():
+            with writing(path):
+                target = _real(path)
+                if target.exists() and not target.is_file():
+                    raise InvalidInput(f"Cannot write {path}: it is a folder or a device.")
+                drafts[path] = target.with_name(f".autotune-{secrets.token_hex(6)}")
+                with drafts[path].open("xb") as file:
+                    if target.exists():
+                        shutil.copymode(target, drafts[path])
+                    file.write(content)
+        for path, draft in drafts.items():
+            with writing(path):
+                draft.replace(_real(path))
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+    return [Path(path).expanduser() for path in contents]
+
+
+def write_outputs(texts: Mapping[Any, str], inputs: Iterable[AnyPath | None] = ()) -> list[Path]:
+    """Writes all the files, by their paths, or none if `check_output` refuses one."""
+    inputs, contents = list(inputs), {path: text.encode() for path, text in texts.items()}
+    for path, content in contents.items():
+        check_output(path, inputs, content)
+    paths = _write_all(contents)
+    for path in paths:
+        _note(path, "written")
+    return paths
+
+
+def check_output(
+    path: AnyPath, inputs: Iterable[AnyPath | None] = (), content: bytes | None = None
+) -> None:
+    """Refuses to replace one of `inputs`, under any name, or a file that is not as we left it.
+
+    Nothing is lost where the file is empty, or already holds `content`.
+    """
+    if not os.path.isfile(target := _real(path)):
+        return
+    if any(is_same_file(source, target) for source in inputs):
+        raise InvalidInput(f"{path} is an input, and would be replaced. Name another output.")
+    if _digest(target) in (hashlib.sha256(each).hexdigest() for each in (b"", content or b"")):
+        return
+    if _is_noted(target, "kept"):
+        raise InvalidInput(
+            f"A stored study uses {path}, so it is not replaced. Name another output."
+        )
+    if not _is_noted(target, "written"):
+        raise InvalidInput(
+            f"{path} is already there, and differs from anything that autotune wrote there. "
+            "Move it, or name another output."
+        )
+
+
+def keep_unchanged(path: AnyPath) -> None:
+    """Notes that a stored answer names this file, so that no output replaces it."""
+    _note(path, "kept")
+
+
+def allow_update(path: AnyPath) -> None:
+    """Lets an output replace this file, which the user has asked to have updated in place."""
+    _note(path, "written")
+
+
+def is_same_file(one: AnyPath | None, other: AnyPath) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(one) and os.path.samefile(_real(one or ""), _real(other))
+    return False
+
+
+def _real(path: AnyPath) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _digest(path: AnyPath) -> str:
+    with writing(path) as target, target.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _note_file(path: AnyPath, kind: str) -> Path:
+    return cache_folder(kind) / hashlib.sha256(os.fsencode(_real(path))).hexdigest()[:32]
+
+
+def _note(path: AnyPath, kind: str) -> None:
+    with suppress(InvalidInput):
+        write_text(_note_file(path, kind), _digest(path))
+
+
+def _is_noted(path: AnyPath, kind: str) -> bool:
+    with suppress(OSError):
+        return _note_file(path, kind).read_bytes() == _digest(path).encode()
+    return False
+
+
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune" / kind
+
+
+def read_cache(kind: str, key: str, parse: Callable[[Any], _T]) -> _T | None:
+    """Returns None for an entry that is absent or damaged. gzip's checksum finds a changed byte."""
+    with suppress(Exception):  # whatever is wrong with it, the entry is made again
+        content = (cache_folder(kind) / f"{key}.json.gz").read_bytes()
+        return parse(json.loads(gzip.decompress(content)))
+    return None
+
+
+def write_cache(kind: str, key: str, data: Any) -> None:
+    folder = cache_folder(kind)
+    with suppress(InvalidInput, OSError):  # without a cache it is only slower
+        _write_all({folder / f"{key}.json.gz": gzip.compress(json.dumps(data).encode(), 1)})
+        for old in sorted(folder.glob("*.json.gz"), key=os.path.getmtime)[:-_MOST_CACHED]:
+            old.unlink()
 
 
 @cache

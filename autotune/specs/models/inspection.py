@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.specs.inputs.files import read_cache, write_cache
 from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.parts.attention import CrossAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
@@ -118,18 +118,13 @@ def inspected(config: dict[str, Any]) -> Reading:
             "(pip install 'parallel-autotune[all]')"
         )
     _check_size(config)
-    path = _cache_path(config)
-    with suppress(OSError, ValueError):  # a damaged entry is made again
-        if reading := Reading.from_json(json.loads(path.read_bytes())):
-            return reading
+    key = _cache_key(config)
+    if reading := read_cache("models", key, Reading.from_json):
+        return reading
     answer = _built(config)
     if "error" in answer:
         raise CannotBuild(answer["error"])
-    with suppress(OSError):  # without a cache it is only slower
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(answer, file)
-        os.replace(file.name, path)
+    write_cache("models", key, answer)
     reading = Reading.from_json(answer)
     assert reading
     return reading
@@ -144,7 +139,7 @@ def _check_size(config: dict[str, Any]) -> None:
             raise InvalidInput(f"{key:.60} must be at most {_MOST_MODULES:,}, not {value:,}.")
 
 
-def _cache_path(config: dict[str, Any]) -> Path:
+def _cache_key(config: dict[str, Any]) -> str:
     """An entry holds for one config, one release of transformers and one version of the reader."""
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     from importlib import metadata  # slow to import, and every command loads this module
@@ -152,8 +147,7 @@ def _cache_path(config: dict[str, Any]) -> Path:
     digest.update(metadata.version("transformers").encode())
     for source in sorted(_PACKAGE.glob("workloads/inspect_model*.py")):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "autotune" / "models" / f"{digest.hexdigest()[:24]}.json"
+    return digest.hexdigest()[:24]
 
 
 def _built(config: dict[str, Any]) -> dict[str, Any]:

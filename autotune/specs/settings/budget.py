@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.settings import setting
-from autotune.specs.inputs.values import integer, number, several
+from autotune.specs.inputs.values import fold, integer, number, several
 
 ANY_GPU = ""  # the key of a price that names no GPU
 _QUANTITY = re.compile(r"([\d.]+(?:e\+?\d+)?)\s*([a-z]*)")
@@ -47,9 +47,12 @@ def _prices(value: Any) -> dict[str, float]:
     if not isinstance(value, Mapping):
         words = (str(word).rpartition("=") for word in several(value))
         pairs = [(gpu, price) for gpu, _, price in words]
-        if len(pairs) != len({gpu for gpu, _ in pairs}) or not pairs:
+        gpus = {fold(gpu) for gpu, _ in pairs}
+        # A bare number after a GPU's price may be its decimals, as in h100=2,2.
+        if len(pairs) != len(gpus) or not pairs or any(gpu == ANY_GPU for gpu, _ in pairs[1:]):
             raise InvalidInput(
-                "price takes one number, as in 2.5, or one for each GPU, as in h100=2.5,b200=4."
+                "price takes one number, as in 2.5, or one for each GPU, as in h100=2.5,b200=4. "
+                "Write decimals with a point, and a price for all other GPUs first."
             )
         value = {gpu: price.strip().strip("$\N{EURO SIGN}\N{POUND SIGN}") for gpu, price in pairs}
     return {str(gpu).strip(): number("price", price, high=1e9) for gpu, price in value.items()}

@@ -17,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.values import nearest
 from autotune.trials.environment import fingerprint
 from autotune.trials.outcome import Outcome, Status
@@ -206,7 +207,7 @@ def _open(place: Place, problem: Problem, basis: str) -> optuna.Study:
         "kind": problem.kind,
         "basis": basis,
         "metric": problem.metric,
-        "job": problem.job,
+        "job": without_secrets(problem.job),
         "hardware": problem.hardware,
         "environment": fingerprint(),
         "format_version": FORMAT_VERSION,  # last: it marks the description as whole
@@ -238,7 +239,7 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
         now = json.loads(
             json.dumps({"direction": problem.direction, **problem.job, **problem.hardware})
         )
-        differences = list(_differences("", before, now))
+        differences = list(_differences("", without_secrets(before), without_secrets(now)))
     if differences:
         name = study.study_name.removesuffix(PREDICTED_SUFFIX)
         raise InvalidInput(
@@ -329,7 +330,7 @@ def _read(place: Place) -> Record:
     if study is None:
         raise InvalidInput(f"The study {place.name} is empty. Run its command again.")
     stored = study.user_attrs
-    config = stored.get("config")
+    config = without_secrets(stored.get("config"))  # an earlier release stored commands as typed
     if config is not None:  # the file may have been moved since
         config["evidence"] |= {"study": place.name, "storage": place.storage.address}
     return Record(

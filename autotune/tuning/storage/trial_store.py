@@ -121,7 +121,7 @@ class TrialStore:
         unsent = self.folder(trial.number) / _UNSENT_OUTCOME
         if self._storage.can_be_unreachable:
             kept = json.dumps({"worker": self._signature, "outcome": attributes})
-            write_text(unsent.with_suffix(".part"), kept).replace(unsent)
+            write_text(unsent, kept)
         self._storage.patiently(lambda: self._close(trial.number, attributes))
         unsent.unlink(missing_ok=True)
         self._mine.pop(trial.number, None)

@@ -51,6 +51,58 @@ def test_no_output_replaces_an_input_or_a_file_of_another_kind(cli, command):
     assert [file.read_text() for file in files] == before
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["report s -o page.html", "export s --to deepspeed", "export s --to deepspeed -o run"],
+)
+def test_an_output_replaces_its_own_file_until_someone_edits_that(cli, command):
+    autotune.search(**TRAINING | {"framework": "deepspeed"}, study="s")
+    assert [cli(*command.split()).exit_code for _ in range(2)] == [0, 0]
+    written = next(path for end in ("html", "json") for path in Path().rglob(f"*.{end}"))
+    written.write_text(edited := written.read_text() + " ")
+
+    result = cli(*command.split())
+
+    assert result.exit_code == 2 and "already there" in result.stderr
+    assert written.read_text() == edited
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(cli):
+    resource = pytest.importorskip("resource")
+    autotune.search(**TRAINING, study="s")
+    cli("report", "s", "-o", "out/page.html")
+    before, limits = Path("out/page.html").read_text(), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        result = cli("report", "s", "-o", "out/page.html")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert result.exit_code == 2
+    assert [path.read_text() for path in Path("out").iterdir()] == [before]
+
+
+def test_calibrating_again_leaves_the_profile_of_a_stored_config_alone(cli):
+    save("a.csv", RUNS.format("zero"))
+    save("b.csv", RUNS.format("zero").replace("1.52", "2.5"))
+    in_place = ("calibrate", "b.csv", "--profile", "profile.yaml", "--out", "profile.yaml")
+    assert [cli("calibrate", "a.csv").exit_code, cli(*in_place).exit_code] == [0, 0]
+    config = autotune.search(**TRAINING, profile="profile.yaml")
+    before = Path(config["profile"]).read_text()
+
+    assert "profile-2.yaml" in cli("calibrate", "a.csv").stdout
+    assert "A stored study uses" in cli("calibrate", "a.csv", "--out", "profile.yaml").stderr
+    assert "A stored study uses" in cli(*in_place).stderr
+    assert Path(config["profile"]).read_text() == before
+
+
+@pytest.mark.parametrize("price", ["h100=2,2", "2,5", "h100=2,b200=3,5", "h100=2,H100=3"])
+def test_a_price_with_a_decimal_comma_or_given_twice_is_refused(price):
+    with pytest.raises(autotune.InvalidInput, match="Write decimals with a point"):
+        autotune.search(**TRAINING, price=price)
+
+
 def test_a_plot_replaces_an_earlier_one(cli):
     save("a.csv", RUNS.format("zero"))
 

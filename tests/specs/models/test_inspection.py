@@ -53,7 +53,7 @@ def test_unknown_architecture_is_built_in_another_process_once_and_no_remote_cod
 
 def test_damaged_cache_entry_is_made_again(in_process):
     model = resolve_model({"model": JAMBA})
-    (entry,) = Path("cache").rglob("*.json")
+    (entry,) = Path("cache").rglob("*.json.gz")
     entry.write_text('{"blocks": [')
 
     assert resolve_model({"model": JAMBA}) == model

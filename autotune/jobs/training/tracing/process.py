@@ -1,6 +1,5 @@
 """Asks the tracing process for traces, and keeps them on disk."""
 
-import gzip
 import hashlib
 import json
 import os
@@ -16,13 +15,13 @@ from typing import IO, Any
 import psutil
 
 from autotune.jobs.training.tracing.record import NoTrace, Trace
+from autotune.specs.inputs.files import read_cache, write_cache
 from autotune.trials.command import python_module, shortened
 
 MOST_SECONDS = 600  # for one trace
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "deepspeed", "bitsandbytes")
 _TRACED_PACKAGES = ("workloads", "frameworks", "jobs/training/tracing")
-_MOST_CACHED = 500
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
@@ -36,17 +35,14 @@ class Tracer(AbstractContextManager["Tracer"]):
     def trace(self, workload: str, spec: dict[str, Any], *, cached: bool = True) -> Trace | NoTrace:
         """`workload` names a module with `preload(spec)` and `trace(spec)`."""
         request = json.dumps({"workload": workload, "spec": spec}, sort_keys=True).encode()
-        file = cache_folder() / f"{hashlib.sha256(_code() + request).hexdigest()[:32]}.json.gz"
-        if cached:
-            with suppress(OSError, EOFError, ValueError, KeyError):  # it is absent, or damaged
-                return Trace.from_json(json.loads(gzip.decompress(file.read_bytes()))["trace"])
-        line = self._ask(request)
-        reply = json.loads(line)
+        key = hashlib.sha256(_code() + request).hexdigest()[:32]
+        if cached and (trace := read_cache("traces", key, Trace.from_json)):
+            return trace
+        reply = json.loads(self._ask(request))
         if "trace" not in reply:
             return NoTrace(**reply)
         if cached:
-            with suppress(OSError):
-                _store(file, line)
+            write_cache("traces", key, reply["trace"])
         return Trace.from_json(reply["trace"])
 
     def __exit__(self, *error: object) -> None:
@@ -87,10 +83,6 @@ class Tracer(AbstractContextManager["Tracer"]):
         return line
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune" / "traces"
-
-
 def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(psutil.Error):
         for child in psutil.Process(process.pid).children(recursive=True):
@@ -108,12 +100,3 @@ def _code() -> bytes:
         for file in sorted((package / name).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.digest()
-
-
-def _store(file: Path, content: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_suffix(f".{os.getpid()}")
-    partial.write_bytes(gzip.compress(content, 1))
-    partial.replace(file)
-    for old in sorted(file.parent.glob("*.json.gz"), key=os.path.getmtime)[:-_MOST_CACHED]:
-        old.unlink()

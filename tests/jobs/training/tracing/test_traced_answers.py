@@ -7,8 +7,8 @@ import pytest
 
 import autotune
 from autotune.jobs.training import traced
-from autotune.jobs.training.tracing.process import cache_folder
 from autotune.jobs.training.tracing.record import NoTrace
+from autotune.specs.inputs.files import cache_folder
 
 GIB = 2**30
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
@@ -81,8 +81,8 @@ def test_trace_is_made_once_and_again_when_its_file_is_damaged(llama, tracer, mo
     with monkeypatch.context() as patched:
         patched.setattr(tracer, "_ask", lambda request: pytest.fail("it traced again"))
         assert estimate() == first
-    (file,) = cache_folder().iterdir()
-    file.write_bytes(file.read_bytes()[:100])
+    (file,) = cache_folder("traces").iterdir()
+    file.write_bytes(file.read_bytes()[:20] + b"\xff" * 80 + file.read_bytes()[100:])
 
     assert estimate() == first
 
