@@ -24,3 +24,8 @@ threads: [all, half]  # of a rank's share of the cores, or counts; tried with of
 recompute: [none, selective, full]
 recompute_layers: [all, fewest]  # of each stage: all, the fewest that fit, or counts
 micro_batch: any
+
+# For GRPO, the vLLM that generates on the same GPUs.
+gpu_memory_utilization: [0.15, 0.3, 0.45, 0.6, 0.75]
+vllm_tp: [1, 2, 4, 8]
+vllm_sleep: [false, true]

@@ -36,6 +36,7 @@ class Figures(TypedDict, total=False):
 class TrainingFigures(Figures, total=False):
     step_seconds: float
     step_seconds_range: list[float]
+    padding_share: float
     samples_per_second: float
     tokens_per_second: float
     tflops_per_gpu: float

@@ -132,6 +132,7 @@ class SearchSettings(
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
     completion_lengths: Several[int]
@@ -324,6 +325,7 @@ class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=Fals
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
     completion_lengths: Several[int]
@@ -405,6 +407,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
     mtp_layers: One[int]
+    target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
     completion_lengths: Several[int]
@@ -555,6 +558,7 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    target: str | None
     workload: str | None
     sample_lengths: list[int] | None
     completion_lengths: list[int] | None
@@ -661,6 +665,7 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    target: str | None
     workload: str | None
     sample_lengths: list[int] | None
     completion_lengths: list[int] | None

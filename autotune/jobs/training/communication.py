@@ -31,6 +31,7 @@ from autotune.jobs.training.stages import (
     share_of,
     split_of,
     stages_of,
+    tokens_of,
 )
 from autotune.jobs.training.states import bytes_per_parameter, gathered_bytes
 from autotune.specs.models.architecture import Block
@@ -76,7 +77,7 @@ def block_communication(
 ) -> list[Communication]:
     """Returns that of a block of each kind."""
     split, software, found = split_of(job, layout), software_of(job, layout), []
-    token_bytes = job.value_bytes * layout.micro_batch * job.seq_len / layout.cp
+    token_bytes = job.value_bytes * tokens_of(job, layout)
     passes = 3 if recompute == "full" else 2
     modules = (software.recompute_modules or ()) if recompute == "selective" else ()
     for block, held in zip(job.architecture.kinds, share_of(job, layout).blocks, strict=True):
@@ -105,7 +106,7 @@ def _add_tensor(
 ) -> None:
     group = _group(job, costs, layout.tp, 1)
     # Megatron's linear layers send their input's gradient while they compute their weights'.
-    asynchronous = model_code(job, layout).regathers and not job.lora_rank
+    asynchronous = model_code(job, layout).regathers and not job.frozen
     if layout.sequence_parallel:  # a gather and a scatter in place of each all-reduce
         each, calls = all_gather_seconds(payload, group), 2 * passes
         if framework(layout.framework).fsdp and layout.micro_batch > 1:
@@ -204,9 +205,7 @@ def stage_sends(job: Job, layout: Layout, costs: KernelCosts) -> tuple[float, fl
 
 def _send_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """One micro-batch's activations, from one stage to the next."""
-    payload = (
-        job.value_bytes * layout.micro_batch * job.seq_len / layout.cp * job.architecture.hidden
-    )
+    payload = job.value_bytes * tokens_of(job, layout) * job.architecture.hidden
     group = _group(job, costs, layout.pp, layout.tp * layout.shards)
     if layout.sequence_parallel or layout.tp_mode != "1d":
         return send_seconds(payload / layout.tp, group)
@@ -306,5 +305,5 @@ def _add_reduction(
     if layout.pp > 1:
         traffic.first_forward += gather
     else:
-        traffic.each_forward += gather
+        traffic.each_forward += gather * (1 + job.scoring_passes)
         traffic.each_backward += (zero == 3) * gather

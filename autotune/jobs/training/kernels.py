@@ -1,15 +1,18 @@
-"""Seconds that one GPU computes for one micro-batch, forward and backward."""
+"""Seconds that one GPU computes for one micro-batch, and that its host needs to launch that."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from math import log, sqrt
+from statistics import fmean
 
+from autotune.costs.constants import Rates
 from autotune.costs.model import KernelCosts, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
+from autotune.jobs.training.activations import loss_of
 from autotune.jobs.training.caching import reads
-from autotune.jobs.training.loss import loss_of
-from autotune.jobs.training.stages import GRID, execution_of, share_of, tokens_of
+from autotune.jobs.training.lengths import mean_batch, samples_of
+from autotune.jobs.training.stages import GRID, attended, execution_of, share_of, tokens_of
 from autotune.jobs.training.states import (
     QUANTISED_BYTES,
     STATES,
@@ -49,6 +52,15 @@ _WRITTEN_PERMUTE_TRIPS = 10
 # About how much of a block's element-wise traffic each of Megatron's modules has.
 _MODULE_TRAFFIC = {"layernorm": 0.15, "moe_act": 0.2, "mla_up_proj": 0.2, "mlp": 0.3, "moe": 0.6}
 
+PASSES = 3  # a backward pass launches about twice what a forward pass does
+_ATTENTION_SHARE = 0.3  # of a block's launches
+_NARROW_LAUNCHES = 1.3  # the casts and scales around each fp8 or fp4 matmul
+_UNPACKING_LAUNCHES = 0.1  # of a GPT block's, for each quantised linear layer
+_EXPERT_LAUNCHES = 0.07  # likewise for each expert whose matmuls are launched one by one
+_FUSED_DISPATCH_SHARE = 0.5  # of the routing's launches, where one kernel sorts and sends tokens
+# What is still launched from Python where CUDA graphs replay the dense parts, or everything.
+_GRAPHED = {"none": (1.0, 1.0), "partial": (0.3, 1.0), "full": (0.05, 0.05)}
+
 
 @dataclass(frozen=True, slots=True)
 class Passes:
@@ -70,17 +82,19 @@ def imbalance(job: Job, layout: Layout, costs: KernelCosts) -> float:
 @reads(*SETTINGS, "zero")
 def block_passes(job: Job, layout: Layout, costs: KernelCosts) -> list[Passes]:
     """Returns those of a block of each kind, apart from the summing of its gradients."""
-    run, tokens = execution_of(job, layout), tokens_of(job, layout)
-    return _block_passes(job, run, tokens.count, imbalance(job, layout, costs), costs)
+    run, length = attended(job, execution_of(job, layout), mean_batch(job, layout.micro_batch))
+    return _block_passes(
+        job, run, tokens_of(job, layout), length, imbalance(job, layout, costs), costs
+    )
 
 
 @lru_cache(maxsize=4096)
 def _block_passes(
-    job: Job, run: Execution, tokens: float, busiest: float, costs: KernelCosts
+    job: Job, run: Execution, tokens: float, length: int, busiest: float, costs: KernelCosts
 ) -> list[Passes]:
     found = []
     for block in job.architecture.kinds:
-        listed = block.operations(run, Tokens(tokens, 0, job.seq_len))
+        listed = block.operations(run, Tokens(tokens, 0, length))
         forward = [_as_trained(each, busiest) for each in listed]
         if not run.code.fused_permute:
             rows = sum(each.rows * each.hidden for each in forward if isinstance(each, Experts))
@@ -100,6 +114,9 @@ def _block_passes(
             unpacking = Elementwise(block.parameters_on_rank(run.split) * each_weight, "copy")
             forward.append(unpacking)
             backward.append(unpacking)
+        if merged := block.merged_weights(job.lora_targets):
+            forward.append(Elementwise(3 * merged * job.value_bytes, "copy"))
+            backward.append(Elementwise(2 * merged * job.value_bytes, "copy"))
         if job.precision in ("fp8", "fp4"):
             cast = _CAST_BYTES[run.fp8_recipe] * costs.rates.cast_traffic_factor
             if run.code.saves_narrow:
@@ -144,22 +161,28 @@ def summing_seconds(job: Job, layout: Layout, costs: KernelCosts) -> tuple[float
 @reads(*SETTINGS)
 def output_layer_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """With those of the prediction layers, each of which runs it once more."""
-    loss, share = loss_of(job, layout), share_of(job, layout)
+    tokens = tokens_of(job, layout)
+    if job.task == "grpo":  # only the completions are scored
+        tokens = layout.micro_batch * fmean(sample.rest for sample in samples_of(job))
+    loss, share = loss_of(job, layout, tokens), share_of(job, layout)
     # GPT-2's 50,257 columns, unpadded, keep cuBLAS from its fast kernels.
     aligned = round(share.vocab * layout.tp) % TENSOR_CORE_MULTIPLE == 0
     precision = "bf16" if job.precision in ("fp8", "fp4") else job.precision
     head = Matmul(loss.tokens / loss.chunks, share.vocab, job.architecture.hidden, precision)
-    head = head._replace(frozen=job.lora_rank > 0, output_layer=True, aligned=aligned)
+    head = head._replace(frozen=job.frozen, output_layer=True, aligned=aligned)
     # Each chunk after the first adds its weight gradient to the sum.
-    summed = 0.0 if job.lora_rank else (loss.chunks - 1) * 3 * job.value_bytes * share.head
+    summed = 0.0 if job.frozen else (loss.chunks - 1) * 3 * job.value_bytes * share.head
     traffic = total(costs, Elementwise(loss.moved_bytes, "loss"), Elementwise(summed, "copy"))
-    return (1 + job.mtp_layers) * (loss.chunks * total(costs, head, *head.backward()) + traffic)
+    matmuls = total(costs, head, *head.backward())
+    if repeats := loss.recomputed + job.scoring_passes:
+        matmuls += repeats * total(costs, head)
+    return (1 + job.mtp_layers) * (loss.chunks * matmuls + traffic)
 
 
 @reads(*GRID, *STATES)
 def embedding_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
     """Each micro-batch clears, fills and adds a dense gradient as large as the table."""
-    table = 0.0 if job.lora_rank else share_of(job, layout).embedding
+    table = 0.0 if job.frozen else share_of(job, layout).embedding
     return total(costs, Elementwise(table * job.value_bytes, "copy"), _summing(job, layout, table))
 
 
@@ -205,3 +228,61 @@ def _module_of(linear: Linear, block: Block) -> str | None:
         if linear.name == "kv_up" or (linear.name == "q" and "kv_up" in names)
         else None
     )
+
+
+@reads(*GRID, "zero", "pipelined", "offload")
+def launch_seconds(job: Job, layout: Layout, rates: Rates, recompute: str) -> tuple[float, ...]:
+    """Returns those of a block of each kind, apart from its calls to collectives."""
+    kinds = zip(job.architecture.kinds, recomputed(job, layout, recompute), strict=True)
+    return tuple(_block_launch_seconds(job, layout, rates, block, again) for block, again in kinds)
+
+
+def graphed_share(job: Job, layout: Layout) -> float:
+    """Returns the share of a block's dense launches that CUDA graphs leave to the host."""
+    return _GRAPHED[software_of(job, layout).cuda_graphs or "none"][0]
+
+
+def waits_for_routing(job: Job, layout: Layout, block: Block) -> bool:
+    """Whether the host has to read the experts' token counts before it can launch on."""
+    software, routed = software_of(job, layout), any(each.experts > 1 for each in block.linears)
+    # With ep_overlap the GPU has another micro-batch to work on meanwhile.
+    return routed and software.cuda_graphs != "full" and not software.ep_overlap
+
+
+def _block_launch_seconds(
+    job: Job, layout: Layout, rates: Rates, block: Block, again: Seconds
+) -> float:
+    run, profile = execution_of(job, layout), framework(layout.framework)
+    dense = run.code.operators * sum(part.launches(run) for part in block.parts)
+    if job.weight_bits < 16:
+        dense += _UNPACKING_LAUNCHES * len(block.linears)
+    routing = 0.0
+    if (experts := max((each.experts for each in block.linears), default=1)) > 1:
+        # Transformer Engine's grouped matmul is a loop over cuBLAS calls. torch's is one kernel.
+        looped = run.code.looped_experts or not profile.runs_unported
+        fused = software_of(job, layout).dispatcher in ("deepep", "hybridep")
+        routing = rates.routing_launches * (_FUSED_DISPATCH_SHARE if fused else 1.0)
+        routing += looped * _EXPERT_LAUNCHES * experts / layout.ep
+    dense_left, routing_left = _GRAPHED[software_of(job, layout).cuda_graphs or "none"]
+    launches = dense * dense_left + routing * routing_left
+    if job.precision in ("fp8", "fp4"):
+        launches *= _NARROW_LAUNCHES
+    repeated = max(again["element-wise"], _ATTENTION_SHARE * again["attention"])
+    # torch's non-reentrant checkpoint runs a Python hook for every tensor that it drops.
+    passes = PASSES + job.scoring_passes + repeated * (1 + profile.stops_recomputing_early)
+    hooks = dense_left * _sharding_hooks(job, layout, rates, block, repeated)
+    return 1e-6 * (rates.launch_us * launches * passes + hooks)
+
+
+def _sharding_hooks(job: Job, layout: Layout, rates: Rates, block: Block, repeated: float) -> float:
+    """Returns the microseconds of the hooks that gather a block's weights and reduce gradients."""
+    profile = framework(layout.framework)
+    if layout.zero < 2:
+        return 0.0
+    if not profile.runs_zero_engine:  # a block is one unit, with hooks before and after each pass
+        return 4 * rates.sharding_hook_us
+    adapters = 2 * sum(each.name in job.lora_targets for each in block.linears)
+    modules = len(block.linears) + len(block.parts) / 2 + adapters
+    # DeepSpeed reduces each trained tensor from a hook, and ZeRO-3 hooks every module's passes too.
+    fetches = (2 + repeated + job.scoring_passes) * modules if layout.zero == 3 else 0.0
+    return rates.sharding_hook_us * (fetches + 0.5 * (adapters or modules))

@@ -5,7 +5,8 @@ from math import isqrt
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.jobs.training.rules import default_framework, impossible_grid
+from autotune.jobs.training.generation import COLOCATED
+from autotune.jobs.training.rules import default_framework, generation_refusal, impossible_grid
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout
 
@@ -19,6 +20,8 @@ def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     if chosen.get("tp_mode") == "2.5d":
         chosen.setdefault("tp_depth", least_depth(chosen.get("tp", 1)))
     chosen.setdefault("threads", default_threads(job, chosen.get("offload", "none")))
+    if job.generation == "colocate":
+        chosen = COLOCATED | chosen
     if "framework" not in chosen:
         chosen["framework"] = default_framework(job, chosen)
     layout = Layout(**chosen)
@@ -115,6 +118,8 @@ def _stage_layers(chosen: Mapping[str, Any], layers: int) -> tuple[int, ...] | N
 
 
 def _check_grid(layout: Layout, job: Job) -> None:
+    if reason := generation_refusal(job, layout):
+        raise InvalidInput(f"{reason}.")
     if reason := impossible_grid(layout):
         raise InvalidInput(f"{reason}. Use tp_mode 1d, or another tp.")
     experts = job.architecture.experts

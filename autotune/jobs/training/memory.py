@@ -4,10 +4,18 @@ from typing import NamedTuple
 
 from autotune.costs.constants import Rates
 from autotune.frameworks.profile import framework
-from autotune.jobs.training.activations import bytes_by_stage, token_bytes
-from autotune.jobs.training.loss import loss_of
-from autotune.jobs.training.stages import passes_in_flight
-from autotune.jobs.training.states import states_of
+from autotune.jobs.training.activations import (
+    bytes_by_stage,
+    forward_bytes,
+    loss_of,
+    merged_bytes,
+    token_bytes,
+)
+from autotune.jobs.training.generation import Generation
+from autotune.jobs.training.lengths import Batch, longest_batch
+from autotune.jobs.training.stages import execution_of, passes_in_flight, recomputed_share
+from autotune.jobs.training.states import reference_bytes, states_of
+from autotune.jobs.training.vision import tower_bytes
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.settings.training import Job, Layout
 
@@ -27,7 +35,7 @@ class Memory(NamedTuple):
     resident: float  # share of the offloaded state that stays on the GPU
 
 
-def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
+def memory_of(job: Job, layout: Layout, rates: Rates, generation: Generation | None) -> Memory:
     moments, state_on_host, activations_on_host = _moments(job, layout)
     state, active = rates.site_state_factor, rates.site_activation_factor
     if state != 1 or active != 1:
@@ -36,7 +44,21 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
             for w, g, o, a, logits, b in moments
         ]
     fullest = max(moments, key=sum)
+    beside = {}  # what is neither trained nor cached by the allocator
+    if generation:
+        beside["generation"] = generation.held_bytes
+        between_steps = moments[0][:3]
+        if sum(between_steps) + generation.peak_bytes > sum(fullest) + generation.held_bytes:
+            fullest, beside["generation"] = (*between_steps, 0, 0, 0), generation.peak_bytes
+    if job.copies_reference and layout.offload == "full":
+        state_on_host += reference_bytes(job, layout)
+    elif job.copies_reference:
+        beside["reference model"] = reference_bytes(job, layout)
     parts = dict(zip(PARTS, [size / GIB for size in fullest], strict=True))
+    uncached = parts["weights"]
+    for name, size in beside.items():
+        parts[name] = size / GIB
+        uncached += size / GIB
     offloaded = state_on_host / GIB
     capacity = job.cluster.gpu.memory_gib
     context = rates.context_gib + rates.group_gib * _groups(layout)
@@ -53,7 +75,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates) -> Memory:
     # GPU has room, and gives back all but the split blocks before it fails.
     passing = max([each[3] + each[4] + each[5] for each in moments]) / GIB
     least = tensors + context + rates.fragmentation * passing + rates.rounding * tensors
-    cached = rates.cached_passing * passing + rates.cached_share * (tensors - parts["weights"])
+    cached = rates.cached_passing * passing + rates.cached_share * (tensors - uncached)
     peak = max(least, min(least + cached, capacity))
     parts["context"] = context
     parts["allocator slack"] = peak - tensors - context
@@ -82,15 +104,32 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
 
     With it come the most bytes of state, and of activations, that a rank keeps on the host.
     """
-    each, tokens = token_bytes(job, layout), layout.micro_batch * job.seq_len / layout.cp
-    working, one_layer, piped = tokens * each.working, tokens * each.most_kept, layout.pp > 1
+    batch = longest_batch(job, layout.micro_batch)
+    rows, tokens = Batch(0, *batch[1:]), batch.tokens / layout.cp
+    each, piped = token_bytes(job, layout, rows), layout.pp > 1
+    working, one_layer = tokens * each.working, tokens * each.most_kept
+    merged = 0.0
+    if job.lora_rank:
+        merged, one_block = merged_bytes(job, layout)
+        working += one_block * (2 if layout.recompute == "full" else 1)
     moments: list[_Bytes] = []
     state_on_host = activations_on_host = 0.0
-    for states, held in zip(states_of(job, layout), bytes_by_stage(job, layout), strict=True):
+    by_stage = bytes_by_stage(job, layout, rows)
+    for states, held in zip(states_of(job, layout), by_stage, strict=True):
         in_flight = tokens * passes_in_flight(layout, states.stage.rank)
         kept = in_flight * held.kept
+        if merged:
+            kept += merged * (
+                1 - (layout.recompute == "full") * recomputed_share(layout, states.stage)
+            )
         weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
         early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
+        if job.image_tokens and states.stage.first:
+            tower = tower_bytes(job, execution_of(job, layout), layout.recompute == "full")
+            images = batch.tokens / batch.document
+            kept += images * tower.kept * in_flight / tokens
+            in_tower = images * sum(tower) + piped * kept
+            moments.append((weights, gradients, optimizer, in_tower, 0.0, states.at_last_layer))
         # In a pipeline the next forward pass takes the place of each one that is done.
         others = kept if piped else 0.0
         # Each layer's backward pass frees its activations and leaves a gradient to reduce.
@@ -109,7 +148,9 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
             (weights, gradients, optimizer, late, 0.0, buffers),
         ]
         if states.stage.last:
-            at_loss, logits = kept + tokens * each.head, loss_of(job, layout).peak_bytes
+            at_loss, logits = kept + tokens * each.head, loss_of(job, layout, tokens).peak_bytes
+            if job.task == "dpo" and job.scoring_passes:  # the policy's activations wait meanwhile
+                logits = max(logits, tokens * forward_bytes(job, layout, batch.row))
             moments.append((weights, early, optimizer, at_loss, logits, states.at_loss + casts))
         if states.host > state_on_host:
             state_on_host = states.host

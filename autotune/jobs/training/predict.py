@@ -1,21 +1,47 @@
 """One layout's memory and step time, with how far to trust them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
-from autotune.costs.constants import Constants
-from autotune.jobs.training.confidence import memory_range, time_spread, unvalidated
+from autotune.costs.constants import Constants, Rates
+from autotune.frameworks.profile import framework
+from autotune.jobs.training.caching import reads
 from autotune.jobs.training.constants import costs_for
+from autotune.jobs.training.generation import generation_of
+from autotune.jobs.training.lengths import document_length, mean_batch, real_tokens
 from autotune.jobs.training.memory import Memory, memory_of
 from autotune.jobs.training.stages import adapter_parameters
+from autotune.jobs.training.states import wide_share
 from autotune.jobs.training.timing import time_of
+from autotune.jobs.training.vision import trained_tower_parameters
 from autotune.specs.models.architecture import weighted
 from autotune.specs.models.execution import Execution, Tokens
 from autotune.specs.operations import Attention
 from autotune.specs.settings.training import Job, Layout
 
 TIGHT_SHARE = 0.9  # of the host's memory, which has no range of its own
+
+# A step's range is wider the more of it goes to what differs between sites: the network and the
+# host. Runs go slower than planned more often than faster. docs/accuracy.md gives the coverage.
+_STEADY_PARTS = ("matmuls", "attention", "element-wise", "recompute", "output layer")
+_STEADY_SPREAD = 0.22
+_SITE_SPREAD = 0.45
+_SLOW_SIDE = 1.25
+_EXPERT_SPREAD = 0.1  # their kernels and their routing differ more than dense layers' do
+_UNVALIDATED_SPREAD = 0.08
+# No published run gives enough to fit these. GRPO's time also follows what the policy writes.
+_TASK_SPREAD = {"lm": 0.0, "dpo": 0.05, "grpo": 0.3}
+
+# Weights and optimizer state are counted nearly exactly. Activations depend on the model's code.
+_STATE_SPREAD = 0.04
+_PASSING_SPREAD = 0.15
+_MOST_CACHED = 1.2  # times what we expect the allocator to cache
+_UNKNOWN_FRAMEWORK = 2.0  # times those
+_CHECKED_ON_CPU = 1.25  # likewise, where no run on a GPU has checked the kind of job
+_UNEVEN_ROUTING = 1.5  # times the second, where a rank may get more than its share of tokens
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -38,12 +64,16 @@ class Prediction:
 
 def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
     costs = costs_for(job, layout.framework, constants, layout.implementation)
-    memory = memory_of(job, layout, costs.rates)
-    time = time_of(job, layout, costs, memory)
+    generation = generation_of(job, layout, costs) if job.task == "grpo" else None
+    memory = memory_of(job, layout, costs.rates, generation)
+    time = time_of(job, layout, costs, memory, generation)
     seconds = sum(time.values())
     capacity = job.cluster.gpu.memory_gib
     host_share = memory.host_gib / job.cluster.node_memory_gib
     share = max(memory.least_gib / capacity, host_share)
+    reason = _shortage(job, memory) if share > 1 else None
+    if generation and generation.shortage:
+        reason, share = generation.shortage, max(share, generation.memory_share)
     unchecked = unvalidated(job, layout, constants)
     faster, slower = time_spread(job, layout, time, bool(unchecked), costs.rates)
     low, high = memory_range(job, layout, memory, costs.rates)
@@ -55,7 +85,7 @@ def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
         fits=share <= 1,
         tight=share <= 1 and tightness > 0,
         tightness=min(1.0, max(0.0, tightness)),
-        reason=_shortage(job, memory) if share > 1 else None,
+        reason=reason,
         memory_share=share,
         step_seconds=seconds,
         step_seconds_range=(seconds / faster, seconds * slower),
@@ -74,9 +104,14 @@ def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
     own = {key: getattr(prediction, key) for key in Prediction.__slots__ if key != "tightness"}
     lists = {key: list(value) for key, value in own.items() if isinstance(value, tuple)}
     model = job.architecture
+    language = model.parameters - model.tower_parameters
+    trained = weighted(model.counts, adapter_parameters(job)) if job.frozen else language
+    if job.sample_lengths:
+        real = layout.micro_batch * real_tokens(job)
+        own["padding_share"] = max(0.0, 1 - real / mean_batch(job, layout.micro_batch).tokens)
     return {
         "parameters": model.parameters,
-        "trained_parameters": weighted(model.counts, adapter_parameters(job)) or model.parameters,
+        "trained_parameters": trained + trained_tower_parameters(job),
         **own,
         **lists,
         **throughput(job, prediction.step_seconds),
@@ -84,8 +119,8 @@ def figures(job: Job, layout: Layout, prediction: Prediction) -> dict[str, Any]:
 
 
 def throughput(job: Job, step_seconds: float) -> dict[str, float]:
-    """Of a predicted or a measured step."""
-    tokens_per_second = job.global_batch * job.seq_len / step_seconds
+    """Of a predicted or a measured step. Padding counts for nothing."""
+    tokens_per_second = job.global_batch * real_tokens(job) / step_seconds
     tflops = tokens_per_second * model_flops_per_token(job) / job.cluster.gpus / 1e12
     return {
         "samples_per_second": job.global_batch / step_seconds,
@@ -99,13 +134,13 @@ def throughput(job: Job, step_seconds: float) -> dict[str, float]:
 def model_flops_per_token(job: Job) -> float:
     """Forward and backward, without recomputation or the masked half of causal attention."""
     model = job.architecture.with_prediction_layers(job.mtp_layers)
-    token = Tokens(1, 0, job.seq_len)
+    token = Tokens(1, 0, document_length(job))
     operations = (block.operations(Execution(), token) for block in model.kinds)
     attention = (sum(e.flops for e in each if isinstance(e, Attention)) for each in operations)
     parts = ([part for part in block.parts if part.linears] for block in model.kinds)
     multiplied = weighted(model.counts, (sum(p.active_parameters for p in each) for each in parts))
     multiplied += (1 + job.mtp_layers) * model.table_parameters
-    return (4 if job.lora_rank else 6) * multiplied + 3 * weighted(model.counts, attention)
+    return (4 if job.frozen else 6) * multiplied + 3 * weighted(model.counts, attention)
 
 
 def _shortage(job: Job, memory: Memory) -> str:
@@ -116,3 +151,67 @@ def _shortage(job: Job, memory: Memory) -> str:
             f"needs {memory.peak_gib:,.{digits}f} GiB of a {place}'s {cluster.gpu.memory_gib:.4g}"
         )
     return f"needs {memory.host_gib:,.0f} GiB of a node's {cluster.node_memory_gib:,.0f} GiB of RAM"
+
+
+def time_spread(
+    job: Job, layout: Layout, time: Mapping[str, float], unchecked: bool, rates: Rates
+) -> tuple[float, float]:
+    """Returns the factors by which a step may be faster, and slower."""
+    steady = sum(map(time.get, _STEADY_PARTS, repeat(0.0)))
+    site_share = 1 - steady / (sum(time.values()) - time.get("pipeline bubble", 0.0))
+    spread = _STEADY_SPREAD + _SITE_SPREAD * site_share + unchecked * _UNVALIDATED_SPREAD
+    spread += (job.architecture.experts > 1) * _EXPERT_SPREAD
+    spread += _TASK_SPREAD[job.task]
+    spread *= rates.time_range_factor
+    return 1 + spread, 1 + _SLOW_SIDE * spread
+
+
+def memory_range(job: Job, layout: Layout, memory: Memory, rates: Rates) -> tuple[float, float]:
+    """Returns the GiB between which the peak should lie. Past the GPU's, it is tight."""
+    passing = _PASSING_SPREAD * memory.passing_gib
+    if layout.ep > 1 and layout.routing != "balanced":
+        passing *= _UNEVEN_ROUTING
+    spread = (_STATE_SPREAD * memory.least_gib + passing) * rates.memory_range_factor
+    if layout.framework == "other":
+        spread *= _UNKNOWN_FRAMEWORK
+    elif job.task != "lm" or job.image_tokens:
+        spread *= _CHECKED_ON_CPU
+    # torch's own readings leave out the CUDA context.
+    low = max(0.0, memory.least_gib - memory.parts["context"] - spread)
+    needed = memory.least_gib + max(spread, _MOST_CACHED * memory.cached_gib)
+    # The allocator may cache more than that, but only while the GPU has room.
+    cached = min(memory.peak_gib + spread, job.cluster.gpu.memory_gib)
+    return low, max(needed, cached)
+
+
+@reads("framework", "tp_mode", "offload")
+def unvalidated(job: Job, layout: Layout, constants: Constants) -> tuple[str, ...]:
+    gpu = job.cluster.gpu
+    generations = {pair.partition("/")[0] for pair in constants.fitted_on}
+    software = {pair.partition("/")[2] for pair in constants.fitted_on}
+    title, offloads = framework(layout.framework).title, layout.offload != "none"
+    has_quantised_experts = job.weight_bits < 16 and job.architecture.experts > 1
+    sentences = {
+        f"No published GPU run checks {job.task.upper()}, so the range is wider.": job.task != "lm",
+        "No published GPU run checks the time of a vision tower.": job.image_tokens > 0,
+        f"Few measured runs check {layout.tp_mode} tensor parallelism.": layout.tp_mode != "1d",
+        "Few measured runs check offload, whose speed depends on the host.": offloads,
+        "No measured run checks fp32 on a GPU.": job.precision == "fp32" and not job.on_cpu,
+        "The experts are taken to be quantised, but transformers 5 with bitsandbytes "
+        "holds them in 16 bits.": has_quantised_experts and not wide_share(job),
+        "The experts stay in 16 bits, as transformers 5 with bitsandbytes leaves them.": (
+            has_quantised_experts and wide_share(job) > 0
+        ),
+        "8-bit weights are unvalidated, in memory and time.": job.weight_bits == 8,
+        f"The memory and time of {job.optimizer} are unvalidated.": (
+            job.optimizer in ("adamw-8bit", "adafactor")
+        ),
+        f"No run on {gpu.generation} hardware was fitted. `autotune calibrate` measures yours.": (
+            gpu.generation not in generations
+        ),
+        f"No run of {title} was fitted.": layout.framework not in software and not job.on_cpu,
+        "How fast GPUs talk over PCIe depends on the host. `autotune calibrate` measures yours.": (
+            gpu.link == "pcie" and job.cluster.gpus > 1 and not job.on_cpu
+        ),
+    }
+    return tuple(sentence for sentence, holds in sentences.items() if holds)

@@ -42,6 +42,10 @@ def needs_porting(job: Job, name: str) -> str | None:
 
     A user who names the framework may have their own model code, so this is not a refusal.
     """
+    if not framework(name).runs_unported and (
+        job.sample_lengths or job.packing or job.image_tokens
+    ):
+        return "its export trains on rows of text that all have one length"
     check = getattr(module_of(name), "check_model", None)
     try:
         if check:
@@ -114,6 +118,31 @@ def _job_kind(job: Job, layout: Layout) -> str | None:
         what = "LoRA" if job.lora_rank else job.optimizer
         if layout.tp * layout.pp * layout.ep > 1:
             return f"{what} is planned with data and context parallelism only"
+    return None
+
+
+def _task(job: Job, layout: Layout) -> str | None:
+    if job.task == "lm":
+        return None
+    if not unported.holds(job, layout):
+        return f"{job.task.upper()} is planned for transformers' model code, on torch or DeepSpeed"
+    if layout.dp < job.cluster.gpus or layout.ep > 1:
+        return f"{job.task.upper()} is planned with data parallelism only"
+    return None
+
+
+def generation_refusal(job: Job, layout: Layout) -> str | None:
+    tp = layout.vllm_tp
+    if job.generation != "colocate":
+        if tp or layout.gpu_memory_utilization or layout.vllm_sleep:
+            return (
+                "gpu_memory_utilization, vllm_tp and vllm_sleep belong to task grpo with "
+                "generation colocate"
+            )
+    elif tp and job.cluster.ranks_per_node % tp:
+        return f"vllm_tp {tp} does not divide a node's {job.cluster.ranks_per_node} GPUs"
+    elif tp and job.shape.heads % tp:
+        return f"{job.shape.heads} heads do not split across vllm_tp {tp}"
     return None
 
 
@@ -220,7 +249,7 @@ def _sharding(job: Job, layout: Layout) -> str | None:
         return f"{profile.title} has no ZeRO-{layout.zero} in a pipeline"
     if job.optimizer == "adafactor" and layout.zero:
         return "adafactor factors whole matrices, which ZeRO would cut up"
-    if job.weight_bits == 8 and layout.zero > (0 if profile.fsdp else 2):
+    if job.weight_bits == 8 and layout.shards_weights:
         return "8-bit weights cannot be sharded"
     return None
 
@@ -248,6 +277,9 @@ def _batch_split(job: Job, layout: Layout) -> str | None:
     if layout.dp * layout.micro_batch * layout.accumulation != job.global_batch:
         per_pass = f"dp {layout.dp} x micro-batch {layout.micro_batch}"
         return f"a global batch of {job.global_batch} does not split into {per_pass}"
+    if job.generated % (layout.dp * layout.micro_batch):
+        per_pass = f"dp {layout.dp} x micro-batch {layout.micro_batch}"
+        return f"a generation batch of {job.generated} does not split into {per_pass}"
     if layout.tp_mode != "1d":
         side = layout.grid_side
         parts = side**2 if layout.tp_mode == "3d" else side * layout.tp_depth
@@ -268,6 +300,8 @@ GRID_RULES: tuple[Rule, ...] = (
     _lacks("tp_mode", "tp", "pp", "virtual_stages", "cp", "ep", "sequence_parallel"),
     job_refusal,
     _job_kind,
+    _task,
+    generation_refusal,
     software_refusal,
     _if_unported(unported.grid_refusal),
     _tensor_split,

@@ -13,7 +13,9 @@ from autotune.frameworks.profile import frameworks, runs_unported
 from autotune.frameworks.support import applying
 from autotune.jobs.planning.identity import FIRST_SETTINGS, digest
 from autotune.jobs.planning.request import Space, pinned
+from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
+from autotune.jobs.training.lengths import longest_batch
 from autotune.jobs.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, has_native
 from autotune.specs.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.specs.inputs.settings import declared
@@ -133,13 +135,20 @@ class _Walk:
 
     def branches(self) -> Iterator[Branch]:
         grids = (each for grid in self._grids() for each in self._implementations(grid))
-        for grid in (each for split in grids for each in self._with_software(split)):
+        grids = (each for split in grids for each in self._with_software(split))
+        for grid in (split | each for split, each in product(grids, self._generations())):
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
             if batches := self._batches(grid):
                 states = self._states(grid)
                 valid = [s for s in states if self._passes(STATE_RULES, Layout(**grid, **s))]
                 yield from [Branch(grid, valid, batches)] * bool(valid)
+
+    def _generations(self) -> list[Settings]:
+        """Returns the ways to run a colocated vLLM. Another job gets those that are pinned."""
+        colocated = self.job.generation == "colocate"
+        keys = [key for key in COLOCATED if key in (self.space if colocated else self.pinned)]
+        return [dict(zip(keys, v, strict=True)) for v in product(*(self.space[k] for k in keys))]
 
     def _with_software(self, grid: Settings) -> list[Settings]:
         """Leaves out a setting that has nothing to act on, such as tp_overlap without tp."""
@@ -152,7 +161,8 @@ class _Walk:
         """A preset that runs through transformers may have native code too, as in torchtitan."""
         job, name = self.job, grid["framework"]
         free = job.model.source == "preset" and "implementation" not in self.space
-        both = free and not job.lora_rank and runs_unported(job, name) and has_native(job, name)
+        free &= not job.lora_rank and job.task == "lm" and not job.sample_lengths
+        both = free and runs_unported(job, name) and has_native(job, name)
         return [grid, grid | {"implementation": "native"}] if both else [grid]
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:
@@ -194,7 +204,7 @@ class _Walk:
                     continue
                 left = gpus // (tp * pp)
                 for cp in self._counts("cp", left, f"the {left} GPU(s) left by tp {tp} x pp {pp}"):
-                    short = cp > 1 and job.seq_len < cp * LEAST_TOKENS_PER_CP_RANK
+                    short = cp > 1 and longest_batch(job, 1).row < cp * LEAST_TOKENS_PER_CP_RANK
                     if short and "cp" not in self.pinned:
                         continue
                     allowed = self.space.get("dp", [ANY])

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.jobs.training.caching import reads
+from autotune.jobs.training.lengths import Batch, mean_batch
+from autotune.jobs.training.vision import trained_tower_parameters
 from autotune.specs.models.architecture import Counts, weighted
 from autotune.specs.models.execution import Execution, Split, Tokens
 from autotune.specs.settings.training import Job, Layout
@@ -58,11 +60,10 @@ def upcasts(job: Job, layout: Layout) -> bool:
 
     It cannot be used where weights are sharded, and recipes with fused kernels leave it out.
     """
-    sharded = layout.zero > (0 if framework(layout.framework).fsdp else 2)
-    if job.weight_bits >= 16 or sharded:
+    if job.weight_bits >= 16 or layout.shards_weights:
         return False
     software = software_of(job, layout)
-    return software.implementation == "transformers" and software.fused_loss == "none"
+    return software.implementation == "transformers" and not software.uses_liger
 
 
 @reads(*GRID, "cp", "sequence_parallel", "zero")
@@ -80,14 +81,27 @@ def execution_of(job: Job, layout: Layout) -> Execution:
         fp8_recipe=software.fp8_recipe,
         on_cpu=job.on_cpu,
         autocasts=code.autocast and fp32_weights and layout.unsharded and job.value_bytes == 2,
+        frozen=job.frozen,
         lora_rank=job.lora_rank,
         lora_targets=job.lora_targets,
     )
 
 
-def tokens_of(job: Job, layout: Layout) -> Tokens:
-    """Returns one rank's part of a micro-batch."""
-    return Tokens(layout.micro_batch * job.seq_len / layout.cp, 0, job.seq_len)
+def tokens_of(job: Job, layout: Layout) -> float:
+    """Returns one rank's part of the mean micro-batch."""
+    return mean_batch(job, layout.micro_batch).tokens / layout.cp
+
+
+def attended(job: Job, run: Execution, batch: Batch) -> tuple[Execution, int]:
+    """Returns how a batch is run, and the length of the sequences that attention sees.
+
+    FlashAttention keeps joined samples apart at no cost. Other kernels mask the whole row.
+    """
+    if not (job.packing or job.padding_free):
+        return replace(run, masked=True) if batch.padded else run, batch.row
+    if run.flash and run.attention_kernel != "sdpa":
+        return run, batch.document
+    return replace(run, masked=True), batch.row
 
 
 def adapter_parameters(job: Job) -> list[int]:
@@ -107,8 +121,8 @@ def share_of(job: Job, layout: Layout) -> Share:
     return Share(
         blocks=blocks,
         experts=experts,
-        trained=[each / parts for each in adapter_parameters(job)] if job.lora_rank else blocks,
-        trained_experts=[0.0] * len(blocks) if job.lora_rank else experts,
+        trained=[each / parts for each in adapter_parameters(job)] if job.frozen else blocks,
+        trained_experts=[0.0] * len(blocks) if job.frozen else experts,
         embedding=table + model.learned_positions * model.hidden,
         head=model.labels * model.hidden or table,
         vocab=model.labels or vocab / table_parts,
@@ -169,10 +183,10 @@ def _stage(job: Job, layout: Layout, rank: int, counts: Counts, ranks: int) -> S
     embeds = first or (last and job.mtp_layers > 0 and not job.architecture.tied_embeddings)
     tables = embeds * share.embedding + own_head * share.head
     blocks, experts = weighted(counts, share.blocks), weighted(counts, share.experts)
-    # Vision towers and the like are held and trained with the first stage, but are not priced.
-    others = first * (job.architecture.tower_parameters + job.architecture.extra_parameters)
-    blocks += others
-    trained = weighted(counts, share.trained) + (0.0 if job.lora_rank else tables + others)
+    # Towers and the like are held with the first stage.
+    extra, tower = first * job.architecture.extra_parameters, first * trained_tower_parameters(job)
+    blocks += extra + (first * job.architecture.tower_parameters - tower if job.frozen else tower)
+    trained = weighted(counts, share.trained) + tower + (0.0 if job.frozen else tables + extra)
     trained_experts = weighted(counts, share.trained_experts)
     expert_shards = expert_replicas(job, layout, shards) if experts else 1.0
     return Stage(
@@ -199,7 +213,7 @@ def balanced_stage_layers(job: Job, pp: int) -> tuple[int, ...] | None:
     The last stage also has the output layer and any prediction layers. Among equal splits the
     first stages, which hold the most micro-batches, get the fewest layers. None means even stages.
     """
-    model, token = job.architecture, Tokens(1, 0, job.seq_len)
+    model, token = job.architecture, Tokens(1, 0, mean_batch(job, 1).document)
     if not 1 < pp <= model.layers:
         return None
     flops = {b: sum(e.flops for e in b.operations(Execution(), token)) for b in model.kinds}

@@ -16,6 +16,7 @@ from autotune.jobs.training.stages import (
     stages_of,
     upcasts,
 )
+from autotune.jobs.training.vision import trained_tower_parameters
 from autotune.specs.models.architecture import weighted
 from autotune.specs.models.execution import Split
 from autotune.specs.settings.training import Job, Layout
@@ -103,8 +104,8 @@ def _layer_bytes(job: Job, unquantised: float) -> float:
 def frozen_bytes(
     job: Job, layout: Layout, layer_parameters: float, table_parameters: float
 ) -> float:
-    """Of a LoRA job's base model. The embedding and the output layer are never quantised."""
-    if not job.lora_rank:
+    """Of a frozen language model. The embedding and the output layer are never quantised."""
+    if not job.frozen:
         return 0.0
     wide = 4 if job.weight_bits == 32 or upcasts(job, layout) else job.value_bytes
     return layer_parameters * _layer_bytes(job, wide) + table_parameters * wide
@@ -112,7 +113,7 @@ def frozen_bytes(
 
 def gathered_bytes(job: Job, layer_parameters: float, table_parameters: float) -> float:
     """Of that base model as it is gathered for a pass, which casts any fp32 weights first."""
-    if not job.lora_rank:
+    if not job.frozen:
         return 0.0
     each = _layer_bytes(job, job.value_bytes)
     return layer_parameters * each + table_parameters * job.value_bytes
@@ -122,10 +123,26 @@ def frozen_shard_bytes(job: Job, layout: Layout, stage: Stage) -> float:
     return frozen_bytes(job, layout, stage.blocks_shard, stage.tables / layout.zero_ranks)
 
 
+def _copy_bytes(job: Job, layout: Layout, parameters: float) -> float:
+    """Returns a rank's part of frozen weights that are loaded and sharded like trained ones."""
+    shards = layout.zero_ranks if layout.shards_weights else 1
+    return bytes_per_parameter(job, layout).weights * parameters / shards
+
+
+def reference_bytes(job: Job, layout: Layout) -> float:
+    """Returns those of a reference model. Source: TRL 1.21, models/utils.py, prepare_deepspeed."""
+    model = job.architecture
+    if not job.frozen:
+        return _copy_bytes(job, layout, model.parameters)
+    tables = model.table_parameters * (2 - model.tied_embeddings)
+    shards = layout.zero_ranks if layout.shards_weights else 1
+    return frozen_bytes(job, layout, model.parameters - tables, tables) / shards
+
+
 def _moment_bytes(job: Job, stage: Stage) -> float:
     """Returns the mean for a trained parameter. Muon leaves the tables to AdamW."""
     each = MOMENT_BYTES[job.optimizer]
-    if job.optimizer != "muon" or job.lora_rank:
+    if job.optimizer != "muon" or job.frozen:
         return each
     return each + (MOMENT_BYTES["adamw"] - each) * stage.tables / max(1.0, stage.trained)
 
@@ -133,7 +150,11 @@ def _moment_bytes(job: Job, stage: Stage) -> float:
 @reads(*SETTINGS)
 def states_of(job: Job, layout: Layout) -> list[States]:
     formula = _torch_states if framework(layout.framework).fsdp else _zero_states
-    return [formula(job, layout, stage) for stage in stages_of(job, layout)]
+    first, *others = (formula(job, layout, stage) for stage in stages_of(job, layout))
+    if not job.frozen and layout.offload != "full":  # a frozen tower beside a trained model
+        tower = job.architecture.tower_parameters - trained_tower_parameters(job)
+        first = first._replace(weights=first.weights + _copy_bytes(job, layout, tower))
+    return [first, *others]
 
 
 def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
@@ -161,7 +182,7 @@ def _zero_states(job: Job, layout: Layout, stage: Stage) -> States:
     # A gradient is whole until it is reduced, or added to the one already there. Transformer
     # Engine and DeepSpeed keep the room for it throughout.
     layer_gradient = value * max(share.trained)
-    table_gradient = 0.0 if job.lora_rank else value * table
+    table_gradient = 0.0 if job.frozen else value * table
     # DeepSpeed gathers a module at a time. The others gather a layer, and the next one beside it.
     reused = max(
         *share.blocks, REUSED_PARAMETERS if profile.runs_zero_engine else 2 * max(share.blocks)
@@ -224,9 +245,9 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     cast, gradient = value if value < each.weights else 0, each.gradients
     trainer = _runs_trainer(job, layout)
     buckets = gradient * stage.trained if layout.shards > 1 and trainer else 0.0
-    table = 0.0 if job.lora_rank else stage.first * share.embedding
-    head = 0.0 if job.lora_rank else stage.last * share.head
-    layers = stage.trained - (0.0 if job.lora_rank else stage.tables)
+    table = 0.0 if job.frozen else stage.first * share.embedding
+    head = 0.0 if job.frozen else stage.last * share.head
+    layers = stage.trained - (0.0 if job.frozen else stage.tables)
     one_layer = layers / max(1, stage.layers)
     # A gradient is whole until it is added to the one already there.
     adds = layout.accumulates or (layout.shards > 1 and not trainer)
@@ -245,7 +266,7 @@ def _ddp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
 def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
     """Source: torch 2.13, distributed/fsdp/_fully_shard/_fsdp_{param_group,collectives}.py."""
     share, value = share_of(job, layout), job.value_bytes
-    code, trains = model_code(job, layout), not job.lora_rank
+    code, trains = model_code(job, layout), not job.frozen
     trained_layer = max(share.trained)
     layer = value * trained_layer + gathered_bytes(job, max(share.blocks), 0.0)
     tied = job.architecture.tied_embeddings and layout.pp == 1
@@ -277,5 +298,5 @@ def _fsdp_buffers(job: Job, layout: Layout, stage: Stage) -> dict[str, float]:
 
 def _update_bytes(job: Job, layout: Layout) -> float:
     """AdamW is one fused kernel. Adafactor works on two copies of a matrix at a time."""
-    trains_tables = job.optimizer == "adafactor" and not job.lora_rank
+    trains_tables = job.optimizer == "adafactor" and not job.frozen
     return 8 * share_of(job, layout).embedding if trains_tables else 0.0

@@ -1,8 +1,9 @@
 """Seconds of one optimizer step, in named parts."""
 
 from math import log2
+from typing import NamedTuple
 
-from autotune.costs.model import KernelCosts, overlapped
+from autotune.costs.model import KernelCosts, overlapped, total
 from autotune.frameworks.profile import framework
 from autotune.jobs.training import states
 from autotune.jobs.training.activations import bytes_by_stage
@@ -13,29 +14,59 @@ from autotune.jobs.training.communication import (
     reductions_of,
     stage_sends,
 )
-from autotune.jobs.training.host import graphed_share, launch_seconds, waits_for_routing
+from autotune.jobs.training.generation import Generation
 from autotune.jobs.training.kernels import (
     SETTINGS,
     block_passes,
     embedding_seconds,
+    graphed_share,
+    launch_seconds,
     output_layer_seconds,
     recomputed,
     summing_seconds,
+    waits_for_routing,
 )
+from autotune.jobs.training.layout import cores_per_rank
+from autotune.jobs.training.lengths import Batch, mean_batch, waiting_share
 from autotune.jobs.training.memory import Memory
-from autotune.jobs.training.stages import Stage, recomputed_share, stages_of, tokens_of
-from autotune.jobs.training.states import STATES
-from autotune.jobs.training.update import Update, host_bytes_per_second, update_of
+from autotune.jobs.training.stages import (
+    Stage,
+    execution_of,
+    recomputed_share,
+    stages_of,
+    tokens_of,
+)
+from autotune.jobs.training.states import (
+    MOMENT_BYTES,
+    STATES,
+    bytes_per_parameter,
+    frozen_shard_bytes,
+)
+from autotune.jobs.training.vision import tower_seconds
 from autotune.specs.models.architecture import Counts
-from autotune.specs.operations import Seconds
+from autotune.specs.operations import Elementwise, Matmul, Seconds
 from autotune.specs.settings.training import Job, Layout
 
 # The host runs ahead of the GPU, so a block takes little more than the slower of the two. Where the
 # host stops in each block to read the router's counts, they overlap far less.
 _AHEAD_ORDER, _STOPPING_ORDER = 24.0, 2.0
-_LONGEST_THRASHED_SECONDS = (
-    10.0  # a longer micro-batch has longer kernels, and no more blocks to free
-)
+# A longer micro-batch than this has longer kernels, and no more blocks to free.
+_LONGEST_THRASHED_SECONDS = 10.0
+
+CROWDED_SLOWDOWN = 1.3  # when ranks share cores (DeepSpeed pull request 7474)
+_NEWTON_SCHULZ_MATMULS = 15  # five steps of three, for each of Muon's matrices
+_GPUS_WITH_OWN_UPLINK = 4  # in a node with more, pairs of GPUs share a PCIe switch
+
+
+class Update(NamedTuple):
+    """Seconds of the optimizer's update."""
+
+    on_gpu: float
+    on_host: float = 0.0  # in its place, for offloaded state
+    # Copies between the host and the GPU:
+    beside_pass: float = 0.0  # which run beside each micro-batch
+    each_pass: float = 0.0  # which each micro-batch waits for
+    each_step: float = 0.0
 
 
 class BlockTimes:
@@ -59,7 +90,9 @@ class BlockTimes:
         return found
 
 
-def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> Seconds:
+def time_of(
+    job: Job, layout: Layout, costs: KernelCosts, memory: Memory, generation: Generation | None
+) -> Seconds:
     rates, stages, passes = costs.rates, stages_of(job, layout), layout.accumulation
     blocks, embedding, output = _micro_batch(job, layout, costs, layout.recompute)
     layers = [blocks.of(stage.counts) for stage in stages]
@@ -70,13 +103,21 @@ def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> Sec
             for each, stage in zip(layers, stages, strict=True)
         ]
     paces = [seconds for seconds, _ in layers]
-    paces[0] += embedding
+    tower = _tower_seconds(job, layout, costs) if job.image_tokens else 0.0
+    paces[0] += embedding + tower
     paces[-1] += output
     pace = max(paces)
     index = paces.index(pace)
     time = {name: seconds * passes for name, seconds in layers[index][1].items()}
     time["element-wise"] += stages[index].first * embedding * passes
     time["output layer"] = stages[index].last * output * passes
+    if tower:
+        time["vision tower"] = stages[index].first * tower * passes
+    if job.sample_lengths and layout.dp > 1:
+        # Replicas meet in each pass where it reduces gradients, and else once a step.
+        apart = 1 if layout.zero >= 2 and layout.pp == 1 else passes
+        waiting = waiting_share(job, layout.micro_batch, layout.dp, apart)
+        time["uneven batches"] = waiting * pace * passes
     if layout.pp > 1:
         time["pipeline bubble"], time["pp communication"] = _pipeline(
             job, layout, costs, stages, paces
@@ -99,8 +140,17 @@ def time_of(job: Job, layout: Layout, costs: KernelCosts, memory: Memory) -> Sec
     lost = rates.thrashing * memory.pressure * min(seconds, passes * _LONGEST_THRASHED_SECONDS)
     lost += rates.straggling * log2(job.cluster.nodes) * seconds
     time["overhead"] = lost + rates.step_overhead_ms * 1e-3
+    if generation:  # a step has its share of a cycle
+        steps = job.generated * (job.num_iterations or 1) / job.global_batch
+        time["generation"] = generation.seconds / steps
     site = rates.site_time_factor
     return {name: site * seconds for name, seconds in time.items() if seconds > 0}
+
+
+def _tower_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
+    rows = layout.micro_batch * (2 if job.task == "dpo" else 1)
+    run, recomputes = execution_of(job, layout), layout.recompute == "full"
+    return tower_seconds(job, run, recomputes, rows, costs)
 
 
 @reads(*states.SETTINGS, "threads")
@@ -146,6 +196,8 @@ def _block_times(
         parts = {name: each + passes.backward[name] for name, each in passes.forward.items()}
         parts["element-wise"] += summing
         parts["recompute"] = sum(again[name] * each for name, each in passes.forward.items())
+        if job.scoring_passes:
+            parts["scoring passes"] = job.scoring_passes * sum(passes.forward.values())
         computing, matmuls, attention = sum(parts.values()), parts["matmuls"], parts["attention"]
         if layout.tp > 1 or layout.expert_tp:
             parts["tp communication"] = sent.tensor + _exposed(sent.tensor_beside, matmuls, beside)
@@ -214,7 +266,65 @@ def _offloading_seconds(
     job: Job, layout: Layout, costs: KernelCosts, stage: int, pace: float
 ) -> float:
     """Checkpoints are copied in line with the layers. Transformer Engine copies beside them."""
-    moved = 2 * tokens_of(job, layout).count * bytes_by_stage(job, layout)[stage].offloaded
+    rows = Batch(0, *mean_batch(job, layout.micro_batch)[1:])
+    moved = 2 * tokens_of(job, layout) * bytes_by_stage(job, layout, rows)[stage].offloaded
     seconds = moved / host_bytes_per_second(job, costs)
     in_line = framework(layout.framework).runs_unported
     return seconds if in_line else _exposed(seconds, pace, costs.rates.exposed_reduction)
+
+
+def host_bytes_per_second(job: Job, costs: KernelCosts) -> float:
+    """Of one GPU's copies, while the others of its node copy too."""
+    shared = job.cluster.ranks_per_node > _GPUS_WITH_OWN_UPLINK
+    return costs.host_bytes_per_second * costs.rates.host_link_share / (1 + shared)
+
+
+def update_of(job: Job, layout: Layout, costs: KernelCosts) -> Update:
+    stage = max(stages_of(job, layout), key=lambda stage: stage.trained)
+    rates, each = costs.rates, bytes_per_parameter(job, layout)
+    updated = stage.trained_shard if layout.zero else stage.trained
+    # Gradients are unscaled, clipped, read and cleared. The rest is read and written.
+    state = max(each.master, each.weights) + MOMENT_BYTES[job.optimizer]
+    per_parameter = 4 * max(each.gradients, each.step) + 2 * (state + each.step) + each.weights
+    on_gpu = total(costs, Elementwise(updated * per_parameter, "update"))
+    if job.optimizer == "muon":
+        side = job.lora_rank or job.architecture.hidden
+        on_gpu += _NEWTON_SCHULZ_MATMULS * total(costs, Matmul(updated / side, side, side, "bf16"))
+    if layout.offload == "none":
+        return Update(on_gpu=on_gpu)
+    cores = cores_per_rank(job)
+    threads = min(layout.threads, cores)
+    node_share = rates.host_adam_node_rate * 1e9 / job.cluster.ranks_per_node
+    on_host = updated / (threads * rates.host_adam_thread_rate * 1e9) + updated / node_share
+    on_host *= CROWDED_SLOWDOWN if layout.threads > cores else 1.0
+    speed = host_bytes_per_second(job, costs)
+    beside_pass, each_pass, each_step = (size / speed for size in _copies(job, layout, stage))
+    return Update(
+        on_gpu=on_gpu,
+        on_host=on_host,
+        beside_pass=beside_pass,
+        each_pass=each_pass,
+        each_step=each_step,
+    )
+
+
+def _copies(job: Job, layout: Layout, stage: Stage) -> tuple[float, float, float]:
+    """Returns the bytes of offloaded state that cross the host's link, as `Update` sorts them."""
+    profile, each = framework(layout.framework), bytes_per_parameter(job, layout)
+    updated = stage.trained_shard if layout.zero else stage.trained
+    weights = (each.weights if profile.fsdp else job.value_bytes) * updated
+    beside_pass = each_pass = each_step = 0.0
+    if profile.fsdp:
+        beside_pass = each.gradients * updated
+    elif profile.runs_zero_engine and layout.zero >= 2:
+        # DeepSpeed keeps the gradients' sum on the host, and fetches it for each micro-batch but
+        # the first to add to. The optimizer then gets it in fp32.
+        # Source: runtime/zero/stage3.py, partition_grads.
+        each_pass, each_step = 2 * weights, 4 * updated - weights
+    else:
+        each_step = max(each.gradients, job.value_bytes) * updated
+    if layout.offload == "full":
+        beside_pass += max(1, layout.zero - 1) * (weights + frozen_shard_bytes(job, layout, stage))
+    else:
+        each_step += weights
+    return beside_pass, each_pass, each_step

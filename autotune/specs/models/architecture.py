@@ -59,8 +59,11 @@ class Block:
         return sum(each.parameters_on_rank(split) for each in self.linears if each.experts > 1)
 
     def adapter_parameters(self, rank: int, targets: tuple[str, ...]) -> int:
-        adapted = (each for each in self.linears if each.name in targets)
+        adapted = (each for part in self.parts for each in part.adapted(targets))
         return sum(rank * (each.inputs + each.outputs) * each.experts for each in adapted)
+
+    def merged_weights(self, targets: tuple[str, ...]) -> int:
+        return sum(part.merged_weights(targets) for part in self.parts)
 
     def exchanged(self, split: Split, axis: str) -> list[float]:
         """Returns the values for each token of each exchange along an axis: tp, cp or ep."""
@@ -81,7 +84,7 @@ class Architecture:
     tied_embeddings: bool
     learned_positions: int = 0  # rows of the position table
     table_width: int = 0  # of the token table, where that is not `hidden`
-    tower_parameters: int = 0  # of vision and audio encoders, whose work is not priced
+    tower_parameters: int = 0  # of vision and audio encoders, with their projectors
     extra_parameters: int = 0  # of the language model, outside its blocks, tables and norms
     stated_prediction_layers: int = 0  # extra ones in the checkpoint; `parameters` leaves them out
     prediction_layers: int = 0  # the last so many blocks each predict a further token

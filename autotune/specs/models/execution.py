@@ -85,13 +85,15 @@ class Execution:
     fp8_recipe: str | None = None
     on_cpu: bool = False
     autocasts: bool = False
-    lora_rank: int = 0  # 0 trains every weight
+    masked: bool = False  # padding, or the borders of packed samples, need an attention mask
+    frozen: bool = False  # the blocks' own weights get no gradients
+    lora_rank: int = 0
     lora_targets: tuple[str, ...] = ()
 
     @property
     def stream_bytes(self) -> int:
         """Under autocast the embedding stays fp32, and with it every residual sum."""
-        return 4 if self.autocasts and not self.lora_rank else self.value_bytes
+        return 4 if self.autocasts and not self.frozen else self.value_bytes
 
     @property
     def mask_bytes(self) -> int:
@@ -104,7 +106,7 @@ class Execution:
 
     def copies_kept(self, *readers: str) -> int:
         """Returns the copies of one input that these layers keep. A frozen one keeps none."""
-        trained = sum(not self.lora_rank or name in self.lora_targets for name in readers)
+        trained = sum(not self.frozen or name in self.lora_targets for name in readers)
         return trained if self.autocasts else min(trained, 1)
 
 

@@ -61,7 +61,8 @@ def model_from_config(
     if towers := architecture.tower_parameters:
         notes.append(
             f"It is planned by its language model. The {towers / 1e6:,.0f}M parameters of its "
-            "vision or audio towers are counted, but their work and activations are not."
+            "vision or audio towers are counted, but their work and activations are not, unless "
+            "training is given --image-tokens."
         )
     parts = (part for block in architecture.kinds for part in block.parts)
     if any(isinstance(part, Recurrent) and part.key_dim for part in parts):

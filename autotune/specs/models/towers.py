@@ -1,15 +1,85 @@
-"""The parameters of the vision towers of the multimodal models in architectures.yaml.
+"""Vision towers: the blocks of any, and the parameters of those in architectures.yaml.
 
-Each formula follows the model's modeling_*.py in transformers, with the defaults of its config.
+Each count follows the model's modeling_*.py in transformers, with the defaults of its config.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from autotune.errors import InvalidInput
 from autotune.specs.inputs.values import given, integer
+from autotune.specs.models.architecture import Architecture, Block
+from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.feed_forward import FeedForward
+from autotune.specs.models.parts.norm import Norm
 
 _Size = Callable[[str, int], int]
+_GATED_TOWERS = ("qwen2_5_vl", "pixtral", "glm4v", "gemma4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tower:
+    """A vision transformer, and the projector that turns its patches into the model's tokens."""
+
+    block: Block
+    layers: int
+    hidden: int
+    patches_per_token: float
+    image_patches: int  # of a tile, where images are cut into tiles of one size; else 0
+    projector: float  # parameters
+
+    def span(self, image_tokens: int) -> int:
+        """Returns the patches that attend to each other. Untiled, a sample has one image."""
+        patches = round(image_tokens * self.patches_per_token)
+        return min(self.image_patches or patches, patches)
+
+
+def tower_of(config: Mapping[str, Any], model: Architecture) -> Tower:
+    """Reads a multimodal model's config.json. What it leaves out is as in SigLIP's base model."""
+    vision = config.get("vision_config")
+    if not (model.tower_parameters and isinstance(vision, Mapping)):
+        raise InvalidInput("image_tokens and trained_parts need a model with a vision tower.")
+    values = given(config) | given(vision)
+
+    def size(*keys: str, default: float, among: Mapping[str, Any] = vision) -> Any:
+        found = (among[key] for key in keys if isinstance(among.get(key), int | float))
+        return next((each for each in found if each > 0), default)
+
+    hidden = size("embed_dim", "hidden_size", "vt_hidden_size", default=768)
+    heads = size("num_heads", "num_attention_heads", "vt_num_attention_heads", default=12)
+    layers = size("depth", "num_hidden_layers", "vt_num_hidden_layers", default=12)
+    width = size("intermediate_size", "vt_intermediate_size", default=4 * hidden)
+    kind = str(vision.get("model_type") or config.get("model_type"))
+    tiled = "spatial_merge_size" not in values
+    patches = tiled * int(size("image_size", default=0) // size("patch_size", default=16)) ** 2
+    # Neighbouring patches are joined into one token, by a side or a ratio that has many names.
+    side = size(
+        "spatial_merge_size", "pooling_kernel_size", "scale_factor", default=1, among=values
+    )
+    side /= size("pixel_shuffle_ratio", "downsample_ratio", default=1, among=values)
+    pooled = patches / size("mm_tokens_per_image", default=float("inf"), among=values)
+    norm = Norm(hidden=hidden, rms=False)
+    attention = SelfAttention(
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        causal=False,
+        bias="all",
+    )
+    mlp = FeedForward(hidden=hidden, width=width, gated=kind.startswith(_GATED_TOWERS), bias=True)
+    block = Block((norm, attention, norm, mlp))
+    return Tower(
+        block=block,
+        layers=layers,
+        hidden=hidden,
+        patches_per_token=pooled or side**2,
+        image_patches=patches,
+        # The tower's own embeddings are small, and are counted with it.
+        projector=max(hidden * model.hidden, model.tower_parameters - layers * block.parameters),
+    )
 
 
 def tower_parameters(formula: str, config: Mapping[str, Any], text_hidden: int) -> int:

@@ -1,6 +1,7 @@
 """The settings of a training job and of its layout."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any, Literal
 
@@ -80,7 +81,8 @@ class Job(BaseJob):
         None, help="In GRPO, the generated tokens among each of sample_lengths.", flag=False
     )
     longest_sample: int | None = setting(
-        None, help="Tokens of the longest sample. Default: the workload's, or else seq_len."
+        None,
+        help="Tokens of the longest sample (in GRPO, prompt). Default: the workload's, or seq_len.",
     )
     packing: bool = setting(False, help="Samples are joined into sequences of seq_len tokens.")
     padding_free: bool = setting(False, help="A micro-batch's samples are joined, and not padded.")
@@ -121,6 +123,35 @@ class Job(BaseJob):
     def runs_transformers(self) -> bool:
         """LoRA means peft, and DPO or GRPO means TRL, whatever named the model."""
         return self.model.model_type is not None or self.lora_rank > 0 or self.task != "lm"
+
+    def trains(self, part: str) -> bool:
+        """Whether the optimizer updates the tower, the projector or the language model."""
+        if self.trained_parts:
+            return part in self.trained_parts
+        return part == "language" or not self.lora_rank
+
+    @cached_property
+    def frozen(self) -> bool:
+        """Whether the language model's own weights stay as they are."""
+        return self.lora_rank > 0 or not self.trains("language")
+
+    @property
+    def generated(self) -> int:
+        """The completions that GRPO generates at once."""
+        return self.generation_batch or self.global_batch
+
+    @property
+    def copies_reference(self) -> bool:
+        """Whether the reference is a second model."""
+        return self.reference == "copy" or (self.reference == "online" and not self.lora_rank)
+
+    @cached_property
+    def scoring_passes(self) -> float:
+        """The forward passes without gradients that go with each micro-batch."""
+        iterations = self.num_iterations or 1
+        # GRPO records the policy's own log-probabilities if it changes before a batch is used up.
+        off_policy = self.global_batch % (self.generated * iterations) > 0
+        return ((self.reference in ("online", "copy")) + off_policy) / iterations
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -168,6 +199,11 @@ class Software(BaseLayout):
     tp_overlap: bool | None = setting(None, help="Whether tp communication runs beside matmuls.")
     dp_overlap: bool | None = setting(None, help="Whether dp communication runs beside the passes.")
     ep_overlap: bool | None = setting(None, help="Whether ep communication runs beside the passes.")
+
+    @property
+    def uses_liger(self) -> bool:
+        """Whether the loss comes from a library of kernels, which fuses the blocks' norms too."""
+        return self.fused_loss in ("cross_entropy", "linear_cross_entropy")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -219,6 +255,11 @@ class Layout(Software):
     @property
     def unsharded(self) -> bool:
         return self.zero == 0
+
+    @property
+    def shards_weights(self) -> bool:
+        """ZeRO does so at stage 3, and torch's FSDP at any stage."""
+        return self.zero > (0 if self.framework == "torch" else 2)
 
     @property
     def accumulates(self) -> bool:

@@ -73,9 +73,9 @@ class SelfAttention(Part):
         return as_run(core, run, tokens, self._token_bytes(run))
 
     def _is_masked(self, run: Execution, seq_len: int) -> bool:
-        """SDPA knows no window, so transformers hands it a mask, and it computes every score."""
+        """SDPA knows no window or padding: it gets a mask for them, and computes every score."""
         is_sdpa = run.flash and run.attention_kernel in (None, "sdpa")
-        return run.code.in_transformers and is_sdpa and 0 < self.window < seq_len
+        return run.code.in_transformers and is_sdpa and (run.masked or 0 < self.window < seq_len)
 
     def attended(self, tokens: Tokens) -> float:
         """Returns how many keys a query looks at, on average."""
@@ -101,7 +101,7 @@ class SelfAttention(Part):
             inner += q
         inner += 2 * q * self.gated  # the gate after its sigmoid, and the gated output
         norms = (q + own_kv) * self.qk_norm.kept_bytes(run, value) if self.qk_norm else 0.0
-        readers = ("q",) if self.packed_qkv and not run.lora_rank else ("q", "k", "v")
+        readers = ("q",) if self.packed_qkv and not run.frozen else ("q", "k", "v")
         scores, gradients = score_bytes(run, self.heads * seq_len / split.tp)
         return Saved(
             whole=self.saved_around(run, *readers) + value * inner + norms + scores,

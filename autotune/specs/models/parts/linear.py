@@ -73,7 +73,7 @@ class Linear(NamedTuple):
             k /= self.parts(split)
         else:
             n /= self.parts(split)
-        return Matmul(m, n, k, self.precision(run), frozen=run.lora_rank > 0)
+        return Matmul(m, n, k, self.precision(run), frozen=run.frozen)
 
 
 def wide_precision(run: Execution) -> str:

@@ -38,7 +38,7 @@ class Norm(Part):
         if self._is_fused(run):
             return input_bytes
         normalised = input_bytes if run.code.rms_norm == "written" and not self.keeps_fp32 else 4
-        trains_scale = self.parameters and not run.lora_rank  # only its gradient needs them
+        trains_scale = self.parameters and not run.frozen  # only its gradient needs them
         return 4 + (normalised if trains_scale else 0)
 
     def backward_bytes(self, run: Execution) -> float:

@@ -105,7 +105,24 @@ class Part(ABC):
         return linears + self.others_on_rank(run.split) * run.value_bytes
 
     def adapted(self, targets: tuple[str, ...]) -> list[Linear]:
-        return [each for each in self.linears if each.name in targets]
+        """Returns the layers that get an adapter. Stacked experts have one for gate and up."""
+        routed = [each for each in self.linears if each.experts > 1]
+        stacked = {"gate", "up"} & set(targets) and any(each.name == "gate" for each in routed)
+        found = [each for each in self.linears if each.name in targets]
+        if not stacked:
+            return found
+        up = next(each for each in routed if each.name == "up")
+        others = [each for each in found if each.experts == 1 or each.name not in ("gate", "up")]
+        return [*others, up._replace(outputs=2 * up.outputs)]
+
+    def merged_weights(self, targets: tuple[str, ...]) -> int:
+        """Returns the weights of stacked experts to which peft adds an adapter for each pass.
+
+        The sum is a new tensor with a whole gradient. Source: peft 0.22, ParamWrapper.
+        """
+        return sum(
+            each.experts * each.weights for each in self.adapted(targets) if each.experts > 1
+        )
 
     def fused_linears(self, split: Split | None = None) -> list[Linear]:
         """Returns its matmuls. Given a split, a head that ranks repeat counts on each of them."""
