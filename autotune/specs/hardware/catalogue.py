@@ -13,7 +13,7 @@ __all__ = ["Entry", "catalogue", "find_gpu", "recognise", "sliced"]
 
 MIG_SLICES = 7  # of compute, in a whole GPU
 _MIG_USABLE = 0.95  # of the memory in a MIG profile's name, at least: 1g.5gb has 4.75 GiB
-_VARIANTS = {"laptop", "nvl", "nvl16", "ti", "3e", "active", "max"}
+_VARIANTS = {"laptop", "nvl", "nvl16", "ti", "super", "3e", "active", "max"}
 
 
 def find_gpu(name: str | os.PathLike[str]) -> Entry:

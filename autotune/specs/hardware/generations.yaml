@@ -8,6 +8,7 @@
 #                             memory channels: 16 of DDR5-4800 in a DGX H100, and of DDR5-5600 in a
 #                             DGX B200
 
+pascal: {vendor: nvidia}
 volta: {vendor: nvidia}
 turing: {vendor: nvidia, runs: [int8]}
 ampere: &ampere {vendor: nvidia, runs: [int8, fa2], flash_attention: fa2}
@@ -25,4 +26,5 @@ blackwell:
 cdna2: {vendor: amd, runs: [fa2], flash_attention: fa2}
 cdna3: &cdna3 {vendor: amd, runs: [int8, fa2], flash_attention: fa2}
 cdna4: *cdna3
+apple: {vendor: apple}
 cpu: {flash_attention: sdpa}

@@ -60,7 +60,7 @@ def read_gpu_file(path: str) -> Entry:
                 )
             data = _inherited(base, data) | data
     file = validated(_GpuFile, data, path)
-    known = [name for name, each in generations().items() if each.vendor]
+    known = [name for name, each in generations().items() if each.vendor in ("nvidia", "amd")]
     if file.generation not in known:
         raise InvalidInput(f"{path}: generation must be one of {', '.join(known)}.")
     gpu = Gpu(name=path, **file.model_dump(exclude=_NODE_KEYS | {"name", "like"}))

@@ -64,9 +64,9 @@ def _like(known: str) -> str:
 
 
 def _chip(entry: dict[str, Any]) -> str | None:
-    """Returns the word that names its chip. Cards of four generations are called 6000."""
+    """Returns the word that names its chip. Cards of four generations are called 5000 or 6000."""
     word = next(word for word in entry["reported_as"] if re.search(r"\d", word))
-    return None if word == "6000" else word
+    return None if word in ("5000", "6000") else word
 
 
 @cache

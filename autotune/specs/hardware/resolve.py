@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.specs.hardware.apple import apple_cluster, is_apple
 from autotune.specs.hardware.catalogue import Entry, catalogue, find_gpu, recognise, sliced
 from autotune.specs.hardware.cluster import Cluster, Gpu
 from autotune.specs.hardware.host import this_host
@@ -25,9 +26,15 @@ _CORE_MEMORY_GB_PER_SECOND = 15.0
 _GLOO_GB_PER_SECOND = 1.0
 
 
-def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluster:
+def resolve_cluster(
+    values: Mapping[str, Any], *, detect: bool = True, allow_apple: bool = False
+) -> Cluster:
     """Without `detect` this machine's GPUs are not looked at, as for a table of others' runs."""
     stated = _checked(settings.stated(Cluster, values))
+    if is_apple(stated.get("gpu")):
+        if not allow_apple:
+            raise InvalidInput("On Apple's chips, autotune plans only for serving with llama.cpp.")
+        return apple_cluster(stated, detect)
     instance = instances().get(stated.get("instance", ""), {})
     stated = {key: value for key, value in instance.items() if key in CLUSTER_KEYS} | stated
     if stated.get("device") == "cpu":
@@ -82,6 +89,8 @@ def resolve_cluster(values: Mapping[str, Any], *, detect: bool = True) -> Cluste
 def cluster_of_config(config: Mapping[str, Any]) -> Cluster:
     """Returns the cluster that a config was made for. Of a GPU in a file, only the name is kept."""
     name = str(config.get("gpu") or _DEFAULT_GPU)
+    if is_apple(name):
+        return resolve_cluster(config, detect=False, allow_apple=True)
     listed = name if name in catalogue() else _DEFAULT_GPU
     on_cpu = config.get("device") == "cpu" or name == "cpu"
     cluster = resolve_cluster({**config, "gpu": "cpu" if on_cpu else listed}, detect=False)

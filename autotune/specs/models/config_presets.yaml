@@ -107,6 +107,53 @@ pythia-1b:
   hub_name: EleutherAI/pythia-1b
   config: {model_type: gpt_neox, num_hidden_layers: 16, hidden_size: 2048, num_attention_heads: 8, intermediate_size: 8192, vocab_size: 50304, max_position_embeddings: 2048}
 
+# Models that are often run with llama.cpp. Their sizes were checked only against published GGUF
+# files' sizes, where those are known.
+qwen2.5-coder-7b:
+  hub_name: Qwen/Qwen2.5-Coder-7B-Instruct
+  config: {model_type: qwen2, num_hidden_layers: 28, hidden_size: 3584, num_attention_heads: 28, num_key_value_heads: 4, intermediate_size: 18944,
+           vocab_size: 152064, max_position_embeddings: 32768, rope_theta: 1000000}
+qwen2.5-coder-14b:
+  like: qwen2.5-coder-7b
+  hub_name: Qwen/Qwen2.5-Coder-14B-Instruct
+  config: {num_hidden_layers: 48, hidden_size: 5120, num_attention_heads: 40, num_key_value_heads: 8, intermediate_size: 13824}
+qwen2.5-coder-32b: {like: qwen2.5-coder-14b, hub_name: Qwen/Qwen2.5-Coder-32B-Instruct, config: {num_hidden_layers: 64, intermediate_size: 27648}}
+qwen3-coder-30b-a3b:
+  hub_name: Qwen/Qwen3-Coder-30B-A3B-Instruct
+  config: {model_type: qwen3_moe, num_hidden_layers: 48, hidden_size: 2048, num_attention_heads: 32, num_key_value_heads: 4, head_dim: 128, vocab_size: 151936,
+           moe_intermediate_size: 768, num_experts: 128, num_experts_per_tok: 8, norm_topk_prob: true, max_position_embeddings: 262144, rope_theta: 10000000}
+qwen3.6-35b-a3b: {like: qwen3.5-35b-a3b, hub_name: Qwen/Qwen3.6-35B-A3B}
+qwen3.5-27b:
+  hub_name: Qwen/Qwen3.5-27B
+  config:
+    model_type: qwen3_5
+    text_config: {num_hidden_layers: 64, hidden_size: 5120, num_attention_heads: 24, num_key_value_heads: 4, head_dim: 256, vocab_size: 248320,
+                  full_attention_interval: 4, linear_num_key_heads: 16, linear_num_value_heads: 48, intermediate_size: 17408,
+                  max_position_embeddings: 262144, rope_theta: 10000000}
+    vision_config: {depth: 27, hidden_size: 1152, intermediate_size: 4304, out_hidden_size: 5120}
+qwen3.8-27b: {like: qwen3.5-27b}  # taken to have the same shape
+mistral-small-24b:
+  hub_name: mistralai/Mistral-Small-24B-Instruct-2501
+  config: {model_type: mistral, num_hidden_layers: 40, hidden_size: 5120, num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, intermediate_size: 32768,
+           vocab_size: 131072, sliding_window: null, max_position_embeddings: 32768, rope_theta: 100000000}
+wizardlm-2-8x22b:
+  config: {model_type: mixtral, num_hidden_layers: 56, hidden_size: 6144, num_attention_heads: 48, intermediate_size: 16384, vocab_size: 32000,
+           max_position_embeddings: 65536}
+gemma-2-9b:
+  hub_name: google/gemma-2-9b-it
+  config: {model_type: gemma2, num_hidden_layers: 42, hidden_size: 3584, num_attention_heads: 16, num_key_value_heads: 8, intermediate_size: 14336,
+           vocab_size: 256000, max_position_embeddings: 8192}
+gemma-3-12b:
+  like: gemma-3-27b
+  hub_name: google/gemma-3-12b-it
+  config:
+    text_config: {num_hidden_layers: 48, hidden_size: 3840, num_attention_heads: 16, num_key_value_heads: 8, head_dim: 256, intermediate_size: 15360,
+                  sliding_window: 1024, max_position_embeddings: 131072, rope_scaling: {rope_type: linear, factor: 8.0}}
+deepseek-coder-v2-lite:  # its own model_type is deepseek_v2, which has the same layers
+  config: {model_type: deepseek_v3, num_hidden_layers: 27, hidden_size: 2048, num_attention_heads: 16, num_key_value_heads: 16, vocab_size: 102400,
+           q_lora_rank: null, intermediate_size: 10944, first_k_dense_replace: 1, moe_intermediate_size: 1408, n_routed_experts: 64, n_shared_experts: 2,
+           num_experts_per_tok: 6, n_group: 1, topk_group: 1, max_position_embeddings: 163840}
+
 # Quantised checkpoints.
 llama-3.1-70b-fp8:
   hub_name: nvidia/Llama-3.1-70B-Instruct-FP8

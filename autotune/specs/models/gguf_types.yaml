@@ -52,3 +52,8 @@ same_as: {f32: fp32, f16: fp16, q3_k: q3_k_m, q4_k: q4_k_m, q5_k: q5_k_m, mxfp4_
 # Publishers' own mixes, which keep a few tensors wider than the type that they are near.
 near: {q2_k_l: q2_k, q2_k_xl: q2_k, q3_k_xl: q3_k_m, q4_k_l: q4_k_m, q4_k_xl: q4_k_m, q5_k_l: q5_k_m,
   q5_k_xl: q5_k_m, q6_k_l: q6_k, q6_k_xl: q6_k, q8_k_xl: q8_0}
+
+# By architecture: every so many layers one attends to all tokens, and the others to a window of so
+# many, unless the file says otherwise. Source: llama.cpp, src/models.
+windows: {gemma2: [2, 4096], gemma3: [6, 0], gemma3n: [5, 0], gpt-oss: [2, 0], cohere2: [4, 0],
+  olmo2: [4, 0], exaone4: [4, 0], exaone-moe: [4, 128], afmoe: [4, 0], llama4: [4, 8192], plamo3: [8, 0]}

@@ -11,6 +11,7 @@ from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import package_data, read_json
 from autotune.specs.inputs.settings import declared, plain, stated
 from autotune.specs.inputs.values import choice, fold, given, suggestion
+from autotune.specs.models.gguf import Gguf, architecture_of, is_gguf, read_gguf, split_files
 from autotune.specs.models.hub import download_config, download_quant_config
 from autotune.specs.models.hugging_face import model_from_config
 from autotune.specs.models.inspection import Reading
@@ -18,6 +19,7 @@ from autotune.specs.models.quantisation import Quantisation, Scheme
 from autotune.specs.models.reshaping import reshaped
 from autotune.specs.models.shape import SHAPE_KEYS, Model, ModelName, Shape, json_ready
 from autotune.specs.models.shape_keys import shape_from_keys
+from autotune.specs.models.summary import shape_of
 from autotune.specs.operations import PRECISION_BYTES
 
 MODEL_KEYS = tuple(declared(ModelName, Shape))
@@ -70,6 +72,27 @@ def resolve_model(values: Mapping[str, Any]) -> Model:
     return reshaped(_of_dict(name), keys)
 
 
+def gguf_model(name: str, file: Gguf | None = None) -> Model:
+    """Returns the model in a GGUF file. Given the header that was read before, it reads nothing."""
+    name = split_files(name.strip())[0]
+    file = file or read_gguf(name)
+    try:
+        architecture = architecture_of(file)
+        shape, max_seq_len = shape_of(architecture), file.size("context_length")
+    except InvalidInput as error:
+        raise InvalidInput(f"{name}: {error}") from None
+    return Model(
+        name=name,
+        source="gguf",
+        shape=shape,
+        architecture=architecture,
+        max_seq_len=max_seq_len or None,
+        hub_name=name,
+        model_type=file.model_type,
+        gguf=file,
+    )
+
+
 def hub_name(name: str | Mapping[str, Any] | None) -> str | None:
     """What `from_pretrained` takes for a config's `model`. None where there are no such weights."""
     if name is None:
@@ -111,6 +134,11 @@ def _named(name: str) -> Model:
             max_seq_len=entry["max_seq_len"],
             global_batch=entry.get("global_batch"),
             hub_name=entry.get("hub_name"),
+        )
+    if is_gguf(name):
+        raise InvalidInput(
+            f"{name} is a GGUF file, which is served with `autotune inference`. For anything else, "
+            "name the model that it was made from."
         )
     path = Path(name).expanduser()
     if os.path.exists(path) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
@@ -155,6 +183,10 @@ def model_of_config(config: Mapping[str, Any]) -> Model:
     if isinstance(config.get("model"), Mapping):
         return _of_dict(config["model"], reading)
     name, model_type = (stated(ModelName, config).get(key) for key in ("model", "model_type"))
+    if name and (header := evidence.get("gguf")):
+        return gguf_model(name, Gguf.from_json(header))
+    if name and is_gguf(name):
+        return gguf_model(name)
     preset, hf_config = presets().get(name or "", {}), evidence.get("hf_config")
     is_lost = not hf_config and model_type not in _SHAPE_IS_ENOUGH.split()
     if model_type and name and (name in config_presets() or is_lost):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from autotune.specs.inputs.settings import AnyPath, declared, plain, setting
 from autotune.specs.inputs.values import given
 from autotune.specs.models.architecture import Architecture, Block, Stack
+from autotune.specs.models.gguf import Gguf
 from autotune.specs.models.inspection import Reading
 from autotune.specs.models.parts.attention import SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
@@ -18,13 +19,15 @@ from autotune.specs.models.parts.linear import WIDE
 from autotune.specs.models.parts.norm import Norm
 from autotune.specs.models.parts.part import Part
 from autotune.specs.models.quantisation import Quantisation, quantised
+from autotune.specs.operations import PRECISION_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelName:
     model: AnyPath | None = setting(
         None,
-        help="A preset, a Hub name, a config.json or its folder, or FILE.py:build for any module.",
+        help="A preset, a Hub name, a config.json or its folder, a GGUF file to serve, "
+        "or FILE.py:build for any module.",
         metavar="NAME",
     )
     model_type: str | None = setting(
@@ -116,7 +119,7 @@ class Model:
     """The formulas read its architecture. Its shape is the summary that stands in a config."""
 
     name: str | None  # as the user gave it; None for shape keys alone
-    source: str  # preset, hub, file, dict or shape
+    source: str  # preset, hub, file, dict, gguf or shape
     shape: Shape
     architecture: Architecture
     max_seq_len: int | None = None
@@ -127,6 +130,7 @@ class Model:
     quant_config: Mapping[str, Any] | None = None  # the hf_quant_config.json beside it
     quantisation: Quantisation | None = None
     reading: Reading | None = None  # where the architecture was read off the real model
+    gguf: Gguf | None = None  # the header of its GGUF file
     notes: tuple[str, ...] = ()  # defaults taken and simplifications made, for the user to see
 
     def config(self) -> dict[str, Any]:
@@ -140,6 +144,7 @@ class Model:
             "hf_config": self.hf_config,
             "hf_quant_config": self.quant_config,
             "inspected_model": self.reading and self.reading.as_json(),
+            "gguf": self.gguf and self.gguf.as_json(),
         }
         return json_ready(given(found))
 
@@ -168,9 +173,10 @@ class Model:
     def served_in(self, precision: str) -> Architecture:
         """Returns its architecture with each linear layer at its own width.
 
-        In the checkpoint's own precision those are the checkpoint's widths.
+        In the checkpoint's own precision those are the checkpoint's widths. Those of a GGUF
+        file or type are kept apart from the architecture.
         """
-        if precision in ("bf16", "fp16", "fp32"):
+        if precision in ("bf16", "fp16", "fp32") or precision not in PRECISION_BYTES or self.gguf:
             return self.architecture
         if precision == self.weight_precision:
             return self._as_stored
@@ -186,7 +192,7 @@ class Model:
         path = PurePath(self.name or "shape")
         if path.name == "config.json":
             return path.parent.name or "model"
-        return path.name.removesuffix(".json")
+        return path.name.removesuffix(".json").removesuffix(".gguf")
 
     def lacks_positions_for(self, tokens: int) -> bool:
         """A checkpoint's position table is fixed. A preset's or a bare shape's can be any size."""

@@ -23,6 +23,8 @@ def test_without_a_gpu_a100_nodes_of_eight_are_assumed_and_said():
 def test_catalogue_has_every_gpu_of_the_published_runs(shared):
     names = set()
     for table in shared.glob("measured-runs/**/*.csv"):
+        if table.parent.name == "local":  # these name GPUs as their owners do
+            continue
         with table.open() as file:
             names |= {row["gpu"] for row in csv.DictReader(file) if row.get("gpu")}
 
@@ -162,7 +164,7 @@ def test_the_name_that_a_driver_reports_finds_its_gpu(reported, name):
         ("NVIDIA A800 80GB PCIe", "a100-80gb-pcie"),
         ("NVIDIA H20-3e", "h20-96gb"),
         ("NVIDIA GeForce RTX 5090 D", "rtx-5090"),
-        ("rtx4080", "rtx-4090"),
+        ("rtx4090d", "rtx-4090"),
         ("b100", "b200"),
         ("p100", None),
         ("h900", None),
