@@ -14,7 +14,7 @@ class Line(str):
     at: float  # when it began to arrive, in seconds on the clock of the node that printed it
 
 
-Stream = Literal["stdout", "stderr"]
+Stream = Literal["stdout", "stderr", "reports"]
 # Both callbacks stop the run by returning something true.
 OnLine = Callable[[Line, Stream], object]
 OnEvent = Callable[[dict[str, Any]], object]
@@ -31,6 +31,9 @@ class Command:
     log_name: str = "output.log"  # in the trial's folder
     # It starts ranks of its own, so it is told where they meet, and they are counted.
     distributed: bool = False
+    # A folder whose files its processes append lines to, which no redirection of theirs can hide.
+    # Those lines arrive as the stream "reports", and are not logged.
+    reports: Path | str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

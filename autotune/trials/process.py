@@ -26,6 +26,7 @@ from autotune.trials.tree import end_tree, world_size
 POLL_SECONDS = 0.05  # how soon Ctrl-C is noticed
 _CHUNK_BYTES = 1 << 16
 _QUEUED_CHUNKS = 64  # beyond these, the program waits for its output to be read
+_REPORTS_POLL_SECONDS = 0.2
 _FLUSH_SECONDS = 0.2  # for a helper such as `tee` to write out after the program's exit
 
 
@@ -124,6 +125,9 @@ class Process:
         self._waiter = threading.Thread(target=self._wait, daemon=True)
         for thread in (*self._readers, self._waiter):
             thread.start()
+        if command.reports:
+            self._splitters["reports"] = LineSplitter()
+            threading.Thread(target=self._follow, args=(command.reports,), daemon=True).start()
 
     @property
     def running(self) -> bool:
@@ -168,7 +172,8 @@ class Process:
             if item is None:
                 continue
             stream, chunk, at = item
-            log.write(chunk, stream)
+            if stream != "reports":
+                log.write(chunk, stream)
             splitter = self._splitters[stream] if chunk else self._splitters.pop(stream)
             if only is not None:
                 self._unread.extend((line, stream) for line in splitter.lines(chunk, at, filters))
@@ -231,6 +236,22 @@ class Process:
                     self._chunks.put((stream, chunk, time.perf_counter()))
                 if not chunk:
                     return
+
+    def _follow(self, folder: Path | str) -> None:
+        """Passes on the whole lines that are added to the folder's files, until the exit."""
+        offsets: dict[Path, int] = {}
+        exited = False
+        while not (exited or self._abandoned):
+            self._waiter.join(_REPORTS_POLL_SECONDS)
+            exited = not self._waiter.is_alive()
+            for path in sorted(Path(folder).glob("*")):
+                with path.open("rb") as file:  # opened afresh, so that NFS shows what is new
+                    file.seek(offsets.get(path, 0))
+                    added = file.read()
+                if whole := added[: added.rfind(b"\n") + 1]:
+                    offsets[path] = offsets.get(path, 0) + len(whole)
+                    self._chunks.put(("reports", whole, time.perf_counter()))
+        self._chunks.put(("reports", b"", time.perf_counter()))
 
     def _wait(self) -> None:
         if sys.platform == "win32":

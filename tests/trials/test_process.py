@@ -204,3 +204,18 @@ def test_sigkill_is_an_oom_when_the_kernel_has_killed_for_memory_meanwhile(conte
     finished = run_command(python("import os; os.kill(os.getpid(), 9)"), context)
 
     assert failure(finished).status is Status.OOM
+
+
+def test_reports_arrive_in_whole_lines_whatever_becomes_of_the_output(context, tmp_path):
+    code = """
+import sys, time
+with open(sys.argv[1], "a", buffering=1) as file:
+    file.write("one\\ntw"); file.flush(); time.sleep(0.3); file.write("o\\n")
+"""
+    (reports := tmp_path / "reports").mkdir()
+    command = Command([sys.executable, "-c", code, str(reports / "rank")], reports=reports)
+
+    finished, lines = lines_of(command, context)
+
+    assert lines == [("one", "reports"), ("two", "reports")]
+    assert finished.ok and finished.output == ""

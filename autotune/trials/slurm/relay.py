@@ -83,6 +83,8 @@ def _run(task: Task, node: int, context: TrialContext) -> Finished:
             return parent.run(task.workload, context, task.resources, lambda e: emit({"event": e}))
     assert task.command is not None
     command = replace(task.command, log_name=task.log_name(node))
+    if node:  # the first node follows the reports of all
+        command = replace(command, reports=None)
     if command.distributed:
         command = meeting.given_to(command, task.resources)
     with closing(_LineRelay()) as relay:

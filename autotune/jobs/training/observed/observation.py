@@ -1,0 +1,250 @@
+"""Load the observer into a trial's command, and make an outcome of what it reports."""
+
+import json
+import math
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from statistics import fmean, median_low
+from typing import Any, Literal, Self
+
+from autotune.trials.command import Command, Ending, Finished
+from autotune.trials.limit import Headway
+from autotune.trials.outcome import Outcome, Status
+
+OBSERVER = Path(__file__).parents[3] / "workloads" / "observer.py"
+REPORT_LINE = r'^\{"rank": '
+_COMPARED_STEPS = 3  # rounding errors grow with each update, and soon hide a real difference
+_MOST_LENGTHS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    """What the observer is to change, and which steps are timed."""
+
+    warmup: int
+    steps: int
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of the Trainer, by its own names
+    asked_arguments: Sequence[str] = ()  # whose values it reports
+    window: Sequence[int] | None = None  # the first timed step, and the one after the last
+    # Without a window, short steps are timed for this long, and a loader is left to settle.
+    seconds: float = 0.0
+    prefetched_batches: int = 0
+    linger_seconds: float = 120.0  # for which a rank that has finished waits to be ended
+
+    def given_to(self, command: Command, trial_folder: Path) -> Command:
+        folder = (trial_folder / "observer").absolute()
+        shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt
+        (folder / "reports").mkdir(parents=True)
+        shutil.copyfile(OBSERVER, folder / "sitecustomize.py")
+        (folder / "orders.json").write_text(json.dumps(asdict(self)))
+        paths = [str(folder), command.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")]
+        env = {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # the order of a set of words
+        }
+        return replace(command, env={**command.env, **env}, reports=folder / "reports")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservedJob:
+    """The job as its first rank found it. The defaults stand for what it could not tell."""
+
+    # What made the steps. It is "log" where the observer never reported.
+    driver: Literal["trainer", "megatron", "deepspeed", "loop", "log"] = "log"
+    ranks: int = 1
+    local_ranks: int = 1
+    gpus: int | None = None  # more than the ranks under DataParallel
+    cores: int | None = None
+    device: str = "cpu"
+    gpu: str | None = None
+    gpu_memory_gib: float | None = None
+    argv: Sequence[str] = ()
+    takes_flags: bool = False  # the Trainer's arguments come from a parser of the command line
+    # The lines of the user's code that set the "arguments", "dataloader_workers" or "threads".
+    places: Mapping[str, str | None] = field(default_factory=dict)
+
+    classes: Sequence[str] = ()  # the Trainer's, the most specific first
+    arguments_class: str = ""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    model_class: str = ""
+    hf_config: Mapping[str, Any] | None = None
+    attention: str | None = None
+    parameters: int | None = None
+    precision: str = "fp32"
+    weight_bits: int | None = None
+    lora_rank: int = 0
+    lora_targets: Sequence[str] = ()
+    has_reference_model: bool = False
+    has_batch_norm: bool = False
+    averages_over_step: bool = False  # its loss weighs tokens alike, however they are split
+    lengths: Sequence[int] = ()  # of the dataset's samples, or of a spread of them
+    all_seen: bool = False
+    streams: bool = False  # its dataset is iterable
+
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    accumulation: int | None = None
+    recompute: str | None = None
+    can_recompute: bool = False
+    recomputes_on_load: bool = False  # the model's own switch is on before the Trainer sets it
+    sharding: Literal["deepspeed", "fsdp", "hybrid", "megatron"] | None = None
+    has_deepspeed: bool = False
+    zero: int | None = None
+    offload: str | None = None
+    tp: int | None = None
+    pp: int | None = None
+    sequence_parallel: bool | None = None
+    dataloader_workers: int | None = None
+    threads: int | None = None
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+    def is_of(self, package: str) -> bool:
+        return any(name.startswith(f"{package}.") for name in self.classes)
+
+
+class Reports:
+    """Puts together the steps of a trial's ranks, as they arrive."""
+
+    def __init__(self, report: Callable[[float], bool]) -> None:
+        self.job: dict[str, Any] | None = None
+        self._report = report
+        self._steps: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
+        self._done = 0  # the steps that every rank has reported
+        self._window: list[int] | None = None
+        self._draws_random = self._too_slow = False
+        self._headway = Headway("step")
+        self.first_timed = 0
+
+    def read(self, line: str) -> bool:
+        """Returns whether the job need not go on."""
+        event = json.loads(line)
+        self.job = self.job or event.get("job")
+        self._draws_random |= "draws_random" in event
+        if "step" in event:
+            self._steps[event["step"]][event["rank"]] = event
+        if "window" in event:
+            self._window = min(event["window"], self._window or event["window"], key=max)
+        while self.job and len(self._steps[self._done]) >= self.job["ranks"]:
+            if self._done >= max(1, self.first_timed) and not self._window:
+                self._too_slow = self._too_slow or self._report(self._seconds(self._done))
+            self._done += 1
+            self._headway.advance()
+        return self._too_slow or self._is_complete
+
+    @property
+    def _is_complete(self) -> bool:
+        return self._window is not None and self._done >= self._window[1]
+
+    def outcome(self, finished: Finished) -> Outcome:
+        """Its value is the seconds of a step. Call it once there is a `job`."""
+        if self._is_complete:  # however its processes then ended
+            finished = replace(finished, ending=Ending.STOPPED)
+        figures: dict[str, Any] = {"job": self.job}
+        if failed := self._headway.failure(finished, has_timing=self._done > 1):
+            return replace(failed, figures=figures)
+        first, end = self._window or (self.first_timed, self._done)
+        end = min(end, self._done)
+        timed = range(max(1, min(first, end - 1)), end)  # the first step allocates and compiles
+        if not timed:
+            reason = f"the job ended after {self._done} optimizer step(s), and a timing takes two"
+            return Outcome(status=Status.FAILED, reason=reason, figures=figures, log=finished.log)
+        samples = tuple(map(self._seconds, timed))
+        figures |= self._figures(timed, sum(samples)) | {"training": self._training(end)}
+        if warnings := self._headway.warnings(finished):
+            figures["warnings"] = warnings
+        is_slow = self._too_slow and not self._is_complete
+        return Outcome(
+            status=Status.SLOW if is_slow else Status.OK,
+            value=fmean(samples),
+            samples=samples,
+            figures=figures,
+            reason=f"stopped after {len(samples)} steps: it cannot win" if is_slow else "",
+            log=finished.log,
+        )
+
+    def _seconds(self, step: int) -> float:
+        """The ranks wait for each other, so one that is late in a step is early in the next."""
+        return fmean(rank["seconds"] for rank in self._steps[step].values())
+
+    def _figures(self, timed: range, seconds: float) -> dict[str, Any]:
+        steps = [[*self._steps[number].values()] for number in timed]
+        records = [rank for step in steps for rank in step]
+        waited = sum(max(rank["wait_seconds"] for rank in step) for step in steps)
+        figures: dict[str, Any] = {
+            "window": [timed.start, timed.stop],
+            "data_wait_share": min(1.0, waited / seconds),
+            "samples_per_step": median_low(sum(rank["samples"] for rank in step) for step in steps),
+        }
+        lengths = [length for rank in records for length in rank["lengths"]]
+        if padded := sum(rank["padded_tokens"] for rank in records):
+            every_step = (rank for n in range(timed.stop) for rank in self._steps[n].values())
+            figures |= {
+                "tokens_per_step": sum(lengths) / len(steps),
+                "tokens_per_second": sum(lengths) / seconds,
+                "padding_share": 1 - sum(lengths) / padded,
+                "widest_tokens": max(rank["widest_tokens"] for rank in every_step),
+                "lengths": lengths[:_MOST_LENGTHS],
+            }
+        last = sorted(steps[-1], key=lambda rank: rank["rank"])
+        for key in ("peak_memory_gib", "tensor_memory_gib", "resting_memory_gib"):
+            if key in last[0]:
+                figures[key] = max(rank[key] for rank in last)
+        if "peak_memory_gib" in figures and len(last) > 1:
+            figures["peak_memory_gib_by_rank"] = [rank["peak_memory_gib"] for rank in last]
+        return figures
+
+    def _training(self, end: int) -> dict[str, Any]:
+        steps = [[*self._steps[number].values()] for number in range(end)]
+        checksums = [[rank["checksum"] for rank in step] for step in steps]
+        losses = [[rank["loss"] for rank in step] for step in steps[:_COMPARED_STEPS]]
+        return asdict(
+            Training(
+                checksums=[None if None in each else sum(each) or None for each in checksums],
+                losses=[None if None in each else _finite(fmean(each)) for each in losses],
+                content=_finite(sum(rank["content"] for rank in steps[0])) or 0.0,
+                draws_random=self._draws_random,
+            )
+        )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What a trial trained on, and what came of it. None stands for what cannot be compared."""
+
+    checksums: Sequence[int | None]  # of each step's samples
+    losses: Sequence[float | None]  # of the first steps, averaged over the ranks
+    content: float  # the sum of the first step's inputs, which random augmentation changes
+    draws_random: bool  # as dropout does
+
+    def difference(self, other: "Training", tolerance: float, same_split: bool) -> str | None:
+        """Returns how `other` changes this training, or None if it is the same."""
+        for step, sums in enumerate(zip(self.checksums, other.checksums, strict=False), 1):
+            if None not in sums and sums[0] != sums[1]:
+                return f"its step {step} holds other samples than the baseline's"
+        losses = list(zip(self.losses, other.losses, strict=False))
+        same_inputs = math.isclose(self.content, other.content, rel_tol=1e-5)
+        if not same_inputs or (self.draws_random and not same_split):
+            losses, tolerance = losses[:1], max(tolerance, _TOLERANCE_OF_CHANCE)
+        for step, (ours, theirs) in enumerate(losses, 1):
+            if ours is not None and theirs is None:
+                return f"its loss at step {step} is not finite"
+            if ours and theirs and not math.isclose(ours, theirs, rel_tol=tolerance):
+                return f"its loss at step {step} is {theirs:.6g}, and the baseline's {ours:.6g}"
+        return None
+
+
+# Where dropout or augmentation draws other numbers. A loss that is not scaled for accumulation is
+# off by a factor of two at least.
+_TOLERANCE_OF_CHANCE = 0.15
