@@ -91,6 +91,8 @@ class _LiveProgress(Progress):
         return track(clusters, "Planning", console=self._console, transient=True, disable=piped)
 
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None:
+        if self._metric:  # a search that observes its job begins again once it knows the job
+            return
         self._metric = metric
         self._done = sum(run.outcome is not None for run in runs)
         self._of = f"/{budget.trials}" if budget.trials else ""

@@ -24,3 +24,4 @@ class Outcome:
     figures: dict[str, Any] = field(default_factory=dict)  # JSON-ready, as peak_memory_gib
     reason: str = ""  # unless OK: the first real error, or why it was stopped
     log: str | None = None  # path of its output
+    settings: dict[str, Any] | None = None  # that it ran with, where only the run could tell

@@ -1,6 +1,7 @@
 """What the four jobs share: their run options, and the way from a problem to a stored answer."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.running import OwnSampler, Slurm, Study
 from autotune.trials.outcome import Status
 from autotune.tuning.loop import Budget, Loop, Progress, SameFailure
-from autotune.tuning.problem import Candidate, Problem, Run, Runner
+from autotune.tuning.problem import Candidate, Problem, Proposal, Run, Runner, Stop
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage import studies
 from autotune.tuning.storage.base import OutOfReach
@@ -137,6 +138,42 @@ def run_measured(
             raise Interrupted(place.name, best) from None
     finally:
         runner.close()
+
+
+def run_baseline(problem: Problem, runner: Runner, options: RunOptions) -> tuple[Run, RunOptions]:
+    """Starts a study with a trial of no settings, for a job that is known only once it has run.
+
+    Returns that trial, which a resumed study has already, and the options to go on with.
+    """
+    began_at, sampler = time.monotonic(), _OnlyTheBaseline()
+    try:
+        place = studies.place_for(problem, options.study, options.storage)
+        store = TrialStore(place, problem, sampler, runner.cancel)
+        budget = Budget(
+            trials=options.trials, seconds=options.timeout, trial_seconds=options.trial_timeout
+        )
+        listener = progress.get() or Progress()
+        listener.began(place.name, problem.metric, budget, store.runs())
+        loop = Loop(store, sampler, runner, budget, listener, secrets_of(problem.job))
+        try:
+            stopped = loop.run(runner.slots(1))
+        except KeyboardInterrupt:
+            raise Interrupted(place.name, None) from None
+    finally:
+        runner.close()
+    run = next(iter(store.runs()), None)
+    if run is None or run.outcome is None:
+        raise NothingFits(_nothing_ran(_why_nothing_ran({}, stopped), [], place))
+    if not run.settings:
+        store.set_aside([run])
+        raise NothingFits(_nothing_ran("Your command did not run as it stands.", [run], place))
+    left = options.timeout and max(0.01, options.timeout - (time.monotonic() - began_at))
+    return run, replace(options, study=place.name, timeout=left)
+
+
+class _OnlyTheBaseline(Sampler):
+    def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
+        return Stop("it has run") if runs else Proposal(settings={}, purpose="baseline")
 
 
 def _store_predictions(place: studies.Place, predictions: Predictions) -> Config | None:

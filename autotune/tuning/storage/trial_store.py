@@ -23,7 +23,7 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.specs.inputs.files import read_json, write_text
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.parameters import as_before, distributions, parameters
-from autotune.tuning.problem import Problem, Proposal, Run, Stop, settings_key
+from autotune.tuning.problem import Problem, Proposal, Run, Settings, Stop, settings_key
 from autotune.tuning.pruner import CannotWinPruner
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage.studies import (
@@ -118,6 +118,10 @@ class TrialStore:
 
     def finish(self, trial: optuna.Trial, outcome: Outcome) -> None:
         attributes = outcome_attributes(outcome)
+        if outcome.settings is not None:
+            attributes = {"settings": outcome.settings} | attributes
+            with self._if_reachable():
+                self._set_parameters(trial, outcome.settings)
         unsent = self.folder(trial.number) / _UNSENT_OUTCOME
         if self._storage.can_be_unreachable:
             kept = json.dumps({"worker": self._signature, "outcome": attributes})
@@ -125,6 +129,18 @@ class TrialStore:
         self._storage.patiently(lambda: self._close(trial.number, attributes))
         unsent.unlink(missing_ok=True)
         self._mine.pop(trial.number, None)
+
+    def _set_parameters(self, trial: optuna.Trial, settings: Settings) -> None:
+        known = as_before(self._distributions, self._trials())
+        for name, value in parameters(settings, known).items():
+            stored = known[name].to_internal_repr(value)
+            self._storage.optuna.set_trial_param(
+                self._id_of(trial.number), name, stored, known[name]
+            )
+
+    def _id_of(self, number: int) -> int:
+        study_id = self._storage.optuna.get_study_id_from_name(self._place.name)
+        return self._storage.optuna.get_trial_id_from_study_id_trial_number(study_id, number)
 
     def interrupt(self, trial: optuna.Trial, reason: str) -> None:
         with self._if_reachable():  # otherwise the next tuner finds it abandoned
@@ -184,9 +200,7 @@ class TrialStore:
             status, TrialState.PRUNED
         )
         value = attributes["value"] if status == Status.OK else None
-        storage = self._storage.optuna
-        study_id = storage.get_study_id_from_name(self._place.name)
-        trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        storage, trial_id = self._storage.optuna, self._id_of(number)
         with suppress(UpdateFinishedTrialError):  # an earlier attempt got through after all
             for key, attribute in attributes.items():
                 storage.set_trial_user_attr(trial_id, key, attribute)
