@@ -17,7 +17,7 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
-from autotune.jobs.threads.engines.llama2c import write_checkpoint, write_tokenizer
+from autotune.jobs.threads.llama import write_checkpoint, write_tokenizer
 from autotune.specs.models.resolve import resolve_model
 
 SOURCE = Path(__file__).resolve().parent.parent / "examples/llama2c/run.c"

@@ -12,9 +12,8 @@ from typing import Any
 from autotune.api.best import answer_of
 from autotune.api.jobs import runner_for
 from autotune.errors import InvalidInput
-from autotune.jobs.timing import programs
 from autotune.jobs.timing.evidence import BUSY_CORES, load_warnings, others_cores
-from autotune.jobs.timing.runs import TRIAL_SECONDS
+from autotune.jobs.timing.runs import TRIAL_SECONDS, file_identities
 from autotune.specs.hardware.topology import detect
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.secrets import secrets_of, with_secrets
@@ -26,7 +25,7 @@ from autotune.trials.outcome import Status
 from autotune.tuning.loop import measure_trial
 from autotune.tuning.problem import Run
 from autotune.tuning.racing.race import WARM_UP
-from autotune.tuning.racing.regression import change
+from autotune.tuning.racing.result import change
 from autotune.tuning.running import RunOptions, run_options
 from autotune.tuning.storage import studies
 
@@ -127,7 +126,7 @@ def _changes(
     """What differs between the study's environment and this one."""
     files = evidence.get("programs", {})
     before: dict[str, Any] = record.environment | files
-    now: dict[str, Any] = fingerprint() | programs.identities(files)
+    now: dict[str, Any] = fingerprint() | file_identities(files)
     if options.launcher == "local":
         for key, value in (("topology", detect().describe()), ("cpus", detect().usable)):
             if key in record.hardware:

@@ -1,18 +1,31 @@
 """Describe the answer of `threads`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from autotune.jobs.threads.problem import setting_name
 from autotune.jobs.timing.describe import race_sections
 from autotune.reports.description import Description, Item, Note, Paste, Section
 from autotune.reports.sections import study_command, study_sections
+from autotune.specs.settings.threads import UNTOUCHED
 from autotune.tuning.storage.studies import Record
 
 
-def name_settings(settings: Mapping[str, Any]) -> str:
-    return setting_name(settings)
+def name_settings(settings: Mapping[str, Any], without: Sequence[str] = ()) -> str:
+    """As in `./runomp, 2 x 4 threads, passive waiting`."""
+    shown = {key: value for key, value in settings.items() if key not in without}
+    threads, instances = shown["threads"], shown.get("instances", 1)
+    count = "default threads" if threads is None else f"{threads} thread{'s' * (threads > 1)}"
+    wait, bind = (shown.get(key, UNTOUCHED) for key in ("wait_policy", "bind"))
+    parts = [
+        shown.get("phase"),
+        shown.get("binary"),
+        shown.get("batch") and f"batch {shown['batch']}",
+        f"{instances} x {count}" if instances > 1 else count,
+        wait != UNTOUCHED and f"wait {wait}",
+        bind != UNTOUCHED and f"bind {bind}",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def describe(config: Mapping[str, Any], record: Record | None = None) -> Description:
@@ -24,7 +37,7 @@ def describe(config: Mapping[str, Any], record: Record | None = None) -> Descrip
 
     def name(each: Mapping[str, Any], *without: str) -> str:
         shown = {**each, "binary": PurePath(each["binary"]).name} if short else each
-        return setting_name(shown, [*fixed, *without])
+        return name_settings(shown, [*fixed, *without])
 
     engine = "" if config["command"] else f" on the {config['engine']} engine"
     caveats = ["Another engine will have another optimum."] if engine else []

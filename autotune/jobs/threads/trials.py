@@ -1,31 +1,141 @@
-"""Measure one setting of `threads`: start each instance of the engine, and add up their results."""
+"""Measure one setting of `threads`: its variables and CPUs, and each instance of the engine."""
 
 import json
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from autotune.jobs.threads.controls import pinned_cpus, policy_variables, thread_variables
-from autotune.jobs.threads.engines.base import Engine, WarmEngine
-from autotune.jobs.threads.warm_workers import WarmWorker, WarmWorkers
+import psutil
+
+from autotune.jobs.threads.engines import Engine, WarmEngine
 from autotune.jobs.timing.load import LoadWatch
 from autotune.jobs.timing.readings import Reading
-from autotune.jobs.timing.runs import ProgramRun, outcome_of, run_program, timed_resources
+from autotune.jobs.timing.runs import ProgramRun, ProgramTimer, at_once
+from autotune.specs.hardware.host import this_host
 from autotune.specs.hardware.topology import Topology, format_cpus
 from autotune.specs.inputs.files import writing
+from autotune.specs.settings.threads import UNTOUCHED
 from autotune.trials.classify import failure
 from autotune.trials.command import Command, python_module
 from autotune.trials.context import Slot, TrialContext
+from autotune.trials.events import Event
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
+from autotune.trials.worker import Worker
 from autotune.tuning.problem import Settings, settings_key
 
-_Item = TypeVar("_Item")
-_WALL_MARGIN, _WALL_MARGIN_SECONDS = 1.5, 0.3  # where a cut-off is inferred from a printed metric
+_MEMORY_SHARE = 0.6  # of the machine's, for all of them together
+
+
+def thread_variables(threads: int | None, names: Sequence[str], cores: int) -> dict[str, str]:
+    if threads is None:
+        return {}
+    variables = dict.fromkeys(names, str(threads))
+    if "MKL_NUM_THREADS" in names and threads > cores:
+        variables["MKL_DYNAMIC"] = "FALSE"  # or MKL, and torch with it, stops at the core count
+    return variables
+
+
+def policy_variables(settings: Mapping[str, Any]) -> dict[str, str]:
+    variables = {}
+    if (policy := settings.get("wait_policy", UNTOUCHED)) != UNTOUCHED:
+        variables["OMP_WAIT_POLICY"] = policy.upper()
+    if (bind := settings.get("bind")) in ("close", "spread"):
+        variables |= {"OMP_PROC_BIND": bind, "OMP_PLACES": "cores"}
+    return variables
+
+
+def pinned_cpus(settings: Mapping[str, Any], topology: Topology) -> list[list[int] | None]:
+    """The CPUs of each instance, or None where it is left to the system.
+
+    Bound instances get cores of their own: OpenMP would otherwise pin them all to the same ones.
+    """
+    instances, threads = settings.get("instances", 1), settings["threads"]
+    bind = settings.get("bind", UNTOUCHED)
+    wanted = bind == "cores" or (instances > 1 and bind != UNTOUCHED)
+    if not (wanted and threads and topology.can_pin):
+        return [None] * instances
+    each = len(topology.cores) // instances
+    if each == 0:
+        return [[topology.cpus[n % len(topology.cpus)]] for n in range(instances)]
+    shares = (Topology(cores=topology.cores[n * each :][:each]) for n in range(instances))
+    return [sorted(share.cpus[:threads]) for share in shares]
+
+
+@dataclass(eq=False)
+class WarmWorker:
+    """Suspended between runs: under an active wait policy its idle threads would spin on."""
+
+    key: object
+    worker: Worker
+    process: psutil.Process | None = None
+    memory_bytes: int = 0
+
+    def load(self, request: Event, context: TrialContext) -> Outcome | None:
+        if self.worker.running:
+            return None
+        events: list[Event] = []
+        if failed := failure(self.worker.request(request, context, events.append)):
+            return failed
+        self.process = psutil.Process(events[0]["pid"])
+        return None
+
+    def suspend(self) -> None:
+        with suppress(psutil.Error):
+            if self.process is not None:
+                self.memory_bytes = self.process.memory_info().rss
+                self.process.suspend()
+
+    def resume(self) -> None:
+        with suppress(psutil.Error):
+            if self.process is not None:
+                self.process.resume()
+
+    def close(self) -> None:
+        self.resume()
+        self.worker.close()
+
+
+class WarmWorkers:
+    def __init__(self) -> None:
+        self._idle: list[WarmWorker] = []  # the one that ran longest ago first
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def taken(self, commands: Sequence[Command], *, untouched: bool) -> Iterator[list[WarmWorker]]:
+        """One for each command. An `untouched` one has never had its thread count set."""
+        keys = [(untouched, c.env, c.cpus, c.log_name) for c in commands]
+        with self._lock:
+            workers = [self._take(key, c) for key, c in zip(keys, commands, strict=True)]
+            each = max((r.memory_bytes for r in (*workers, *self._idle)), default=0)
+            room = _MEMORY_SHARE * this_host().memory_gib * 2**30
+            while self._idle and (len(self._idle) + len(workers)) * each > room:
+                self._idle.pop(0).close()
+        try:
+            for warm in workers:
+                warm.resume()
+            yield workers
+        finally:
+            for warm in workers:
+                warm.suspend()
+            with self._lock:
+                self._idle += workers
+
+    def _take(self, key: object, command: Command) -> WarmWorker:
+        for warm in self._idle:
+            if warm.key == key:
+                self._idle.remove(warm)
+                return warm
+        return WarmWorker(key, Worker(command))
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
 
 
 class ThreadTrials:
@@ -34,8 +144,8 @@ class ThreadTrials:
         self._readings = {engine.metric: Reading(**engine.reading)} if engine.reading else {}
         self._workers = WarmWorkers()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._lock, self._one_pipe = threading.Lock(), threading.Event()
-        self._quickest: dict[str, tuple[float, float]] = {}  # the wall time and metric, by job
+        self._lock = threading.Lock()
+        self._timer = ProgramTimer(launcher, engine.metric, engine.direction)
 
     def variables(self, settings: Settings) -> dict[str, str]:
         counts = thread_variables(
@@ -59,33 +169,11 @@ class ThreadTrials:
             )
             for n, cpus in enumerate(pins)
         ]
-        context = replace(context, slot=Slot())
         if isinstance(engine, WarmEngine) and not self._launcher.remote:
-            return self._ask_workers(engine, settings, commands, context, slot_cpus)
+            return self._ask_workers(engine, settings, commands, context)
         commands = [self._with_argv(command, settings, n) for n, command in enumerate(commands)]
-        cutoff = self._cutoff_seconds(settings, context.cutoff)
-        resources = timed_resources(self._launcher)
-        watch = None if self._launcher.remote else LoadWatch(slot_cpus)
-        runs = _at_once(
-            commands,
-            lambda command, own: run_program(
-                self._launcher,
-                command,
-                own,
-                self._readings,
-                resources=resources,
-                one_pipe=self._one_pipe,
-                cutoff_seconds=cutoff,
-            ),
-            context,
-        )
-        outcome = self._outcome(runs, watch)
-        if outcome.status is Status.SLOW and not self._readings:
-            return replace(outcome, value=context.cutoff)
-        if outcome.value is not None:
-            seen = (outcome.figures["wall_seconds"], outcome.value)
-            self._quickest[_work(settings)] = min(self._quickest.get(_work(settings), seen), seen)
-        return outcome
+        work = settings_key({key: settings.get(key) for key in ("batch", "instances", "phase")})
+        return self._timer.measure(commands, self._readings, context, work)[0]
 
     def close(self) -> None:
         self._workers.close()
@@ -114,33 +202,22 @@ class ThreadTrials:
             )
         return replace(command, argv=argv)
 
-    def _cutoff_seconds(self, settings: Settings, cutoff: float | None) -> float | None:
-        if cutoff is None or (not self._readings and self._engine.direction == "maximize"):
-            return None
-        if not self._readings:
-            return cutoff * settings.get("instances", 1)
-        # The work is the same at every thread count, so wall time follows the printed metric.
-        wall, value = self._quickest.get(_work(settings), (0.0, 0.0))
-        if min(value, cutoff) <= 0:
-            return None
-        return wall * max(value / cutoff, cutoff / value) * _WALL_MARGIN + _WALL_MARGIN_SECONDS
-
     def _ask_workers(
         self,
         engine: WarmEngine,
         settings: Settings,
         commands: Sequence[Command],
         context: TrialContext,
-        slot_cpus: Sequence[int] | None,
     ) -> Outcome:
+        slot_cpus, context = context.slot.cpus, replace(context, slot=Slot())
         # The count goes in the request, so one process serves all counts.
         shared = {"argv": python_module(engine.module), "env": policy_variables(settings)}
         request = engine.request(settings) | {"least_rate": (context.cutoff or 0) / len(commands)}
         results: list[dict[str, Any]] = []
 
-        def ask(warm: WarmWorker, own: TrialContext) -> ProgramRun:
+        def ask(warm: WarmWorker) -> ProgramRun:
             events: list[dict[str, Any]] = []
-            finished = warm.worker.request(request, own, events.append)
+            finished = warm.worker.request(request, context, events.append)
             results.extend(events)
             found = {engine.metric: events[0]["rate"]} if events else {}
             return ProgramRun(finished, failure(finished), found)
@@ -148,36 +225,15 @@ class ThreadTrials:
         commands = [replace(command, **shared) for command in commands]  # type: ignore[arg-type]
         with self._workers.taken(commands, untouched=settings["threads"] is None) as workers:
             loading = {"model": request["model"]}
-            for failed in _at_once(workers, lambda each, own: each.load(loading, own), context):
+            for failed in at_once(workers, lambda each: each.load(loading, context), context):
                 if failed:
                     return failed
             watch = LoadWatch(slot_cpus)
-            runs = _at_once(workers, ask, context)
-            outcome = self._outcome(runs, watch)
+            runs = at_once(workers, ask, context)
+            outcome = self._timer.outcome(runs, watch, self._readings[engine.metric])
         if outcome.status is not Status.OK:
             return outcome
         outcome = replace(outcome, figures=outcome.figures | {"threads": results[0]["n_threads"]})
         if any(result["cut_off"] for result in results):
             return replace(outcome, status=Status.SLOW, reason="cut off, far behind the best")
         return outcome
-
-    def _outcome(self, runs: Sequence[ProgramRun], watch: LoadWatch | None) -> Outcome:
-        metric = self._engine.metric
-        return outcome_of(runs, watch, metric, self._readings.get(metric), self._engine.direction)
-
-
-def _work(settings: Settings) -> str:
-    return settings_key({key: settings.get(key) for key in ("batch", "instances", "phase")})
-
-
-def _at_once(
-    items: Sequence[_Item], call: Callable[[_Item, TrialContext], Any], context: TrialContext
-) -> list[Any]:
-    if len(items) == 1:
-        return [call(items[0], context)]
-    with ThreadPoolExecutor(len(items)) as pool:
-        try:
-            return list(pool.map(lambda item: call(item, context), items))
-        except KeyboardInterrupt:  # which reaches this thread alone
-            context.interrupted.set()
-            raise

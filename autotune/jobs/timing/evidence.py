@@ -9,9 +9,9 @@ from autotune.errors import NothingFits
 from autotune.reports.figures import figure
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
-from autotune.tuning.racing.estimates import finite
 from autotune.tuning.racing.race import Race
 from autotune.tuning.racing.result import Group, Result, Standing, Verdict, result_of
+from autotune.tuning.racing.standings import finite
 
 BUSY_CORES, BUSY_SHARE = 0.15, 0.05  # others' load that is worth a warning: both must be passed
 LEAST_WATCHED_SECONDS = 0.5  # the system counts CPU time too coarsely for less
@@ -28,7 +28,6 @@ class Wording:
     name: Callable[[Settings], str]  # short, for a sentence
     knobs: str  # what was varied, as the subject of "make no difference"
     order: Callable[[Standing], Any]  # sorts the curve
-    cpus: int
     default_competes: bool = True  # False where it is no setting of its own, and so no tie
 
 
@@ -69,7 +68,7 @@ def race_evidence(wording: Wording, result: Result, runs: Sequence[Run]) -> dict
             for standing in losers[:MOST_ALTERNATIVES]
         ],
         "warnings": [
-            *load_warnings(runs, wording.cpus),
+            *load_warnings(runs, race.cpus),
             *_reading_warnings(runs),
             *_warnings(wording, result),
         ],

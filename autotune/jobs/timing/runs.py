@@ -1,15 +1,17 @@
-"""One timed run of a program: its wall time, the values that it reports, and the load beside it."""
+"""Time a program for `threads` and `tune`: its wall time, the values that it reports, its files."""
 
 import hashlib
 import os
 import re
+import shutil
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.jobs.timing.load import LoadWatch
 from autotune.jobs.timing.readings import Found, Reading
@@ -18,13 +20,18 @@ from autotune.trials.command import Command, Ending, Finished, Line, Resources, 
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.racing.estimates import finite
+from autotune.tuning.racing.standings import finite
+
+_Item = TypeVar("_Item")
+_T = TypeVar("_T")
 
 WALL = "seconds"  # the name of the metric where none is read
 TRIAL_SECONDS = 600.0  # a run has hung after this, unless the user allows more
+_WALL_MARGIN, _WALL_MARGIN_SECONDS = 1.5, 0.3  # where a cut-off is inferred from a printed metric
 _KEPT_LINES = 20_000
 # Added to a cut-off, for a hiccup in a very short run and for a scheduler's coarse clock.
 _LOCAL_GRACE_SECONDS, _REMOTE_GRACE_SECONDS = 0.03, 10.0
+_MOST_HASHED_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -36,105 +43,156 @@ class ProgramRun:
     remarks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-def timed_resources(launcher: Launcher, threads: int = 1) -> Resources:
-    """A cluster's node is taken whole. On this machine, the slots keep trials apart."""
-    return Resources(threads=threads, exclusive=True) if launcher.remote else Resources()
+class ProgramTimer:
+    """Runs the programs of a search, cuts off those that cannot win, and reads their metric."""
+
+    def __init__(self, launcher: Launcher, metric: str, direction: str, threads: int = 1) -> None:
+        self._launcher, self._metric, self._direction = launcher, metric, direction
+        # A cluster's node is taken whole. On this machine, the slots keep trials apart.
+        whole_node = Resources(threads=threads, exclusive=True)
+        self.resources = whole_node if launcher.remote else Resources()
+        self._one_pipe = threading.Event()
+        self._quickest: dict[str, tuple[float, float]] = {}  # the wall time and metric, by work
+
+    def measure(
+        self,
+        commands: Sequence[Command],
+        readings: Mapping[str, Reading],
+        context: TrialContext,
+        work: str | None = None,
+    ) -> tuple[Outcome, dict[str, Any]]:
+        """Runs the commands at once. Returns their outcome, and the first one's readings by name.
+
+        Trials with equal `work` do the same work, so their wall time follows their printed metric.
+        """
+        reading = readings.get(self._metric)
+        cutoff = self._cutoff_seconds(context.cutoff, reading, len(commands), work)
+        watch = None if self._launcher.remote else LoadWatch(context.slot.cpus)
+        runs = at_once(commands, lambda each: self.run(each, readings, context, cutoff), context)
+        outcome = self.outcome(runs, watch, reading)
+        if outcome.status is Status.SLOW and reading is None:
+            outcome = replace(outcome, value=context.cutoff)
+        elif outcome.value is not None and work is not None:
+            seen = (outcome.figures["wall_seconds"], outcome.value)
+            self._quickest[work] = min(self._quickest.get(work, seen), seen)
+        return outcome, runs[0].found
+
+    def _cutoff_seconds(
+        self, cutoff: float | None, reading: Reading | None, copies: int, work: str | None
+    ) -> float | None:
+        if cutoff is None or reading is None:
+            return cutoff * copies if cutoff and self._direction == "minimize" else None
+        wall, value = self._quickest.get(work or "", (0.0, 0.0))
+        if min(value, cutoff) <= 0:
+            return None
+        return wall * max(value / cutoff, cutoff / value) * _WALL_MARGIN + _WALL_MARGIN_SECONDS
+
+    def run(
+        self,
+        command: Command,
+        readings: Mapping[str, Reading],
+        context: TrialContext,
+        cutoff_seconds: float | None = None,
+    ) -> ProgramRun:
+        """A run that is still going after `cutoff_seconds` is ended as SLOW.
+
+        Two pipes do not keep the order of lines written in quick succession. So once a pattern has
+        matched on both streams, that run and all later ones get one pipe for both.
+        """
+        hung_after = context.timeout_seconds or float("inf")
+        grace = _REMOTE_GRACE_SECONDS if self._launcher.remote else _LOCAL_GRACE_SECONDS
+        cutting = cutoff_seconds is not None and cutoff_seconds + grace < hung_after
+        if cutoff_seconds is not None and cutting:
+            context = replace(context, timeout_seconds=cutoff_seconds + grace)
+        output, joined = _Output(readings), self._one_pipe.is_set()
+        if output.either_stream:  # a buffer would deliver early lines at the exit, after later ones
+            command = replace(command, env={"PYTHONUNBUFFERED": "1", **command.env})
+        if joined:
+            command = replace(
+                command, argv=["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *command.argv]
+            )
+        files = {n: Path(command.cwd or ".", r.file) for n, r in readings.items() if r.file}
+        before = {name: _stamp(path) for name, path in files.items()}
+        finished = self._launcher.run_command(
+            command,
+            context,
+            self.resources,
+            output.take if output.wanted else None,
+            output.patterns,
+        )
+
+        def ended(status: Status, reason: str) -> ProgramRun:
+            return ProgramRun(finished, Outcome(status=status, reason=reason, log=finished.log))
+
+        if cutting and finished.ending is Ending.TIMED_OUT:
+            headline = f"cut off after {context.timeout_seconds:.3g} s, far behind the best"
+            lines = finished.last_lines()
+            reason = "\n  ".join([f"{headline}\nLast lines:", *lines]) if lines else headline
+            return ended(Status.SLOW, reason)
+        if failed := failure(finished):
+            return ProgramRun(finished, failed)
+        values, remarks = {}, {}
+        for name, reading in readings.items():
+            if name in files and _stamp(files[name]) in (None, before[name]):
+                reason = f"the program did not write {reading.file}"
+                return ended(Status.FAILED, reason)
+            if reading.whole:
+                values[name] = (
+                    file_digest(files[name]) if name in files else output.digest(finished)
+                )
+                continue
+            if name in files:
+                lines = files[name].read_text("utf-8-sig", errors="replace").splitlines()
+                found = list(filter(None, [reading.last(lines)]))
+            else:
+                found = output.find(reading)
+            if not found:
+                where = reading.file or reading.stream
+                what = reading.describe() + (f" (in {where})" if where else "")
+                return ProgramRun(finished, missing(finished, what))
+            both = found[0].value != found[-1].value
+            if both and output.may_join and sys.platform != "win32":
+                self._one_pipe.set()
+                reason = f"{reading.describe()} matched on both stdout and stderr"
+                return ended(Status.TRANSIENT, reason)
+            values[name] = found[-1].value
+            noted = {"metric_unit": found[-1].unit, "metric_on_both_streams": both or joined}
+            remarks[name] = {key: value for key, value in noted.items() if value}
+        return ProgramRun(finished, None, values, remarks)
+
+    def outcome(
+        self, runs: Sequence[ProgramRun], watch: LoadWatch | None, reading: Reading | None
+    ) -> Outcome:
+        """Joins runs that were made at the same time. `watch` was made just before them.
+
+        Rates add up. A time is that of the slowest run, shared among them all.
+        """
+        metric, direction = self._metric, self._direction
+        figures = _usage([ran.finished for ran in runs], watch)
+        if failures := [ran.failed for ran in runs if ran.failed]:
+            return replace(min(failures, key=lambda f: f.status is Status.SLOW), figures=figures)
+        values = []
+        for ran in runs:
+            value = reading.number(ran.found[metric]) if reading else ran.finished.wall_seconds
+            if value is None:
+                reason = f"{metric} is not a number: {shortened(repr(ran.found[metric]), 80)}"
+                return Outcome(status=Status.FAILED, reason=reason, log=ran.finished.log)
+            values.append(value)
+        total = finite(sum(values)) if direction == "maximize" else max(values) / len(values)
+        figures |= runs[0].remarks.get(metric, {})
+        log = runs[0].finished.log
+        return Outcome(status=Status.OK, value=total, samples=(total,), figures=figures, log=log)
 
 
-def run_program(
-    launcher: Launcher,
-    command: Command,
-    context: TrialContext,
-    readings: Mapping[str, Reading],
-    *,
-    resources: Resources,
-    one_pipe: threading.Event | None = None,
-    cutoff_seconds: float | None = None,
-) -> ProgramRun:
-    """A run that is still going after `cutoff_seconds` is ended as SLOW.
-
-    Two pipes do not keep the order of lines written in quick succession. So once a pattern has
-    matched on both streams, `one_pipe` is set, and that run and all later ones get one for both.
-    """
-    hung_after = context.timeout_seconds or float("inf")
-    grace = _REMOTE_GRACE_SECONDS if launcher.remote else _LOCAL_GRACE_SECONDS
-    cutting = cutoff_seconds is not None and cutoff_seconds + grace < hung_after
-    if cutoff_seconds is not None and cutting:
-        context = replace(context, timeout_seconds=cutoff_seconds + grace)
-    output, joined = _Output(readings), one_pipe is not None and one_pipe.is_set()
-    if output.either_stream:  # a buffer would deliver early lines at the exit, after later ones
-        command = replace(command, env={"PYTHONUNBUFFERED": "1", **command.env})
-    if joined:
-        command = replace(command, argv=["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *command.argv])
-    files = {n: Path(command.cwd or ".", r.file) for n, r in readings.items() if r.file}
-    before = {name: _stamp(path) for name, path in files.items()}
-    finished = launcher.run_command(
-        command, context, resources, output.take if output.wanted else None, output.patterns
-    )
-
-    def ended(status: Status, reason: str) -> ProgramRun:
-        return ProgramRun(finished, Outcome(status=status, reason=reason, log=finished.log))
-
-    if cutting and finished.ending is Ending.TIMED_OUT:
-        headline = f"cut off after {context.timeout_seconds:.3g} s, far behind the best"
-        lines = finished.last_lines()
-        reason = "\n  ".join([f"{headline}\nLast lines:", *lines]) if lines else headline
-        return ended(Status.SLOW, reason)
-    if failed := failure(finished):
-        return ProgramRun(finished, failed)
-    values, remarks = {}, {}
-    for name, reading in readings.items():
-        if name in files and _stamp(files[name]) in (None, before[name]):
-            reason = f"the program did not write {reading.file}"
-            return ended(Status.FAILED, reason)
-        if reading.whole:
-            values[name] = file_digest(files[name]) if name in files else output.digest(finished)
-            continue
-        if name in files:
-            lines = files[name].read_text("utf-8-sig", errors="replace").splitlines()
-            found = list(filter(None, [reading.last(lines)]))
-        else:
-            found = output.find(reading)
-        if not found:
-            where = reading.file or reading.stream
-            what = reading.describe() + (f" (in {where})" if where else "")
-            return ProgramRun(finished, missing(finished, what))
-        both = found[0].value != found[-1].value
-        if both and one_pipe and output.may_join and sys.platform != "win32":
-            one_pipe.set()
-            reason = f"{reading.describe()} matched on both stdout and stderr"
-            return ended(Status.TRANSIENT, reason)
-        values[name] = found[-1].value
-        noted = {"metric_unit": found[-1].unit, "metric_on_both_streams": both or joined}
-        remarks[name] = {key: value for key, value in noted.items() if value}
-    return ProgramRun(finished, None, values, remarks)
-
-
-def outcome_of(
-    runs: Sequence[ProgramRun],
-    watch: LoadWatch | None,
-    metric: str,
-    reading: Reading | None,
-    direction: str,
-) -> Outcome:
-    """Joins runs that were made at the same time. `watch` was made just before them.
-
-    Rates add up. A time is that of the slowest run, shared among them all.
-    """
-    figures = _usage([ran.finished for ran in runs], watch)
-    if failures := [ran.failed for ran in runs if ran.failed]:
-        return replace(min(failures, key=lambda f: f.status is Status.SLOW), figures=figures)
-    values = []
-    for ran in runs:
-        value = reading.number(ran.found[metric]) if reading else ran.finished.wall_seconds
-        if value is None:
-            reason = f"{metric} is not a number: {shortened(repr(ran.found[metric]), 80)}"
-            return Outcome(status=Status.FAILED, reason=reason, log=ran.finished.log)
-        values.append(value)
-    total = finite(sum(values)) if direction == "maximize" else max(values) / len(values)
-    figures |= runs[0].remarks.get(metric, {})
-    log = runs[0].finished.log
-    return Outcome(status=Status.OK, value=total, samples=(total,), figures=figures, log=log)
+def at_once(items: Sequence[_Item], call: Callable[[_Item], _T], context: TrialContext) -> list[_T]:
+    if len(items) == 1:
+        return [call(items[0])]
+    with ThreadPoolExecutor(len(items)) as pool:
+        try:
+            return list(pool.map(call, items))
+        except KeyboardInterrupt:  # which reaches this thread alone
+            context.interrupted.set()
+            raise
 
 
 def _usage(runs: Sequence[Finished], watch: LoadWatch | None) -> dict[str, Any]:
@@ -199,3 +257,31 @@ class _Output:
             if found := reading.last(lines):
                 timed.append((lines[found.line].at, found))
         return [found for _, found in sorted(timed, key=lambda pair: pair[0])]
+
+
+def files_behind(argv: Sequence[str], cwd: Path) -> list[str]:
+    """Returns the program, and each argument that names a file."""
+    if not argv:
+        return []
+    program = argv[0] if os.path.dirname(argv[0]) else shutil.which(argv[0]) or argv[0]
+    paths = (os.path.join(cwd, word) for word in (program, *argv[1:]))
+    return [os.path.abspath(path) for path in paths if os.path.isfile(path)]
+
+
+def stored_folder(evidence: Mapping[str, Any], name: str) -> Path:
+    """Returns a folder that a study ran in, or the present one if that is gone."""
+    folder = Path(evidence["folders"][name])
+    return folder if folder.is_dir() else Path.cwd()
+
+
+def file_identities(paths: Iterable[str]) -> dict[str, str]:
+    return {path: _identity(Path(path)) for path in paths}
+
+
+def _identity(path: Path) -> str:
+    try:
+        size = path.stat().st_size
+        content = f"sha256 {file_digest(path)}" if size <= _MOST_HASHED_BYTES else f"{size:,} bytes"
+    except OSError:
+        return "missing"
+    return f"{path.resolve()}, {content}" if path.is_symlink() else content

@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.timing.cpu_slots import CpuSlots
+from autotune.jobs.timing.evidence import Wording, finished_race, group_evidence, race_evidence
 from autotune.jobs.timing.runs import TRIAL_SECONDS
 from autotune.specs.inputs.values import reject_unknown
 from autotune.trials.context import Slot, TrialContext
@@ -13,6 +14,7 @@ from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import Problem, Run, Runner, Settings
 from autotune.tuning.racing.race import Race
+from autotune.tuning.racing.result import Group, Result
 from autotune.tuning.racing.sampler import RacingSampler
 from autotune.tuning.running import RUN_KEYS, Config, RunOptions, run_measured, run_options
 
@@ -28,7 +30,10 @@ def read_options(
 
 
 class RacedJob(ABC):
+    """A job gives its race and a way to measure. The answer is built here for both."""
+
     race: Race
+    wording: Wording
     launcher: Launcher
     cpu_slots: CpuSlots | None = None  # where its trials are processes on this machine
 
@@ -36,7 +41,31 @@ class RacedJob(ABC):
     def measure(self, settings: Settings, context: TrialContext) -> Outcome: ...
 
     @abstractmethod
-    def answer(self, runs: Sequence[Run]) -> Config: ...
+    def config(self, group: Group, result: Result, runs: Sequence[Run]) -> Config:
+        """Returns a group's winner as a config, with the evidence that only this job has."""
+
+    def answer(self, runs: Sequence[Run]) -> Config:
+        race, result = self.race, finished_race(self.race, runs)
+
+        def with_evidence(group: Group, shared: dict[str, Any]) -> Config:
+            config = self.config(group, result, runs)
+            for key, own in config["evidence"].items():
+                if key == "figures":
+                    own = shared[key] | own
+                shared[key] = shared.get(key, []) + own if key == "warnings" else own
+            return config | {"evidence": shared}
+
+        answer = with_evidence(result.best, race_evidence(self.wording, result, runs))
+        evidence = answer["evidence"]
+        if self.cpu_slots:
+            evidence["assumptions"] = [*evidence["assumptions"], *self.cpu_slots.assumptions()]
+            evidence["warnings"] += self.cpu_slots.warnings()
+        if race.by is not None:
+            evidence[f"by_{race.by}"] = {
+                name: with_evidence(group, group_evidence(self.wording, group))
+                for name, group in result.groups.items()
+            }
+        return answer
 
     def workers(self, jobs: int) -> Sequence[Slot]:
         """On this machine a worker has no cores of its own: `cpu_slots` gives each trial some."""

@@ -2,9 +2,15 @@
 
 They are written as Python expressions, but only parsed by it: this module computes them, and knows
 nothing but knobs, literals, arithmetic, comparisons and logic.
+
+Interval arithmetic rules out many settings without trying each. A bound is a least and a greatest
+value. That of a condition is (0, 0), (1, 1) or, where it may go either way, (0, 1). None stands for
+a value about which nothing is known.
 """
 
 import ast
+import itertools
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +18,12 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.timing.readings import as_number
-from autotune.jobs.tune.bounds import Bound, combined, truth
 from autotune.specs.inputs.values import suggestion
+from autotune.tuning.racing.race import Box
 
 MAX_LENGTH = 500
 _Values = Mapping[str, Any]
 _Computed = Callable[[_Values], Any]
-_Box = Mapping[str, Sequence[Any]]
 
 _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -37,6 +42,8 @@ _ORDERINGS: dict[type, Callable[[float, float], bool]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max, "abs": abs}
 _CONSTANTS = {"true": True, "false": False, "null": None}
+Bound = tuple[float, float]
+FALSE, TRUE, EITHER = (0.0, 0.0), (1.0, 1.0), (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Constraint:
     text: str
     knobs: list[str]  # those that it names
     _computed: _Computed
-    _bounded: Callable[[_Box], Bound | None]
+    _bounded: Callable[[Box], Bound | None]
 
     def __call__(self, values: _Values) -> bool:
         try:
@@ -56,7 +63,7 @@ class Constraint:
                 f"The constraint `{self.text}` cannot be computed: {error}."
             ) from None
 
-    def over(self, box: _Box) -> Bound:
+    def over(self, box: Box) -> Bound:
         """Whether it holds for all, some or none of these values."""
         return truth(self._bounded(box))
 
@@ -81,7 +88,7 @@ def _named(node: ast.expr, names: Collection[str]) -> list[str]:
     return [name for name in names if name in words]
 
 
-def _bounded(node: ast.expr, names: Collection[str]) -> Callable[[_Box], Bound | None]:
+def _bounded(node: ast.expr, names: Collection[str]) -> Callable[[Box], Bound | None]:
     """A part whose knobs have one value each is computed, and any other is bounded."""
     operands: list[ast.expr] = []
     match node:
@@ -99,9 +106,9 @@ def _bounded(node: ast.expr, names: Collection[str]) -> Callable[[_Box], Bound |
     parts = [_bounded(operand, names) for operand in operands]
     own, computed = _named(node, names), _compiled(node, names)
 
-    def bounded(box: _Box) -> Bound | None:
+    def bounded(box: Box) -> Bound | None:
         if any(len(box[name]) > 1 for name in own):
-            return combined(node, [part(box) for part in parts], _ARITHMETIC)
+            return combined(node, [part(box) for part in parts])
         try:
             return _extent([computed({name: box[name][0] for name in own})])
         except (ArithmeticError, TypeError):
@@ -182,3 +189,81 @@ def _number(value: Any) -> float:
     if number is None:
         raise TypeError(f"{value!r} is not a number")
     return number
+
+
+def truth(bound: Bound | None) -> Bound:
+    if bound is None:
+        return EITHER
+    return FALSE if bound == FALSE else EITHER if bound[0] <= 0 <= bound[1] else TRUE
+
+
+def combined(node: ast.expr, parts: Sequence[Bound | None]) -> Bound | None:
+    """The bound of `node`, given those of its operands."""
+    known = [part for part in parts if part is not None]
+    match node:
+        case ast.UnaryOp(op=ast.Not()):
+            return _negated(truth(parts[0]))
+        case ast.BoolOp(op=joint):
+            return _across(min if isinstance(joint, ast.And) else max, list(map(truth, parts)))
+        case ast.Compare(ops=[ast.In() | ast.NotIn() as sign]):
+            inside = _across(max, [FALSE, *(_compared(ast.Eq(), parts[0], p) for p in parts[1:])])
+            return inside if isinstance(sign, ast.In) else _negated(inside)
+        case ast.Compare(ops=signs):
+            return _across(min, [_compared(s, *parts[n : n + 2]) for n, s in enumerate(signs)])
+        case _ if not known or len(known) < len(parts):
+            return None
+        case ast.UnaryOp():
+            return -known[0][1], -known[0][0]
+        case ast.BinOp(op=sign):
+            return _computed(sign, known[0], known[1], _ARITHMETIC[type(sign)])
+        case ast.Call(func=ast.Name(id="abs")):
+            low, high = known[0]
+            return max(low, -high, 0), max(-low, high)
+        case ast.Call(func=ast.Name(id=name)):
+            return _across(min if name == "min" else max, known)
+    return None
+
+
+def _across(pick: Callable[..., float], bounds: Sequence[Bound]) -> Bound:
+    return pick(low for low, _ in bounds), pick(high for _, high in bounds)
+
+
+def _negated(condition: Bound) -> Bound:
+    return 1 - condition[1], 1 - condition[0]
+
+
+def _compared(sign: ast.cmpop, left: Bound | None, right: Bound | None) -> Bound:
+    if left is None or right is None:
+        return EITHER
+    match sign:
+        case ast.Lt():
+            return left[1] < right[0], left[0] < right[1]
+        case ast.Gt():
+            return _compared(ast.Lt(), right, left)
+        case ast.LtE():
+            return _negated(_compared(ast.Lt(), right, left))
+        case ast.GtE():
+            return _negated(_compared(ast.Lt(), left, right))
+        case ast.Eq():
+            overlap = left[0] <= right[1] and right[0] <= left[1]
+            return len({*left, *right}) == 1, overlap
+        case ast.NotEq():
+            return _negated(_compared(ast.Eq(), left, right))
+    return EITHER
+
+
+def _computed(
+    sign: ast.operator, left: Bound, right: Bound, apply: Callable[[float, float], float]
+) -> Bound | None:
+    """Between its poles each operation is monotonic in each operand, so the corners bound it."""
+    if isinstance(sign, ast.Div | ast.FloorDiv | ast.Mod) and right[0] <= 0 <= right[1]:
+        return None
+    if isinstance(sign, ast.Pow) and left[0] <= 0:
+        return None
+    try:
+        if isinstance(sign, ast.Mod) and len({a // b for a in left for b in right}) > 1:
+            return min(right[0], 0), max(right[1], 0)
+        corners = list(itertools.starmap(apply, itertools.product(left, right)))
+    except OverflowError:
+        return None
+    return (min(corners), max(corners)) if all(map(math.isfinite, corners)) else None

@@ -1,15 +1,21 @@
 """Describe the answer of `tune`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from autotune.jobs.timing.describe import race_sections, varied_keys
-from autotune.jobs.tune.problem import setting_name
 from autotune.reports.description import Description, Note, Paste, Section
 from autotune.reports.sections import study_command, study_sections
 from autotune.reports.words import key_values
+from autotune.trials.placeholders import as_text
 from autotune.tuning.storage.studies import Record
+
+
+def setting_name(settings: Mapping[str, Any], knobs: Sequence[str]) -> str:
+    return " ".join(
+        f"{name}={'unset' if settings[name] is None else as_text(settings[name])}" for name in knobs
+    )
 
 
 def name_settings(settings: Mapping[str, Any]) -> str:

@@ -7,16 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
+import yaml
+
 from autotune.errors import InvalidInput
-from autotune.jobs.timing.readings import Reading
+from autotune.jobs.timing.readings import Reading, as_number
 from autotune.jobs.timing.runs import WALL
-from autotune.jobs.tune.bounds import EITHER, FALSE
-from autotune.jobs.tune.constraints import constraint
-from autotune.jobs.tune.guard import Guard
+from autotune.jobs.tune.constraints import EITHER, FALSE, constraint
 from autotune.jobs.tune.knobs import Knob, knobs_from
 from autotune.specs.hardware.topology import Topology
+from autotune.specs.inputs.files import AnyPath, read_bytes, read_yaml, search_space_path
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import choice, reject_unknown
 from autotune.specs.settings.criteria import Tolerance, amount_from, direction_from, tolerance_from
@@ -24,16 +26,46 @@ from autotune.specs.settings.threads import variable_name
 from autotune.specs.settings.tune import SpaceKeys
 from autotune.trials.placeholders import as_text
 from autotune.tuning.problem import Direction, Settings
-from autotune.tuning.racing.grid import MOST_DRAWS, Box, Grid
+from autotune.tuning.racing.race import MOST_DRAWS, Box, Grid
 
 OPTION_KEYS = tuple(declared(SpaceKeys, Tolerance))
 SPACE_KEYS = ("command", "knobs", *OPTION_KEYS)
 _READING_KEYS = ("regex", "json", "column", "stream", "file", "decimal")
 _WALL_NAMES = ("wall", "wall-time", "wall_time", "time", WALL)
+SHIPPED = ("llama2c", "matrixmultiply", "t5")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Space:
+class Guard:
+    """A setting counts only if its result is as good as the reference setting's."""
+
+    name: str  # of the figure that each run records
+    reading: Reading
+    tolerance: float | None = None  # None asks for the very same value
+    relative: bool = False  # whether the tolerance is a share of the reference
+    direction: str | None = None  # where given, a move this way is always allowed
+    expected: Any = None  # takes the place of the reference setting's value
+
+    def refusal(self, value: Any, reference: Any) -> str | None:
+        number, wanted = as_number(value), as_number(reference)
+        if self.tolerance is None:
+            if self.reading.whole:
+                return None if value == reference else f"its {self.name} changed"
+            same = value == reference or (number is not None and number == wanted)
+            return None if same else f"{self.name} is {value!r:.60}, not {reference!r:.60}"
+        if number is None or wanted is None:
+            return f"{self.name} is not a number: {value if number is None else reference!r:.60}"
+        allowed = self.tolerance * (abs(wanted) if self.relative else 1)
+        better = {"maximize": number > wanted, "minimize": number < wanted}.get(
+            self.direction or ""
+        )
+        if better or round(abs(number - wanted), 12) <= round(allowed, 12):
+            return None
+        return f"{self.name} is {number:g}, more than {allowed:g} from {wanted:g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnobSpace:
     knobs: dict[str, Knob]
     grid: Grid
     first: Settings  # the default, or else the first setting that the constraints allow
@@ -63,7 +95,7 @@ class Space:
         return ours if self.default or self.grid.allows(ours) else next(alike, ours)
 
 
-def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bool) -> Space:
+def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bool) -> KnobSpace:
     reject_unknown(given, SPACE_KEYS, "key")
     knobs = knobs_from(given.get("knobs"))
     grid = _grid(given.get("constraints"), knobs, topology)
@@ -86,7 +118,7 @@ def space_from(given: Mapping[str, Any], topology: Topology, *, for_function: bo
     guard = _guard(given.get("guard"), for_function)
     if guard and guard.name == metric:
         raise InvalidInput(f"The metric and the guard are both named {metric}. Rename one.")
-    return Space(
+    return KnobSpace(
         knobs=knobs,
         grid=grid,
         first=default or first,
@@ -253,3 +285,41 @@ def _commands(name: str, given: Any) -> list[list[str]]:
         or (isinstance(given[0], str) and " " in given[0] and all(" " in str(e) for e in given))
     )
     return [_words(name, each) for each in (given if several else [given])]
+
+
+def as_typed(text: str) -> Any:
+    """A number or boolean only if a program would get the same text back.
+
+    YAML would turn Python 3.10 into 3.1, `off` into false and 010 into 8.
+    """
+    for value in (True, False):
+        if text == as_text(value):
+            return value
+    for kind in (int, float):
+        try:
+            if str(kind(text)) == text and text not in ("nan", "inf", "-inf"):
+                return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+class _AsTypedLoader(yaml.SafeLoader):
+    pass
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _AsTypedLoader.add_constructor(
+        f"tag:yaml.org,2002:{_kind}", lambda loader, node: as_typed(node.value)
+    )
+
+
+def read_space(name: AnyPath) -> tuple[dict[str, Any], Path]:
+    """The file's keys, and its path. A shipped space goes by its bare name."""
+    path = Path(name).expanduser()
+    if os.fspath(name) in SHIPPED and not path.is_file():
+        path = search_space_path(f"{name}.yaml")
+    if not isinstance(read_yaml(path), dict):  # which also names any syntax error
+        raise InvalidInput(f"{name} must hold `key: value` lines, such as command and knobs.")
+    document = yaml.load(read_bytes(path), _AsTypedLoader)
+    return {str(key).lower(): value for key, value in document.items()}, path

@@ -1,31 +1,36 @@
-"""Measure a setting of `tune` by running the space's command."""
+"""Measure a setting of `tune`: run the space's command or call its function, under its guard."""
 
+import os
 import re
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.timing.load import LoadWatch
-from autotune.jobs.timing.runs import outcome_of, run_program, timed_resources
+from autotune.jobs.timing.runs import ProgramTimer
 from autotune.jobs.tune.knobs import require_placeholder_names
-from autotune.jobs.tune.space import Space
+from autotune.jobs.tune.space import Guard, KnobSpace
 from autotune.trials import placeholders
-from autotune.trials.classify import failure
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
+from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Settings, settings_key
 
 OWN_PLACEHOLDERS = ("python", "here", "folder", "trial")
+Function = Callable[[Settings], Any]
+_WATCHED_SECONDS = 0.01  # of a shorter call the load says nothing, and is not stored
+Measure = Callable[[Settings, TrialContext], Outcome]
 
 
 @dataclass(frozen=True)
-class Places:
+class Folders:
     cwd: Path  # where commands run
     here: Path  # the space file's folder
 
@@ -35,9 +40,9 @@ class CommandTrials:
     own. Otherwise variants overwrite each other, as `make` targets do, so it runs at each change.
     """
 
-    def __init__(self, space: Space, places: Places, launcher: Launcher, width: int) -> None:
-        self.space, self.places, self._launcher = space, places, launcher
-        self._resources = timed_resources(launcher, width)
+    def __init__(self, space: KnobSpace, folders: Folders, launcher: Launcher, width: int) -> None:
+        self.space, self.folders = space, folders
+        self._timer = ProgramTimer(launcher, space.metric, space.direction, width)
         self._readings = {space.metric: space.reading} if space.reading else {}
         self._readings |= {space.guard.name: space.guard.reading} if space.guard else {}
         self._files = [reading.file for reading in self._readings.values() if reading.file]
@@ -49,7 +54,6 @@ class CommandTrials:
         self.one_at_a_time = self._overwrites or shared_file
         self._set_up: dict[str, tuple[Path, Outcome | None]] = {}
         self._setup_lock = threading.Lock()
-        self._one_pipe = threading.Event()
         self._check()
 
     def _check(self) -> None:
@@ -82,7 +86,7 @@ class CommandTrials:
             argv += knob.arguments(settings[name])
             text = None if values[name] is None else placeholders.as_text(values[name])
             env |= dict.fromkeys(knob.env, text)
-        return Command(argv, env, self.places.cwd)
+        return Command(argv, env, self.folders.cwd)
 
     def setup_to_repeat(self, settings: Settings, folder: Path) -> list[list[str]]:
         """The set-up of these settings, if a later variant's may have overwritten it."""
@@ -90,7 +94,12 @@ class CommandTrials:
         return [self._filled(words, values) for words in self.space.setup if self._overwrites]
 
     def _values(self, settings: Settings, folder: Path, trial: Path) -> dict[str, Any]:
-        own = {"python": sys.executable, "here": self.places.here, "folder": folder, "trial": trial}
+        own = {
+            "python": sys.executable,
+            "here": self.folders.here,
+            "folder": folder,
+            "trial": trial,
+        }
         return own | {name: knob.meaning(settings[name]) for name, knob in self.space.knobs.items()}
 
     @staticmethod
@@ -117,25 +126,15 @@ class CommandTrials:
             name: replace(reading, file=reading.file and placeholders.fill(reading.file, values))
             for name, reading in self._readings.items()
         }
-        cutoff = context.cutoff if space.reading is None and space.direction == "minimize" else None
-        watch = None if self._launcher.remote else LoadWatch(context.slot.cpus)
-        ran = run_program(
-            self._launcher,
-            self.command(settings, folder, trial),
-            context,
-            readings,
-            resources=self._resources,
-            one_pipe=self._one_pipe,
-            cutoff_seconds=cutoff,
-        )
-        outcome = outcome_of([ran], watch, space.metric, space.reading, space.direction)
+        command = self.command(settings, folder, trial)
+        outcome, found = self._timer.measure([command], readings, context)
         if outcome.status is not Status.OK:
-            return replace(outcome, value=cutoff if outcome.status is Status.SLOW else None)
+            return outcome
         figures = dict(outcome.figures)
         if space.guard:
-            found = ran.found[space.guard.name]
-            number = None if space.guard.tolerance is None else space.guard.reading.number(found)
-            figures[space.guard.name] = found if number is None else number
+            held = found[space.guard.name]
+            number = None if space.guard.tolerance is None else space.guard.reading.number(held)
+            figures[space.guard.name] = held if number is None else number
         if space.setup:
             figures["folder"] = str(folder)
         return replace(outcome, figures=figures)
@@ -163,8 +162,92 @@ class CommandTrials:
     ) -> Outcome | None:
         for index, words in enumerate(getattr(self.space, step), 1):
             command = Command(
-                self._filled(words, values), cwd=self.places.cwd, log_name=f"{step}-{index}.log"
+                self._filled(words, values), cwd=self.folders.cwd, log_name=f"{step}-{index}.log"
             )
-            if failed := failure(self._launcher.run_command(command, context, self._resources)):
+            if failed := self._timer.run(command, {}, context).failed:
                 return replace(failed, reason=f"{step}: {failed.reason}")
         return None
+
+
+@dataclass(frozen=True)
+class FunctionTrials:
+    space: KnobSpace
+    function: Function
+    setup: Function | None  # called before each call, outside its timing
+
+    def measure(self, settings: Settings, context: TrialContext) -> Outcome:
+        space, figures = self.space, dict[str, float]()
+
+        def timed(values: Settings) -> Any:
+            if self.setup is not None:
+                self.setup(dict(values))
+            watch, children, cpu = LoadWatch(), _children_seconds(), time.thread_time()
+            started = time.perf_counter()
+            result = self.function(values)
+            wall = time.perf_counter() - started
+            if wall >= _WATCHED_SECONDS:
+                figures["wall_seconds"] = wall
+                figures["cpu_seconds"] = time.thread_time() - cpu
+                figures["others_cpu_seconds"] = watch.others_seconds(_children_seconds() - children)
+            if space.reading is not None:
+                return result
+            if isinstance(result, Mapping):
+                return {**result, space.metric: wall}
+            return {space.metric: wall} | ({space.guard.name: result} if space.guard else {})
+
+        values = {name: knob.meaning(settings[name]) for name, knob in space.knobs.items()}
+        outcome = call_function(timed, values, key=space.metric, folder=context.folder)
+        if outcome.status is Status.OK and space.guard and space.guard.name not in outcome.figures:
+            reason = (
+                f"the guard needs the function to return a dict with {space.guard.name!r} "
+                f"beside {space.metric!r}"
+            )
+            return Outcome(status=Status.FAILED, reason=reason)
+        return replace(outcome, figures=figures | outcome.figures)
+
+
+def _children_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def guarded(
+    measure: Measure, guard: Guard, reference_for: Callable[[Settings], Settings]
+) -> Measure:
+    """`measure`, with a run that breaks the guard rejected.
+
+    The reference's value is that of its first run. A race starts with that run; a resumed one, or
+    one with another worker, makes it once more, uncounted.
+    """
+    references: dict[str, Outcome] = {}
+    lock = threading.Lock()
+
+    def measure_guarded(settings: Settings, context: TrialContext) -> Outcome:
+        wanted = guard.expected
+        if wanted is None:
+            reference = reference_for(settings)
+            key = settings_key(reference)
+            with lock:
+                if key not in references:
+                    own = settings == reference
+                    folder = context.folder if own else context.folder / "reference"
+                    first = measure(reference, replace(context, folder=folder, cutoff=None))
+                    if first.status is not Status.TRANSIENT:
+                        references[key] = first
+                    if own or key not in references:
+                        return first
+            first = references[key]
+            if first.status is not Status.OK:
+                reason = f"the guard's reference setting did not run: {first.reason}"
+                return Outcome(status=Status.FAILED, reason=reason, log=first.log)
+            wanted = first.figures[guard.name]
+        outcome = measure(settings, context)
+        if outcome.status is not Status.OK:
+            return outcome
+        if refusal := guard.refusal(outcome.figures[guard.name], wanted):
+            if guard.expected is None and settings == reference_for(settings):
+                refusal += ", between two runs of the reference setting itself"
+            return replace(outcome, status=Status.REJECTED, value=None, reason=refusal)
+        return outcome
+
+    return measure_guarded

@@ -1,4 +1,4 @@
-"""Who leads after some runs, who has lost, and who could still win."""
+"""Who leads after some runs, who has lost, and who is worth another run."""
 
 import itertools
 import math
@@ -8,14 +8,19 @@ from functools import cached_property
 import numpy as np
 from scipy.special import fdtrc, ndtr
 
-from autotune.tuning.racing.estimates import Floats
-from autotune.tuning.racing.standings import Entrant, Standings
+from autotune.tuning.racing.standings import Entrant, Floats, Standings
 
 # One-sided, for one pair. The leader is the luckiest of several and the runs are looked at after
 # every round, so it takes this much for four equal settings to be parted in one race of 25.
 SLOWER_CONFIDENCE = 0.995
 BOUND_CONFIDENCE = 0.95
 ANY_DIFFERENCE_LEVEL = 0.03
+LEAST_RUNS = 2  # nobody is dropped on one run
+LEADER_RUNS = 4
+# An entrant is not run again if its expected improvement is below the first of these, nor in this
+# round if it is below that share of the greatest.
+LEAST_IMPROVEMENT, IMPROVEMENT_SHARE = 0.001, 0.2
+WIDEST_TIE = 0.17  # a tie that could hide a loss this large is not worth reporting
 
 
 class Contest:
@@ -89,7 +94,7 @@ class Contest:
         return min(self.equal if self._any_difference else near, key=preference)
 
     @cached_property
-    def hopes(self) -> Floats:
+    def expected_improvement(self) -> Floats:
         """What each is expected to gain over the leader, counting a loss as nothing."""
         proving = np.array([self.race.must_prove(entrant.settings) for entrant in self.entrants])
         errors = self.errors * min(self.standings.margin(0.9) / 1.2816, 3)  # Student's wider tails
@@ -106,3 +111,37 @@ def final_contest(standings: Standings, winners: Sequence[Entrant]) -> Contest:
     race = standings.race
     headline = [entrant for entrant in winners if race.group(entrant.settings) == race.headline]
     return Contest(standings, headline or winners)
+
+
+def worth_repeating(standings: Standings) -> list[Entrant]:
+    """The entrants of which another run could change the answer."""
+    contests = list(group_contests(standings).values())
+    if len(contests) > 1:
+        contests.append(final_contest(standings, [contest.winner for contest in contests]))
+    return list(
+        dict.fromkeys(entrant for contest in contests for entrant in _undecided_entrants(contest))
+    )
+
+
+def _undecided_entrants(contest: Contest) -> list[Entrant]:
+    standings, leader = contest.standings, contest.leader
+    enough = max(LEAST_IMPROVEMENT, IMPROVEMENT_SHARE * float(contest.expected_improvement.max()))
+    cheaper = contest.race.cost(contest.winner.settings)
+    rivals = []
+    for place, entrant in enumerate(contest.entrants):
+        if entrant is leader:
+            continue
+        stalled = standings.steady_runs(entrant) + entrant.running < LEAST_RUNS
+        undecided = entrant not in contest.slower and entrant not in contest.equal
+        could_win = contest.expected_improvement[place] >= enough
+        vague = contest.most_apart[place] > WIDEST_TIE
+        could_equal = (
+            contest.race.cost(entrant.settings) < cheaper
+            and contest.behind[place] < contest.race.tolerance
+            and contest.errors[place] < contest.race.tolerance
+        )
+        if stalled or (undecided and (could_win or vague or could_equal)):
+            rivals.append(entrant)
+    if rivals or contest.winner.started - contest.winner.sampled < LEADER_RUNS:
+        return [leader if rivals else contest.winner, *rivals]
+    return []

@@ -1,30 +1,137 @@
 """Which settings to try in a grid too large to race, and which of those then to race.
 
-Samples are planned in batches that grow with their number, from a surrogate of bounded size. So the
-cost of choosing one does not grow with the study.
+Samples are planned in batches that grow with their number, from a Gaussian process of bounded size.
+So the cost of choosing one does not grow with the study.
 """
 
 import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import cho_factor, cho_solve, solve_triangular
+from scipy.optimize import minimize
 
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings, settings_key
-from autotune.tuning.racing.estimates import Floats
-from autotune.tuning.racing.grid import Grid, is_numeric, ordered
-from autotune.tuning.racing.race import SAMPLE, Race
-from autotune.tuning.racing.surrogate import Kernel, Surrogate, fit_kernel
+from autotune.tuning.racing.race import SAMPLE, Grid, Race, is_numeric, ordered
+from autotune.tuning.racing.standings import Floats
 
+# Normal priors on logarithms, as a mean and a deviation. Features span 0 to 1, and scores have a
+# variance of 1.
+_LENGTH_PRIOR = (-0.7, 0.8)
+_VARIANCE_PRIORS = ((-0.5, 1.5), (0.0, 1.0), (-3.0, 1.0))  # alone, together, noise
+_FIT_STEPS = 15
 RANDOM_RUNS = 10
 BATCH_GROWTH, REFIT_GROWTH = 1.05, 1.35  # of the samples, between two plans and two kernel fits
 MOST_MODELLED, MOST_FITTED = 400, 150  # samples in the surrogate, and in the fit of its kernel
 LEADERS, NEAR_CANDIDATES, RANDOM_CANDIDATES = 5, 400, 60
 OPTIMISM, EXPECTED_QUANTILE = 2.0, 0.2
 FEWEST_FINALISTS, MOST_FINALISTS = 3, 8  # in each group
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The sum of two parts, each built from one Matern 3/2 factor for each feature.
+
+    Their mean is what each knob does alone, and lets one run teach something about every knob.
+    Their product is what knobs do together. The principal axes of the best points are features too,
+    so that the search can follow a valley that lies along no knob.
+    """
+
+    axes: Floats  # a column for each feature, which gives it from a point's coordinates
+    unordered: NDArray[np.bool_]  # features whose values are only the same or different
+    lengths: Floats
+    alone: float
+    together: float
+    noise: float
+
+    def __call__(self, left: Floats, right: Floats) -> Floats:
+        left, right = left @ self.axes, right @ self.axes
+        total, product = np.zeros((len(left), len(right))), np.ones((len(left), len(right)))
+        for feature, length in enumerate(self.lengths):
+            # A knob has few distinct values, so each pair of them is computed once.
+            values, which = np.unique(left[:, feature], return_inverse=True)
+            far = _distances(values, right[:, feature], self.unordered[feature]) / length
+            factor = ((1 + far) * np.exp(-far))[which]
+            total += factor
+            product *= factor
+        return self.alone / len(self.lengths) * total + self.together * product
+
+
+def _distances(left: Floats, right: Floats, unordered: bool) -> Floats:
+    gaps = np.abs(left[:, None] - right)
+    return np.sqrt(3) * (np.minimum(gaps, 1) if unordered else gaps)
+
+
+def fit_kernel(points: Floats, scores: Floats, unordered: NDArray[np.bool_]) -> Kernel:
+    """The most probable length of each feature, and variance of each part."""
+    axes = np.eye(len(unordered))
+    if (~unordered).sum() > 1:
+        top = points[np.argsort(-scores)[: max(len(scores) // 4, 4)]][:, ~unordered]
+        principal = np.linalg.svd(top - top.mean(0))[2].T
+        axes = np.hstack([axes, axes[:, ~unordered] @ principal])
+        points, unordered = points @ axes, np.append(unordered, [False] * len(principal))
+    count = len(unordered)
+    distances = np.array([_distances(x, x, u) for x, u in zip(points.T, unordered, strict=True)])
+    means, deviations = np.array([_LENGTH_PRIOR] * count + list(_VARIANCE_PRIORS)).T
+    identity = np.eye(len(scores))
+
+    def loss(logs: Floats) -> tuple[float, Floats]:
+        # Rasmussen and Williams, Gaussian Processes for Machine Learning, equations 5.8 and 5.9.
+        far = distances / np.exp(logs[:count, None, None])
+        alone, together, noise = np.exp(logs[count:])
+        decay = np.exp(-far)
+        factors = (1 + far) * decay
+        parts = (alone * factors.mean(0), together * factors.prod(0), noise * identity)
+        root = cho_factor(sum(parts), lower=True, check_finite=False)
+        inverse = cho_solve(root, identity, check_finite=False)
+        weights = inverse @ scores
+        pull = (inverse - np.outer(weights, weights)) / 2
+        by_length = far * far * (alone / count * decay + parts[1] / (1 + far))
+        slopes = [*np.tensordot(by_length, pull, 2), *(np.vdot(part, pull) for part in parts)]
+        prior = (logs - means) / deviations
+        value = (scores @ weights + prior @ prior) / 2 + np.log(np.diag(root[0])).sum()
+        return value, np.array(slopes) + prior / deviations
+
+    bounds = [(-4.0, 4.0)] * count + [(-8.0, 5.0)] * 3
+    options = {"maxiter": _FIT_STEPS, "ftol": 1e-3}
+    best = np.exp(minimize(loss, means, jac=True, bounds=bounds, options=options).x)
+    return Kernel(axes, unordered, best[:count], *best[count:])
+
+
+class GaussianProcess:
+    def __init__(self, kernel: Kernel, points: Floats, scores: Floats) -> None:
+        self._kernel, self._points = kernel, points
+        covariance = kernel(points, points)
+        self._root = np.linalg.cholesky(covariance + kernel.noise * np.eye(len(points)))
+        self._weights = cho_solve((self._root, True), scores, check_finite=False)
+        self.fitted: Floats = covariance @ self._weights  # the scores, with the noise taken out
+
+    def most_promising(self, candidates: Floats, count: int, optimism: float) -> list[int]:
+        """Those with the highest score at `optimism` standard deviations above the prediction.
+
+        Each choice counts as a run, and so makes its neighbours less uncertain for the next.
+        """
+        kernel = self._kernel
+        cross = kernel(self._points, candidates)
+        means = self._weights @ cross
+        known = solve_triangular(self._root, cross, lower=True, check_finite=False)
+        variances = kernel.alone + kernel.together - np.square(known).sum(0)
+        chosen: list[int] = []
+        for _ in range(min(count, len(candidates))):
+            if chosen:
+                last = chosen[-1]
+                row = kernel(candidates[[last]], candidates)[0] - known[:, last] @ known
+                row /= np.sqrt(max(variances[last], 0) + kernel.noise)
+                known, variances = np.vstack([known, row]), variances - row**2
+                means[last] = -np.inf
+            chosen.append(int(np.argmax(means + optimism * np.sqrt(np.maximum(variances, 0)))))
+        return chosen
 
 
 class Explorer:
@@ -34,17 +141,17 @@ class Explorer:
         self._race, self._seed = race, seed
 
     @cached_property
-    def _searches(self) -> dict[str, "_Search"]:
+    def _searches(self) -> dict[str, "_GroupSearch"]:
         race, grid = self._race, self._race.entrants
         assert isinstance(grid, Grid)
         if race.by is None:
-            return {"": _Search(grid, race.sign, self._seed)}
+            return {"": _GroupSearch(grid, race.sign, self._seed)}
         return {
-            str(value): _Search(grid.pinned(race.by, value), race.sign, self._seed)
+            str(value): _GroupSearch(grid.pinned(race.by, value), race.sign, self._seed)
             for value in grid.knobs[race.by]
         }
 
-    def _samples(self, runs: Sequence[Run]) -> list[tuple["_Search", list[Run]]]:
+    def _samples(self, runs: Sequence[Run]) -> list[tuple["_GroupSearch", list[Run]]]:
         samples, group = [run for run in runs if run.purpose == SAMPLE], self._race.group
         if self._race.by is None:
             return [(self._searches[""], samples)]
@@ -62,7 +169,7 @@ class Explorer:
         return [settings for search, own in self._samples(runs) for settings in search.best(own)]
 
 
-class _Search:
+class _GroupSearch:
     """Of one group. Inside it, a setting is the place of each knob's value among that knob's."""
 
     def __init__(self, grid: Grid, sign: int, seed: int) -> None:
@@ -166,7 +273,7 @@ class _Search:
             self._best = (len(known), [run.settings for run in found])
         return self._best[1]
 
-    def _surrogate(self, known: Sequence[Run]) -> tuple[list[Run], Surrogate]:
+    def _surrogate(self, known: Sequence[Run]) -> tuple[list[Run], GaussianProcess]:
         fitted = known[: _batch(len(known), REFIT_GROWTH)[0]] or known
         state, kernel = self._kernel
         if kernel is None or state != [run.number for run in fitted]:
@@ -174,7 +281,7 @@ class _Search:
             kernel = fit_kernel(*self._table(self._thinned(fitted, MOST_FITTED)), unordered)
             self._kernel = ([run.number for run in fitted], kernel)
         modelled = self._thinned(known, MOST_MODELLED)
-        return modelled, Surrogate(kernel, *self._table(modelled))
+        return modelled, GaussianProcess(kernel, *self._table(modelled))
 
     def _thinned(self, runs: Sequence[Run], most: int) -> list[Run]:
         """The few best, and an even spread of all, since the best alone are the lucky ones."""

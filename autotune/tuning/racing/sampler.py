@@ -11,13 +11,10 @@ from optuna.samplers import BaseSampler
 from autotune.errors import InvalidInput
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
-from autotune.tuning.racing.contest import group_contests
-from autotune.tuning.racing.estimates import finite
+from autotune.tuning.racing.contest import LEAST_RUNS, group_contests, worth_repeating
 from autotune.tuning.racing.explore import Explorer
-from autotune.tuning.racing.grid import Grid
-from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Race
-from autotune.tuning.racing.rounds import LEAST_RUNS, worth_repeating
-from autotune.tuning.racing.standings import Standings
+from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Grid, Race
+from autotune.tuning.racing.standings import Standings, finite
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.samplers.suggesting import Asker, sample_knobs
 

@@ -15,10 +15,10 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
 import autotune
-from autotune.jobs.threads.engines import base
-from autotune.jobs.threads.engines.llama2c import read_header, write_checkpoint, write_tokenizer
+from autotune.jobs.threads import engines
 from autotune.jobs.threads.job import resolve_job
-from autotune.jobs.threads.problem import ENGINES
+from autotune.jobs.threads.llama import read_header, write_checkpoint, write_tokenizer
+from autotune.jobs.threads.search import ENGINES
 from autotune.specs.hardware.host import Host
 from autotune.specs.models.resolve import resolve_model
 
@@ -172,7 +172,7 @@ def test_file_that_is_no_checkpoint_is_refused():
 
 
 def test_model_too_large_for_the_machine_keeps_the_layers_that_fit_and_says_so(monkeypatch):
-    monkeypatch.setattr(base, "this_host", lambda: Host(cores=2, memory_gib=16))
+    monkeypatch.setattr(engines, "this_host", lambda: Host(cores=2, memory_gib=16))
 
     engine = ENGINES["torch"](resolve_job({"model": "llama-2-7b"}), Path())
 

@@ -2,11 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from autotune.jobs.threads.candidates import counts_around, first_counts
-from autotune.jobs.threads.controls import pinned_cpus, thread_variables
 from autotune.jobs.threads.job import resolve_job
-from autotune.jobs.threads.problem import ENGINES
-from autotune.jobs.threads.space import Space
+from autotune.jobs.threads.search import ENGINES
+from autotune.jobs.threads.space import ThreadSpace, counts_around, first_counts
+from autotune.jobs.threads.trials import pinned_cpus, thread_variables
 from autotune.specs.hardware.topology import (
     Core,
     Topology,
@@ -112,7 +111,7 @@ def test_refinement_prefers_round_counts_and_comes_to_an_end():
 
 def test_policies_are_tried_once_the_leader_has_no_untried_neighbour():
     job = resolve_job({"model": "stories260K"})
-    space = Space(job, ENGINES["torch"](job, Path()), two_sockets())
+    space = ThreadSpace(job, ENGINES["torch"](job, Path()), two_sockets())
     leader = next(settings for settings in space.entrants if settings["threads"] == 4)
 
     neighbours = space.refine(leader, space.entrants)

@@ -8,9 +8,8 @@ import pytest
 
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Run, Stop
-from autotune.tuning.racing.grid import Grid
-from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.regression import change
+from autotune.tuning.racing.race import Grid, Race
+from autotune.tuning.racing.result import change
 from autotune.tuning.racing.sampler import RacingSampler
 from tests.tuning.racing.simulation import noise, race_of, replay, run_race, verdicts
 

@@ -1,1 +1,0 @@
-"""The engines that `threads` can time, one to a module."""
