@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from autotune.errors import missing_extra
-from autotune.frameworks import unported
+from autotune.frameworks import transformers_model
 from autotune.frameworks.deepspeed import export as deepspeed
 from autotune.frameworks.export import Refusal, refuse
 from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.profile import framework
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import applying, expert_tp, partial_refusal, shard_groups
+from autotune.frameworks.rules import partial_refusal
+from autotune.frameworks.software import applying, expert_tp, shard_groups, software_of
 from autotune.specs.settings.training import Job, Layout
 
 # The features of a model that the workload builds where it has no config.json for transformers.
@@ -36,7 +36,7 @@ def runs_transformers(job: Job, layout: Layout) -> bool:
     whole = layout.pp * layout.ep == 1 and not layout.splits_sequence
     # torch's ring attention runs on GPUs alone, so the workload's own model stands in there.
     whole &= layout.tp * layout.cp == 1 or runs_on_deepspeed(layout)
-    return unported.holds(job, layout) and whole and layout.recompute != "selective"
+    return transformers_model.is_used(job, layout) and whole and layout.recompute != "selective"
 
 
 def own_loss(job: Job, layout: Layout) -> str:
@@ -85,7 +85,7 @@ def stands_in(job: Job, layout: Layout) -> str | None:
 def _check_job(job: Job, layout: Layout) -> None:
     needs_bitsandbytes = job.weight_bits < 16 or job.optimizer == "adamw-8bit"
     theirs = runs_transformers(job, layout)
-    attention = unported.attention_implementation(job, layout) if theirs else ""
+    attention = transformers_model.attention_implementation(job, layout) if theirs else ""
     package = "flash_attn_interface" if attention.endswith("3") else "flash_attn"
     refuse(
         (
@@ -139,7 +139,9 @@ def _check_software(job: Job, layout: Layout) -> None:
         fixed |= {"grad_precision": usual.grad_precision, "dp_overlap": True, "cp_mode": "ring"}
     if not runs_transformers(job, layout):
         fixed |= {"attention_kernel": "sdpa", "fused_loss": own_loss(job, layout)}
-    elif unported.liger_kernels(job, layout) and (job.on_cpu or not find_spec("liger_kernel")):
+    elif transformers_model.liger_kernels(job, layout) and (
+        job.on_cpu or not find_spec("liger_kernel")
+    ):
         raise Refusal("transformers' fused loss needs a GPU and the package liger-kernel")
     for key in fixed:
         if key in asked and asked[key] != fixed[key]:

@@ -33,23 +33,26 @@ class Rules:
 
     grid: Rule = lambda job, layout: None  # sees only the job and the split over ranks
     states: Rule = lambda job, layout: None  # also sees zero, offload and recompute
+    # The splits that it runs but that we cannot predict. A search leaves them out.
+    planned: Rule = lambda job, layout: None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Framework:
-    """One file of profiles/."""
+    """The framework.yaml in a tool's folder."""
 
     title: str
     source: str  # the code that the profile was read from
     preference: int  # a layout that names no framework gets the lowest that runs it
     searched: bool = True  # False where a search looks at it only when it is named
     unmaintained: str | None = None  # the warning that goes with its layouts
-    targets: Sequence[str] = ()  # the modules of this package whose exports run on it
+    targets: Sequence[str] = ()  # the tools whose exports run on it
     # Those that are tried in turn when the user names none. Left out, they are its targets.
     default_targets: Sequence[str] = ()
 
     # The values that it has for a setting. A setting left out takes any value.
     runs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    why_not: Mapping[str, str] = field(default_factory=dict)  # the reason for refusing another
     runs_unported: bool = False  # takes a transformers model as it is
     runs_on_cpu: bool = False
     repeats_kv_heads: bool = False  # so tp may be a multiple of the KV heads
@@ -94,6 +97,7 @@ def framework(name: str) -> Framework:
     return frameworks()[name]
 
 
+@cache
 def module_of(name: str) -> Any:
     """Returns the module of a framework or an export target, or None if it has only a profile."""
     path = f"{__package__}.{name.replace('-', '_')}.export"

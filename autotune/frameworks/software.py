@@ -12,6 +12,7 @@ from autotune.specs.models.execution import ModelCode
 from autotune.specs.settings.training import Job, Layout, Software
 
 named_software = attrgetter(*declared(Software))
+_NOTHING_NAMED = named_software(Software())
 # The defaults follow from these settings of a layout, and from no others.
 _DECIDING = ("framework", "zero", "offload", "recompute", "tp", "pp", "cp", "ep")
 
@@ -34,6 +35,40 @@ def _software(job: Job, deciding: tuple[Any, ...], named: tuple[Any, ...]) -> So
     given = {key: v for key, v in zip(declared(Software), named, strict=True) if v is not None}
     layout = Layout(**dict(zip(_DECIDING, deciding, strict=True)), **given)
     return Software(**_launched(job, layout) | given)
+
+
+def applying(job: Job, layout: Layout) -> dict[str, Any]:
+    """The software settings that the user named, less those with nothing to act on."""
+    values = named_software(layout)
+    if values == _NOTHING_NAMED:
+        return {}
+    idle = {
+        "cp_mode": layout.cp == 1,
+        "fp8_recipe": job.precision != "fp8",
+        "dispatcher": layout.ep == 1,
+        "ep_overlap": layout.ep == 1,
+        "routing": job.architecture.experts == 1,
+        "tp_overlap": layout.tp == 1,
+    }
+    pairs = zip(declared(Software), values, strict=True)
+    return {key: value for key, value in pairs if value is not None and not idle.get(key)}
+
+
+def shard_groups(layout: Layout) -> int:
+    """How many groups of ranks each hold a whole sharded copy of the states."""
+    return max(1, layout.shards // layout.dp_shard) if layout.dp_shard else 1
+
+
+def recomputed_layers(job: Job, layout: Layout) -> int | None:
+    """How many layers of each virtual stage are recomputed, where that is not all of them."""
+    if layout.recompute != "full" or layout.recompute_layers is None:
+        return None
+    most = max(map(len, layout.chunk_layers(job.architecture.layers)))
+    return layout.recompute_layers if layout.recompute_layers < most else None
+
+
+def expert_tp(layout: Layout) -> int:
+    return layout.expert_tp or layout.tp
 
 
 def _launched(job: Job, layout: Layout) -> dict[str, Any]:
@@ -72,9 +107,7 @@ def _attention_kernel(job: Job, layout: Layout, titan: bool) -> str | None:
         return None
     if titan and layout.cp == 1 and job.precision != "fp32":
         gpu = job.cluster.gpu
-        if gpu.generation == "blackwell" and gpu.link == "nvlink":
-            return "fa4"
-        return "fa3" if gpu.generation == "hopper" else "fa2"
+        return "fa2" if gpu.graphics_chip else gpu.capabilities.flash_attention or "fa2"
     if layout.framework in ("torch", "deepspeed", "patrickstar"):
         return "fa2" if job.model.model_type == "gemma2" else "sdpa"
     return "fa2"
@@ -99,7 +132,8 @@ def _grad_precision(job: Job, layout: Layout) -> str:
 def _fp8_recipe(job: Job, unported: bool) -> str | None:
     if job.precision != "fp8":
         return None
-    return "mxfp8" if job.cluster.gpu.generation == "blackwell" and not unported else "tensorwise"
+    has_mxfp8 = "mxfp8" in job.cluster.gpu.capabilities.runs
+    return "mxfp8" if has_mxfp8 and not unported else "tensorwise"
 
 
 def model_code(job: Job, layout: Layout) -> ModelCode:

@@ -1,15 +1,76 @@
-"""The export targets that the profiles name, and how their exports reach a user's command."""
+"""The programs that a training layout is exported to, and how the exports reach a command."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from autotune.frameworks.base import Target
-from autotune.frameworks.export import Refusal
+from autotune.frameworks.export import Export, Refusal
 from autotune.frameworks.logs import OTHER_READERS, Reader
-from autotune.frameworks.profile import frameworks, module_of
+from autotune.frameworks.profile import framework, frameworks, module_of
+from autotune.frameworks.rules import batch_refusal
 from autotune.specs.inputs.files import write_text
+from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout
+
+# Every target writes these, or the rules refuse the values that its framework does not run.
+SHARED_SETTINGS = (
+    *("seq_len", "global_batch", "attention", "precision", "optimizer", "mtp_layers"),
+    *("lora_rank", "lora_targets", "weight_bits"),
+    *("framework", "dp", "tp", "tp_mode", "tp_depth", "sequence_parallel", "cp", "ep", "expert_tp"),
+    *("pp", "virtual_stages", "stage_layers", "micro_batch", "accumulation", "threads"),
+    *("zero", "dp_shard", "offload", "recompute", "recompute_layers", "recompute_modules"),
+    *("implementation", "fused_loss", "attention_kernel", "compile", "grad_precision", "cp_mode"),
+    *("fp8_recipe", "cuda_graphs", "activation_offload", "dispatcher", "routing"),
+    *("tp_overlap", "dp_overlap", "ep_overlap"),
+    # These describe the data or the search, so there is nothing to write.
+    *("workload", "sample_lengths", "completion_lengths", "longest_sample", "image_tokens"),
+    *("pad_to_multiple_of", "target"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a tool's export.py declares, as its `TARGET`."""
+
+    name: str
+    title: str  # the program that its launch line starts, as an answer names it
+    own_loop: bool = False  # that program is a training loop which the user has to write
+    # Returns the layout as the program runs it, or raises a Refusal. It ignores the micro-batch.
+    check: Callable[[Job, Layout], Layout]
+    write: Callable[[Job, Layout], Export]  # takes what `check` returned
+    # It refuses a job or a layout in which any other setting differs from its default.
+    settings: tuple[str, ...] = SHARED_SETTINGS
+    suits: Callable[[Job, Layout], bool] = lambda job, layout: True  # whether it may be a default
+    # In the user's own command, this placeholder becomes the path of the export's first file.
+    file_placeholder: str | None = None
+    # This one stands alone there, and becomes the words that `flags` takes from the export.
+    flags_placeholder: str | None = None
+    flags: Callable[[Export], list[str]] = lambda export: list(export.content)
+    carries: tuple[str, ...] | None = None  # the settings that its placeholders pass; None is all
+    reader: type[Reader] | None = None  # reads its log, under the target's name as `log_format`
+
+    def export(self, job: Job, layout: Layout) -> Export:
+        """Raises a Refusal for what it cannot express."""
+        own = self._checked(job, layout)
+        if reason := batch_refusal(job, own):
+            raise Refusal(reason)
+        return self.write(job, own)
+
+    def refusal(self, job: Job, layout: Layout) -> str | None:
+        """Returns why the program runs this layout at no micro-batch, without writing anything."""
+        try:
+            self._checked(job, layout)
+        except Refusal as refusal:
+            return refusal.reason
+        return None
+
+    def _checked(self, job: Job, layout: Layout) -> Layout:
+        for values in (job, layout):
+            for name, setting in declared(type(values)).items():
+                if name not in self.settings and getattr(values, name) != setting.default:
+                    raise Refusal(f"the {self.name} export does not carry the setting {name}")
+        return self.check(job, layout)
 
 
 @cache
@@ -20,6 +81,21 @@ def targets() -> dict[str, Target]:
 def frameworks_under(target: str) -> list[str]:
     """Returns the frameworks that a target's export runs on, the preferred one first."""
     return [name for name, each in frameworks().items() if target in each.targets]
+
+
+def default_targets(job: Job, layout: Layout) -> list[Target]:
+    """Returns the targets that would run the layout as it was planned, the most usual first."""
+    if job.target:
+        return [targets()[job.target]]
+    profile = framework(layout.framework)
+    usual = (targets()[name] for name in profile.default_targets or profile.targets)
+    return [target for target in usual if target.suits(job, layout)]
+
+
+def program(job: Job, layout: Layout) -> Target:
+    """Returns the target that will train this layout, which the default export launches."""
+    *preferred, last = default_targets(job, layout)
+    return next((target for target in preferred if not target.refusal(job, layout)), last)
 
 
 def refusal_of(job: Job, layout: Layout, target: str) -> str | None:

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.unported import attention_implementation
+from autotune.frameworks.transformers_model import attention_implementation
 from autotune.jobs.training.config import read_config
 from autotune.jobs.training.export import export_for
 from autotune.jobs.training.job import resolve_job

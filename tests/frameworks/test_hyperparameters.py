@@ -190,7 +190,7 @@ def test_built_in_workload_is_not_launched_as_a_model_that_it_is_not(cli):
 
     shown = " ".join(cli("export", "s", "--to", "torch").stdout.split())
 
-    assert "which the built-in workload would not build" in shown
+    assert "That leaves out" in shown
     assert "train.py --config" in shown
 
 

@@ -20,12 +20,14 @@ def isolated(require):
     require(can_isolate(), "needs `unshare --net`, to keep torchrun on loopback")
 
 
-def test_native_launch_line_trains_the_model():
+def test_line_for_a_loop_of_ones_own_runs_the_built_in_workload_as_its_note_says():
     job = {"model": "stories260K", "device": "cpu", "gpus": 2, "global_batch": 4, "seq_len": 16}
     export = export_for(config_of(**job, framework="torch", tp=2))
     write_files(export)
 
-    printed = run_on_loopback(launch_line(export))
+    workload = re.search("put `(.*)` in place", " ".join(export.notes))[1]
+
+    printed = run_on_loopback(launch_line(export).replace("train.py --config torch.json", workload))
 
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+),", printed)]
     assert len(losses) == 12

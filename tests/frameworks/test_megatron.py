@@ -138,7 +138,9 @@ def test_tp_above_the_kv_heads_keeps_the_models_own_kv_heads():
     core = core_config(autotune.export(config))
 
     assert (core.num_query_groups, core.tensor_model_parallel_size) == (8, 16)
-    with pytest.raises(autotune.InvalidInput, match="8 KV heads do not split across tp 16"):
+    with pytest.raises(
+        autotune.InvalidInput, match="8 KV heads do not split across 16 tensor ranks"
+    ):
         autotune.export(config, "megatron-deepspeed")
 
 
@@ -152,7 +154,7 @@ def test_megatron_builds_no_attention_mask_in_its_data_loader():
     ("values", "reason"),
     [
         ({"model": "mixtral-8x7b"}, "experts do not start"),
-        ({"model": "gpt-4b", "precision": "fp32"}, "flash attention needs fp16 or bf16"),
+        ({"model": "gpt-4b", "precision": "fp32"}, "flash attention needs 16 bits"),
     ],
 )
 def test_megatron_deepspeed_refuses_what_it_cannot_start(values, reason):

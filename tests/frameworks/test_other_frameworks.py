@@ -100,7 +100,7 @@ def test_gemini_names_its_own_adam_even_without_offload():
     ("values", "reason"),
     [
         ({"model": "gpt-4b", "zero": 1, "precision": "fp32"}, "ZeRO trains in 16 bits only"),
-        ({"model": "qwen3-30b-a3b", "tp": 8}, "4 KV heads do not split across tp 8"),
+        ({"model": "qwen3-30b-a3b", "tp": 8}, "4 KV heads do not split across 8 tensor ranks"),
         ({"model": "mistral-7b", "seq_len": 8192}, "would drop the model's sliding window"),
         ({"model": "mistral-7b", "tp": 2, "sequence_parallel": True}, "ignores sequence parallel"),
     ],

@@ -2,6 +2,7 @@ import json
 import random
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,8 @@ from autotune.jobs.training.export import default_export, export_for
 from autotune.jobs.training.job import resolve_job
 from autotune.jobs.training.method import read_method
 from autotune.jobs.training.space import layouts, load_space
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import Job, Layout
 from tests.frameworks.configs import config_of, hub_model, refusal_of
 from tests.frameworks.sampling import valid_configs
 
@@ -114,6 +117,49 @@ def test_any_target_either_refuses_a_layout_or_writes_files_that_parse(name):
     assert parsed > 30
 
 
+@pytest.mark.parametrize(
+    ("name", "starts"),
+    [("torchtitan", "torchtitan.train"), ("trl", "trl.scripts.sft"), ("accelerate", "launch")],
+)
+def test_program_named_as_the_framework_gets_only_layouts_that_it_exports(name, starts):
+    job = {"model": "llama-3.1-8b", "gpu": "a100-40gb", "gpus": 8, "seq_len": 8192}
+
+    config = autotune.search(**job, global_batch=8, pp=1, framework=name)
+
+    assert starts in export_for(config).argv
+    assert autotune.export(config) == autotune.export(config, name)
+
+
+def test_named_program_refuses_a_pin_that_it_cannot_run():
+    pins = {"recompute": "full", "recompute_layers": 4, "pp": 1, "tp": 1}
+
+    with pytest.raises(InvalidInput, match="torchtitan recomputes the same in every layer"):
+        autotune.search(model="llama-3.1-8b", gpus=8, framework="torchtitan", **pins)
+
+
+def test_no_launch_line_trains_the_built_in_workload():
+    export = export_for(config_of(model="gpt-4b", gpus=8, framework="torch", zero=2))
+
+    assert export.argv[-3:] == ["train.py", "--config", "torch.json"]
+
+
+def test_one_gpu_never_gets_fsdp():
+    configs = proposed(JOBS["qlora"] | {"gpus": 1}, framework=["torch"])
+
+    assert {config["zero"] for config in configs} == {0}
+
+
+@pytest.mark.parametrize("name", list(targets()))
+def test_export_refuses_a_setting_that_it_does_not_list(name):
+    job, layout = read_config(config_of(model="gpt-4b", gpus=8, framework="torch", micro_batch=2))
+    target = targets()[name]
+    forgetful = replace(target, settings=tuple(set(target.settings) - {"micro_batch"}))
+
+    with pytest.raises(InvalidInput, match="does not carry the setting micro_batch"):
+        forgetful.export(job, layout)
+    assert set(target.settings) <= set(declared(Job, Layout))
+
+
 def test_quantised_checkpoint_is_trained_from_its_16_bit_weights():
     config = config_of(model="gpt-oss-20b", gpus=1, framework="torch", lora_rank=8, weight_bits=4)
 
@@ -157,14 +203,14 @@ def test_native_layout_goes_to_torchtitan_where_that_has_the_model(values, targe
     [
         ("deepspeed", {"pp": 2, "zero": 2}, "no ZeRO-2 in a pipeline"),
         ("deepspeed", {"offload": "optimizer"}, "offload needs a ZeRO stage"),
-        ("deepspeed", {"offload": "full", "zero": 2}, "offloads weights only at ZeRO-3"),
-        ("deepspeed", {"tp": 4, "tp_mode": "2d"}, "no 2d tensor parallelism"),
+        ("deepspeed", {"offload": "full", "zero": 2}, "offloading the weights needs ZeRO-3"),
+        ("deepspeed", {"tp": 4, "tp_mode": "2d", "micro_batch": 2}, "no 2d tensor parallelism"),
         ("megatron", {"zero": 3}, "is ZeRO-1, not ZeRO-3"),
         ("megatron-deepspeed", {"pp": 2, "virtual_stages": 2}, "no virtual stages"),
         ("accelerate", {"pp": 2}, "no pipeline parallelism"),
         ("transformers", {"zero": 1}, "FSDP has no ZeRO-1"),
         ("torchtitan", {"precision": "fp16"}, "no fp16"),
-        ("colossalai", {"pp": 2, "zero": 3}, "has no pipeline"),
+        ("colossalai", {"pp": 2, "zero": 3}, "no ZeRO-3 in a pipeline"),
         ("patrickstar", {"tp": 2}, "data parallelism only"),
     ],
 )

@@ -4,9 +4,8 @@ from typing import Any
 
 import yaml
 
-from autotune.frameworks import unported
+from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import adapter_files
-from autotune.frameworks.base import Target
 from autotune.frameworks.export import (
     MASTER_ADDR,
     NODE_RANK,
@@ -17,9 +16,8 @@ from autotune.frameworks.export import (
     refuse,
 )
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM
-from autotune.frameworks.model_notes import model_notes
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import shard_groups
+from autotune.frameworks.software import shard_groups, software_of
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torch.export import OPTIMIZERS
 from autotune.frameworks.torchrun import (
     SCRIPT,
@@ -29,14 +27,14 @@ from autotune.frameworks.torchrun import (
 )
 from autotune.frameworks.transformers import export as transformers
 from autotune.frameworks.transformers.export import fsdp_recomputes, uses_deepspeed, uses_fsdp
+from autotune.frameworks.transformers_model import model_notes
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "accelerate.yaml"
 PORT = 29500
 
 
-def export(job: Job, layout: Layout) -> Export:
-    layout = _checked(job, layout)
+def _write(job: Job, layout: Layout) -> Export:
     content: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU" if job.cluster.gpus > 1 else "NO",
@@ -75,7 +73,7 @@ def export(job: Job, layout: Layout) -> Export:
 def _serves_trainer(job: Job, layout: Layout) -> bool:
     """Whether the Trainer needs this YAML, having no argument of its own for the layout."""
     beyond = layout.cp * shard_groups(layout) > 1 or job.precision == "fp8"
-    return beyond and unported.holds(job, layout) and job.optimizer != "muon"
+    return beyond and transformers_model.is_used(job, layout) and job.optimizer != "muon"
 
 
 def _checked(job: Job, layout: Layout) -> Layout:
@@ -83,8 +81,8 @@ def _checked(job: Job, layout: Layout) -> Layout:
         (job.on_cpu, "accelerate launch starts CPU ranks only through MPI"),
         (layout.pp > 1, "accelerate has no pipeline parallelism for training"),
         (layout.ep > 1, "accelerate's YAML has no expert parallelism"),
-        (layout.tensor_grid, f"accelerate has no {layout.tp_mode} tensor parallelism"),
         (layout.splits_sequence, "accelerate's tensor parallelism does not split the sequence"),
+        (layout.fused_loss == "chunked", "the chunked loss is TRL's own"),
         (layout.recompute == "selective", "accelerate recomputes whole layers or nothing"),
     )
     own = transformers.on_its_engine(job, layout)
@@ -137,7 +135,7 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
     sizes: dict[str, Any] = {"dp_replicate_size": groups, "dp_shard_size": layout.dp // groups}
     if uses_deepspeed(layout):
         sizes |= {"sp_size": layout.cp, "sp_backend": "deepspeed"}
-        sizes["sp_attn_implementation"] = unported.attention_implementation(job, layout)
+        sizes["sp_attn_implementation"] = transformers_model.attention_implementation(job, layout)
     else:
         sizes |= {"tp_size": layout.tp, "cp_size": layout.cp}
     return {f"parallelism_config_{name}": value for name, value in sizes.items()}
@@ -166,7 +164,10 @@ def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
 
 
 TARGET = Target(
-    export=export,
+    name="accelerate",
+    title="your script under accelerate",
+    check=_checked,
+    write=_write,
     suits=transformers.suits,
     file_placeholder="accelerate_config",
     carries=("zero", "offload", "cp", "dp_shard", "compile"),

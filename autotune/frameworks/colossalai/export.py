@@ -6,11 +6,11 @@ Checked against the source of colossalai 0.5.0.
 from pprint import pformat
 from typing import Any
 
-from autotune.frameworks.base import Target
-from autotune.frameworks.export import Export, Refusal, json_text, present, refuse
+from autotune.frameworks.export import Export, json_text, present, refuse
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM, UNPORTED, hyperparameters, model_type
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.support import enforce, fixed_gradients
+from autotune.frameworks.rules import enforce, fixed_gradients
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.specs.settings.training import Job, Layout
 
@@ -22,19 +22,11 @@ _IGNORE_SEQUENCE_PARALLELISM = ("falcon", "gptj", "mistral", "opt")
 _FLASH_IS_PLAIN_CAUSAL = ("llama", "mistral", "qwen2")
 
 
-def export(job: Job, layout: Layout) -> Export:
-    refuse(
-        (layout.cp > 1 or layout.ep > 1, "cp and ep are not exported for Colossal-AI"),
-        (layout.recompute == "selective", "Colossal-AI recomputes whole layers or nothing"),
-        (job.lora_rank, "LoRA is not exported for Colossal-AI"),
-    )
-    layout = enforce(job, layout, "colossalai", fixed_gradients)
+def _write(job: Job, layout: Layout) -> Export:
     if layout.tensor_grid:
         content = _legacy(job, layout)
         name, text, notes = LEGACY_FILE, _legacy_text(content), _legacy_notes(job, layout)
     else:
-        if _uses_shardformer(layout):
-            _check_shardformer(job, layout)
         content = _gemini(job, layout) if layout.zero == 3 else _hybrid(job, layout)
         name, text, notes = BOOSTER_FILE, json_text(content), _booster_notes(job, layout)
     return Export(
@@ -51,12 +43,11 @@ def _uses_shardformer(layout: Layout) -> bool:
     return layout.zero < 3 or layout.tp > 1
 
 
-def _check_shardformer(job: Job, layout: Layout) -> None:
-    kv_heads = job.shape.kv_heads
-    refuse((kv_heads % layout.tp, f"{kv_heads} KV heads do not split across tp {layout.tp}"))
-    if reason := _sequence_refusal(job, layout):
-        raise Refusal(reason)
-    check_model(job)
+def _checked(job: Job, layout: Layout) -> Layout:
+    own = enforce(job, layout, "colossalai")
+    if _uses_shardformer(own) and not own.tensor_grid:
+        check_model(job)
+    return own
 
 
 def _sequence_refusal(job: Job, layout: Layout) -> str | None:
@@ -71,12 +62,6 @@ def _sequence_refusal(job: Job, layout: Layout) -> str | None:
 
 
 def _hybrid(job: Job, layout: Layout) -> dict[str, Any]:
-    refuse(
-        (layout.pp > 1 and layout.zero > 1, "Colossal-AI has no ZeRO-2 in a pipeline"),
-        (layout.offload == "full", "Colossal-AI offloads weights only in Gemini (zero 3)"),
-        (layout.offload != "none" and not layout.zero, "Colossal-AI's offload needs a ZeRO stage"),
-        (layout.zero and job.precision == "fp32", "Colossal-AI's ZeRO trains in 16 bits only"),
-    )
     arguments = _shared_arguments(job, layout) | {
         "pp_size": layout.pp,
         # The ranks are planned as in Megatron: pipeline stages outermost, then replicas, then tp.
@@ -101,11 +86,6 @@ def _hybrid(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _gemini(job: Job, layout: Layout) -> dict[str, Any]:
-    refuse(
-        (layout.pp > 1, "Colossal-AI's Gemini (zero 3) has no pipeline"),
-        (layout.splits_sequence, "Colossal-AI's Gemini (zero 3) has no sequence parallelism"),
-        (job.precision == "fp32", "Colossal-AI's Gemini (zero 3) trains in 16 bits only"),
-    )
     arguments = _shared_arguments(job, layout) | {
         **({} if layout.dp_overlap is None else {"enable_async_reduce": layout.dp_overlap}),
         "placement_policy": "static",
@@ -163,11 +143,6 @@ def _booster_notes(job: Job, layout: Layout) -> tuple[str, ...]:
 
 def _legacy(job: Job, layout: Layout) -> dict[str, Any]:
     mode = layout.tp_mode
-    refuse(
-        (layout.zero or layout.offload != "none", f"{mode} runs without ZeRO or offload"),
-        (layout.chunks_per_rank > 1, f"{mode} has no virtual stages"),
-        (not layout.is_even(job.shape.layers), f"{mode} needs as many layers on every stage"),
-    )
     tensor: dict[str, Any] = {"size": layout.tp, "mode": mode}
     if mode == "2.5d":
         tensor["depth"] = layout.tp_depth
@@ -231,4 +206,11 @@ def check_model(job: Job) -> None:
 
 
 RULES = Rules(grid=_sequence_refusal, states=_states_refusal)
-TARGET = Target(export=export, file_placeholder="colossalai_config")
+TARGET = Target(
+    name="colossalai",
+    title="your own loop on Colossal-AI",
+    own_loop=True,
+    check=_checked,
+    write=_write,
+    file_placeholder="colossalai_config",
+)

@@ -1,21 +1,22 @@
 """DeepSpeed's JSON, with no "auto" in it. Checked against DeepSpeed 0.20.3."""
 
 import re
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from autotune.frameworks import unported
+from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import adapter_files
-from autotune.frameworks.base import Target
-from autotune.frameworks.export import Export, json_text, present, refuse
+from autotune.frameworks.export import Export, json_text, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
-from autotune.frameworks.model_notes import model_notes
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import enforce, recomputed_layers
+from autotune.frameworks.rules import enforce
+from autotune.frameworks.software import recomputed_layers, software_of
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.frameworks.traits import traits
+from autotune.frameworks.transformers_model import model_notes
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 
@@ -29,8 +30,7 @@ OWN_OPTIMIZERS = {
 }
 
 
-def export(job: Job, layout: Layout) -> Export:
-    layout = checked(job, layout)
+def _write(job: Job, layout: Layout) -> Export:
     content = settings(job, layout)
     return Export(
         content=content,
@@ -43,33 +43,9 @@ def export(job: Job, layout: Layout) -> Export:
 
 def checked(job: Job, layout: Layout) -> Layout:
     """Returns the layout as DeepSpeed runs it, or raises a Refusal."""
-    check_engine(job, layout)
-    refuse(
-        (layout.splits_sequence, "DeepSpeed's AutoTP has no sequence parallelism"),
-        (
-            uses_autotp(layout) and job.model.model_type in BEYOND_AUTOTP,
-            f"DeepSpeed's AutoTP cannot split transformers' {job.model.model_type}",
-        ),
-        (layout.recompute == "selective", "DeepSpeed recomputes whole layers or nothing"),
-    )
-    own = enforce(job, layout, "deepspeed", _job_refusal, _states_refusal)
-    if layout.pp == 1 and unported.holds(job, own):
-        enforce(job, own, "deepspeed", unported.grid_refusal, unported.states_refusal)
-    return own
-
-
-def check_engine(job: Job, layout: Layout) -> None:
-    """What the engine cannot run, or would accept and then ignore."""
-    refuse(
-        (layout.tensor_grid, f"DeepSpeed has no {layout.tp_mode} tensor parallelism"),
-        (layout.chunks_per_rank > 1, "DeepSpeed's pipeline has no virtual stages"),
-        (layout.pp > 1 and layout.zero > 1, f"DeepSpeed has no ZeRO-{layout.zero} in a pipeline"),
-        (layout.ep > 1, "DeepSpeed's expert parallelism needs its own MoE layers"),
-        (layout.offload != "none" and layout.zero == 0, "DeepSpeed's offload needs a ZeRO stage"),
-        (layout.offload == "full" and layout.zero < 3, "DeepSpeed offloads weights only at ZeRO-3"),
-        (job.precision in ("fp8", "fp4"), f"DeepSpeed does not train in {job.precision}"),
-        (job.precision == "fp16" and job.on_cpu, "DeepSpeed has no fp16 on CPU"),
-    )
+    if layout.pp > 1:  # the user's own PipelineModule
+        layout = replace(layout, implementation="native")
+    return enforce(job, layout, "deepspeed")
 
 
 def uses_autotp(layout: Layout) -> bool:
@@ -137,7 +113,8 @@ def _zero(job: Job, layout: Layout) -> dict[str, Any]:
     if layout.zero == 0:
         return zero
     # Buckets are allocated whole, so none is made larger than the model.
-    bucket = min(BUCKET_ELEMENTS, job.architecture.parameters)
+    unknown = PREFETCH_ELEMENTS if job.on_cpu else BUCKET_ELEMENTS  # for a command with no model
+    bucket = min(BUCKET_ELEMENTS, job.architecture.parameters or unknown)
     zero |= {"overlap_comm": software_of(job, layout).dp_overlap, "reduce_bucket_size": bucket}
     if layout.zero == 3 and job.optimizer == "muon":
         zero["reduce_scatter"] = False  # Muon needs each matrix's whole gradient
@@ -221,8 +198,14 @@ class Log(Reader):
         return Step(number=number, seconds=seconds, count=count, skipped=skipped)
 
 
-def _job_refusal(job: Job, layout: Layout) -> str | None:
-    if layout.cp > 1 and not (unported.holds(job, layout) and layout.tp * layout.pp == 1):
+def _grid_refusal(job: Job, layout: Layout) -> str | None:
+    if job.precision == "fp16" and job.on_cpu:
+        return "DeepSpeed has no fp16 on CPU"
+    if uses_autotp(layout) and job.model.model_type in BEYOND_AUTOTP:
+        return f"DeepSpeed's AutoTP cannot split transformers' {job.model.model_type}"
+    if layout.cp > 1 and not (
+        transformers_model.is_used(job, layout) and layout.tp * layout.pp == 1
+    ):
         return "DeepSpeed's context parallelism is for transformers models, without tp or pp"
     if job.weight_bits == 32 and job.lora_rank and job.precision != "fp32":
         return "DeepSpeed casts frozen weights to 16 bits"
@@ -250,22 +233,22 @@ def _states_refusal(job: Job, layout: Layout) -> str | None:
     return overlap_refusal(layout)
 
 
-def _grid_refusal(job: Job, layout: Layout) -> str | None:
-    if reason := _job_refusal(job, layout):
-        return reason
+def _unplanned(job: Job, layout: Layout) -> str | None:
     if layout.tp == 1:
         return None
     llama = job.shape.gated and not job.shape.is_moe and traits(job).splits_as_llama
-    if unported.holds(job, layout) and not llama:
+    if transformers_model.is_used(job, layout) and not llama:
         return "DeepSpeed's AutoTP is planned for dense Llama-family models only"
-    if job.model.model_type in BEYOND_AUTOTP:
-        return f"DeepSpeed's AutoTP cannot split {job.model.model_type}"
     return "tp inside a DeepSpeed pipeline is Megatron-DeepSpeed" if layout.pp > 1 else None
 
 
-RULES = Rules(grid=_grid_refusal, states=_states_refusal)
+RULES = Rules(grid=_grid_refusal, states=_states_refusal, planned=_unplanned)
 TARGET = Target(
-    export=export,
+    name="deepspeed",
+    title="your own loop on DeepSpeed",
+    own_loop=True,
+    check=checked,
+    write=_write,
     file_placeholder="deepspeed_config",
     carries=("zero", "offload", "micro_batch"),
     reader=Log,

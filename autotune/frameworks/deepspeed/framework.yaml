@@ -25,6 +25,6 @@ states:
   - {weights: 2, gradients: 2, master: 4, step: 4}
 bucket_elements: 5.0e+8  # reduce_bucket_size
 step_elements: 1.0e+9  # sub_group_size, at stage 3
-targets: [deepspeed, transformers, accelerate]
-default_targets: [deepspeed]
+targets: [deepspeed, transformers, accelerate, trl]
+default_targets: [trl, deepspeed]
 preference: 1

@@ -1,15 +1,16 @@
 """Flags for Megatron-LM's pretrain_gpt.py. Checked against the parser of megatron-core 0.21.0."""
 
+from functools import lru_cache
 from typing import Any
 
-from autotune.frameworks.base import Target
-from autotune.frameworks.export import Export, flags, present, refuse
+from autotune.frameworks.export import Export, flags, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.megatron.model import hybrid_pattern, is_hybrid, model_notes, model_options
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import enforce, expert_tp, recomputed_layers, shard_groups
+from autotune.frameworks.rules import enforce
+from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import flags_after, launch_notes, thread_variables, torchrun
 from autotune.frameworks.traits import key_heads, traits
 from autotune.specs.settings.training import Job, Layout
@@ -21,8 +22,7 @@ SAMPLE_STEPS = 20
 _RECOMPUTED = ("core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts", "mla_up_proj")
 
 
-def export(job: Job, layout: Layout) -> Export:
-    layout = _checked(job, layout)
+def _write(job: Job, layout: Layout) -> Export:
     content = flags(
         shared_options(job, layout)
         | model_options(job)
@@ -74,20 +74,9 @@ def environment(layout: Layout) -> dict[str, str]:
     return thread_variables(layout) | ordered | offloading
 
 
+@lru_cache(maxsize=64)
 def check_model(job: Job) -> None:
     model_options(job)
-
-
-def check_job(job: Job, layout: Layout, name: str) -> None:
-    refuse(
-        (layout.tensor_grid, f"{name} has no {layout.tp_mode} tensor parallelism"),
-        (job.lora_rank, f"{name} has no LoRA"),
-        *(
-            (width % layout.tp, f"{width} {what} do not split across tp {layout.tp}")
-            for what, width in traits(job).widths
-            if what != "KV heads"
-        ),
-    )
 
 
 def shared_options(job: Job, layout: Layout) -> dict[str, Any]:
@@ -104,35 +93,9 @@ def shared_options(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _checked(job: Job, layout: Layout) -> Layout:
-    check_job(job, layout, "Megatron")
-    experts, tensor = job.architecture.experts, expert_tp(layout)
-    kv_heads = next((width for name, width in traits(job).widths if name == "KV heads"), 1)
-    refuse(
-        (layout.zero > 1, f"Megatron's distributed optimizer is ZeRO-1, not ZeRO-{layout.zero}"),
-        (layout.offload == "full", "Megatron offloads the optimizer, but not the weights"),
-        (layout.offload != "none" and not layout.zero, "Megatron's offload needs zero 1"),
-        (
-            kv_heads % layout.tp and layout.tp % kv_heads,
-            f"{kv_heads} KV heads are neither a multiple nor a divisor of tp {layout.tp}",
-        ),
-        (
-            experts > 1 and layout.tp > 1 and not layout.splits_sequence,
-            "Megatron needs sequence parallelism for experts with tp",
-        ),
-        (
-            experts > 1 and layout.shards * layout.tp % (layout.ep * tensor),
-            f"ep {layout.ep} x expert_tp {tensor} does not divide the GPUs of a stage",
-        ),
-        *(
-            (width % tensor, f"{width} expert columns do not split across expert_tp {tensor}")
-            for width in traits(job).expert_widths
-        ),
-        (
-            layout.chunks_per_rank > 1 and layout.accumulation % layout.pp,
-            f"interleaving needs the micro-batches in rounds of pp {layout.pp}",
-        ),
-    )
-    return enforce(job, layout, "megatron", _grid_refusal, _states_refusal)
+    own = enforce(job, layout, "megatron")
+    check_model(job)
+    return own
 
 
 def _kernels(job: Job, layout: Layout) -> dict[str, Any]:
@@ -189,23 +152,28 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
         options["cp-comm-type"] = "a2a" if software_of(job, layout).cp_mode == "ulysses" else None
     if layout.pp == 1:
         return options
-    chunks = layout.chunk_layers(job.architecture.layers)
     if is_hybrid(job):
         pattern = hybrid_pattern(job.architecture.blocks)
+        chunks = layout.chunk_layers(job.architecture.layers)
         cut = "|".join(pattern[chunk.start : chunk.stop] for chunk in chunks)
         return options | {"hybrid-layer-pattern": cut}
-    counts = [len(chunk) for chunk in chunks]
-    counts[-1] -= _prediction_layers(job)
+    return options | pipeline_options(layout, job.shape.layers, _prediction_layers(job))
+
+
+def pipeline_options(layout: Layout, layers: int, prediction_layers: int) -> dict[str, Any]:
+    """Returns the simplest of Megatron's three ways to say which layers are on which stage."""
+    counts = [len(chunk) for chunk in layout.chunk_layers(layers + prediction_layers)]
+    counts[-1] -= prediction_layers
+    interleaved = layout.chunks_per_rank > 1
     if len(set(counts)) == 1:
-        interleaved = layout.chunks_per_rank > 1
-        options["num-layers-per-virtual-pipeline-stage"] = counts[0] if interleaved else None
-    elif layout.chunks_per_rank == 1 and len(set(counts[1:-1])) <= 1 and counts[-1]:
-        options["decoder-first-pipeline-num-layers"] = counts[0]
-        options["decoder-last-pipeline-num-layers"] = counts[-1]
-    else:
-        stages = "|".join(f"t*{count}" if count else "" for count in counts)
-        options["pipeline-model-parallel-layout"] = f"E{stages}{'m' * job.mtp_layers}L"
-    return options
+        return {"num-layers-per-virtual-pipeline-stage": counts[0]} if interleaved else {}
+    if not interleaved and len(set(counts[1:-1])) <= 1 and counts[-1]:
+        return {
+            "decoder-first-pipeline-num-layers": counts[0],
+            "decoder-last-pipeline-num-layers": counts[-1],
+        }
+    stages = "|".join(f"t*{count}" if count else "" for count in counts)
+    return {"pipeline-model-parallel-layout": f"E{stages}{'m' * prediction_layers}L"}
 
 
 def _prediction_layers(job: Job) -> int:
@@ -363,4 +331,12 @@ def _own_flags(export: Export) -> list[str]:
 
 
 RULES = Rules(grid=_grid_refusal, states=_states_refusal)
-TARGET = Target(export=export, flags_placeholder="megatron_args", flags=_own_flags, reader=Log)
+TARGET = Target(
+    name="megatron",
+    title="Megatron-LM",
+    check=_checked,
+    write=_write,
+    flags_placeholder="megatron_args",
+    flags=_own_flags,
+    reader=Log,
+)

@@ -11,6 +11,9 @@ runs:
   attention_kernel: [fa2, fa3, fa4]
   compile: [false]
   fp8_recipe: [tensorwise, delayed, blockwise, mxfp8]
+why_not:
+  zero: Megatron's distributed optimizer is ZeRO-1, not ZeRO-{}
+  offload: Megatron offloads the optimizer, but not the weights
 states:
   - {when: {precision: [fp32]}, weights: 4, gradients: 4}
   - {when: {precision: [fp16]}, weights: 2, gradients: 2, master: 4, step: 4}

@@ -9,10 +9,11 @@ from autotune.frameworks.hyperparameters import (
     UNPORTED,
     USUAL_INIT_STD,
     Hyperparameters,
+    Rotary,
     hyperparameters,
     parts_of,
+    yarn_attention_factor,
 )
-from autotune.frameworks.rotary import Rotary, yarn_attention_factor
 from autotune.frameworks.traits import key_heads
 from autotune.specs.models.architecture import Block
 from autotune.specs.models.parts.attention import SelfAttention

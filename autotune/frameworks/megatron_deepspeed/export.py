@@ -2,24 +2,21 @@
 
 from typing import Any
 
-from autotune.frameworks.base import Target
 from autotune.frameworks.deepspeed import export as deepspeed
-from autotune.frameworks.export import Export, flags, json_text, refuse
-from autotune.frameworks.hyperparameters import hyperparameters
+from autotune.frameworks.export import Export, flags, json_text
+from autotune.frameworks.hyperparameters import USUAL_BASE, hyperparameters
 from autotune.frameworks.megatron import export as megatron
 from autotune.frameworks.megatron.model import SHARED_FEATURES, shared_model_options, whole
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.rotary import USUAL_BASE
-from autotune.frameworks.support import enforce, fixed_gradients
+from autotune.frameworks.rules import enforce, fixed_gradients
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import flags_after, launch_notes, torchrun
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "deepspeed_megatron.json"
 
 
-def export(job: Job, layout: Layout) -> Export:
-    _check(job, layout)
-    layout = enforce(job, layout, "megatron-deepspeed", _states_refusal)
+def _write(job: Job, layout: Layout) -> Export:
     # Megatron makes the optimizer and the tensor groups, so the JSON names neither.
     settings = deepspeed.engine_settings(job, layout)
     words = flags(megatron.shared_options(job, layout) | _model(job) | _options(job, layout))
@@ -37,37 +34,10 @@ def export(job: Job, layout: Layout) -> Export:
     )
 
 
-def _check(job: Job, layout: Layout) -> None:
-    shape = job.shape
-    refuse(
-        (shape.is_moe, "Megatron-DeepSpeed's experts do not start from this export"),
-        (layout.cp > 1, "context parallelism is not exported for Megatron-DeepSpeed"),
-        remedy="search again with --framework megatron",
-    )
-    megatron.check_job(job, layout, "Megatron-DeepSpeed")
-    deepspeed.check_engine(job, layout)
-    refuse(
-        (
-            not layout.is_even(job.shape.layers),
-            "Megatron-DeepSpeed needs as many layers on every stage",
-        ),
-        (
-            layout.splits_sequence and layout.pp > 1,
-            "Megatron-DeepSpeed has no sequence parallelism in a pipeline",
-        ),
-        (
-            shape.kv_heads % layout.tp,
-            f"{shape.kv_heads} KV heads do not split across tp {layout.tp}",
-        ),
-    )
-    refuse(
-        (
-            job.attention == "flash" and job.precision == "fp32",
-            "Megatron-DeepSpeed's flash attention needs fp16 or bf16",
-        ),
-        remedy="search again in 16 bits or with --attention eager",
-    )
+def _checked(job: Job, layout: Layout) -> Layout:
+    own = enforce(job, layout, "megatron-deepspeed")
     check_model(job)
+    return own
 
 
 def check_model(job: Job) -> None:
@@ -121,7 +91,10 @@ def _states_refusal(job: Job, layout: Layout) -> str | None:
 
 RULES = Rules(grid=_grid_refusal, states=_states_refusal)
 TARGET = Target(
-    export=export,
+    name="megatron-deepspeed",
+    title="Megatron-DeepSpeed",
+    check=_checked,
+    write=_write,
     flags_placeholder="megatron_deepspeed_args",
     flags=lambda export: flags_after(megatron.SCRIPT, export),
 )

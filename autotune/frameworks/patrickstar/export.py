@@ -1,10 +1,10 @@
 """The config that PatrickStar's `initialize_engine` takes (version 0.4.6)."""
 
-from autotune.frameworks.base import Target
-from autotune.frameworks.export import Export, json_text, present, refuse
+from autotune.frameworks.export import Export, json_text, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.support import enforce, fixed_gradients
+from autotune.frameworks.rules import enforce, fixed_gradients
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.frameworks.traits import traits
 from autotune.specs.models.architecture import Architecture
@@ -14,22 +14,7 @@ FILE = "patrickstar.json"
 CHUNK_STEP = 2**20  # elements
 
 
-def export(job: Job, layout: Layout) -> Export:
-    refuse(
-        (job.cluster.gpus != layout.dp or layout.ep > 1, "PatrickStar has data parallelism only"),
-        (
-            (layout.zero, layout.offload) != (3, "full"),
-            "PatrickStar always shards and offloads everything (zero 3, offload full)",
-        ),
-        (
-            layout.accumulation > 1,
-            "PatrickStar's gradients overwrite its weights, so none accumulate",
-        ),
-        (layout.recompute == "selective", "PatrickStar recomputes whole layers or nothing"),
-        (job.precision not in ("fp16", "bf16"), "PatrickStar trains in fp16 only"),
-        (job.lora_rank or job.optimizer != "adamw", "PatrickStar trains all weights, with Adam"),
-    )
-    layout = enforce(job, layout, "patrickstar", fixed_gradients)
+def _write(job: Job, layout: Layout) -> Export:
     adam = {"lr": LEARNING_RATE, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
     scaling = {"loss_scale": 0, "initial_scale_power": 16, "loss_scale_window": 1000}
     content = {
@@ -71,12 +56,21 @@ def _chunk_elements(model: Architecture) -> int:
 
 
 def _grid_refusal(job: Job, layout: Layout) -> str | None:
-    if job.precision == "fp32":
-        return "PatrickStar trains in fp16 only"
+    return "PatrickStar trains in fp16 only" if job.precision == "fp32" else None
+
+
+def _unplanned(job: Job, layout: Layout) -> str | None:
     if not traits(job).dense_gpt:
         return "PatrickStar has layers for dense GPT-family models only"
     return None
 
 
-RULES = Rules(grid=_grid_refusal, states=fixed_gradients)
-TARGET = Target(export=export, file_placeholder="patrickstar_config")
+RULES = Rules(grid=_grid_refusal, states=fixed_gradients, planned=_unplanned)
+TARGET = Target(
+    name="patrickstar",
+    title="your own loop on PatrickStar",
+    own_loop=True,
+    check=lambda job, layout: enforce(job, layout, "patrickstar"),
+    write=_write,
+    file_placeholder="patrickstar_config",
+)

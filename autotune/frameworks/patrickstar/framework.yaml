@@ -12,7 +12,7 @@ runs:
   ep: [1]
   zero: [3]
   offload: [full]
-  accumulation: [1]  # gradients overwrite the weights
+  accumulation: [1]
   recompute: [none, full]
   sequence_parallel: [false]
   precision: [bf16, fp16, fp32]
@@ -28,6 +28,12 @@ runs:
   dp_overlap: [true]
   fused_loss: [none]
   attention_kernel: [sdpa]
+why_not:
+  tp: &data_parallel PatrickStar has data parallelism only
+  pp: *data_parallel
+  zero: &offloads PatrickStar always shards and offloads everything (zero 3, offload full)
+  offload: *offloads
+  accumulation: PatrickStar's gradients overwrite its weights, so none accumulate
 states:
   - {weights: 2, master: 4}
 fills_gpu: true

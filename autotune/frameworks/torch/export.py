@@ -3,23 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
-from autotune.frameworks import unported
+from autotune.frameworks import builtin, transformers_model
 from autotune.frameworks.adapters import DTYPES, adapter_files
-from autotune.frameworks.base import Target
-from autotune.frameworks.builtin import left_out, refusal
 from autotune.frameworks.export import Export, json_text, present, refuse
 from autotune.frameworks.hyperparameters import hyperparameters
-from autotune.frameworks.model_notes import model_notes
 from autotune.frameworks.profile import Rules
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import expert_tp, fixed_gradients, shard_groups
+from autotune.frameworks.rules import fixed_gradients
+from autotune.frameworks.software import expert_tp, shard_groups, software_of
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
+from autotune.frameworks.transformers_model import model_notes
 from autotune.specs.inputs.settings import plain
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "torch.json"
 LAYOUT_FILE = "layout.json"
-_WORKLOAD = ["-m", "autotune.workloads.train", LAYOUT_FILE]
+_WORKLOAD = f"-m autotune.workloads.train {LAYOUT_FILE}"
 OPTIMIZERS = {
     "adamw": "torch.optim.AdamW",
     "adamw-bf16": "torch.optim.AdamW on bf16 weights",
@@ -30,13 +29,11 @@ OPTIMIZERS = {
 }
 
 
-def export(job: Job, layout: Layout) -> Export:
-    own = replace(layout, framework="torch")
-    software, groups = software_of(job, own), shard_groups(layout)
+def _write(job: Job, layout: Layout) -> Export:
+    software, groups = software_of(job, layout), shard_groups(layout)
     replicas = {"dp_replicate": groups} if groups > 1 else {}
     mesh = {"pp": layout.pp, **replicas, "dp": layout.dp // groups, "cp": layout.cp}
     mesh["tp"] = layout.tp
-    refuse((layout.dp % groups, f"dp_shard must be a multiple of cp, {layout.cp}"))
     content: dict[str, Any] = {
         "init_device_mesh": {
             "device_type": job.cluster.device,
@@ -92,29 +89,28 @@ def export(job: Job, layout: Layout) -> Export:
         software.compile and "Call compile() on each block.",
     ]
     files = {FILE: json_text(content)} | adapter_files(job)
-    program, about = [SCRIPT, "--config", FILE], launch_notes(job)
-    if not refusal(job, own):
+    if not builtin.refusal(job, layout):
         model = {"hf_config": dict(settings)} if settings else {}
-        files[LAYOUT_FILE] = json_text(job.config | own.settings() | model)
-        if missing := left_out(job, own):
-            about += (
-                f"The model has {missing}, which the built-in workload would not build. To time "
-                f"the layout without that, run `{' '.join(_WORKLOAD)}` in place of your script.",
-            )
-        else:
-            program = _WORKLOAD
-            about = (
-                "The line trains this model from random weights on synthetic tokens, and prints "
-                "each step's time.",
-                *launch_notes(job, None),
-            )
+        files[LAYOUT_FILE] = json_text(job.config | layout.settings() | model)
+        missing = builtin.left_out(job, layout)
+        notes.append(
+            f"To time the layout first, on random weights and tokens, put `{_WORKLOAD}` in place "
+            "of your script and its flag." + (f" That leaves out {missing}." if missing else "")
+        )
     return Export(
         content=content,
         files=files,
-        argv=[*torchrun(job), *program],
+        argv=[*torchrun(job), SCRIPT, "--config", FILE],
         env=thread_variables(layout),
-        notes=(*about, *present(notes), *model_notes(job, own)),
+        notes=(*launch_notes(job), *present(notes), *model_notes(job, layout)),
     )
+
+
+def _checked(job: Job, layout: Layout) -> Layout:
+    """A loop of one's own can run any layout, so the rules of FSDP are not asked."""
+    uneven = layout.dp % shard_groups(layout)
+    refuse((uneven, f"dp_shard must be a multiple of cp, {layout.cp}"))
+    return replace(layout, framework="torch")
 
 
 def pipeline_schedule(layout: Layout) -> str:
@@ -125,24 +121,21 @@ def pipeline_schedule(layout: Layout) -> str:
     return "1F1B" if layout.accumulation >= layout.pp else "GPipe"
 
 
-def check_fsdp(layout: Layout) -> None:
-    refuse(
-        (layout.zero == 1, "FSDP has no ZeRO-1: it shards the gradients too"),
-        (layout.offload == "optimizer", "FSDP offloads the weights with the optimizer, or nothing"),
-        (layout.offload != "none" and layout.zero == 0, "offload needs FSDP (zero 2 or 3)"),
-    )
-
-
-def _grid_refusal(job: Job, layout: Layout) -> str | None:
-    if layout.tp > 1 and unported.holds(job, layout):
+def _unplanned(job: Job, layout: Layout) -> str | None:
+    if layout.tp > 1 and transformers_model.is_used(job, layout):
         return "only DeepSpeed's AutoTP splits a transformers model unported"
     tensor = expert_tp(layout)
-    if not (job.model.is_plain or unported.holds(job, layout)):
+    if not (job.model.is_plain or transformers_model.is_used(job, layout)):
         # Only torchtitan has native code for such a model.
         if layout.cp > 1:
             return "on native torch, cp is planned for plain decoders only"
         if job.architecture.experts > 1 and tensor > 1:
             return "torchtitan keeps each expert whole, so it needs expert_tp 1"
+    return None
+
+
+def _grid_refusal(job: Job, layout: Layout) -> str | None:
+    tensor = expert_tp(layout)
     folded = job.architecture.experts > 1 and tensor != layout.tp
     if folded and (tensor > 1 or layout.ep % layout.tp):
         return f"on native torch expert_tp is tp, or 1 with ep a multiple of tp {layout.tp}"
@@ -153,7 +146,7 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
     return None
 
 
-def states_refusal(job: Job, layout: Layout) -> str | None:
+def _states_refusal(job: Job, layout: Layout) -> str | None:
     if layout.zero == 0 and layout.cp * layout.ep > 1:
         return "native torch runs cp and ep under FSDP (zero 2 or 3)"
     if job.optimizer == "muon" and layout.zero:
@@ -163,7 +156,7 @@ def states_refusal(job: Job, layout: Layout) -> str | None:
             return "FSDP shards over the context ranks, so dp_shard must be a multiple of cp"
         if layout.dp_shard * layout.tp % (layout.ep * expert_tp(layout)):
             return f"ep {layout.ep} does not fit inside a group of dp_shard {layout.dp_shard}"
-        if layout.dp_shard == layout.cp and unported.holds(job, layout):
+        if layout.dp_shard == layout.cp and transformers_model.is_used(job, layout):
             return "accelerate cannot replicate a model that only its context ranks shard"
     if layout.cuda_graphs == "full" and layout.offload != "none":
         return "offload waits for the host, which a CUDA graph cannot"
@@ -172,5 +165,12 @@ def states_refusal(job: Job, layout: Layout) -> str | None:
     return fixed_gradients(job, layout)
 
 
-RULES = Rules(grid=_grid_refusal, states=states_refusal)
-TARGET = Target(export=export, file_placeholder="torch_config")
+RULES = Rules(grid=_grid_refusal, states=_states_refusal, planned=_unplanned)
+TARGET = Target(
+    name="torch",
+    title="your own PyTorch loop",
+    own_loop=True,
+    check=_checked,
+    write=_write,
+    file_placeholder="torch_config",
+)

@@ -13,12 +13,15 @@ runs:
   cuda_graphs: [none, full]
   dp_overlap: [true]
   ep_overlap: [false]
+why_not:
+  zero: "FSDP has no ZeRO-1: it shards the gradients too"
+  offload: FSDP offloads the weights with the optimizer, or nothing
 states:  # each pass works on casts or gathered copies of these
   - {weights: 4, gradients: 4}
 fsdp: true
 selective: operators
-targets: [transformers, torchtitan, torch, accelerate]
-default_targets: [transformers, accelerate, torchtitan, torch]
+targets: [transformers, torchtitan, torch, accelerate, trl]
+default_targets: [trl, transformers, accelerate, torchtitan, torch]
 uneven_chunks: true
 experts_need_sequence_parallel: true
 needs_full_pipeline: true

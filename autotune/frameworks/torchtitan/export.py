@@ -2,18 +2,18 @@
 
 import json
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
 from autotune.frameworks.adapters import DTYPES
-from autotune.frameworks.base import Target
 from autotune.frameworks.export import HERE, Export, Refusal, present, refuse
 from autotune.frameworks.hyperparameters import UNPORTED, hyperparameters
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import enforce, expert_tp, recomputed_layers, shard_groups
-from autotune.frameworks.torch.export import check_fsdp, pipeline_schedule, states_refusal
+from autotune.frameworks.rules import enforce
+from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
+from autotune.frameworks.targets import Target
+from autotune.frameworks.torch.export import pipeline_schedule
 from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.frameworks.transformers import export as transformers
 from autotune.specs.inputs.files import package_data
@@ -39,8 +39,7 @@ _DISPATCHERS = {"deepep": "DeepEPTokenDispatcher", "hybridep": "HybridEPTokenDis
 _LEAST_LOSS_CHUNKS, _LOSS_CHUNK_TOKENS = 8, 1024
 
 
-def export(job: Job, layout: Layout) -> Export:
-    layout = _checked(job, layout)
+def _write(job: Job, layout: Layout) -> Export:
     content = {
         "parallelism": _parallelism(job, layout),
         "training": _training(job, layout),
@@ -57,20 +56,14 @@ def export(job: Job, layout: Layout) -> Export:
 
 
 def _checked(job: Job, layout: Layout) -> Layout:
-    check_fsdp(layout)
     shape = job.shape
     refuse(
         (job.on_cpu, "torchtitan does not run on CPU"),
-        (layout.tensor_grid, f"torchtitan has no {layout.tp_mode} tensor parallelism"),
         (job.precision == "fp16", "torchtitan 0.4 has no fp16 recipe"),
         (layout.implementation == "transformers", "torchtitan runs its own model code"),
         (job.lora_rank, "LoRA is not exported for torchtitan"),
         (job.optimizer in ("adamw-8bit", "adafactor"), f"torchtitan has no {job.optimizer}"),
         (job.optimizer == "muon", "torchtitan's Muon needs a sharding plan for each model"),
-        (
-            shape.kv_heads % layout.tp,
-            f"{shape.kv_heads} KV heads do not split across tp {layout.tp}",
-        ),
         (
             shape.is_moe and layout.ep < layout.tp,
             f"torchtitan needs ep to be at least tp, {layout.tp}",
@@ -78,10 +71,6 @@ def _checked(job: Job, layout: Layout) -> Layout:
         (
             shape.is_moe and (layout.expert_tp or 1) > 1,
             "torchtitan does not split an expert, so it runs expert_tp 1",
-        ),
-        (
-            layout.ep > 1 and not layout.zero,
-            "torchtitan's expert parallelism needs FSDP (zero 2 or 3)",
         ),
         (
             layout.pp > 1 and shape.tied_embeddings and can_build(shape),
@@ -97,8 +86,7 @@ def _checked(job: Job, layout: Layout) -> Layout:
         )
     own = replace(layout, implementation="native", expert_tp=1)
     _check_software(job, replace(own, framework="torch"))
-    enforce(job, own, "torch", *([states_refusal] if layout.zero else []))
-    return replace(own, framework="torch", expert_tp=layout.expert_tp)
+    return replace(enforce(job, own, "torch"), expert_tp=layout.expert_tp)
 
 
 def _check_software(job: Job, layout: Layout) -> None:
@@ -118,6 +106,7 @@ def _check_software(job: Job, layout: Layout) -> None:
             software.compile and not narrow,
             "torchtitan 0.4 compiles only regions of a block, as it does by default",
         ),
+        (software.fused_loss == "chunked", "the chunked loss is TRL's own"),
         (software.activation_offload, "torchtitan's trainer does not offload activations"),
         (software.routing == "balanced", "torchtitan 0.4 cannot force its routers to be balanced"),
         (recomputed_layers(job, layout), "torchtitan recomputes the same in every layer"),
@@ -138,6 +127,7 @@ def has_model(job: Job) -> bool:
     return can_build(job.shape) and not job.on_cpu
 
 
+@lru_cache(maxsize=64)
 def _check_model(job: Job) -> None:
     if (package := _package(job.shape)) in _FEATURES:
         hyperparameters(job).check_buildable("torchtitan", _FEATURES[package])
@@ -268,6 +258,7 @@ def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
         [
             not can_build(job.shape)
             and f"torchtitan has no model of this kind: fill in build_model in {MODULE}.py.",
+            "The recipe is for torchtitan 0.4, which needs torch 2.15 or later.",
             "The recipe trains on C4 and reads its tokenizer from hf_assets_path. Set both, and "
             "your learning rate, in it.",
             layout.pp > 1
@@ -305,7 +296,10 @@ class Log(Reader):
 
 
 TARGET = Target(
-    export=export,
+    name="torchtitan",
+    title="torchtitan",
+    check=_checked,
+    write=_write,
     suits=lambda job, layout: not transformers.suits(job, layout) and can_build(job.shape),
     file_placeholder="torchtitan_recipe",
     reader=Log,

@@ -9,16 +9,15 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from autotune.frameworks import unported
+from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import adapter_files, architecture
-from autotune.frameworks.base import Target
 from autotune.frameworks.deepspeed import export as deepspeed
 from autotune.frameworks.export import Export, flags, json_text, present, refuse
 from autotune.frameworks.logs import Reader, Step, count_after, number_after
-from autotune.frameworks.model_notes import adapter_notes, loading_arguments
-from autotune.frameworks.software import software_of
-from autotune.frameworks.support import enforce, shard_groups
-from autotune.frameworks.torch import export as torch
+from autotune.frameworks.profile import Rules
+from autotune.frameworks.rules import enforce
+from autotune.frameworks.software import recomputed_layers, shard_groups, software_of
+from autotune.frameworks.targets import Target
 from autotune.frameworks.torchrun import (
     SCRIPT,
     flags_after,
@@ -26,6 +25,8 @@ from autotune.frameworks.torchrun import (
     thread_variables,
     torchrun,
 )
+from autotune.frameworks.traits import traits
+from autotune.frameworks.transformers_model import adapter_notes, loading_arguments
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 
@@ -34,24 +35,31 @@ NESTED_FILES = {"deepspeed": "deepspeed_trainer.json", "fsdp_config": "fsdp_conf
 _OPTIMIZERS = {"adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
 
 
-def export(job: Job, layout: Layout) -> Export:
-    layout = _checked(job, layout)
-    content = training_arguments(job, layout) | _distribution(job, layout)
-    nested = {key: name for key, name in NESTED_FILES.items() if key in content}
-    files = {FILE: json_text(content)} | {name: json_text(content[k]) for k, name in nested.items()}
-    # --fsdp takes no value, and a false setting must be spelt out.
-    options = {
-        k: json.dumps(v) if v is False or isinstance(v, dict) else v for k, v in content.items()
-    }
+def _write(job: Job, layout: Layout) -> Export:
+    content = training_arguments(job, layout) | distribution(job, layout)
     # HfArgumentParser cannot read this argument from a flag.
     in_file = "liger_kernel_config" in content
     return Export(
         content=content,
-        files=files | adapter_files(job),
-        argv=[*torchrun(job), SCRIPT, *([FILE] if in_file else flags(options | nested))],
+        files=argument_files(content) | adapter_files(job),
+        argv=[*torchrun(job), SCRIPT, *([FILE] if in_file else argument_flags(content))],
         env=thread_variables(layout),
         notes=(*launch_notes(job), *_notes(job, layout, in_file), *adapter_notes(job, layout)),
     )
+
+
+def argument_files(arguments: dict[str, Any]) -> dict[str, str]:
+    nested = {name: arguments[key] for key, name in NESTED_FILES.items() if key in arguments}
+    return {name: json_text(value) for name, value in ({FILE: arguments} | nested).items()}
+
+
+def argument_flags(arguments: dict[str, Any]) -> list[str]:
+    """Returns them for HfArgumentParser, which needs a false setting to be spelt out."""
+    spelt = {
+        key: json.dumps(value) if value is False or isinstance(value, dict) else value
+        for key, value in arguments.items()
+    }
+    return flags(spelt | {key: name for key, name in NESTED_FILES.items() if key in arguments})
 
 
 def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
@@ -67,9 +75,9 @@ def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
         arguments["use_cpu"] = True
     if layout.recompute == "full" and not fsdp_recomputes(job, layout):
         arguments["gradient_checkpointing"] = True
-        if partly := unported.checkpointing(job, layout):
+        if partly := transformers_model.checkpointing(job, layout):
             arguments["gradient_checkpointing_kwargs"] = partly
-    if liger := unported.liger_kernels(job, layout):
+    if liger := transformers_model.liger_kernels(job, layout):
         arguments["use_liger_kernel"] = True
         # Liger's default loss is the linear one, for every architecture but Granite.
         if liger["cross_entropy"] or architecture(job) == "granite":
@@ -83,7 +91,7 @@ def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
     return arguments
 
 
-def _distribution(job: Job, layout: Layout) -> dict[str, Any]:
+def distribution(job: Job, layout: Layout) -> dict[str, Any]:
     if uses_deepspeed(layout):
         return {"deepspeed": _deepspeed(job, layout)}
     if uses_fsdp(layout):
@@ -99,7 +107,7 @@ def mixed_precision(job: Job, layout: Layout) -> str | None:
 
 def fsdp_recomputes(job: Job, layout: Layout) -> bool:
     """FSDP's own checkpointing covers every layer, and offloads nothing."""
-    whole = layout.recompute == "full" and not unported.checkpointing(job, layout)
+    whole = layout.recompute == "full" and not transformers_model.checkpointing(job, layout)
     return whole and uses_fsdp(layout)
 
 
@@ -115,16 +123,16 @@ def uses_fsdp(layout: Layout) -> bool:
 
 def on_its_engine(job: Job, layout: Layout) -> Layout:
     """Returns the layout as DeepSpeed or torch runs it for accelerate, or raises a Refusal."""
-    if uses_deepspeed(layout):
-        return deepspeed.checked(job, layout)
-    torch.check_fsdp(layout)
-    own = enforce(job, layout, "torch", torch.states_refusal)
-    if unported.holds(job, own):
-        enforce(job, own, "torch", unported.grid_refusal, unported.states_refusal)
-    return own
+    return enforce(job, layout, "deepspeed" if uses_deepspeed(layout) else "torch")
 
 
 def _checked(job: Job, layout: Layout) -> Layout:
+    refuse((layout.fused_loss == "chunked", "the chunked loss is TRL's own"))
+    return on_the_trainer(job, layout)
+
+
+def on_the_trainer(job: Job, layout: Layout) -> Layout:
+    """Returns the layout as `TrainingArguments` alone can set it up, or raises a Refusal."""
     refuse(
         (layout.implementation == "native", "the Trainer runs transformers' own model code"),
         (layout.pp > 1, "the Trainer has no pipeline parallelism"),
@@ -141,7 +149,6 @@ def _checked(job: Job, layout: Layout) -> Layout:
             job.optimizer == "muon" and not uses_deepspeed(layout),
             "the Trainer has Muon only through DeepSpeed",
         ),
-        (layout.recompute == "selective", "the Trainer recomputes whole layers or nothing"),
         (job.precision in ("fp8", "fp4"), f"TrainingArguments have no {job.precision}"),
         (
             job.on_cpu and (uses_deepspeed(layout) or uses_fsdp(layout)),
@@ -199,16 +206,77 @@ def _notes(job: Job, layout: Layout, in_file: bool) -> tuple[str, ...]:
 
 
 def package_notes(job: Job, layout: Layout) -> tuple[str, ...]:
-    attention = unported.attention_implementation(job, layout)
+    attention = transformers_model.attention_implementation(job, layout)
     return present(
         [
             _optimizer(job, layout) == "adamw_torch_8bit" and "adamw_torch_8bit needs torchao.",
             _optimizer(job, layout) == "adamw_bnb_8bit" and "adamw_bnb_8bit needs bitsandbytes.",
-            unported.liger_kernels(job, layout) is not None
+            transformers_model.liger_kernels(job, layout) is not None
             and "The fused loss needs the package liger-kernel.",
             "flash" in attention and f"{attention} needs FlashAttention {attention[-1]} installed.",
         ]
     )
+
+
+def _grid_refusal(job: Job, layout: Layout) -> str | None:
+    if layout.pp * layout.ep > 1 or layout.sequence_parallel:
+        return "a transformers model must be ported for pp, ep or sequence parallelism"
+    kind = architecture(job)
+    if layout.fused_loss not in (None, "none", "chunked"):
+        if kind not in transformers_model.architectures("liger"):
+            return f"transformers' fused loss comes from Liger, which has none for {kind}"
+        if job.on_cpu:
+            return "transformers' fused loss comes from Liger, which needs a GPU"
+        if layout.tp > 1:
+            return "Liger's kernels read whole weights, which tp would split"
+    if layout.attention_kernel and kind in transformers_model.architectures("eager_only"):
+        return f"transformers runs {kind} with eager attention only"
+    if layout.cuda_graphs not in (None, "none"):
+        return "transformers does not train in CUDA graphs"
+    if layout.routing == "balanced" and job.architecture.experts > 1:
+        return "transformers cannot force its routers to be balanced"
+    if job.optimizer == "adamw-bf16-moments":
+        return "the Trainer has no AdamW with bf16 moments beside fp32 weights"
+    if job.precision == "fp4":
+        return "neither the Trainer nor accelerate trains in fp4"
+    if job.precision == "fp8" and layout.fp8_recipe not in (None, "tensorwise"):
+        return f"accelerate's fp8 is tensorwise, not {layout.fp8_recipe}"
+    return _context_refusal(job, layout) if layout.cp > 1 else None
+
+
+def _context_refusal(job: Job, layout: Layout) -> str | None:
+    model, software = traits(job), software_of(job, layout)
+    if model.recurrences:
+        return "transformers cannot pass a recurrent layer's state between context ranks"
+    if model.sparse:
+        return "transformers' sparse indexer sees only its own rank's tokens under cp"
+    if architecture(job) in transformers_model.architectures("own_attention"):
+        return f"transformers' {architecture(job)} computes attention itself, so it has no cp"
+    if layout.framework == "deepspeed":
+        if model.latent:
+            return "DeepSpeed's Ulysses needs values as wide as keys, which latent attention lacks"
+        if 0 < model.window < job.seq_len and software.attention_kernel == "sdpa":
+            return "Ulysses drops sdpa's mask, so a sliding window needs attention_kernel fa2"
+    elif software.cp_mode != "ring":
+        return "accelerate runs Ulysses on DeepSpeed only"
+    elif model.window:
+        return "accelerate's ring attention has no sliding window"
+    elif software.attention_kernel != "sdpa":
+        return "accelerate's ring attention needs attention_kernel sdpa"
+    return None
+
+
+def _states_refusal(job: Job, layout: Layout) -> str | None:
+    if layout.recompute == "selective":
+        return "transformers recomputes whole layers or nothing"
+    if layout.activation_offload and layout.recompute != "full":
+        return "transformers offloads only the inputs of recomputed layers"
+    if count := recomputed_layers(job, layout):
+        layers = job.architecture.layers
+        given = -(-layers // transformers_model.checkpointing(job, layout)["every_n_layers"])
+        if given != count:
+            return f"transformers recomputes every nth of {layers} layers: {given}, not {count}"
+    return None
 
 
 class Log(Reader):
@@ -249,8 +317,13 @@ def suits(job: Job, layout: Layout) -> bool:
     return named == "transformers" if named else bool(job.model.model_type)
 
 
+# These hold wherever transformers' model code runs, in a loop of the user's own too.
+RULES = Rules(grid=_grid_refusal, states=_states_refusal)
 TARGET = Target(
-    export=export,
+    name="transformers",
+    title="the transformers Trainer",
+    check=_checked,
+    write=_write,
     suits=suits,
     file_placeholder="training_args_file",
     flags_placeholder="training_args",

@@ -9,14 +9,13 @@ from autotune.frameworks import slurm
 from autotune.frameworks import targets as registry
 from autotune.frameworks.engines.profile import engines
 from autotune.frameworks.export import Export, Refusal
-from autotune.frameworks.profile import framework
 from autotune.frameworks.torchrun import ranks_per_node
 from autotune.jobs.training.config import read_config
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.inputs.values import choice, fold
 from autotune.specs.settings.training import Job, Layout
 
-_TARGET_SYNONYMS = dict.fromkeys(("trl", "hf", "huggingface", "trainer"), "transformers")
+_TARGET_SYNONYMS = dict.fromkeys(("hf", "huggingface", "trainer"), "transformers")
 _TARGET_SYNONYMS |= {"fsdp": "fsdp", "fsdp2": "fsdp", "megatron-lm": "megatron"}
 
 
@@ -31,34 +30,23 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     job, layout = read_config(config)
     target = _TARGET_SYNONYMS.get(fold(target), target) if isinstance(target, str) else target
     if target == "fsdp":  # the target that the layout would have by default on torch
-        target = default_export(job, replace(layout, framework="torch"))[0]
+        target = registry.program(job, replace(layout, framework="torch")).name
     if target is None:
         return default_export(job, layout)[1]
     target = choice("target", target, [*targets(), *engines()])
     if target in engines():
-        usual = _defaults(job, layout)[0]
+        usual = registry.program(job, layout).name
         raise InvalidInput(f"This is a training config, which {target} does not take. Use {usual}.")
     return _batch_script(job, layout, config) if target == "slurm" else _export(job, layout, target)
 
 
 def default_export(job: Job, layout: Layout) -> tuple[str, Export]:
-    """Returns the first default target that can express the layout, and its export."""
-    *preferred, last = _defaults(job, layout)
-    notes: list[str] = []
-    for target in preferred:
-        try:
-            return target, registry.targets()[target].export(job, layout)
-        except Refusal as refusal:
-            notes.append(f"This is not for {target}: {refusal.reason}.")
-    export = _export(job, layout, last)
-    return last, replace(export, notes=(*notes, *export.notes))
-
-
-def _defaults(job: Job, layout: Layout) -> list[str]:
-    """Returns the targets that run the layout as it was planned, the most usual first."""
-    profile = framework(layout.framework)
-    names = profile.default_targets or profile.targets
-    return [name for name in names if registry.targets()[name].suits(job, layout)]
+    """Returns the name of the program that will train the layout, and its export."""
+    program, usual = registry.program(job, layout), registry.default_targets(job, layout)
+    export = _export(job, layout, program.name)
+    passed_over = usual[: usual.index(program)] if program.own_loop else []
+    notes = [f"This is not for {each.name}: {each.refusal(job, layout)}." for each in passed_over]
+    return program.name, replace(export, notes=(*notes, *export.notes))
 
 
 def _export(job: Job, layout: Layout, target: str) -> Export:
@@ -67,10 +55,10 @@ def _export(job: Job, layout: Layout, target: str) -> Export:
     try:
         export = registry.targets()[target].export(job, layout)
     except Refusal as refusal:
-        able = [
-            each for each in _defaults(job, layout) if not registry.refusal_of(job, layout, each)
-        ]
-        change = f"with --framework {under[0]}" if ported else "without it"
+        usual = [each.name for each in registry.default_targets(job, layout)]
+        able = [name for name in usual if not registry.refusal_of(job, layout, name)]
+        is_own = target == job.target or under == [layout.framework] == [target]
+        change = "without it" if is_own else f"with --framework {target}"
         again = refusal.remedy or f"search again {change}"
         advice = f"Export it to {able[0]}, or {again}" if able else again[0].upper() + again[1:]
         raise InvalidInput(

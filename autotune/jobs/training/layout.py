@@ -5,8 +5,9 @@ from math import isqrt
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.frameworks.rules import impossible_grid
 from autotune.jobs.training.generation import COLOCATED
-from autotune.jobs.training.rules import default_framework, generation_refusal, impossible_grid
+from autotune.jobs.training.rules import default_framework, generation_refusal
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout
 

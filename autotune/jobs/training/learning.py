@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from autotune.costs.constants import Constants
 from autotune.costs.fitting.predictor import Case, Estimate, Measurement, Predictor, Quantity
 from autotune.frameworks.profile import kernels_of
+from autotune.frameworks.rules import software_refusal
 from autotune.frameworks.software import software_of
-from autotune.frameworks.support import software_refusal
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.predict import predict
 from autotune.jobs.training.rules import refusal

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from autotune.frameworks.targets import program
 from autotune.jobs.planning.plan import best_of_each
 from autotune.jobs.training.option import Option, option_of
 from autotune.jobs.training.request import Request
@@ -53,6 +54,8 @@ def _fewest_recomputed(request: Request, option: Option) -> Option | None:
         return None
     most = max(map(len, layout.chunk_layers(job.architecture.layers)))
     counts = [n for n in range(1, most) if not refusal(job, replace(layout, recompute_layers=n))]
+    if counts and program(job, layout).refusal(job, replace(layout, recompute_layers=counts[0])):
+        return None  # the gain is too small to give up a trainer for
     if (index := bisect_left(counts, True, key=is_safe)) == len(counts):
         return None
     return option_of(request, job, replace(layout, recompute_layers=counts[index]))

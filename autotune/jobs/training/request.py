@@ -87,7 +87,9 @@ def identity(request: Request) -> dict[str, Any]:
         json.dumps(without_later_defaults(job.config | layout.settings(), Job, Layout))
         for job, layout in request.listed or ()
     ]
-    return job_identity(request, CONSTANTS.section) | {
+    job = job_identity(request, CONSTANTS.section)
+    job.pop("target", None)  # it narrows the layouts, and changes no measurement
+    return job | {
         "global_batch": sorted({job.global_batch for job in request.jobs}),
         **{
             k: each

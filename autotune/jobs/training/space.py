@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import frameworks, runs_unported
-from autotune.frameworks.support import applying
+from autotune.frameworks.software import applying
 from autotune.jobs.planning.identity import FIRST_SETTINGS, digest
 from autotune.jobs.planning.request import Space, pinned
 from autotune.jobs.training.generation import COLOCATED

@@ -6,12 +6,16 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.values import fold, several
 
+_TRAINER: dict[str, Any] = {"framework": ["torch", "deepspeed"], "implementation": "transformers"}
 _FRAMEWORKS: dict[str, dict[str, Any]] = {
     "fsdp": {"framework": "torch", "zero": 3},
     "fsdp2": {"framework": "torch", "zero": 3},
     "ddp": {"framework": "torch", "zero": 0},
     "pytorch": {"framework": "torch"},
-    "torchtitan": {"framework": "torch", "implementation": "native"},
+    "torchtitan": {"framework": "torch", "implementation": "native", "target": "torchtitan"},
+    **dict.fromkeys(("transformers", "hf", "trainer"), _TRAINER | {"target": "transformers"}),
+    "accelerate": _TRAINER | {"target": "accelerate"},
+    "trl": _TRAINER | {"target": "trl", "fused_loss": "chunked"},
     "megatron-lm": {"framework": "megatron"},
     "megatron-core": {"framework": "megatron"},
     "megatron-bridge": {"framework": "megatron"},
@@ -22,7 +26,7 @@ _ATTENTION: dict[str, dict[str, Any]] = {
     **{name: {"attention_kernel": name} for name in ("sdpa", "fa2", "fa3", "fa4")},
     **{f"flash-attention-{n}": {"attention_kernel": f"fa{n}"} for n in (2, 3, 4)},
 }
-_ON_TORCH_OR_DEEPSPEED = ("trl", "transformers", "hf", "accelerate", "axolotl", "llama-factory")
+_ONLY_REWRITTEN = ("axolotl", "llama-factory")
 
 
 def in_our_words(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,14 +35,15 @@ def in_our_words(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(name := values.get("attention"), str) and fold(name) in _ATTENTION:
         found = _ATTENTION[fold(name)] | found | {"attention": "flash"}
     names = [fold(each) for each in several(values.get("framework")) if isinstance(each, str)]
-    if trainer := next((each for each in names if each in _ON_TORCH_OR_DEEPSPEED), None):
+    if tool := next((each for each in names if each in _ONLY_REWRITTEN), None):
         raise InvalidInput(
-            f"{trainer} trains on torch or on DeepSpeed. Leave the framework out, or name one of "
-            "those, and export the answer to transformers or accelerate."
+            f"To plan for {tool}, give its YAML as --baseline in place of --framework, and export "
+            "the answer to baseline."
         )
     meant = [_FRAMEWORKS.get(each, {"framework": each}) for each in names]
     if len(meant) == 1 and names[0] in _FRAMEWORKS:
         return meant[0] | found | {"framework": meant[0]["framework"]}
     if _FRAMEWORKS.keys() & names:
-        found["framework"] = [each["framework"] for each in meant]
+        named = (name for each in meant for name in several(each["framework"]))
+        found["framework"] = list(dict.fromkeys(named))
     return found

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autotune.frameworks.builtin import own_loss
-from autotune.frameworks.support import expert_tp, shard_groups
+from autotune.frameworks.software import expert_tp, shard_groups
 from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
 from autotune.workloads.training.pace import Pace

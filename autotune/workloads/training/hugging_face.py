@@ -22,16 +22,16 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from autotune.frameworks import unported
+from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import (
     architecture,
     lora_settings,
     quantization_settings,
     task_type,
 )
-from autotune.frameworks.support import shard_groups
+from autotune.frameworks.software import shard_groups
 from autotune.frameworks.transformers.export import fsdp_recomputes
-from autotune.frameworks.unported import attention_implementation
+from autotune.frameworks.transformers_model import attention_implementation
 from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid
@@ -101,17 +101,21 @@ def empty_model(job: Job, layout: Layout, config: Any) -> nn.Module:
 
 def plain_model(job: Job, layout: Layout, config: Any) -> nn.Module:
     # prepare_model_for_kbit_training leaves all but the quantised layers in fp32.
-    upcast = unported.upcasts_for_kbit(job, layout) and layout.framework == "torch"
+    upcast = transformers_model.upcasts_for_kbit(job, layout) and layout.framework == "torch"
     model = _auto_class(job).from_config(
         config,
-        dtype=torch.float32 if upcast else getattr(torch, unported.weight_dtype(job, layout)),
+        dtype=torch.float32
+        if upcast
+        else getattr(torch, transformers_model.weight_dtype(job, layout)),
         attn_implementation=attention_implementation(job, layout),
         trust_remote_code=False,
     )
     if layout.recompute == "full" and not _fsdp_recomputes(job, layout):
-        partly = unported.checkpointing(job, layout)
-        model.activation_checkpointing_enable({"use_reentrant": False}, **partly)
-    if (liger := unported.liger_kernels(job, layout)) and not job.on_cpu:
+        partly = transformers_model.checkpointing(job, layout)
+        # transformers 5.23 renamed it, and warns of the old name.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False}, **partly)
+    if (liger := transformers_model.liger_kernels(job, layout)) and not job.on_cpu:
         from transformers.integrations.liger import apply_liger_kernel
 
         apply_liger_kernel(model, liger)

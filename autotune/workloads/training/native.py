@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from autotune.frameworks.support import shard_groups
+from autotune.frameworks.software import shard_groups
 from autotune.workloads.training import replicas
 from autotune.workloads.training.feed_forward import Experts
 from autotune.workloads.training.grid import Grid

@@ -77,7 +77,7 @@ def test_pins_come_as_text_or_values_and_may_leave_the_space():
         ({"tp": 3}, "tp 3 does not divide 8 GPUs"),
         ({"dp": 4, "tp": 4}, "dp x tp x pp x cp must be 8 GPUs"),
         ({"framework": "deepspeed", "pp": 2, "tp": 1, "zero": 2}, "DeepSpeed has no ZeRO-2 in a"),
-        ({"framework": "megatron", "zero": 3, "pp": 1}, "Megatron takes zero 0 or 1, not 3"),
+        ({"framework": "megatron", "zero": 3, "pp": 1}, "is ZeRO-1, not ZeRO-3"),
         ({"pp": 1, "virtual_stages": 2, "framework": "torch"}, "virtual stages need a pipeline"),
         ({"zero": 0, "offload": "optimizer"}, "offload needs a ZeRO stage"),
         ({"micro_batch": 4, "accumulation": 2, "tp": 1, "pp": 1}, "must be the global batch, 128"),
@@ -106,7 +106,7 @@ def test_what_transformers_or_autotp_lacks_for_an_architecture_is_not_planned(sh
     valid, reasons = listed({"model": phi, "gpus": 2}, framework="deepspeed")
 
     assert values_of(valid, "tp") == {1}
-    assert reasons["DeepSpeed's AutoTP cannot split phi3"]
+    assert reasons["DeepSpeed's AutoTP cannot split transformers' phi3"]
     assert plan(model=bloom, gpus=1)[0].attention == "eager"
 
 

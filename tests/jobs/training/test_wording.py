@@ -15,8 +15,8 @@ def test_other_programs_names_are_understood():
 
     assert (config["framework"], config["zero"]) == ("torch", 3)
     assert (config["attention"], config["attention_kernel"]) == ("flash", "sdpa")
-    with pytest.raises(autotune.InvalidInput, match="trl trains on torch or on DeepSpeed"):
-        autotune.search(**JOB, framework="trl")
+    with pytest.raises(autotune.InvalidInput, match="give its YAML as --baseline"):
+        autotune.search(**JOB, framework="axolotl")
 
 
 def test_a_refusal_gives_the_one_rule_that_stopped_the_nearest_layout():

@@ -1,4 +1,4 @@
-# Architectures by model_type, for unported.py.
+# Architectures by model_type, for transformers_model.py.
 
 # Those that Liger Kernel 0.8.7 gives a fused loss (transformers/monkey_patch.py). It leaves any
 # other as it is, without an error.

@@ -1,0 +1,164 @@
+"""How a plan loads transformers' own model code, under the Trainer, accelerate or DeepSpeed.
+
+What no config file can say of the model becomes a note for the user's script.
+Checked against transformers 5.27.1, accelerate 1.16.0, DeepSpeed 0.20.3 and Liger Kernel 0.8.7.
+"""
+
+from typing import Any
+
+from autotune.frameworks.adapters import DTYPES, LORA_FILE, QUANTIZATION_FILE, architecture
+from autotune.frameworks.export import present
+from autotune.frameworks.profile import runs_unported
+from autotune.frameworks.software import recomputed_layers, software_of
+from autotune.specs.inputs.files import package_data
+from autotune.specs.settings.training import Job, Layout
+
+_IMPLEMENTATIONS = {"sdpa": "sdpa"} | {f"fa{n}": f"flash_attention_{n}" for n in (2, 3, 4)}
+_LOSSES = {
+    "cross_entropy": "a fused cross-entropy, with no fp32 copy of the logits",
+    "linear_cross_entropy": "a chunked or fused loss, which never holds the logits whole",
+}
+
+
+def is_used(job: Job, layout: Layout) -> bool:
+    return runs_unported(job, layout.framework, layout.implementation)
+
+
+def architectures(key: str) -> list[str]:
+    """Returns one of the lists in transformers_model.yaml."""
+    return package_data("frameworks", "transformers_model.yaml")[key]
+
+
+def attention_implementation(job: Job, layout: Layout) -> str:
+    """The `attn_implementation` to load the model with."""
+    kernel = software_of(job, layout).attention_kernel
+    if job.attention == "eager" or architecture(job) in architectures("eager_only"):
+        return "eager"
+    return _IMPLEMENTATIONS[kernel or "sdpa"]
+
+
+def weight_dtype(job: Job, layout: Layout) -> str:
+    """To load the model in. DeepSpeed keeps its own fp32 copy, and frozen weights need none."""
+    narrow = job.weight_bits < 32 if job.lora_rank else job.optimizer == "adamw-bf16"
+    return DTYPES[job.precision] if narrow or layout.framework == "deepspeed" else "float32"
+
+
+def liger_kernels(job: Job, layout: Layout) -> dict[str, bool] | None:
+    """Liger's arguments, where it gives the loss. Its other kernels stay on, as by default."""
+    loss = software_of(job, layout).fused_loss
+    if loss in ("none", "chunked"):
+        return None
+    linear = loss == "linear_cross_entropy"
+    return {"cross_entropy": not linear, "fused_linear_cross_entropy": linear}
+
+
+def checkpointing(job: Job, layout: Layout) -> dict[str, Any]:
+    """The arguments of `gradient_checkpointing_enable` that differ from its defaults."""
+    arguments: dict[str, Any] = {}
+    if count := recomputed_layers(job, layout):
+        arguments["every_n_layers"] = -(-job.architecture.layers // count)
+    if layout.activation_offload:
+        arguments["offload"] = True
+    return arguments
+
+
+def upcasts_for_kbit(job: Job, layout: Layout) -> bool:
+    """Whether the recipe has peft's `prepare_model_for_kbit_training`.
+
+    Sharding needs weights of one type, and with a fused loss the fp32 tables would be wasted.
+    """
+    sharded = layout.zero == 3 or (layout.zero > 0 and layout.framework == "torch")
+    return job.weight_bits < 16 and not sharded and software_of(job, layout).fused_loss == "none"
+
+
+def checkpoint_warnings(job: Job) -> tuple[str, ...]:
+    return present([_quantised_checkpoint(job), _unquantised_experts(job)])
+
+
+def _unquantised_experts(job: Job) -> str | None:
+    """A warning, where the plan counts on quantised experts."""
+    if job.weight_bits >= 16 or job.architecture.experts == 1 or job.model.source != "shape":
+        return None
+    return (
+        "transformers 5 keeps experts in stacked parameters, which bitsandbytes leaves in 16 bits. "
+        "Quantised experts need transformers 4, or a trainer that quantises them itself."
+    )
+
+
+def _quantised_checkpoint(job: Job) -> str | None:
+    """A warning, where the checkpoint's own weights are not those that the plan loads."""
+    stored = (job.model.hf_config or {}).get("quantization_config")
+    if not (stored or job.model.quant_config):
+        return None
+    method = stored.get("quant_method") if isinstance(stored, dict) else None
+    if method == "bitsandbytes" and job.weight_bits < 16:
+        return None
+    warning = "This checkpoint is quantised, and the plan starts from 16-bit weights."
+    loader = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}.get(str(method))
+    if not loader:
+        return f"{warning} Load the model's 16-bit checkpoint instead."
+    return (
+        f"{warning} Load its 16-bit checkpoint instead. To make one, load this with "
+        f"quantization_config={loader}(dequantize=True), and save it."
+    )
+
+
+def model_notes(job: Job, layout: Layout, *, recomputes: bool = False) -> tuple[str, ...]:
+    """For a loop of the user's own. `recomputes` is whether the target turns that on itself."""
+    recomputing = layout.recompute == "full" and layout.pp == 1 and not recomputes
+    if not is_used(job, layout):
+        return (*_native_notes(job, layout, recomputing), *adapter_notes(job, layout))
+    liger = liger_kernels(job, layout)
+    partly = checkpointing(job, layout)
+    arguments = ", ".join(f"{name}={value}" for name, value in partly.items())
+    notes = [
+        f"Load the model with {loading_arguments(job, layout)}.",
+        recomputing and f"Call model.gradient_checkpointing_enable({arguments}).",
+        liger is not None
+        and f"Call transformers.integrations.liger.apply_liger_kernel(model, {liger}), which "
+        "needs the package liger-kernel.",
+    ]
+    return (*present(notes), *adapter_notes(job, layout))
+
+
+def loading_arguments(job: Job, layout: Layout) -> str:
+    dtype = weight_dtype(job, layout)
+    attention = attention_implementation(job, layout)
+    return f'dtype="{dtype}" and attn_implementation="{attention}"'
+
+
+def adapter_notes(job: Job, layout: Layout) -> tuple[str, ...]:
+    preparing = "peft's prepare_model_for_kbit_training"
+    return present(
+        [
+            *checkpoint_warnings(job),
+            job.weight_bits < 16
+            and f"{QUANTIZATION_FILE} holds the arguments of BitsAndBytesConfig: pass it to "
+            "from_pretrained as quantization_config.",
+            job.weight_bits < 16
+            and (
+                f"Then call {preparing}(model, use_gradient_checkpointing=False)."
+                if upcasts_for_kbit(job, layout)
+                else f"Do not call {preparing}: the plan has no room for its fp32 copies."
+            ),
+            job.lora_rank
+            and f"{LORA_FILE} holds the arguments of peft.LoraConfig: pass it to get_peft_model.",
+        ]
+    )
+
+
+def _native_notes(job: Job, layout: Layout, recomputing: bool) -> tuple[str, ...]:
+    software, some = software_of(job, layout), recomputed_layers(job, layout)
+    layers = f"{some} of the layers" if some else "each layer"
+    kernel = software.attention_kernel or "sdpa"
+    return present(
+        [
+            recomputing and f"Put torch.utils.checkpoint around {layers}.",
+            layout.activation_offload
+            and "Keep the layers' saved activations on the host, with "
+            "torch.autograd.graph.save_on_cpu.",
+            software.fused_loss in _LOSSES
+            and f"The plan counts on {_LOSSES[software.fused_loss or '']}.",
+            kernel != "sdpa" and f"The plan counts on FlashAttention {kernel.removeprefix('fa')}.",
+        ]
+    )

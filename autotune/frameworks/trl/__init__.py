@@ -1,0 +1,1 @@
+"""TRL, whose trainers extend transformers' Trainer."""
