@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from autotune.frameworks.baseline.registry import TOOLS as REGISTERED
 from autotune.frameworks.engines.benchmark import Benchmark
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import Export
@@ -29,3 +30,5 @@ MODULES: dict[str, EngineModule] = {
     "sglang": sglang,
     "llamacpp": llamacpp,
 }
+# The table of each one's keys, which its reader and its export share.
+TOOLS = {tool.defaults["engine"]: tool for tool in REGISTERED if tool.kind == "inference"}

@@ -4,18 +4,26 @@ from collections.abc import Sequence
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.reading import Reading
+from autotune.frameworks.engines.memory import default_step_tokens
 from autotune.frameworks.export import present as present_notes
 from autotune.frameworks.user_files.keys import Config, Found
-from autotune.specs.hardware.resolve import CLUSTER_KEYS
+from autotune.specs.hardware.resolve import CLUSTER_KEYS, cluster_of_config
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given
-from autotune.specs.models.resolve import MODEL_KEYS
+from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.settings.serving import Job, Layout
 
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
 LAYOUT = Layout
 OWN_KEYS = (*JOB_KEYS, *declared(Layout))
-_WRITTEN = ("tp", "pp", "data_parallel", "replicas", "attention_dp", "ep", "max_batch", "nodes")
+_WRITTEN = (
+    *("tp", "pp", "data_parallel", "replicas", "attention_dp", "ep", "nodes"),
+    *("max_batch", "max_batched_tokens"),
+)
+
+
+class NotPredicted(InvalidInput):
+    """The files use a feature of the engine for which we have no formulas."""
 
 
 def stays_with_the_tool(reading: Reading, values: Config) -> bool:
@@ -29,12 +37,25 @@ def settings_of(
     """Returns the job as the files have it, and the present layout. The engine is the only pin."""
     found = reading.found
     found |= own
+    if feature := found.get("unpredicted"):
+        raise NotPredicted(
+            f"baseline: it uses {feature}, which autotune does not predict. To measure it, give "
+            "its line after --, or its address as --url."
+        )
     if not reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}:
         found["gpus"] = _gpus(reading)
         if found.get("nodes", 1) > 1:
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
     job = given({key: found.get(key) for key in JOB_KEYS})
     layout = given({key: found.get(key) for key in (*declared(Layout), "data_parallel")})
+    model = {key: (found | dict(values)).get(key) for key in MODEL_KEYS}
+    if found["engine"] != "llamacpp" and resolve_model(given(model)).weight_precision:
+        # A quantised checkpoint stays as it is: --dtype is only the type of its activations.
+        job.pop("precision", None)
+        found.pop("precision", None)
+    if found["engine"] == "vllm" and not found.keys() & {"max_model_len", "fits_length"}:
+        # It does not start unless its cache holds one request of the model's own length.
+        layout["asks_full_length"] = "max_model_len" not in reading.unresolved
     if not stays_with_the_tool(reading, values):
         # Each engine's share of the memory covers other things.
         layout |= given({key: job.get(key) for key in ("engine", "gpu_memory_utilization")})
@@ -48,19 +69,33 @@ def _gpus(reading: Reading) -> int:
 
 
 def launch_settings(config: Config) -> Found:
-    return {"nodes": -(-config["tp"] * config["pp"] // config["gpus_per_node"])}
+    return {
+        "nodes": -(-config["tp"] * config["pp"] // config["gpus_per_node"]),
+        "max_model_len": _length_limit(config),
+    }
+
+
+def _length_limit(config: Config) -> int | None:
+    """Returns the user's own limit, or the one to which the KV cache cuts the model's."""
+    return config.get("max_model_len") or config["evidence"].get("cut_length")
 
 
 def present(reading: Reading, config: Config) -> Found:
     """Returns what the files say now, in the terms of their tool's view of a config."""
     plain = dict.fromkeys(("data_parallel", "replicas", "attention_dp", "nodes"), 1)
+    if config["engine"] != "llamacpp":
+        copies, cluster = reading.found.get("attention_dp", 1), cluster_of_config(config)
+        plain["max_batched_tokens"] = default_step_tokens(config["engine"], cluster, copies)
     return plain | {"ep": None if config["engine"] == "vllm" else 1} | reading.found
 
 
 def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> list[str]:
     keys = [key for tool in reading.tools if tool.kind for key in tool.keys]
     held = {name for key in keys for name in (key.setting, *key.serves.split())}
-    return [key for key in _WRITTEN if key in held]
+    wanted = [key for key in _WRITTEN if key != "max_batched_tokens" or config.get(key)]
+    if _length_limit(config) and "fits_length" not in reading.found:
+        wanted.append("max_model_len")
+    return [key for key in wanted if key in held]
 
 
 def has_companions(reading: Reading) -> bool:

@@ -1,20 +1,31 @@
 """A serving job and its layout, as every engine's module sees them."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from autotune.frameworks.engines.line import key_named
 from autotune.frameworks.engines.memory import Memory, step_tokens, whole_gpu_gib
 from autotune.frameworks.engines.profile import Engine, engine
-from autotune.frameworks.export import ByHand, Export, present
+from autotune.frameworks.export import ByHand, Export, present, refuse
+from autotune.frameworks.user_files.keys import Tool
+from autotune.specs.inputs.settings import defaults
 from autotune.specs.models.resolve import hub_name, preset_names, resolve_model
 from autotune.specs.models.shape import Model
-from autotune.specs.settings.serving import QUANTISED, Job, Layout
+from autotune.specs.settings.serving import PRECISIONS, QUANTISED, Job, Layout
 
-DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 NO_MODEL = "MODEL"
 FIRST_PORT = 8000
+# These describe the traffic, the limits, the files or the machine, so no engine has to be told.
+_DESCRIPTIVE = (
+    *("engine", "workload", "longest_request", "prefix_hit_rate", "distinct_prefixes"),
+    *("request_rate", "max_ttft_ms", "max_tpot_ms", "percentile", "replicas"),
+    *("checkpoint_precision", "file_gib", "ram_gb_per_second"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +44,44 @@ class Deployment:
     def model(self) -> str:
         return _checkpoint(self.job.model) or NO_MODEL
 
-    @property
-    def copy_batch(self) -> int:
-        """The batch of one copy of attention."""
-        return -(-self.layout.max_batch // self.layout.attention_dp)
+    def written(self, tool: Tool, **own: Any) -> dict[str, Any]:
+        """Returns the value of each of the tool's keys, by the table that its reader uses too.
+
+        `own` holds what the engine's module has worked out. Raises Refusal for a setting in use
+        that the table does not list.
+        """
+        job, layout = self.job, self.layout
+        config = job.config | layout.settings()
+        listed = {name for key in tool.keys for name in (key.setting, *key.serves.split())}
+        for name, usual in defaults(Job, Layout).items():
+            unlisted = name not in listed and name not in _DESCRIPTIVE and config[name] != usual
+            refuse((unlisted, f"{tool.title} has no setting for {name} {config[name]}"))
+        for name in ("precision", "kv_precision"):
+            refuse((config[name] not in PRECISIONS, f"{config[name]} is a type of llama.cpp's"))
+        config |= {
+            "experts": job.architecture.experts,
+            "nodes": self.replica_nodes,
+            "max_batched_tokens": self.step_tokens,
+            "max_model_len": self.max_length,
+            "quantised_on_loading": self.to_quantise in self.engine.quantises,
+            "cache_has_scales": getattr(job.model.quantisation, "cache_precision", None) == "fp8",
+        }
+        config |= tool.view(config) | own
+        content = {}
+        for key in tool.keys:
+            value = key.write(config, {}) if key.write and key.adds else None
+            if value is not None and (value != key.usual or key.setting in ("tp", "pp")):
+                content[key.names.split()[0].replace("_", tool.separator)] = value
+        return self.with_knobs(content, tool)
+
+    def with_knobs(self, content: Mapping[str, Any], tool: Tool) -> dict[str, Any]:
+        """Returns an export's flags with those from `set` in their place."""
+        changed = dict(content)
+        for name, value in knob_flags(self.engine, dict(self.layout.knobs)).items():
+            key = key_named(tool, name)
+            own = (each for each in content if key and key_named(tool, each) is key)
+            changed[next(own, name.replace("_", tool.separator))] = value
+        return {name: value for name, value in changed.items() if value is not None}
 
     @property
     def step_tokens(self) -> int:
@@ -51,13 +96,19 @@ class Deployment:
         return asked if asked and as_asked else memory.rule.flag_for(memory.kv_pool_gib)
 
     @property
-    def length_note(self) -> str | None:
+    def cut_length(self) -> int | None:
+        """The length limit, where the KV cache forces one below the model's own."""
         own, length = self.job.model.max_seq_len, self.max_length
-        if not own or not length or length >= own or self.job.max_model_len:
+        return length if own and length and length < own and not self.job.max_model_len else None
+
+    @property
+    def length_note(self) -> str | None:
+        if not self.cut_length:
             return None
         return (
-            f"The length limit is cut from the model's {own:,} tokens to {length:,}, which the KV "
-            "cache holds. Longer requests are rejected; --max-model-len plans for them."
+            f"The length limit is cut from the model's {self.job.model.max_seq_len:,} tokens to "
+            f"{self.cut_length:,}, which the KV cache holds. Longer requests are rejected; "
+            "--max-model-len plans for them."
         )
 
     @property
@@ -66,9 +117,7 @@ class Deployment:
 
     @property
     def replicas_on_a_node(self) -> int:
-        room = self.job.cluster.gpus_per_node // self.layout.replica_gpus
-        nodes = -(-self.layout.replicas // max(1, room))
-        return -(-self.layout.replicas // nodes)
+        return replicas_on_a_node(self.job.config | self.layout.settings())
 
     @property
     def to_quantise(self) -> str | None:
@@ -116,8 +165,10 @@ class Deployment:
                 f"{job.engine} for this engine's own.",
             ]
         )
-        env = _own_gpus(0, layout) if alone else {}
-        return replace(export, env=export.env | env, notes=(*export.notes, *notes))
+        if alone:
+            argv = [*export.argv, "--port", str(FIRST_PORT)]
+            export = replace(export, argv=argv, env=export.env | _own_gpus(0, layout))
+        return replace(export, notes=(*export.notes, *notes))
 
     def each_server(self, export: Export) -> list[Export]:
         """Returns an export for each server on a node, unless the engine starts them all itself."""
@@ -126,11 +177,28 @@ class Deployment:
         return [
             replace(
                 export,
-                argv=[*export.argv, "--port", str(FIRST_PORT + replica)],
+                argv=[*export.argv[:-1], str(FIRST_PORT + replica)],
                 env=export.env | _own_gpus(replica, self.layout),
             )
             for replica in range(self.replicas_on_a_node)
         ]
+
+
+def replicas_on_a_node(config: Mapping[str, Any]) -> int:
+    """Returns those on the fullest node, when they are spread evenly over the fewest."""
+    room = max(1, config["gpus_per_node"] // (config["tp"] * config["pp"]))
+    nodes = -(-config["replicas"] // room)
+    return int(-(-config["replicas"] // nodes))
+
+
+def knob_flags(profile: Engine, knobs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the flags that give these values. None stands for a flag that has to go."""
+    found = {}
+    for name, value in knobs.items():
+        found[name] = value
+        if isinstance(value, bool) and re.fullmatch(profile.on_by_default, name):
+            found |= {name: value or None, f"no-{name}": not value or None}
+    return found
 
 
 def needs_other_checkpoint(job: Job) -> bool:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import floor
+from math import floor, inf
 from typing import NamedTuple
 
 from autotune.frameworks.engines.profile import engine
 from autotune.specs.hardware.catalogue import find_gpu
+from autotune.specs.hardware.cluster import Cluster
+from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.settings.serving import Job, Sharding
 
 # These come from the start-up logs of vLLM 0.19 on H100s (llm-d-incubation/llm-d-planner, pull
@@ -14,7 +16,6 @@ from autotune.specs.settings.serving import Job, Sharding
 _VISIBLE_SHARE = 79.19 / 79.65
 _CONTEXT_GIB, _PEERS_CONTEXT_GIB = 0.51, 1.25  # held before loading: alone, and more with peers
 _NON_TORCH_GIB, _PEERS_NON_TORCH_GIB = 0.25, 1.85  # likewise, taken outside torch after that
-PEERS_GIB = _PEERS_CONTEXT_GIB + _PEERS_NON_TORCH_GIB  # the buffers of tensor parallelism
 
 _VLLM_MARGIN_GIB = 0.5  # KV_CACHE_NON_TORCH_RESERVE_BYTES in vllm/v1/worker/extensible_kv_cache.py
 _SHARE_OF_FREE = 0.9  # TensorRT-LLM's default
@@ -55,6 +56,9 @@ class Memory:
     longest_gib: float  # and of the longest that the server accepts
     limit_gib: float
     copies: int  # of attention, each of which caches its own sequences
+    prefix_gib: float = 0.0  # the part of `sequence_gib` that others with its prefix share
+    prefixes: int = 1
+    most_batch: float = inf  # with a larger `max_batch`, the engine refuses to start
 
     @property
     def kv_pool_gib(self) -> float:
@@ -63,18 +67,24 @@ class Memory:
     @property
     def kv_capacity(self) -> int:
         """In sequences, on the replica. Each stage keeps its own layers' part of every one."""
-        return self.copies * int(self.kv_pool_gib / self.sequence_gib)
+        pool, unshared = self.kv_pool_gib, self.sequence_gib - self.prefix_gib
+        sharing = (pool - self.prefixes * self.prefix_gib) / unshared
+        return self.copies * int(max(pool / self.sequence_gib, sharing))
+
+    def cache_gib(self, sequences: float) -> float:
+        """Returns what so many sequences take on one copy, which holds each prefix once."""
+        return sequences * self.sequence_gib - max(0, sequences - self.prefixes) * self.prefix_gib
 
     def share_with(self, sequences: float) -> float:
         """Returns the memory needed over the memory at hand."""
-        cache_gib = max(self.longest_gib, -(-sequences // self.copies) * self.sequence_gib)
+        cache_gib = max(self.longest_gib, self.cache_gib(-(-sequences // self.copies)))
         return 1 + (cache_gib - self.room_gib) / self.limit_gib
 
     def parts(self, sequences: float) -> dict[str, float]:
         weights, activations, runtime = self.held
         return {
             "weights": weights,
-            "kv_cache": sequences / self.copies * self.sequence_gib,
+            "kv_cache": self.cache_gib(sequences / self.copies),
             "activations": activations,
             "runtime": runtime,
         }
@@ -82,56 +92,93 @@ class Memory:
 
 def whole_gpu_gib(job: Job) -> float:
     """Returns all of the GPU, whatever `memory_limit` leaves of it."""
-    cluster = job.cluster
-    if job.on_cpu:
+    return _whole_gib(job.cluster)
+
+
+def _whole_gib(cluster: Cluster) -> float:
+    if cluster.device == "cpu":
         return cluster.node_memory_gib
     if not cluster.memory_limit:
         return cluster.gpu.memory_gib
     return (cluster.own_gpu or find_gpu(cluster.gpu.name).gpu).memory_gib
 
 
+def peer_buffers_gib(job: Job, ranks: int) -> tuple[float, float]:
+    """Returns what a GPU holds to reach the others: before loading, and outside torch after it.
+
+    Cards without peer access map none. On two RTX 4090s, vLLM logs 0.25 GiB outside torch, as it
+    does on one (vLLM issue 13061).
+    """
+    mapped = ranks > 1 and job.cluster.gpu.peer_to_peer
+    return (_PEERS_CONTEXT_GIB, _PEERS_NON_TORCH_GIB) if mapped else (0.0, 0.0)
+
+
 def step_tokens(job: Job, sharding: Sharding) -> int:
     """Returns the most tokens that one copy of attention takes in a pass."""
-    if sharding.max_batched_tokens:
-        return sharding.max_batched_tokens
-    profile = engine(job.engine)
-    if profile.kv_pool != "sglang":
-        return profile.step_tokens
-    # SGLang sets memory aside by this size, so it is its own default. The copies share it.
-    gib = job.cluster.gpu.memory_gib
-    return (
-        2048 if gib < 20 else 4096 if gib < 60 else profile.step_tokens
-    ) // sharding.attention_dp
+    return sharding.max_batched_tokens or default_step_tokens(
+        job.engine, job.cluster, sharding.attention_dp
+    )
 
 
-def _share_of_free(job: Job, sharding: Sharding, held: Held, gpu_gib: float) -> PoolRule:
+def default_step_tokens(name: str, cluster: Cluster, copies: int) -> int:
+    """Returns the engine's own choice for this GPU.
+
+    Sources: vLLM's engine/arg_utils.py, `get_batch_defaults`; SGLang's arg_groups/memory_hook.py.
+    """
+    profile, gib = engine(name), _whole_gib(cluster)
+    if profile.kv_pool == "vllm":
+        return 2048 if not _is_large_for_vllm(cluster) else 8192 if gib < 160 else 16384
+    if profile.kv_pool == "sglang":
+        return (2048 if gib < 20 else 4096 if gib < 60 else 8192 if gib < 160 else 16384) // copies
+    return profile.step_tokens
+
+
+def default_vllm_batch(job: Job) -> int:
+    """Returns the sequences that a vLLM server runs at most, unless it is told otherwise."""
+    return 1024 if _is_large_for_vllm(job.cluster) else 256
+
+
+def _is_large_for_vllm(cluster: Cluster) -> bool:
+    return cluster.device != "cpu" and _whole_gib(cluster) >= 70 and "a100" not in cluster.gpu.name
+
+
+def _share_of_free(job: Job, sharding: Sharding, batch: int, held: Held, gib: float) -> PoolRule:
     """TensorRT-LLM's flag is the cache's share of what is free once all else is in place."""
-    free = gpu_gib - sum(held)
+    free = gib - sum(held)
     return PoolRule(free, 0.0, _SHARE_OF_FREE * free, free)
 
 
-def _vllm(job: Job, sharding: Sharding, held: Held, gpu_gib: float) -> PoolRule:
+def _vllm(job: Job, sharding: Sharding, batch: int, held: Held, gib: float) -> PoolRule:
     """vLLM's flag is its share of the whole GPU. Without one it takes what it finds free."""
-    visible = gpu_gib * _VISIBLE_SHARE
-    non_torch = _NON_TORCH_GIB + _PEERS_NON_TORCH_GIB * (sharding.tp > 1)
+    visible = gib * _VISIBLE_SHARE
+    non_torch = _NON_TORCH_GIB + peer_buffers_gib(job, sharding.tp)[1]
     free = visible - sum(held) - (0.0 if job.on_cpu else _VLLM_MARGIN_GIB)
     return PoolRule(visible, held.weights + held.activations + non_torch, free, free)
 
 
-def _sglang(job: Job, sharding: Sharding, held: Held, gpu_gib: float) -> PoolRule:
-    """SGLang's flag is the share of the weights and the cache in what was free before loading."""
-    visible = gpu_gib * _VISIBLE_SHARE
-    before = visible - _CONTEXT_GIB - _PEERS_CONTEXT_GIB * (sharding.gpus > 1)
-    # Its default leaves this much to the rest (sglang/srt/arg_groups/memory_hook.py, in MiB).
-    tokens = step_tokens(job, sharding) * sharding.attention_dp
-    reserved = (512 + 1.5 * tokens + 128 * sharding.gpus + 2 * 256) / 1024
-    default = (1 - reserved / gpu_gib) * before - held.weights
-    # Where that starves the cache of a model that does fit, the export raises the flag.
+def _sglang(job: Job, sharding: Sharding, batch: int, held: Held, gib: float) -> PoolRule:
+    """SGLang's flag is the share of the weights and the cache in what was free before loading.
+
+    The default follows `handle_mem_fraction_static` in its arg_groups/memory_hook.py, in MiB.
+    """
+    visible, copies = gib * _VISIBLE_SHARE, sharding.attention_dp
+    before = visible - _CONTEXT_GIB - peer_buffers_gib(job, sharding.gpus)[0]
+    tokens, each_copy = step_tokens(job, sharding), -(-batch // copies)
+    decode_graphs = 2 * each_copy + (0 if copies == 1 else batch * (4.5 if each_copy > 300 else 3))
+    is_latent = any(isinstance(p, LatentAttention) for b in job.architecture.kinds for p in b.parts)
+    graph_sizes = 38 + min(tokens - 1024, 3072) // 256 + max(0, tokens - 4096) // 512
+    prefill_graphs = 1536 if is_latent else 8 * graph_sizes
+    activations = 512 + 1.5 * max(2048, tokens * copies) + 128 * sharding.gpus
+    reserved = max(activations + decode_graphs + prefill_graphs, 10 * 1024 if gib > 60 else 0)
+    default = (1 - reserved / 1024 / gib) * before - held.weights
+    # Where that starves the cache of a model that does fit, the export raises the flag. The graphs
+    # of a large batch still get their room, of which `held` has only the usual 512 MiB.
     free = visible - sum(held)
-    return PoolRule(before, held.weights, max(default, _LEAST_SHARE_OF_FREE * free), free)
+    least = _LEAST_SHARE_OF_FREE * (free - max(0.0, decode_graphs - 512) / 1024)
+    return PoolRule(before, held.weights, max(default, least), free)
 
 
-POOL_RULES: dict[str, Callable[[Job, Sharding, Held, float], PoolRule]] = {
+POOL_RULES: dict[str, Callable[[Job, Sharding, int, Held, float], PoolRule]] = {
     "share_of_free": _share_of_free,
     "vllm": _vllm,
     "sglang": _sglang,

@@ -17,7 +17,7 @@ class Engine:
     aliases: Sequence[str] = ()  # other spellings that --engine takes
     continuous: bool = True  # requests join a running batch; otherwise one batch runs to its end
     paged: bool = True  # requests wait while the KV cache is full; otherwise the batch must fit
-    fp8_kv: bool = False  # fp8 weights come with an fp8 KV cache unless the user says otherwise
+    fp8_kv: bool = False  # it keeps an fp8 KV cache where the checkpoint has scales for one
     whole_prefill: bool = False  # without a pipeline, a batch's prompts go through in one pass
     tp_with_pp: bool = True  # one replica may use both
     micro_batches: bool = True  # a pipeline's stages decode different parts of the batch at once
@@ -29,14 +29,14 @@ class Engine:
     ep: str = "none"
     attention_dp: str = "none"
     custom_all_reduce: bool = False  # it has a kernel of its own for small all-reduces
-    # The most tokens in one pass. Longer prompts go in chunks. It is vLLM's default on large GPUs
-    # and TensorRT-LLM's, and the exports set it.
-    step_tokens: int = 8192
+    step_tokens: int = 8192  # its default `max_batched_tokens`, unless memory.py has one by GPU
+    step_choices: Sequence[int] = ()  # the others that a search tries
     table_on_host: bool = False  # the token table stays in the host's memory
     int4_size: float = 1.0  # of its 4-bit weights, over those of GPTQ and AWQ
     most_batch: int = 1024  # that a search proposes for each copy of attention
     mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
     worker_flag: str | None = None  # or as one server a node, of which all but the first get this
+    on_by_default: str = "(?!)"  # matches the switches that only their --no- form turns off
     nvidia_only: bool = False
     quantises: Sequence[str] = ()  # the precisions that it makes from 16 bits as it loads
 

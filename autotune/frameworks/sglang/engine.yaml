@@ -1,4 +1,5 @@
 title: SGLang
+fp8_kv: true
 quantises: [fp8]
 kv_pool: sglang
 ep: any
@@ -6,3 +7,4 @@ attention_dp: any
 batch_per_stage: true
 mixed_steps: false
 custom_all_reduce: true
+step_choices: [2048, 4096, 8192, 16384]

@@ -14,10 +14,10 @@ from autotune.frameworks.engines.benchmark import (
     read_server_report,
     traffic_flags,
 )
-from autotune.frameworks.engines.deployment import DTYPES, Deployment
+from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
+from autotune.frameworks.sglang.reader import TOOL
 from autotune.specs.inputs.shell import Variable
-from autotune.specs.inputs.values import given
 
 FILE = "sglang.yaml"
 OUT_OF_MEMORY = (
@@ -29,31 +29,8 @@ _RENDEZVOUS_PORT = 25000
 
 
 def export(deployment: Deployment) -> Export:
-    job, layout = deployment.job, deployment.layout
     nodes = deployment.replica_nodes
-    # It refuses --dp-size together with --attn-dp-size.
-    starts = 1 if layout.attention_dp > 1 else deployment.replicas_on_a_node
-    shares = layout.pp * layout.attention_dp
-    content = given(
-        {
-            "tp-size": layout.tp,
-            "pp-size": layout.pp,
-            "dp-size": starts if starts > 1 else None,
-            "ep-size": layout.ep if layout.ep > 1 else None,
-            "attn-dp-size": layout.attention_dp if layout.attention_dp > 1 else None,
-            # Each copy of attention then computes its own logits, as it does in the other engines.
-            "enable-dp-lm-head": layout.attention_dp > 1 or None,
-            # Of one replica. Its micro-batches and copies share it, so a remainder would be lost.
-            "max-running-requests": -(-layout.max_batch // shares) * shares,
-            "chunked-prefill-size": deployment.step_tokens * layout.attention_dp,
-            "context-length": deployment.max_length,
-            "mem-fraction-static": deployment.memory_flag,
-            "dtype": DTYPES.get(job.precision),
-            "quantization": "fp8" if deployment.to_quantise == "fp8" else None,
-            "kv-cache-dtype": "fp8_e4m3" if job.kv_precision == "fp8" else None,
-            "nnodes": nodes if nodes > 1 else None,
-        }
-    )
+    content = deployment.written(TOOL, gpu_memory_utilization=deployment.memory_flag)
     argv = ["sglang", "serve", "--model-path", deployment.model, *flags(content)]
     if nodes > 1:
         address = Variable(f"{MASTER_ADDR}:{_RENDEZVOUS_PORT}")
@@ -67,7 +44,7 @@ def export(deployment: Deployment) -> Export:
         argv=argv,
         notes=present([nodes > 1 and across_nodes]),
     )
-    return deployment.finish(export, starts=starts)
+    return deployment.finish(export, starts=content.get("dp-size", 1))
 
 
 def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:

@@ -1,4 +1,4 @@
-"""`trtllm-serve`, and the YAML of LLM API options that it and `trtllm-bench` read."""
+"""`trtllm-serve`, and the YAML of LLM API options that it reads."""
 
 from collections.abc import Mapping
 from math import inf
@@ -15,9 +15,9 @@ from autotune.frameworks.engines.benchmark import (
     Steps,
     request_count,
 )
-from autotune.frameworks.engines.deployment import DTYPES, Deployment
+from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import ByHand, Export, flags, present, refuse
-from autotune.specs.inputs.values import given
+from autotune.frameworks.trtllm.reader import TOOL
 
 FILE = "trtllm.yaml"
 OUT_OF_MEMORY = (  # Source: TensorRT-LLM issues 260 and 5872.
@@ -32,22 +32,17 @@ def export(deployment: Deployment) -> Export:
     nodes = deployment.replica_nodes
     refuse((job.on_cpu, "it needs NVIDIA GPUs"), remedy="search again with --engine llamacpp")
     gpu = job.cluster.gpu
-    refuse((gpu.generation.startswith("cdna"), f"it runs on NVIDIA GPUs only, not on {gpu.name}"))
-    # The engine admits pp times this many sequences on each copy of attention.
-    micro_batch = -(-deployment.copy_batch // layout.pp)
+    refuse((gpu.capabilities.vendor == "amd", f"it runs on NVIDIA GPUs only, not on {gpu.name}"))
     fraction = deployment.memory_flag  # the KV cache's share of what is free after loading
-    content = given(
-        {
-            "tensor_parallel_size": layout.tp,
-            "pipeline_parallel_size": layout.pp,
-            "moe_expert_parallel_size": layout.ep if job.architecture.experts > 1 else None,
-            "enable_attention_dp": layout.attention_dp > 1 or None,
-            "max_batch_size": micro_batch,
-            "max_num_tokens": max(deployment.step_tokens, micro_batch),
-            "max_seq_len": deployment.max_length,
-            "kv_cache_config": {"free_gpu_memory_fraction": fraction},
-        }
-    )
+    content: dict[str, Any] = {}
+    for name, value in deployment.written(TOOL, gpu_memory_utilization=fraction).items():
+        section, _, key = name.replace("-", "_").rpartition(".")
+        is_json = isinstance(value, str) and value.startswith("{")  # from `set`
+        value = yaml.safe_load(value) if is_json else value
+        (content.setdefault(section, {}) if section else content)[key] = value
+    if job.architecture.experts > 1:  # left out, the engine may choose another
+        content["moe_expert_parallel_size"] = layout.ep
+    micro_batch = content["max_batch_size"]
     on_the_line = {
         "tp_size": layout.tp,
         "pp_size": layout.pp,
@@ -57,10 +52,6 @@ def export(deployment: Deployment) -> Export:
     }
     # The rest has no flags. Unpadded, only batches of 1 to 32, 64 and 128 run as CUDA graphs.
     content["cuda_graph_config"] = {"max_batch_size": micro_batch, "enable_padding": True}
-    if job.precision in DTYPES:  # or the checkpoint's own type is used
-        content["dtype"] = DTYPES[job.precision]
-    if job.kv_precision == "fp8":
-        content["kv_cache_config"]["dtype"] = "fp8"
     # Without chunks, it rejects a prompt that is longer than one pass.
     if (deployment.max_length or inf) + micro_batch > deployment.step_tokens:
         content["enable_chunked_prefill"] = True

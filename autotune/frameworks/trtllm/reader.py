@@ -3,7 +3,6 @@
 from autotune.frameworks.user_files.keys import (
     Config,
     Found,
-    Key,
     Link,
     Tool,
     choice,
@@ -29,6 +28,7 @@ def _view(config: Config) -> Config:
         "splits_attention": config["attention_dp"] > 1,
         "stage_batch": batch,
         "max_batch": batch * shares,
+        "max_batched_tokens": max(config.get("max_batched_tokens") or 0, batch),
         "servers": config["replicas"],
     }
 
@@ -51,18 +51,22 @@ TOOL = Tool(
             serves="max_batch pp attention_dp",
         ),
         count("max_batch_size", "stage_batch", serves="max_batch pp attention_dp"),
-        Key("max_seq_len", "max_model_len", vllm.length),
-        Key(
+        count("max_num_tokens", "max_batched_tokens"),
+        vllm.value_key("max_seq_len", "max_model_len", vllm.length),
+        vllm.value_key(
             "kv_cache_config.free_gpu_memory_fraction kv_cache_free_gpu_memory_fraction "
             "free_gpu_memory_fraction",
             "gpu_memory_utilization",
             vllm.share,
         ),
         choice("dtype", "precision", vllm.DTYPES),
-        Key("kv_cache_config.dtype kv_cache_dtype", "kv_precision", vllm.cache_type),
+        vllm.cache_key("kv_cache_config.dtype kv_cache_dtype", {"fp8": "fp8"}),
+        switch("disable_overlap_scheduler", "async_scheduling", False),
+        vllm.unpredicted("speculative_config.decoding_type", "speculative decoding"),
+        vllm.unpredicted("cache_transceiver_config.backend", "separate prefill servers"),
     ),
     links=(Link("extra_llm_api_options config"),),
-    unmodelled=r"max_num_tokens|speculative_config\..*|moe_config\..*|cache_transceiver_config\..*",
+    unmodelled=r"moe_config\..*",
     settle=_settle,
     view=_view,
 )

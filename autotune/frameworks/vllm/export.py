@@ -1,4 +1,4 @@
-"""`vllm serve`, and the YAML that its --config reads. Checked against vLLM 0.35.0."""
+"""`vllm serve`, and the YAML that its --config reads. Checked against vLLM 0.36.0."""
 
 from pathlib import Path
 
@@ -12,48 +12,30 @@ from autotune.frameworks.engines.benchmark import (
     read_server_report,
     traffic_flags,
 )
-from autotune.frameworks.engines.deployment import DTYPES, Deployment
+from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
-from autotune.specs.inputs.values import given
+from autotune.frameworks.vllm.reader import TOOL
 
 FILE = "vllm.yaml"
 OUT_OF_MEMORY = (
     r"No available memory for the cache blocks",
     r"KV cache is needed, which is larger than the available KV cache memory",
     r"is larger than the maximum number of tokens that can be stored in KV cache",  # older releases
+    r"exceeds available Mamba cache blocks",
     r"Cannot auto-fit max_model_len: not enough GPU memory",
 )
 GPU_IN_USE = "on startup is less than desired GPU memory utilization"
-_QUANTISED_ON_LOADING = {"fp8": "fp8_per_tensor", "int8": "int8_per_channel_weight_only"}
 
 
 def export(deployment: Deployment) -> Export:
-    job, layout = deployment.job, deployment.layout
-    nodes = deployment.replica_nodes
+    job, nodes = deployment.job, deployment.replica_nodes
     # With experts, vLLM's data parallelism shares them among its ranks: that is `attention_dp`.
     starts = 1 if job.architecture.experts > 1 else deployment.replicas_on_a_node
-    data_parallel = starts * layout.attention_dp
     # The whole engine's share of the GPU. Unset, vLLM measures what it can use.
     share, limit = job.gpu_memory_utilization, job.cluster.memory_limit
     if limit:
         share = min(share or 1.0, round(limit / deployment.gpu_gib, 3))
-    quantization = _QUANTISED_ON_LOADING.get(str(deployment.to_quantise))
-    content = given(
-        {
-            "tensor-parallel-size": layout.sharding.attention_tp,
-            "pipeline-parallel-size": layout.pp,
-            "data-parallel-size": data_parallel if data_parallel > 1 else None,
-            "enable-expert-parallel": layout.ep > 1 or None,
-            "max-num-seqs": deployment.copy_batch,  # of one data-parallel rank, over all its stages
-            "max-num-batched-tokens": max(deployment.step_tokens, deployment.copy_batch),
-            "max-model-len": deployment.max_length,
-            "dtype": DTYPES.get(job.precision),
-            "quantization": quantization,
-            "kv-cache-dtype": "fp8" if job.kv_precision == "fp8" else None,
-            "gpu-memory-utilization": share,
-            "nnodes": nodes if nodes > 1 else None,
-        }
-    )
+    content = deployment.written(TOOL, gpu_memory_utilization=share)
     argv = ["vllm", "serve", deployment.model, *flags(content)]
     if nodes > 1:
         argv += ["--node-rank", NODE_RANK, "--master-addr", MASTER_ADDR]

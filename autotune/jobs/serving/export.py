@@ -11,10 +11,12 @@ from autotune.frameworks import slurm
 from autotune.frameworks.engine_registry import MODULES
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.engines.profile import engine
-from autotune.frameworks.export import Export, Refusal, launch_line
+from autotune.frameworks.export import Export, Refusal, launch_line, refuse
 from autotune.jobs.serving.config import read_config
 from autotune.jobs.serving.constants import CONSTANTS
+from autotune.jobs.serving.layout import knobs_in
 from autotune.jobs.serving.memory import served_length
+from autotune.jobs.serving.planner import without_default_step
 from autotune.jobs.serving.predict import memory_of
 from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.values import choice
@@ -54,11 +56,13 @@ def refusal_of(config: Mapping[str, Any], target: str) -> str | None:
 def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deployment:
     """Returns the config as an engine would run it. By default, that is the config's own."""
     job, layout = read_config(config)
+    layout = replace(without_default_step(job, layout), knobs=knobs_in(config))
     # A study can still be exported once the profile that it was searched with is gone.
     profile = config.get("profile")
     constants = CONSTANTS.load(profile if profile and os.path.isfile(profile) else None)
     planned_for = engine(job.engine)
     if target and target != job.engine:
+        refuse((layout.knobs, f"the flags of --set are {planned_for.title}'s"))
         job = _on_other_engine(job, layout, constants, target)
     if reason := refusal(job, layout.sharding):
         raise Refusal(reason)

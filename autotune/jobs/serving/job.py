@@ -13,6 +13,7 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.models.shape import Model
 from autotune.specs.settings.serving import QUANTISED, Job, Synonyms
+from autotune.trials.load import broken_limit as broken_limit
 
 DEFAULT_TOKENS = {"input_tokens": 1024, "output_tokens": 256}
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job, Synonyms))
@@ -50,6 +51,8 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
         defaults["precision"] = precision + origin
     if precision in QUANTISED:
         defaults["kv_precision"] = kv_precision
+    if values.get("prefix_hit_rate") and engine.paged:
+        defaults["distinct_prefixes"] = 1
     if taken := [f"{key} {value}" for key, value in defaults.items() if key not in values]:
         notes.insert(0, f"Defaults: {', '.join(taken)}.")
     own |= tokens | {"engine": name, "precision": precision, "kv_precision": kv_precision}
@@ -76,18 +79,6 @@ def model_warning(job: Job) -> str | None:
         doubtful = len(job.architecture.stacks) > 1 and job.engine != "builtin"
     title = engines()[job.engine].title
     return f"Check that {title} runs this architecture: it may well not." if doubtful else None
-
-
-def broken_limit(job: Job, figures: Mapping[str, Any]) -> str | None:
-    """The latency limit that predicted or measured figures break, if any."""
-    for limit, key, what in (
-        (job.max_ttft_ms, "ttft_ms", "the first token"),
-        (job.max_tpot_ms, "tpot_ms", "each later token"),
-    ):
-        if limit is not None and figures.get(key, 0) > limit:
-            at = f" at p{job.percentile}" if job.percentile else ""
-            return f"{what} takes {figures[key]:,.1f} ms{at}, over the limit of {limit:,g} ms"
-    return None
 
 
 def _workload(values: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
@@ -169,6 +160,9 @@ def _kv_precision(
         return values["kv_precision"]
     if precision not in QUANTISED:
         return precision
+    # An fp8 cache changes the numerics, so only a checkpoint's scales choose it. A bare shape that
+    # the engine cannot quantise stands for one of NVIDIA's checkpoints, which have them.
     scaled = model.quantisation and model.quantisation.cache_precision == "fp8"
-    fp8 = (scaled or precision in ("fp8", "nvfp4")) and engine.fp8_kv and cluster.gpu.fp8_tflops
+    is_nvidias = model.source == "shape" and engine.nvidia_only and precision in ("fp8", "nvfp4")
+    fp8 = (scaled or is_nvidias) and engine.fp8_kv and cluster.gpu.fp8_tflops
     return "fp8" if fp8 else _unquantised(cluster)

@@ -35,6 +35,12 @@ def sharding_of(values: Mapping[str, Any]) -> Sharding:
     return Sharding(**{key: values[key] for key in Sharding._fields if key in values})
 
 
+def knobs_in(settings: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """Returns the engine's further flags, from a config or from a trial's settings."""
+    flags = {key[2:]: value for key, value in settings.items() if key.startswith("--")}
+    return tuple(sorted((flags or settings.get("set") or {}).items()))
+
+
 def batched(
     sharding: Sharding, replicas: int, max_batch: int | None, concurrency: int | None
 ) -> Layout:

@@ -18,8 +18,8 @@ def fewest_gpus(
     """Returns the smallest cluster of these GPUs on which a layout can win, and that layout."""
     job, found = planner.job, list[tuple[int, Option]]()
     sizes = (job.cluster.gpus, LARGEST_REPLICA)
-    candidates = {each for gpus in sizes for each in shardings(job, space, gpus)[0]}
-    for sharding in sorted(candidates, key=lambda each: (each.gpus, each)):
+    candidates = dict.fromkeys(each for gpus in sizes for each in shardings(job, space, gpus)[0])
+    for sharding in sorted(candidates, key=lambda each: (each.gpus, each[:4])):
         if any(gpus < sharding.gpus for gpus, _ in found):
             break
         if option := _fewest_replicas(planner, space, sharding, concurrency):

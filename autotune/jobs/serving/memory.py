@@ -2,22 +2,24 @@
 
 from bisect import bisect_left
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 from autotune.frameworks.engines.memory import (
-    PEERS_GIB,
     POOL_RULES,
     Held,
     Memory,
+    default_vllm_batch,
+    peer_buffers_gib,
     step_tokens,
     whole_gpu_gib,
 )
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.serving.stages import execution_of, padded_expert, stage_counts
-from autotune.jobs.serving.workload import traffic_of
+from autotune.jobs.serving.workload import traffic_of, uncached
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.models.architecture import Block, weighted
 from autotune.specs.models.execution import Execution, Split
+from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.settings.serving import Job, Sharding
 
 # The next three follow the activations that vLLM 0.19 logs as it starts.
@@ -37,21 +39,23 @@ def replica_memory(job: Job, sharding: Sharding, max_batch: int, runtime_gib: fl
     if profile.paged:
         # It first sets aside what its largest pass needs. Room for the engine's default number of
         # sequences lets the user raise the batch without losing the length.
-        sequences = default_batch(job) if profile.kv_pool == "vllm" else min(sequences, 1024)
+        sequences = default_vllm_batch(job) if profile.kv_pool == "vllm" else min(sequences, 1024)
     elif profile.whole_prefill and sharding.pp == 1:
         tokens = max_batch * job.input_tokens
     elif profile.whole_prefill:
         tokens = min(max_batch * job.input_tokens, max(job.input_tokens, _WHOLE_PREFILL_TOKENS))
     else:
         tokens = min(tokens, max(1.0, sequences) * job.input_tokens)
-    weights, sequence, longest = _stored_gib(job, sharding)
-    runtime = 0.0 if job.on_cpu else runtime_gib + PEERS_GIB * (profile.paged and sharding.tp > 1)
+    weights, sequence, prefix, longest = _stored_gib(job, sharding)
+    peers = sum(peer_buffers_gib(job, sharding.tp)) if profile.paged else 0.0
+    runtime = 0.0 if job.on_cpu else runtime_gib + peers
     held = Held(weights, _activation_bytes(job, sharding, tokens, sequences) / GIB, runtime)
     rule_of, limit = POOL_RULES[profile.kv_pool], job.cluster.gpu.memory_gib
-    rule = rule_of(job, sharding, held, whole_gpu_gib(job))
+    rule = rule_of(job, sharding, max_batch, held, whole_gpu_gib(job))
     room = rule.pool_gib(job.gpu_memory_utilization)
     if job.cluster.memory_limit or job.on_cpu:
-        room = min(room, rule_of(job, sharding, held, limit).default_gib)
+        room = min(room, rule_of(job, sharding, max_batch, held, limit).default_gib)
+    block = _state_block_gib(job, sharding) if profile.kv_pool == "vllm" else 0.0
     return Memory(
         held=held,
         rule=rule,
@@ -60,19 +64,16 @@ def replica_memory(job: Job, sharding: Sharding, max_batch: int, runtime_gib: fl
         longest_gib=longest,
         limit_gib=limit,
         copies=copies,
+        prefix_gib=prefix,
+        prefixes=job.distinct_prefixes,
+        most_batch=copies * (max(0.0, room) // block) if block else inf,
     )
 
 
 def least_gib(job: Job) -> float:
     """Returns the size of the weights and of the longest request's cache, on all GPUs together."""
-    weights, _, longest = _stored_gib(job, Sharding())
+    weights, *_, longest = _stored_gib(job, Sharding())
     return weights + longest
-
-
-def default_batch(job: Job) -> int:
-    """Returns the sequences that a vLLM server runs at most, unless it is told otherwise."""
-    gpu = job.cluster.gpu
-    return 1024 if whole_gpu_gib(job) >= 70 and gpu.generation != "ampere" else 256
 
 
 def served_length(job: Job, sharding: Sharding, memory: Memory) -> int | None:
@@ -98,8 +99,8 @@ def served_length(job: Job, sharding: Sharding, memory: Memory) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float]:
-    """Returns the weights, the cache of a running sequence, and that of the longest one."""
+def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float, float]:
+    """Returns the weights, and the caches of a running sequence, its prefix and the longest one."""
     model, run, profile = job.architecture, execution_of(job, sharding), engine(job.engine)
     blocks = [block.weight_bytes(run) + _padding_bytes(block, run) for block in model.kinds]
     size = profile.int4_size if job.precision == "int4" else 1.0
@@ -109,8 +110,29 @@ def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float]:
         + model.table_bytes(run, first=on_gpu and stage == 0, last=stage == sharding.pp - 1)
         for stage, counts in enumerate(stage_counts(model, sharding.pp))
     )
-    sequence = _cache_bytes(job, sharding, traffic_of(job).decode_span[1], profile.paged)
-    return weights / GIB, sequence / GIB, _longest_bytes(job, sharding, job.longest_tokens) / GIB
+    prompt, length = traffic_of(job).decode_span
+    sequence = _cache_bytes(job, sharding, length, profile.paged)
+    # Only a paged cache is shared. A sliding window or a recurrent state stays a request's own.
+    unshared = length - prompt + uncached(job, prompt) if job.prefix_hit_rate else length
+    prefix = sequence - _cache_bytes(job, sharding, unshared, True) if profile.paged else 0.0
+    longest = _longest_bytes(job, sharding, job.longest_tokens)
+    return weights / GIB, sequence / GIB, prefix / GIB, longest / GIB
+
+
+@lru_cache(maxsize=4096)
+def _state_block_gib(job: Job, sharding: Sharding) -> float:
+    """Returns the size of vLLM's cache block for a model with recurrent layers, and otherwise 0.
+
+    It aborts with fewer blocks than `max_batch` (config/compilation.py). A block holds one state
+    for each layer of a group, which is as large as the rarest kind (v1/core/kv_cache_planning.py).
+    """
+    run = execution_of(job, sharding)
+    parts = [p for block in job.architecture.blocks for p in block.parts if p.cache_heads]
+    states = [part.cache_bytes(run, 1) for part in parts if isinstance(part, Recurrent)]
+    if not states:
+        return 0.0
+    fewer, more = sorted([len(states), len(parts) - len(states) or len(states)])
+    return max(states) * (more if more < 1.5 * fewer else fewer) / sharding.pp / GIB
 
 
 def _padding_bytes(block: Block, run: Execution) -> float:

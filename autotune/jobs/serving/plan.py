@@ -4,29 +4,45 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from operator import sub
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.frameworks.engines.memory import default_vllm_batch
+from autotune.jobs.planning.identity import without_later_defaults
 from autotune.jobs.planning.plan import BasePlan, commonest
-from autotune.jobs.serving.layout import layout_from, replicas_on, sharding_of
+from autotune.jobs.serving.layout import knobs_in, layout_from, replicas_on, sharding_of
 from autotune.jobs.serving.planner import Option, Planner, best, ranked
+from autotune.jobs.serving.predict import predict
 from autotune.jobs.serving.request import Request
 from autotune.jobs.serving.space import shardings
 from autotune.jobs.serving.words import describe
-from autotune.specs.inputs.settings import stated
+from autotune.specs.inputs.settings import plain, stated
 from autotune.specs.settings.serving import Job, Layout
+from autotune.tuning.problem import Settings
 
 METRIC = "output_tokens_per_second"
+_MOST_WITH_KNOBS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(BasePlan[Job, Layout, Option]):
+    request: Request
     planner: Planner
+
+    def settings(self, option: Option) -> Settings:
+        config = option.config()
+        return {key: config[key] for key in option.layout.settings()}
+
+    def trial_settings(self, option: Option) -> Settings:
+        """Each knob is a parameter of its own, under its flag."""
+        settings = without_later_defaults(plain(option.layout), Layout)
+        return settings | {f"--{name}": value for name, value in option.layout.knobs}
 
     def find(self, settings: Mapping[str, Any]) -> Option:
         """Any layout will do, since the batches that are tried move with the predictions."""
-        return self.planner.option(Layout(**stated(Layout, settings)))
+        return self.planner.option(Layout(**stated(Layout, settings), knobs=knobs_in(settings)))
 
     @cached_property
     def answerable(self) -> "Plan":
@@ -51,7 +67,13 @@ def make_plan(request: Request) -> Plan:
     if not options:
         why = commonest(invalid) or "no tp that fits these GPUs divides by that ep and attention_dp"
         raise InvalidInput(f"No layout is valid: {why}. {_nearest_valid(request)}")
+    if not request.listed:
+        options += planner.other_steps(options, request.space)
     options = ranked(options)
+    if knobs := request.knobs:  # no formula knows them, so trials alone tell them apart
+        choices = [tuple(zip(knobs, each, strict=True)) for each in product(*knobs.values())]
+        layouts = [option.layout for option in options[: max(2, _MOST_WITH_KNOBS // len(choices))]]
+        options = [planner.option(replace(each, knobs=own)) for each in layouts for own in choices]
     baseline = None if request.baseline is None else _baseline(request, planner, options[0])
     return Plan(
         request=request, planner=planner, options=options, invalid=invalid, baseline=baseline
@@ -66,10 +88,21 @@ def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
         layout = layout_from({"max_batch": 1} | values, request.job)
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
+    job, sharding, concurrency = request.job, layout.sharding, values.get("concurrency")
     if "max_batch" in values:
-        return planner.option(layout)
-    concurrency = values.get("concurrency")
-    return best(planner.batches(layout.sharding, layout.replicas, concurrency, request.space))
+        option = planner.option(layout)
+    else:
+        option = best(planner.batches(sharding, layout.replicas, concurrency, request.space))
+    if job.engine != "vllm" or not request.baseline_files:
+        return option
+    # The user's line has to start as it stands, with vLLM's defaults for all that it leaves out.
+    if request.baseline_asks_full_length and job.model.max_seq_len:
+        job = replace(job, max_model_len=job.model.max_seq_len)
+    batch = values.get("max_batch") or default_vllm_batch(job) * sharding.attention_dp
+    launched = predict(job, replace(option.layout, max_batch=batch), request.constants)
+    return (
+        option if launched.fits else replace(option, prediction=launched, refusal=launched.reason)
+    )
 
 
 def _nearest_valid(request: Request) -> str:

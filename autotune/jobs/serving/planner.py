@@ -5,17 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from autotune.costs.constants import Constants
+from autotune.frameworks.engines.memory import default_step_tokens, step_tokens
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.planning.plan import BaseOption
-from autotune.jobs.serving.job import broken_limit
+from autotune.jobs.planning.plan import BaseOption, best_of_each
 from autotune.jobs.serving.layout import batched, replicas_on, too_few_gpus
 from autotune.jobs.serving.predict import Prediction, figures, memory_of, predict
 from autotune.jobs.serving.space import Space, shardings
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.settings.serving import Job, Layout, Sharding
+from autotune.trials.load import broken_limit
 
 BATCHES = (
     1,
@@ -37,6 +39,8 @@ BATCHES = (
 _COARSE_BATCHES = (1, 8, 64, 256)
 _MANY_SHARDINGS = 24  # with more, the plan takes the coarse batches
 _LEAST_HEADROOM = 8
+_SPLITS_WITH_OTHER_STEPS = 3  # the best so many are also tried with other `max_batched_tokens`
+_WORTH_ANOTHER_STEP = 1.02  # for a smaller gain, the engine's default stays
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -53,6 +57,17 @@ class Option(BaseOption[Job, Layout, Prediction]):
 
     def figures(self) -> dict[str, Any]:
         return figures(self.job, self.layout, self.prediction, self.constants)
+
+    def config(self) -> dict[str, Any]:
+        """It names the tokens of a pass also where they are the engine's default."""
+        config, sharding = BaseOption.config(self), self.layout.sharding
+        if engine(self.job.engine).step_choices:
+            config["max_batched_tokens"] = step_tokens(self.job, sharding)
+        return config
+
+    def exportable(self) -> dict[str, Any]:
+        """Returns its config with the evidence from which an export rebuilds the model."""
+        return self.config() | {"evidence": self.job.model.evidence()}
 
 
 class Planner:
@@ -72,6 +87,7 @@ class Planner:
         return self.at_rate(None)
 
     def option(self, layout: Layout) -> Option:
+        layout = without_default_step(self.job, layout)
         if layout not in self._known:
             prediction = predict(self.job, layout, self.constants, self.rate)
             refusal = prediction.reason or self._broken_limit(prediction.latencies)
@@ -104,6 +120,23 @@ class Planner:
                     else:
                         found += self.batches(sharding, replicas, concurrency, space, grid)
         return found, reasons
+
+    def other_steps(self, options: Sequence[Option], space: Space) -> list[Option]:
+        """Returns the best splits again, with other sizes of a pass.
+
+        A smaller pass leaves more memory to the KV cache, and holds up running requests for less.
+        """
+        found: list[Option] = []
+        sizes = () if "max_batched_tokens" in space else engine(self.job.engine).step_choices
+        for concurrency in concurrencies(space):
+            rivals = (o for o in ranked(options) if concurrency in (None, o.layout.concurrency))
+            leaders = best_of_each(rivals, lambda o: (o.layout.sharding, o.layout.replicas))
+            for option, size in product(leaders[:_SPLITS_WITH_OTHER_STEPS], sizes):
+                layout = option.layout
+                if size != step_tokens(self.job, layout.sharding):
+                    sharding = layout.sharding._replace(max_batched_tokens=size)
+                    found += self.batches(sharding, layout.replicas, concurrency, space, ())
+        return found
 
     def batches(
         self,
@@ -157,10 +190,13 @@ class Planner:
     def one_replica_table(self, space: Space, concurrency: int | None) -> list[Option]:
         """Returns each split at its best batch, whichever ones the user has pinned."""
         job, cluster = self.job, self.job.cluster
-        listed = {*shardings(job, {}, cluster.gpus)[0], *shardings(job, space, cluster.gpus)[0]}
+        free = {key: space[key] for key in space.keys() & {"max_batched_tokens"}}
+        listed = dict.fromkeys(
+            s for each in (free, space) for s in shardings(job, each, cluster.gpus)[0]
+        )
         return [
             best(self.batches(sharding, 1, concurrency, space))
-            for sharding in sorted(listed, key=lambda each: (each.gpus, each.pp, each))
+            for sharding in sorted(listed, key=lambda each: (each.gpus, each.pp, each[:4]))
             if replicas_on(cluster, sharding.gpus)
         ]
 
@@ -173,15 +209,23 @@ class Planner:
         for option in options:
             if not kept or option.value > kept[-1].value:
                 kept.append(option)
-        # Each point is launched with room for a burst above its load.
-        loads = ((o.layout.sharding, o.layout.replicas, o.layout.concurrency) for o in kept)
-        return [self.batches(*load, {})[-1] for load in loads]
+        return kept  # with no room for a burst, which would lengthen the time for a token
 
     def _broken_limit(self, latencies: dict[str, float]) -> str | None:
         """A stream's limit on the first token says nothing of a steady load, which has bursts."""
         if self.job.request_rate and not self.rate:
             latencies.pop("ttft_ms", None)
         return broken_limit(self.job, latencies)
+
+
+def without_default_step(job: Job, layout: Layout) -> Layout:
+    """Returns the one form of a layout whose `max_batched_tokens` is the engine's own."""
+    if not layout.max_batched_tokens or not engine(job.engine).step_choices:
+        return layout
+    usual = default_step_tokens(job.engine, job.cluster, layout.attention_dp)
+    return (
+        replace(layout, max_batched_tokens=None) if layout.max_batched_tokens == usual else layout
+    )
 
 
 def at_capacity(option: Option) -> Option:
@@ -208,7 +252,8 @@ def ranked(options: Iterable[Option]) -> list[Option]:
         if not prediction.fits:
             return 2, prediction.memory_share, option.layout.gpus
         if option.overloaded or not option.refusal:
-            return 0, -option.value, option.layout.gpus
+            is_special = option.layout.max_batched_tokens and engine(job.engine).step_choices
+            return 0, -option.value / (_WORTH_ANOTHER_STEP if is_special else 1), option.layout.gpus
         limits = {"ttft_ms": job.max_ttft_ms, "tpot_ms": job.max_tpot_ms}
         excess = max(prediction.latencies[key] / most for key, most in limits.items() if most)
         return 1, excess, option.layout.gpus

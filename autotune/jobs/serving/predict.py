@@ -64,8 +64,15 @@ def predict(
 
     timing = time_request(replica, running, offered)
     per_second = layout.concurrency / sum(timing.parts.values())
+    reason = "" if share <= 1 else _lack(job, memory, needed)
+    if not reason and layout.max_batch > memory.most_batch:
+        share = layout.max_batch / max(1.0, memory.most_batch)
+        reason = (
+            f"vLLM starts only with a Mamba cache block for each of max_batch "
+            f"{layout.max_batch:,}, and there is room for {memory.most_batch:,.0f}"
+        )
     prediction = Prediction(
-        reason="" if share <= 1 else _lack(job, memory, needed),
+        reason=reason,
         memory=memory,
         memory_share=share,
         running=running,

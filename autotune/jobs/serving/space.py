@@ -66,8 +66,9 @@ def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counte
             if reason := refusal(job, sharding):
                 reasons[reason] += 1
             else:
-                valid.append(sharding)
-    return sorted(valid, key=lambda each: (each.gpus, each.pp, each)), reasons
+                sizes = space.get("max_batched_tokens") or [None]
+                valid += [sharding._replace(max_batched_tokens=size) for size in sizes]
+    return sorted(valid, key=lambda each: (each.gpus, each.pp, each[:4])), reasons
 
 
 def _divides(space: Space, key: str, tp: int) -> bool:

@@ -6,11 +6,11 @@ import numpy as np
 
 from autotune.frameworks.engines.memory import step_tokens
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.serving.job import broken_limit
 from autotune.jobs.serving.passes import Replica
 from autotune.jobs.serving.queueing import SAMPLES, Array, Latencies, Outcome, Service, serve
 from autotune.jobs.serving.timing import Timing, lone_prefill, request_seconds, steady
 from autotune.specs.settings.serving import Job
+from autotune.trials.load import broken_limit
 
 _BATCHES = (1, 4, 16, 48, 128, 384, 1024, 3072)  # those between them are interpolated
 _PROMPT_LENGTHS = 5  # likewise

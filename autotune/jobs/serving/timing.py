@@ -123,6 +123,8 @@ def steady(replica: Replica, running: float, waves: bool) -> Steady:
     carrying = -expm1(-running / job.output_tokens)  # the share of the steps that have prompts
     longer = busy + sum(prompts.values()) / (carrying * job.output_tokens)
     exposed = (1 - carrying) * beside_host(busy, host) + carrying * beside_host(longer, host)
+    if not job.async_scheduling:
+        exposed = host
     step = lap.parts | {"pipeline_wait": wait, "overhead": lap.parts["overhead"] + exposed}
     parts = {name: steps * step.get(name, 0.0) + prompts.get(name, 0.0) for name in TIME_PARTS}
     return Steady(parts, sum(step.values()), sum(prompts.values()), own_seconds)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from autotune.jobs.serving.layout import knobs_in
+from autotune.trials.placeholders import as_text
+
 
 def describe(settings: Mapping[str, Any]) -> str:
     """Such as "2 replicas of tp 4 x pp 2", or "tp 8 (ep 8, attention_dp 8)"."""
@@ -23,4 +26,8 @@ def describe_with_batch(settings: Mapping[str, Any]) -> str:
     full = settings["max_batch"] * (settings["replicas"] if settings.get("request_rate") else 1)
     if settings["concurrency"] != full:
         text += f", {settings['concurrency']:,} in flight"
-    return text
+    knobs = (
+        f"{name} {'unset' if value is None else as_text(value)}"
+        for name, value in knobs_in(settings)
+    )
+    return ", ".join([text, *knobs])

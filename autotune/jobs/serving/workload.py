@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from statistics import fmean
@@ -40,7 +41,17 @@ def read_workload(path: AnyPath) -> tuple[Lengths, ...]:
     if text.lstrip().startswith("{"):
         return tuple(_lengths(where, row) for where, row in _json_lines(path, text))
     columns = [name for names in zip(*_NAMES.values(), strict=True) for name in names]
-    return tuple(_lengths(row.where, row) for row in read_table(path, columns))
+    rows = [row for row in read_table(path, columns) if not any(map(_is_total, row.values()))]
+    lengths = [_lengths(row.where, row) for row in rows]
+    if not lengths:
+        raise InvalidInput(f"{path} has only totals, and no requests.")
+    # A last row that sums all the others is a total too, whatever it is called.
+    is_sum = len(lengths) > 3 and tuple(map(sum, zip(*lengths[:-1], strict=True))) == lengths[-1]
+    return tuple(lengths[:-1] if is_sum else lengths)
+
+
+def _is_total(cell: str) -> bool:
+    return bool(re.fullmatch(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?", cell, re.I))
 
 
 def summary_of(lengths: Sequence[Lengths]) -> dict[str, Any]:

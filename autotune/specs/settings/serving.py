@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import tool_names, tool_profiles
-from autotune.specs.inputs.settings import AnyPath, setting
+from autotune.specs.inputs.settings import AnyPath, plain, setting
 from autotune.specs.inputs.values import choice, number
 from autotune.specs.models.architecture import Architecture
 from autotune.specs.models.gguf_types import precision_name
@@ -219,6 +219,10 @@ class Layout(BaseLayout):
     replicas: int = setting(1, help="Copies of the model.")
     max_batch: int = setting(help="The most sequences that one replica runs, over all its GPUs.")
     concurrency: int = setting(help="Sequences in flight over all replicas. The excess waits.")
+    knobs: tuple[tuple[str, Any], ...] = ()  # further flags of the engine, from `set`
+
+    def settings(self) -> dict[str, Any]:
+        return plain(self) | ({"set": dict(self.knobs)} if self.knobs else {})
 
     @property
     def sharding(self) -> Sharding:
