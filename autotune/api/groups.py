@@ -87,7 +87,7 @@ COMMANDS = {
         Group(_PINS, (serving.Layout,), pinned=True),
         SCOPE,
         STUDY,
-        Group("Trials", (job.Comparison, job.Knobs, serving.Trials)),
+        Group("Trials", (job.Comparison, serving.Trials)),
         SAMPLER,
         SLURM,
     ),

@@ -93,6 +93,7 @@ def _view(config: Config) -> Config:
     return {
         "tp": config["tp"] // ranks,
         "data_parallel": starts * ranks,
+        "attention_dp": 1,  # which the line above has taken up
         "max_batch": batch,  # of one data-parallel rank, over all its stages
         "max_batched_tokens": max(config.get("max_batched_tokens") or 0, batch),
         "ep": "all" if (config.get("ep") or 1) > 1 else None,

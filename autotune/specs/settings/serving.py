@@ -13,7 +13,7 @@ from autotune.specs.inputs.settings import AnyPath, plain, setting
 from autotune.specs.inputs.values import choice, number
 from autotune.specs.models.architecture import Architecture
 from autotune.specs.models.gguf_types import precision_name
-from autotune.specs.settings.job import BaseJob, BaseLayout
+from autotune.specs.settings.job import BaseJob, BaseLayout, Knobs
 
 QUANTISED = ("fp8", "int8", "int4", "nvfp4", "mxfp4")
 PRECISIONS = ("bf16", "fp16", "fp32", *QUANTISED)  # any other is a GGUF type
@@ -238,7 +238,7 @@ class Layout(BaseLayout):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trials:
+class Trials(Knobs):
     benchmark: Literal["auto", "engine", "builtin"] = setting(
         "auto", help="What trials run. auto is the job's engine, and builtin our torch decoder."
     )

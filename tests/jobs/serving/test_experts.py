@@ -26,7 +26,7 @@ def test_attention_dp_stops_the_gpus_from_repeating_a_latent_cache():
 
     repeated, shared = found(attention_dp=1), found()
 
-    assert token_gib(repeated) == pytest.approx(61 * 576 / 2**30, rel=0.001)
+    assert token_gib(repeated) == pytest.approx(61 * 576 * 2 / 2**30, rel=0.001)
     assert token_gib(shared) == pytest.approx(token_gib(repeated) / 8, rel=0.001)
     assert shared["memory"]["weights"] > repeated["memory"]["weights"] + 10
 

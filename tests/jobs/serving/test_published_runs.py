@@ -20,6 +20,8 @@ def rows_of(path):
 
 
 def predicted(row, **more):
+    if (row["source"], row["engine"]) == ("argonne", "vllm"):  # a release of 2024
+        more["async_scheduling"] = False
     return autotune.estimate(**{k: v for k, v in row.items() if k not in NOT_INPUTS}, **more)
 
 
@@ -32,7 +34,7 @@ def error(row, **more):
     ("table", "most"),
     [
         ("aiconfigurator", 0.1),
-        ("argonne", 0.17),  # engines of 2024, which the constants no longer describe
+        ("argonne", 0.15),
         ("fastertransformer", 0.15),
         ("trtllm-docs", 0.15),
         ("../recent/inference/aiconfigurator-qwen", 0.1),

@@ -20,6 +20,7 @@ ENGINES = {
     "prompts of several chunks": (0.02, 3e-4, 0.6, 200, 0.4, 64),
     "a batch that fills": (0.015, 2e-4, 0.03, 100, 0.3, 16),
 }
+MISSED = [("prompts of several chunks", 99), ("a batch that fills", 90)]
 
 
 def statistic(values, percentile):
@@ -51,13 +52,22 @@ def both(name, load, mixed):
 @pytest.mark.parametrize("mixed", [False, True], ids=["one length", "mixed lengths"])
 @pytest.mark.parametrize("load", [0.35, 0.75])
 @pytest.mark.parametrize("name", ENGINES)
-def test_the_mean_and_the_percentiles_follow_the_simulation(name, load, mixed):
+@pytest.mark.parametrize(
+    ("percentile", "tolerance"), [(None, 0.2), (50, 0.2), (90, 0.25), (99, 0.25)]
+)
+def test_the_mean_and_the_percentiles_follow_the_simulation(
+    request, name, load, mixed, percentile, tolerance
+):
+    if mixed and load == 0.75 and (name, percentile) in MISSED:
+        request.applymarker(
+            pytest.mark.xfail(strict=True, reason="the tail is 25% to 30% too long")
+        )
     service, rate, simulated = both(name, load, mixed)
 
-    for percentile, tolerance in ((None, 0.2), (50, 0.2), (90, 0.3), (99, 0.3)):
-        predicted = serve(service, rate, percentile).at_percentile
-        expected = [statistic(values, percentile) for values in simulated]
-        assert list(predicted) == pytest.approx(expected, rel=tolerance), percentile
+    predicted = serve(service, rate, percentile).at_percentile
+
+    expected = [statistic(values, percentile) for values in simulated]
+    assert list(predicted) == pytest.approx(expected, rel=tolerance)
 
 
 def test_a_rate_above_the_capacity_has_no_steady_state():

@@ -86,12 +86,33 @@ def test_a_stream_is_measured_at_its_capacity_and_judged_by_that():
     assert load["fewest_gpus"] == 2
 
 
-def test_the_prefix_cache_shortens_the_prefill_and_leaves_the_cache_as_it_is():
+def test_the_prefix_cache_shortens_the_prefill():
     cold, warm, whole = (autotune.estimate(**STREAM, prefix_hit_rate=hit) for hit in (0, 0.75, 1))
 
     assert whole["ttft_ms"] < warm["ttft_ms"] < 0.6 * cold["ttft_ms"]
     assert warm["requests_per_second"] > 1.3 * cold["requests_per_second"]
-    assert warm["kv_capacity"] == cold["kv_capacity"]
+
+
+def test_a_shared_prefix_is_cached_once_for_each_distinct_one():
+    job = {"model": "llama-3.1-8b", "gpu": "l40s", "max_batch": 64}
+    job |= {"input_tokens": 30_000, "output_tokens": 500}
+    cold = autotune.estimate(**job)
+
+    def capacity(**more):
+        return autotune.estimate(**job, prefix_hit_rate=0.95, **more)["kv_capacity"]
+
+    assert capacity() == (cold["kv_tokens"] - 28_500) // 2000
+    assert capacity(distinct_prefixes=3) == (cold["kv_tokens"] - 3 * 28_500) // 2000
+    assert capacity(distinct_prefixes=1000) == cold["kv_capacity"]
+
+
+@pytest.mark.parametrize("last", ["Total,25500,1590", ",25500,1590", "Average,8500,530"])
+def test_a_spreadsheets_last_row_of_totals_is_no_request(last):
+    rows = ["day,input_tokens,output_tokens", "1,1200,250", "2,23500,1300", "3,800,40", last]
+
+    found = autotune.estimate(**SMALL | {"max_batch": 8}, workload=workload("\n".join(rows)))
+
+    assert (found["input_tokens"], found["longest_request"]) == (8500, 24_800)
 
 
 def test_a_workload_gives_the_means_and_a_longer_tail_than_they_have():
@@ -184,5 +205,6 @@ def test_the_report_shows_the_answer_about_the_rate_and_how_to_launch_the_fronti
     assert "20.0 requests/s are held" in page
     assert "runner-up: " in page
     assert all(f"Point {number}<" in page for number in range(1, 9))
-    assert evidence["frontier"][0]["settings"]["max_batch"] > 8  # for a load of one
+    for point in (row["settings"] for row in evidence["frontier"]):  # a burst cannot slow it down
+        assert point["max_batch"] * point["replicas"] == point["concurrency"]
     assert "Tensor parallelism splits each layer" in page
