@@ -22,3 +22,10 @@ max_batch: any
 # Sequences in flight over all replicas. `any` is replicas x max_batch. Given a list, the best
 # layout for each is reported.
 concurrency: any
+
+# For llama.cpp. `any` takes the most layers and experts that the GPUs have room for, and half,
+# three quarters or all of the cores, where their number is known. Its `concurrency: any` is one
+# request at a time, unless a rate, a latency limit or `max_batch` is given.
+gpu_layers: any
+cpu_moe_layers: any
+threads: any

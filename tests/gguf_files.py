@@ -1,11 +1,20 @@
 """Write GGUF files whose weights are all zero, with the `gguf` package. They take no disk."""
 
 import os
+import shutil
 from math import prod
+from pathlib import Path
 
 import numpy as np
 
 SMALL = {"layers": 4, "hidden": 256, "heads": 8, "kv_heads": 2, "head_dim": 32, "ffn": 768}
+
+
+def llama_program(name, require):
+    bench = os.environ.get("LLAMA_BENCH") or shutil.which("llama-bench")
+    program = bench and shutil.which(name, path=Path(bench).parent)
+    require(program, f"needs {name} beside llama-bench, on PATH or in LLAMA_BENCH")
+    return program
 
 
 def tensors_of(

@@ -18,7 +18,7 @@ LAYOUT = Layout
 OWN_KEYS = (*JOB_KEYS, *declared(Layout))
 _WRITTEN = (
     *("tp", "pp", "data_parallel", "replicas", "attention_dp", "ep", "nodes"),
-    *("max_batch", "max_batched_tokens"),
+    *("max_batch", "max_batched_tokens", "gpu_layers", "cpu_moe_layers", "threads"),
 )
 
 
@@ -42,7 +42,8 @@ def settings_of(
             f"baseline: it uses {feature}, which autotune does not predict. To measure it, give "
             "its line after --, or its address as --url."
         )
-    if not reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}:
+    unknown = reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}
+    if "pp" in found and not unknown:  # llama-server takes all the GPUs that it finds
         found["gpus"] = _gpus(reading)
         if found.get("nodes", 1) > 1:
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
@@ -86,13 +87,15 @@ def present(reading: Reading, config: Config) -> Found:
     if config["engine"] != "llamacpp":
         copies, cluster = reading.found.get("attention_dp", 1), cluster_of_config(config)
         plain["max_batched_tokens"] = default_step_tokens(config["engine"], cluster, copies)
+    else:
+        plain |= {"pp": config["gpus"], "cpu_moe_layers": 0, "max_batched_tokens": 512}
     return plain | {"ep": None if config["engine"] == "vllm" else 1} | reading.found
 
 
 def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> list[str]:
     keys = [key for tool in reading.tools if tool.kind for key in tool.keys]
     held = {name for key in keys for name in (key.setting, *key.serves.split())}
-    wanted = [key for key in _WRITTEN if key != "max_batched_tokens" or config.get(key)]
+    wanted = [key for key in _WRITTEN if config.get(key, 1) is not None]
     if _length_limit(config) and "fits_length" not in reading.found:
         wanted.append("max_model_len")
     return [key for key in wanted if key in held]

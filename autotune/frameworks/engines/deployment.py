@@ -57,7 +57,8 @@ class Deployment:
             unlisted = name not in listed and name not in _DESCRIPTIVE and config[name] != usual
             refuse((unlisted, f"{tool.title} has no setting for {name} {config[name]}"))
         for name in ("precision", "kv_precision"):
-            refuse((config[name] not in PRECISIONS, f"{config[name]} is a type of llama.cpp's"))
+            foreign = config[name] not in PRECISIONS and not self.engine.offloads
+            refuse((foreign, f"{config[name]} is a type of llama.cpp's"))
         config |= {
             "experts": job.architecture.experts,
             "nodes": self.replica_nodes,
@@ -213,6 +214,8 @@ def _checkpoint(model: Model) -> str | None:
     name = model.name
     if name is None:
         return None
+    if model.gguf:
+        return os.path.expanduser(name)
     if name in preset_names():
         return hub_name(name) if resolve_model({"model": name}).shape == model.shape else None
     # A model that shape keys have changed has no model_type, and no checkpoint.

@@ -31,8 +31,7 @@ class Engine:
     custom_all_reduce: bool = False  # it has a kernel of its own for small all-reduces
     step_tokens: int = 8192  # its default `max_batched_tokens`, unless memory.py has one by GPU
     step_choices: Sequence[int] = ()  # the others that a search tries
-    table_on_host: bool = False  # the token table stays in the host's memory
-    int4_size: float = 1.0  # of its 4-bit weights, over those of GPTQ and AWQ
+    offloads: bool = False  # it can keep weights in RAM, and is planned by jobs/serving/local
     most_batch: int = 1024  # that a search proposes for each copy of attention
     mpi: bool = False  # a replica that spans nodes is started as one MPI rank for each GPU
     worker_flag: str | None = None  # or as one server a node, of which all but the first get this

@@ -2,6 +2,10 @@
 
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import Export, flags, present, refuse
+from autotune.frameworks.llamacpp.placement import placed_memory
+from autotune.frameworks.llamacpp.reader import NO_FILE, TOOL, variable
+from autotune.specs.models.gguf_types import file_type
+from autotune.specs.settings.serving import PRECISIONS
 
 FILE = "llamacpp.env"
 OUT_OF_MEMORY = (
@@ -9,11 +13,6 @@ OUT_OF_MEMORY = (
     r"failed to allocate compute (pp|tg) buffers",
 )
 BENCHMARK = None
-_GGUF = "MODEL.gguf"  # it takes a converted file, whatever the model
-_CACHE_TYPES = {"bf16": "f16", "fp16": "f16", "fp32": "f32", "fp8": "q8_0"}
-_FILE_TYPES = {"fp32": "F32", "fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_K_M"}
-_FILE_TYPES |= {"mxfp4": "MXFP4", "nvfp4": "NVFP4"}
-_VARIABLES = {"parallel": "N_PARALLEL"}  # the others are named as their flags
 
 
 def export(deployment: Deployment) -> Export:
@@ -27,34 +26,25 @@ def export(deployment: Deployment) -> Export:
             f"max_batch is {layout.max_batch}, and it has at most {most} slots",
         ),
     )
-    content = {
-        "n-gpu-layers": 0 if job.on_cpu else "all",
-        "split-mode": "tensor" if layout.tp > 1 else "layer" if layout.pp > 1 else "none",
-        "parallel": layout.max_batch,
-        # The slots share one cache, so any of them can take a request as long as all of it.
-        "ctx-size": max(layout.max_batch * job.sequence_tokens, deployment.max_length or 0),
-        "kv-unified": True,
-        "cache-type-k": _CACHE_TYPES[job.kv_precision],
-        "cache-type-v": _CACHE_TYPES[job.kv_precision],
-        "flash-attn": "on",
-        "fit": "off",  # or it would change the settings above to suit the memory
-    }
-    if job.on_cpu:
-        del content["split-mode"]  # `none` asks for a main GPU
-    if layout.replica_gpus > 1:
-        content["tensor-split"] = ",".join("1" * layout.replica_gpus)
-    lines = [
-        f"LLAMA_ARG_{_VARIABLES.get(name, name.replace('-', '_').upper())}={_text(value)}\n"
-        for name, value in content.items()
-    ]
-    file_type = _FILE_TYPES.get(job.precision, "F16")
+    split = placed_memory(job, layout.sharding, layout.max_batch).tensor_split
+    content = deployment.written(TOOL, tensor_split=split)
+    # With --fit on, it would change these settings to suit the memory.
+    content |= {k: v for k, v in {"flash-attn": "on", "fit": "off"}.items() if k not in content}
+    lines = [f"{variable(name).upper()}={_text(value)}\n" for name, value in content.items()]
+    kind = file_type(job.precision).name if job.precision in PRECISIONS else job.precision
+    kind = {"fp16": "F16", "fp32": "F32"}.get(kind, kind.upper())
     export = Export(
         content=content,
         files={FILE: "".join(lines)},
-        argv=["llama-server", "--model", _GGUF, *flags(content)],
+        argv=[
+            "llama-server",
+            "--model",
+            deployment.model if job.model.gguf else NO_FILE,
+            *flags(content),
+        ],
         notes=present(
             [
-                f"Put the model's {file_type} file in place of {_GGUF}.",
+                not job.model.gguf and f"Put the model's {kind} file in place of {NO_FILE}.",
                 layout.tp > 1 and "llama.cpp calls its tensor split experimental.",
             ]
         ),

@@ -1,6 +1,8 @@
 """When no layout will do: say which came nearest, and what would help."""
 
+from autotune.frameworks.engines.profile import engine
 from autotune.jobs.serving.load import fewest_gpus
+from autotune.jobs.serving.local.advice import through_llamacpp, what_would_fit
 from autotune.jobs.serving.plan import Plan
 from autotune.jobs.serving.words import describe
 
@@ -19,5 +21,9 @@ def why_no_answer(plan: Plan) -> str:
     if enough and enough[0] > job.cluster.gpus:
         gpus, option = enough
         remedy = f"It would take {gpus:,} GPUs, as {describe(option.layout.settings())}. {remedy}"
+    if not nearest.prediction.fits and engine(job.engine).offloads:
+        remedy = what_would_fit(plan)
+    elif not nearest.prediction.fits and (route := through_llamacpp(plan)):
+        remedy = f"{remedy} {route}"
     layout = describe(nearest.layout.settings())
     return f"{headline} With {layout}, the nearest, {nearest.refusal}. {remedy}"

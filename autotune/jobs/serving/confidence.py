@@ -11,6 +11,8 @@ _WIDER_FOR_EACH_UNVALIDATED = 1.15
 
 def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
     gpu, engine = job.cluster.gpu, engines()[job.engine]
+    if engine.offloads:
+        return _unvalidated_placement(job, layout)
     if job.on_cpu:
         return ["Predictions for CPU ranks only put the layouts in a plausible order."]
     fitted = {name for pair in constants.fitted_on for name in pair.split("/")}
@@ -33,6 +35,19 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
             "Some published pipelines ran at half the predicted speed, so measure this one."
         )
     return sentences
+
+
+def _unvalidated_placement(job: Job, layout: Layout) -> list[str]:
+    features = {
+        "a machine without a GPU, but for one run": job.on_cpu,
+        "AMD's or Pascal GPUs": job.cluster.gpu.capabilities.vendor == "amd"
+        or job.cluster.gpu.generation == "pascal",
+        "its tensor split": layout.tp > 1,
+        "several requests at once": min(layout.max_batch, layout.concurrency) > 1,
+    }
+    return [
+        f"No measured run checks llama.cpp on {name}." for name, is_so in features.items() if is_so
+    ]
 
 
 def likely_range(

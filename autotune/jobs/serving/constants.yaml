@@ -46,20 +46,20 @@ lockstep_factor:
   spread: 0.15
   source: The time of the slowest copy of attention over that of the mean one. An estimate.
 matmul_share:
-  value: {default: 1.0, fastertransformer: 0.92, llamacpp: 0.6}
+  value: {default: 1.0, fastertransformer: 0.92}
   by: software
   scope_spread: 0.04
   most: 1.15
   source: An engine's matmul rate beside that of tuned cuBLAS or CUTLASS kernels. An estimate.
 read_share:
-  value: {default: 1.0, llamacpp: 1.05}
+  value: 1.0
   by: software
   spread: 0.04
   scope_spread: 0.03
   most: 1.2
   source: Likewise for the speed at which it reads weights.
 kv_read_share:
-  value: {default: 1.0, llamacpp: 0.7, builtin: 0.7}
+  value: {default: 1.0, builtin: 0.7}
   by: software
   spread: 0.08
   scope_spread: 0.06
@@ -92,7 +92,7 @@ collective_share:
   source: The speed of collectives between other kernels, over that of a loop of them alone.
 
 layer_kernels:
-  value: {default: 4, fastertransformer: 9, llamacpp: 12, builtin: 16}
+  value: {default: 4, fastertransformer: 9, builtin: 16}
   by: software
   spread: 0.3
   scope_spread: 0.2
@@ -104,7 +104,7 @@ routing_kernels:
   scope_spread: 0.3
   source: Those that a layer with experts has on top, to pick them and to add the shared one.
 activation_passes:
-  value: {default: 1.0, llamacpp: 2.0, builtin: 2.0}
+  value: {default: 1.0, builtin: 2.0}
   by: software
   spread: 0.25
   scope_spread: 0.2
@@ -115,13 +115,13 @@ logit_passes:
   spread: 0.4
   source: Times that sampling goes over the fp32 logits. An estimate.
 eager_layer_us:
-  value: {default: 250, fastertransformer: 80, llamacpp: 100}
+  value: {default: 250, fastertransformer: 80}
   by: software
   spread: 0.4
   scope_spread: 0.4
   source: Host time to launch one layer outside a CUDA graph, as a prefill is. An estimate.
 eager_routing_us:
-  value: {default: 150, llamacpp: 50}
+  value: 150
   by: software
   spread: 0.5
   scope_spread: 0.4
@@ -197,13 +197,89 @@ burst_share:
   scope_spread: 1.0
   source: The share of the other prompts in flight that a new one queues behind. An estimate.
 runtime_gib:
-  value: {default: 2.5, vllm: 1.9, llamacpp: 0.8, builtin: 1.2}
+  value: {default: 2.5, vllm: 1.9, builtin: 1.2}
   by: software
   scope_spread: 0.25
   affects: memory
   source: >-
     The CUDA context, CUDA graphs and workspaces on a lone GPU. vLLM's is from its start-up logs, and
     the others are estimates.
+
+# llama.cpp's passes are priced from a card's data sheet, and not from the tables of kernels.
+gguf_read_share:
+  value: 0.88
+  by: generation
+  spread: 0.08
+  scope_spread: 0.04
+  most: 1.0
+  source: Of a GPU's rated bandwidth. It is the slope of a token's time between files of two sizes.
+gguf_matmul_share:
+  value: 0.75
+  by: generation
+  spread: 0.2
+  scope_spread: 0.15
+  source: Of a GPU's 16-bit peak, in a prompt. An estimate.
+gguf_core_gb_per_second:
+  value: {default: 13, apple: 16}
+  by: generation
+  source: >-
+    The most rated bandwidth that one multiprocessor keeps busy. It holds back cards with HBM, which
+    read little faster than a GeForce in XiongjieDai's runs.
+gguf_core_tflops:
+  value: {default: 1.0, hopper: 1.4, blackwell: 1.3, apple: 2}
+  by: generation
+  source: >-
+    Likewise for arithmetic. Its kernels scale each block of weights on the ordinary cores, so in the
+    same runs an A40 or an A100 does no more for each multiprocessor than an RTX 3090.
+gguf_attention_share:
+  value: 0.45
+  by: generation
+  source: >-
+    Of a GPU's bandwidth while decoding, and of the matmuls' rate in a prompt. From llama.cpp's
+    benches/mac-m2-ultra, with and without 32,768 tokens in the cache.
+gguf_unpack_flops:
+  value: 4
+  by: generation
+  spread: 0.5
+  source: The work of unpacking one quantised weight. It shows on GPUs with few cores. An estimate.
+gguf_expert_idle_tokens:
+  value: 32
+  by: generation
+  spread: 0.5
+  source: The places that an expert's tokens leave empty in a tile of its kernel. An estimate.
+gguf_block_us:
+  value: {default: 45, apple: 90}
+  by: generation
+  spread: 0.3
+  scope_spread: 0.15
+  source: What a block's twenty or so kernels take on a GPU, however little they do. An estimate.
+gguf_routing_us:
+  value: {default: 25, apple: 50}
+  by: generation
+  spread: 0.4
+  source: The same for those that pick and sum its experts. An estimate.
+gguf_cpu_block_us:
+  value: 50
+  by: generation
+  spread: 0.6
+  source: The hand-overs and barriers of a block that has weights in RAM. An estimate.
+gguf_ram_share:
+  value: 0.8
+  by: generation
+  spread: 0.12
+  most: 1.0
+  source: Of the RAM's rated bandwidth. Three published readings were 0.65, 0.88 and 0.92.
+gguf_thread_gflops:
+  value: 55
+  by: generation
+  spread: 0.4
+  source: One core's rate on quantised weights. A Ryzen 9 7950X's 16 cores read prompts at 52 each.
+gguf_link_share:
+  value: 0.7
+  by: generation
+  spread: 0.2
+  most: 1.0
+  source: Of the PCIe link's rate, as weights are copied for a prompt. An estimate.
 
 # What `autotune calibrate` learns of a user's own site from a few runs. The shipped fit holds them.
 site_time_factor:

@@ -7,6 +7,7 @@ from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.explain import queueing
 from autotune.jobs.serving.job import JOB_KEYS, length_warning, resolve_job
 from autotune.jobs.serving.layout import layout_from
+from autotune.jobs.serving.local.job import as_benchmarked, implies_llamacpp
 from autotune.jobs.serving.planner import Planner
 from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.files import AnyPath
@@ -20,6 +21,8 @@ OUTCOME_KEYS = ("output_tokens_per_second", "ttft_ms", "tpot_ms")
 
 def read_row(values: Mapping[str, Any], detect: bool = False) -> tuple[Job, Layout]:
     """Without `gpus`, there are as many as the layout uses."""
+    if implies_llamacpp(values):
+        values = as_benchmarked(values)
     chosen = stated(Layout, values)
     used = chosen.get("tp", 1) * chosen.get("pp", 1) * chosen.get("replicas", 1)
     job = resolve_job({"gpus": used} | given(values), detect)

@@ -10,6 +10,7 @@ from autotune.specs.settings.serving import Sharding
 CAUSES = {
     "prefill": "prefilling prompts",
     "weights": "reading weights",
+    "ram": "the CPU's work on the weights in RAM",
     "kv_reads": "reading the KV cache",
     "matmuls": "arithmetic",
     "all_reduce": "all-reduces and exchanges",

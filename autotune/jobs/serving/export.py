@@ -14,7 +14,8 @@ from autotune.frameworks.engines.profile import engine
 from autotune.frameworks.export import Export, Refusal, launch_line, refuse
 from autotune.jobs.serving.config import read_config
 from autotune.jobs.serving.constants import CONSTANTS
-from autotune.jobs.serving.layout import knobs_in
+from autotune.jobs.serving.layout import knobs_in, uses_host
+from autotune.jobs.serving.local.space import default_context
 from autotune.jobs.serving.memory import served_length
 from autotune.jobs.serving.planner import without_default_step
 from autotune.jobs.serving.predict import memory_of
@@ -63,7 +64,12 @@ def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deplo
     planned_for = engine(job.engine)
     if target and target != job.engine:
         refuse((layout.knobs, f"the flags of --set are {planned_for.title}'s"))
+        refuse((job.model.gguf, "the model is a GGUF file"))
+        refuse((uses_host(job, layout.sharding) and not job.on_cpu, "it keeps weights in RAM"))
+        layout = replace(layout, gpu_layers=None, threads=None)
         job = _on_other_engine(job, layout, constants, target)
+    if engine(job.engine).offloads and not job.max_model_len:
+        job = replace(job, max_model_len=default_context(job, layout.pp))
     if reason := refusal(job, layout.sharding):
         raise Refusal(reason)
     memory = memory_of(job, layout.sharding, layout.max_batch, constants)

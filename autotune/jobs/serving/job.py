@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import Engine, engines
+from autotune.jobs.serving.local import job as local
 from autotune.jobs.serving.workload import read_workload, summary_of
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
@@ -19,9 +20,13 @@ DEFAULT_TOKENS = {"input_tokens": 1024, "output_tokens": 256}
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job, Synonyms))
 
 
-def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
+def resolve_job(values: Mapping[str, Any], detect: bool = True, searching: bool = False) -> Job:
     """Returns the job that `values` describe. Keys that belong to something else are left alone."""
-    model, cluster = resolve_model(values), resolve_cluster(values, detect=detect)
+    values = asked = local.with_engine(values)
+    if values.get("engine") == local.ENGINE:
+        model, cluster = local.model_and_machine(values, detect)
+    else:
+        model, cluster = resolve_model(values), resolve_cluster(values, detect=detect)
     if not model.architecture.generates:
         raise InvalidInput(
             f"{model.short_name} is an encoder. Only a model that generates is served."
@@ -40,13 +45,17 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
             f"{engine.title} has no flag for its share of the GPU. Use --memory-limit in place "
             "of --gpu-memory-utilization."
         )
-    precision = _precision(values, model, cluster, notes)
-    kv_precision = _kv_precision(values, precision, engine, model, cluster)
+    if engine.offloads:
+        precision = local.file_precision(_asked_precision(values), model)
+        kv_precision = values.get("kv_precision", "fp32" if precision == "fp32" else "fp16")
+    else:
+        precision = _precision(values, model, cluster, notes)
+        kv_precision = _kv_precision(values, precision, engine, model, cluster)
     own |= (workload := _workload(values, notes))
     values |= workload
     tokens = _tokens(values, model)
     defaults: dict[str, Any] = {"engine": name, **tokens}
-    if not _asked_precision(values):
+    if not (_asked_precision(values) or model.gguf):
         origin = " (its quantization_config)" if model.weight_precision else ""
         defaults["precision"] = precision + origin
     if precision in QUANTISED:
@@ -57,7 +66,8 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
         notes.insert(0, f"Defaults: {', '.join(taken)}.")
     own |= tokens | {"engine": name, "precision": precision, "kv_precision": kv_precision}
     own["checkpoint_precision"] = model.weight_precision
-    return Job(model=model, cluster=cluster, notes=tuple(notes), **own)
+    job = Job(model=model, cluster=cluster, notes=tuple(notes), **own)
+    return local.settled(job, asked, searching) if engine.offloads else job
 
 
 def length_warning(job: Job) -> str | None:

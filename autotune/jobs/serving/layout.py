@@ -5,15 +5,24 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import engine
+from autotune.frameworks.llamacpp.placement import placement
 from autotune.jobs.serving.rules import impossible_split
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import stated
 from autotune.specs.settings.serving import Job, Layout, Sharding
 
+SHARED_HOST = "replicas that keep weights in RAM would share its bandwidth, so a node takes one"
+
 
 def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     """The layout that `values` describe, whether or not a search would propose it."""
     chosen = stated(Layout, values)
+    for key, most_layers in (
+        ("gpu_layers", job.shape.layers + 1),
+        ("cpu_moe_layers", job.shape.layers),
+    ):
+        if key in chosen:  # people write 99 for all
+            chosen[key] = min(chosen[key], most_layers)
     sharding = sharding_of(chosen)
     if "max_batch" not in chosen and "concurrency" not in chosen:
         if job.request_rate:
@@ -24,8 +33,10 @@ def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
             )
     if reason := impossible_split(job, sharding):
         raise InvalidInput(f"{reason}.")
-    most = replicas_on(job.cluster, sharding.gpus)
+    most = most_replicas(job, sharding)
     replicas = chosen.get("replicas", min(most, chosen.get("concurrency", most)))
+    if 0 < most < replicas <= replicas_on(job.cluster, sharding.gpus):
+        raise InvalidInput(f"{SHARED_HOST}.")
     if not 1 <= replicas <= most:
         raise InvalidInput(f"{too_few_gpus(job.cluster, sharding, max(1, replicas))}.")
     return batched(sharding, replicas, chosen.get("max_batch"), chosen.get("concurrency"))
@@ -50,6 +61,15 @@ def batched(
     return Layout(
         **sharding._asdict(), replicas=replicas, max_batch=max_batch, concurrency=concurrency
     )
+
+
+def uses_host(job: Job, sharding: Sharding) -> bool:
+    return engine(job.engine).offloads and placement(job, sharding).offloads
+
+
+def most_replicas(job: Job, sharding: Sharding) -> int:
+    room = replicas_on(job.cluster, sharding.gpus)
+    return min(room, job.cluster.nodes) if uses_host(job, sharding) else room
 
 
 def replicas_on(cluster: Cluster, replica_gpus: int) -> int:
@@ -82,6 +102,6 @@ def too_few_gpus(cluster: Cluster, sharding: Sharding, replicas: int) -> str:
 
 def needs_more_memory(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
     """Whether `a` surely needs at least the memory of `b`, so that b's OOM implies a's."""
-    same_split = sharding_of(a) == sharding_of(b)
+    same_split = sharding_of(a)._replace(threads=None) == sharding_of(b)._replace(threads=None)
     loads = [min(each["max_batch"], each["concurrency"] / each["replicas"]) for each in (a, b)]
     return same_split and a["max_batch"] >= b["max_batch"] and loads[0] >= loads[1]

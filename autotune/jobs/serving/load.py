@@ -3,7 +3,7 @@
 from math import ceil
 
 from autotune.jobs.planning.fewest import fewest_gpus as fewest
-from autotune.jobs.serving.layout import gpus_for
+from autotune.jobs.serving.layout import gpus_for, uses_host
 from autotune.jobs.serving.planner import Option, Planner, best
 from autotune.jobs.serving.space import Space, shardings
 from autotune.specs.hardware.cluster import MAX_GPUS
@@ -35,7 +35,7 @@ def _fewest_replicas(
         return best(planner.batches(sharding, count, concurrency, space))
 
     one = with_replicas(1)
-    if one.can_win or not one.prediction.fits:
+    if one.can_win or not one.prediction.fits or uses_host(planner.job, sharding):
         return one if one.can_win else None
     count: int | None = ceil((planner.rate or 1) / one.prediction.requests_per_second)
     if concurrency:  # more replicas then mean smaller batches, so the gain is less than linear

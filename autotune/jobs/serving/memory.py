@@ -82,7 +82,7 @@ def served_length(job: Job, sharding: Sharding, memory: Memory) -> int | None:
     It is None where the model's own is unknown, which leaves the limit to the engine.
     """
     own, needed = job.model.max_seq_len, job.longest_tokens
-    if job.max_model_len or (own and own < needed):
+    if job.max_model_len or engine(job.engine).offloads or (own and own < needed):
         return needed
     if not own:
         return None
@@ -103,11 +103,9 @@ def _stored_gib(job: Job, sharding: Sharding) -> tuple[float, float, float, floa
     """Returns the weights, and the caches of a running sequence, its prefix and the longest one."""
     model, run, profile = job.architecture, execution_of(job, sharding), engine(job.engine)
     blocks = [block.weight_bytes(run) + _padding_bytes(block, run) for block in model.kinds]
-    size = profile.int4_size if job.precision == "int4" else 1.0
-    on_gpu = job.on_cpu or not profile.table_on_host
     weights = max(
-        size * weighted(counts, blocks)
-        + model.table_bytes(run, first=on_gpu and stage == 0, last=stage == sharding.pp - 1)
+        weighted(counts, blocks)
+        + model.table_bytes(run, first=stage == 0, last=stage == sharding.pp - 1)
         for stage, counts in enumerate(stage_counts(model, sharding.pp))
     )
     prompt, length = traffic_of(job).decode_span

@@ -10,9 +10,11 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.memory import default_vllm_batch
+from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.identity import without_later_defaults
 from autotune.jobs.planning.plan import BasePlan, commonest
 from autotune.jobs.serving.layout import knobs_in, layout_from, replicas_on, sharding_of
+from autotune.jobs.serving.local.space import as_launched
 from autotune.jobs.serving.planner import Option, Planner, best, ranked
 from autotune.jobs.serving.predict import predict
 from autotune.jobs.serving.request import Request
@@ -85,6 +87,8 @@ def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
     load = {"concurrency": winner.layout.concurrency} if "concurrency" in request.space else {}
     values = {**(request.baseline or {}), **load}
     try:
+        if request.baseline_files and engine(request.job.engine).offloads:
+            values = as_launched(request.job, values)
         layout = layout_from({"max_batch": 1} | values, request.job)
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None

@@ -12,7 +12,13 @@ from autotune.costs.constants import Constants
 from autotune.frameworks.engines.memory import default_step_tokens, step_tokens
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.plan import BaseOption, best_of_each
-from autotune.jobs.serving.layout import batched, replicas_on, too_few_gpus
+from autotune.jobs.serving.layout import (
+    SHARED_HOST,
+    batched,
+    most_replicas,
+    replicas_on,
+    too_few_gpus,
+)
 from autotune.jobs.serving.predict import Prediction, figures, memory_of, predict
 from autotune.jobs.serving.space import Space, shardings
 from autotune.specs.inputs.files import AnyPath
@@ -112,10 +118,12 @@ class Planner:
         grid = BATCHES if len(valid) <= _MANY_SHARDINGS else _COARSE_BATCHES
         found = []
         for sharding in valid:
-            room = replicas_on(cluster, sharding.gpus)
+            room = most_replicas(self.job, sharding)
             for concurrency in concurrencies(space):
                 for replicas in space.get("replicas") or [max(1, min(room, concurrency or room))]:
-                    if replicas > room:
+                    if room < replicas <= replicas_on(cluster, sharding.gpus):
+                        reasons[SHARED_HOST] += 1
+                    elif replicas > room:
                         reasons[too_few_gpus(cluster, sharding, replicas)] += 1
                     else:
                         found += self.batches(sharding, replicas, concurrency, space, grid)

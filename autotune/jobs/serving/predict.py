@@ -7,14 +7,19 @@ from typing import Any
 from autotune.costs.constants import Constants
 from autotune.frameworks.engines.memory import Memory
 from autotune.frameworks.engines.profile import engine
+from autotune.frameworks.llamacpp.placement import PlacedMemory, placed_memory
 from autotune.jobs.serving.confidence import likely_range, unvalidated
+from autotune.jobs.serving.local.passes import PlacedReplica, prompt_tokens_per_second
 from autotune.jobs.serving.memory import replica_memory
 from autotune.jobs.serving.passes import Replica
 from autotune.jobs.serving.timing import Timing, first_token_at, time_request
 from autotune.jobs.serving.workload import traffic_of
 from autotune.specs.settings.serving import Job, Layout, Sharding
 
-replica_of = lru_cache(maxsize=512)(Replica)
+
+@lru_cache(maxsize=512)
+def replica_of(job: Job, sharding: Sharding, constants: Constants) -> Replica:
+    return (PlacedReplica if engine(job.engine).offloads else Replica)(job, sharding, constants)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,8 @@ class Prediction:
 
 
 def memory_of(job: Job, sharding: Sharding, max_batch: int, constants: Constants) -> Memory:
+    if engine(job.engine).offloads:
+        return placed_memory(job, sharding, max_batch)
     runtime_gib = replica_of(job, sharding, constants).rates.runtime_gib
     return replica_memory(job, sharding, max_batch, runtime_gib)
 
@@ -115,6 +122,10 @@ def figures(
     throughput = prediction.requests_per_second * job.output_tokens
     unchecked = unvalidated(job, layout, constants)
     sequences = memory.copies * memory.kv_pool_gib / memory.sequence_gib
+    placed = {}
+    if isinstance(memory, PlacedMemory):
+        prompt = prompt_tokens_per_second(replica_of(job, layout.sharding, constants))
+        placed = memory.figures() | {"prompt_tokens_per_second": prompt}
     return {
         "fits": prediction.fits,
         "output_tokens_per_second": throughput,
@@ -137,10 +148,12 @@ def figures(
         "time": dict(prediction.timing.parts),
         "memory": parts,
         "unvalidated": unchecked,
-    }
+    } | placed
 
 
 def _lack(job: Job, memory: Memory, sequences: int) -> str:
+    if isinstance(memory, PlacedMemory):
+        return memory.lack()
     limit, weights = f"{memory.limit_gib:.3g} GiB", memory.held.weights
     if weights > memory.limit_gib:
         return f"the weights alone take {weights:,.3g} GiB of each GPU's {limit}"

@@ -8,10 +8,12 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.engine_registry import TOOLS
 from autotune.frameworks.engines.line import key_named
+from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning import request as any_job
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.job import JOB_KEYS, resolve_job
 from autotune.jobs.serving.layout import layout_from
+from autotune.jobs.serving.local.job import default_space
 from autotune.jobs.serving.space import load_space
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import integer
@@ -30,7 +32,7 @@ class Request(any_job.Request[Job, Layout]):
 
 
 def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
-    jobs, profile = (resolve_job(values, detect),), stated(Profile, values).get("profile")
+    jobs, profile = (resolve_job(values, detect, True),), stated(Profile, values).get("profile")
     knobs = read_knobs(values)
     space = load_space(
         stated(Scope, values).get("space"), _pins_among(knobs, jobs[0]) | dict(values)
@@ -40,7 +42,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         if "layouts" in values
         else (None, ())
     )
-    baseline = values.get("baseline")
+    baseline, offloads = values.get("baseline"), engine(jobs[0].engine).offloads
     own = dict(baseline) if isinstance(baseline, Mapping) else {}
     asks_full_length = own.pop("asks_full_length", False)
     return Request(
@@ -49,7 +51,7 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
         values={key: values[key] for key in JOB_KEYS if key in values},
         jobs=jobs,
         pins=space,  # which holds only what the user has narrowed
-        space=space,
+        space=(default_space(jobs[0], values, space) if offloads else {}) | space,
         listed=listed,
         notes=notes,
         baseline=None if baseline is None else _baseline(own or baseline, jobs[0]),

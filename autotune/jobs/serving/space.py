@@ -9,6 +9,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.request import pinned
+from autotune.jobs.serving.local.space import placements
 from autotune.jobs.serving.memory import least_gib
 from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.files import AnyPath, read_settings, search_space_path
@@ -43,6 +44,10 @@ def load_space(path: AnyPath | None = None, pins: Mapping[str, Any] | None = Non
 
 def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counter[str]]:
     """Returns the valid ones, smallest first, and why others are not. Some may exceed `gpus`."""
+    if engine(job.engine).offloads:
+        refusals = {each: refusal(job, each) for each in placements(job, space, gpus)}
+        valid = [each for each, reason in refusals.items() if not reason]
+        return valid, Counter(filter(None, refusals.values()))
     model, within = job.architecture, [*space.get("ep", ()), *space.get("attention_dp", ())]
     divided = (job.shape.heads, model.experts)
     tps = space.get("tp") or [n for n in range(1, MOST_TP + 1) if any(d % n == 0 for d in divided)]

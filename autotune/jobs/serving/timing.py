@@ -126,7 +126,8 @@ def steady(replica: Replica, running: float, waves: bool) -> Steady:
     if not job.async_scheduling:
         exposed = host
     step = lap.parts | {"pipeline_wait": wait, "overhead": lap.parts["overhead"] + exposed}
-    parts = {name: steps * step.get(name, 0.0) + prompts.get(name, 0.0) for name in TIME_PARTS}
+    names = (*TIME_PARTS, *step)  # llama.cpp adds the time of its CPU
+    parts = {name: steps * step.get(name, 0.0) + prompts.get(name, 0.0) for name in names}
     return Steady(parts, sum(step.values()), sum(prompts.values()), own_seconds)
 
 

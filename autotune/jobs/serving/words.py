@@ -6,6 +6,14 @@ from typing import Any
 from autotune.jobs.serving.layout import knobs_in
 from autotune.trials.placeholders import as_text
 
+# llama.cpp's users know its placements by these flags.
+_PLACEMENT = {
+    "gpu_layers": "-ngl",
+    "cpu_moe_layers": "-ncmoe",
+    "max_batched_tokens": "-ub",
+    "threads": "-t",
+}
+
 
 def describe(settings: Mapping[str, Any]) -> str:
     """Such as "2 replicas of tp 4 x pp 2", or "tp 8 (ep 8, attention_dp 8)"."""
@@ -16,6 +24,11 @@ def describe(settings: Mapping[str, Any]) -> str:
     split, replicas = " x ".join(used("tp", "pp")), settings.get("replicas", 1)
     if within := used("ep", "attention_dp"):
         split += f" ({', '.join(within)})"
+    flags = [f"{flag} {n}" for key, flag in _PLACEMENT.items() if (n := settings.get(key))]
+    if settings.get("gpu_layers") == 0:
+        split = " ".join(["-ngl 0", *flags])
+    elif settings.get("gpu_layers") or settings.get("cpu_moe_layers"):
+        split = ", ".join(filter(None, [split, " ".join(flags)]))
     if replicas == 1:
         return split or "one GPU"
     return f"{replicas:,} replicas of {split}" if split else f"{replicas:,} unsplit replicas"

@@ -1,5 +1,7 @@
 """This machine's CPUs and memory."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,6 +11,8 @@ import psutil
 from autotune.specs.hardware.cluster import GIB
 
 _CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_PROBE_BYTES = 2**29  # more than a CPU's caches hold
+_PROBE_SECONDS = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +34,21 @@ def this_host() -> Host:
         cores=min(usable, psutil.cpu_count(logical=False) or usable),
         memory_gib=round(min(limits) / GIB, 1),
     )
+
+
+@cache
+def measure_ram_gb_per_second() -> float:
+    """Returns the best rate at which all the cores together read the RAM."""
+    import numpy as np
+
+    host = this_host()
+    size = min(_PROBE_BYTES, psutil.virtual_memory().available // 4, int(host.memory_gib * GIB / 8))
+    best = float("inf")
+    with ThreadPoolExecutor(host.cores) as pool:
+        # Each thread makes its own array, so that the pages lie near its core.
+        arrays = list(pool.map(np.ones, [size // host.cores // 8] * host.cores))
+        end = time.perf_counter() + _PROBE_SECONDS
+        while (start := time.perf_counter()) < end:
+            list(pool.map(np.max, arrays))
+            best = min(best, time.perf_counter() - start)
+    return size / best / 1e9
