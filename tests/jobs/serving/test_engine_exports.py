@@ -33,7 +33,7 @@ def test_the_batch_is_per_micro_batch_for_trtllm_and_a_total_for_the_others():
     assert autotune.export(config, "sglang")["max-running-requests"] == 64
     llama = autotune.export(config, "llamacpp")
     assert (llama["parallel"], llama["ctx-size"]) == (62, 62 * 1026)
-    assert (llama["split-mode"], llama["tensor-split"]) == ("layer", "1,1,1,1")
+    assert (llama["split-mode"], llama["tensor-split"]) == ("layer", "8,8,8,9")
 
 
 @pytest.mark.parametrize("engine", ["trtllm", "sglang"])
