@@ -12,7 +12,7 @@ from typing import Any
 from autotune.api.best import answer_of
 from autotune.api.jobs import runner_for
 from autotune.errors import InvalidInput
-from autotune.jobs.timing.evidence import BUSY_CORES, load_warnings, others_cores
+from autotune.jobs.timing.evidence import BUSY_CORES, free_cores, load_sentence, others_cores
 from autotune.jobs.timing.runs import TRIAL_SECONDS, file_identities
 from autotune.specs.hardware.topology import detect
 from autotune.specs.inputs.files import AnyPath
@@ -85,6 +85,8 @@ def check(
     verdict = (
         "failed" if found is None else "regressed" if found.is_regression(allowed) else "holds"
     )
+    cpus = len(detect().cpus)
+    free = free_cores(runs, cpus)
     return {
         "study": record.name,
         "kind": record.kind,
@@ -101,7 +103,7 @@ def check(
         "margin": found and found.margin,
         "failure": failure,
         "changes": _changes(record, config["evidence"], runs, options),
-        "warnings": load_warnings(runs, len(detect().cpus)),
+        "warnings": [] if free is None else [load_sentence(free, cpus)],
     }
 
 

@@ -16,6 +16,8 @@ def name_settings(settings: Mapping[str, Any], without: Sequence[str] = ()) -> s
     shown = {key: value for key, value in settings.items() if key not in without}
     threads, instances = shown["threads"], shown.get("instances", 1)
     count = "default threads" if threads is None else f"{threads} thread{'s' * (threads > 1)}"
+    if workers := shown.get("workers"):
+        count = f"{workers} worker{'s' if workers > 1 else ''} x {count}"
     wait, bind = (shown.get(key, UNTOUCHED) for key in ("wait_policy", "bind"))
     parts = [
         shown.get("phase"),
@@ -43,7 +45,9 @@ def describe(config: Mapping[str, Any], record: Record | None = None) -> Descrip
     caveats = ["Another engine will have another optimum."] if engine else []
     race = race_sections(
         {**evidence, "assumptions": [*evidence["assumptions"], *caveats]},
-        name(evidence["winner"]),
+        "no count took effect"
+        if evidence.get("took_effect") is False
+        else name(evidence["winner"]),
         lambda each: name(each, evidence["by"]),
         "Thread curve",
     )

@@ -1,10 +1,13 @@
 """What `threads` can time: a model in PyTorch or ONNX Runtime, or the user's own program."""
 
+import os
+import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ from autotune.errors import InvalidInput, NothingFits, missing_extra
 from autotune.jobs.threads.job import Job
 from autotune.specs.hardware.host import this_host
 from autotune.specs.inputs.builder import resolve_builder
-from autotune.specs.inputs.files import read_json
+from autotune.specs.inputs.files import read_json, read_text
 from autotune.specs.models.architecture import Architecture, Block
 from autotune.specs.models.execution import Execution
 from autotune.specs.models.hub import download_config
@@ -34,6 +37,12 @@ USUAL_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+_JOBLIB_HOOK = Path(__file__).parents[2] / "workloads" / "joblib_hook"
+_IMPORT = re.compile(r"^[ \t]*(?:from|import) +([\w.]+)", re.MULTILINE)
+_JOBLIB_LIBRARY = re.compile(r"\b(?:joblib|loky|sklearn)\b")
+_JOBLIB_LOOP = re.compile(
+    r"\b(?:n_jobs|Parallel|parallel_(?:config|backend)|get_reusable_executor)\b"
+)
 _OWN_CODE = "the built-in KV-cache decoder"
 _GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "EncoderDecoderModel")
 
@@ -47,6 +56,7 @@ class Engine:
     variables: tuple[str, ...] = USUAL_VARIABLES  # those that are set to the thread count
     uses_openmp = True  # and so is tried with each wait policy and binding
     has_default = True  # runs without being told a thread count
+    has_workers = False  # processes that each run that many threads
 
     def __init__(self, job: Job, cwd: Path) -> None:
         self.job, self.cwd = job, cwd
@@ -63,6 +73,14 @@ class Engine:
 
     def argv_to_paste(self, settings: Settings, instance: int = 0) -> list[str]:
         return self.argv(settings, instance)
+
+    def python_line(self, config: Settings) -> str | None:
+        """Returns the code that applies a config inside a program."""
+        return None
+
+    def trial_variables(self, settings: Settings) -> dict[str, str]:
+        """Returns the variables that make a trial do what `python_line` does."""
+        return {}
 
     def is_serial(self, settings: Settings) -> bool:
         return False
@@ -124,7 +142,11 @@ class WarmEngine(Engine):
     module = "autotune.workloads.thread_timing"
 
     def request(self, settings: Settings) -> dict[str, Any]:
+        """Runs with the same `model` share a process."""
         raise NotImplementedError
+
+    def argv_to_paste(self, settings: Settings, instance: int = 0) -> list[str]:
+        return ["python", "your_script.py"]
 
 
 class _Torch(WarmEngine):
@@ -136,8 +158,8 @@ class _Torch(WarmEngine):
         run = {"threads": settings["threads"], "batch": settings.get("batch", 1)}
         return {"model": self.source, "tokens": self.tokens, **run}
 
-    def argv_to_paste(self, settings: Settings, instance: int = 0) -> list[str]:
-        return ["python", "your_script.py"]
+    def python_line(self, config: Settings) -> str | None:
+        return config["threads"] and f"torch.set_num_threads({config['threads']})"
 
 
 class Decoder(_Torch):
@@ -251,20 +273,64 @@ def _attends(blocks: Sequence[Block]) -> bool:
     return any(p.cache_bytes(Execution(), 2) > p.cache_bytes(Execution(), 1) for p in parts)
 
 
+class OnnxRuntime(WarmEngine):
+    """It reads no variable: a session gets its count when it is made, so each has a process."""
+
+    metric = "samples_per_second"
+    module = "autotune.workloads.onnx_timing"
+    variables = ()
+    uses_openmp = False
+
+    def __init__(self, job: Job, cwd: Path) -> None:
+        super().__init__(job, cwd)
+        self._path = cwd / Path(job.model or "").expanduser()
+        if not self._path.is_file():
+            missing = f"There is no file {job.model}. " if job.model else ""
+            raise InvalidInput(f"{missing}The onnxruntime engine needs --model FILE.onnx.")
+        with self._path.open("rb") as file:
+            start = file.read(8)
+        # An ONNX file begins with the tag of its `ir_version`, and ORT's own format with its name.
+        if not (start.startswith(b"\x08") or start.endswith(b"ORTM")):
+            raise InvalidInput(f"{job.model} is not an ONNX model. Was it downloaded whole?")
+        if find_spec("onnxruntime") is None:
+            raise InvalidInput(f"This engine needs {missing_extra('onnxruntime')}.")
+        self._tokens = job.tokens or 128
+        self.assumptions.append(
+            "Each run times the model on made-up inputs. Where it leaves their sizes open, they "
+            f"are --batch (1), an image of 224 x 224, or {self._tokens} tokens (--tokens)."
+        )
+
+    def request(self, settings: Settings) -> dict[str, Any]:
+        model = {"path": str(self._path), "threads": settings["threads"]}
+        return {"model": model, "tokens": self._tokens, "batch": settings.get("batch")}
+
+    def python_line(self, config: Settings) -> str | None:
+        return config["threads"] and f"session_options.intra_op_num_threads = {config['threads']}"
+
+
 class Program(Engine):
+    """Anyone's program, given its thread count in variables or in a `{threads}` placeholder."""
+
     uses_openmp = False  # it may, but only the user knows, and can ask for the policies
 
     def __init__(self, job: Job, cwd: Path) -> None:
         super().__init__(job, cwd)
         if not job.command:
             raise InvalidInput("Give the program after two dashes: autotune threads -- ./program")
-        placeholders.check(job.command, ("threads", "batch", "instance"))
+        placeholders.check(job.command, ("threads", "workers", "batch", "instance"))
         named = placeholders.names_in(job.command)
         if bool(job.batch) != ("batch" in named):
             raise InvalidInput("--batch and a {batch} in the command go together. Give both.")
         self.subject = job.command[0]
         self.has_default = "threads" not in named
         self.variables = job.env or (USUAL_VARIABLES if self.has_default else ())
+        self.has_workers = bool(job.workers or job.uses_joblib or "workers" in named)
+        self._through_joblib = self.has_workers and "workers" not in named
+        if self._through_joblib:
+            self.assumptions.append(
+                "Each run but the default's was inside `parallel_config`, whose n_jobs replaced "
+                "your script's own. To get the same, leave n_jobs out of your calls."
+            )
         self.metric, self.direction = "seconds", job.direction or "minimize"
         if job.metric is not None:
             if job.direction is None:
@@ -280,3 +346,32 @@ class Program(Engine):
 
     def argv(self, settings: Settings, instance: int = 0) -> list[str]:
         return placeholders.fill_all(self.job.command, settings | {"instance": instance})
+
+    def python_line(self, config: Settings) -> str | None:
+        if not (self._through_joblib and config.get("workers")):
+            return None
+        counts = f"n_jobs={config['workers']}, inner_max_num_threads={config['threads']}"
+        return f'with joblib.parallel_config(backend="loky", {counts}):'
+
+    def trial_variables(self, settings: Settings) -> dict[str, str]:
+        if not self.python_line(settings):
+            return {}
+        paths = filter(None, [str(_JOBLIB_HOOK), os.environ.get("PYTHONPATH")])
+        counts = f"{settings['workers']} {settings['threads']}"
+        return {"PYTHONPATH": os.pathsep.join(paths), "AUTOTUNE_JOBLIB": counts}
+
+
+def uses_joblib(command: Sequence[str], cwd: Path) -> bool:
+    """Returns whether the command's Python code, or a module beside it, runs loops in joblib."""
+    code = [word for flag, word in pairwise(command) if flag == "-c"]
+    modules = [word for flag, word in pairwise(command) if flag == "-m"]
+    files = [cwd / word for word in command if word.endswith(".py")]
+    files += [cwd / f"{module.replace('.', '/')}.py" for module in modules]
+    for file in files:  # which grows as it is read
+        with suppress(InvalidInput):
+            code.append(read_text(file))
+            names = (name.replace(".", "/") for name in _IMPORT.findall(code[-1]))
+            imported = {file.parent / f"{name.lstrip('/')}.py" for name in names}
+            files += [each for each in imported if each.is_file() and each not in files]
+    text = re.sub(r"#.*", "", "\n".join(code))
+    return bool(_JOBLIB_LIBRARY.search(text) and _JOBLIB_LOOP.search(text))

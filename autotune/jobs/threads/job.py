@@ -1,5 +1,6 @@
 """What `threads` is asked to tune, checked."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -13,15 +14,18 @@ from autotune.specs.models.shape import SHAPE_KEYS
 from autotune.specs.settings.threads import ENGINES, EngineChoice, OwnProgram, ToTry, text
 
 _CHECKPOINT_SUFFIXES = {"llama2c": ".bin", "llama.cpp": ".gguf"}
+_ENGINE_BY_SUFFIX = {".onnx": "onnxruntime", ".ort": "onnxruntime", ".gguf": "llama.cpp"}
+_MODEL_ENGINES = tuple(engine for engine in ENGINES if engine != "command")
 # The keys that only some engines take.
 _TAKEN_BY = {
-    "model": ENGINES[:4],
-    "tokens": ENGINES[:4],
+    "model": _MODEL_ENGINES,
+    "tokens": _MODEL_ENGINES,
+    "wait_policy": tuple(engine for engine in ENGINES if engine != "onnxruntime"),
     "binary": ("llama2c", "llama.cpp"),
     "checkpoint": ("llama2c", "llama.cpp"),
     "tokenizer": ("llama2c",),
-    "batch": ("torch", "transformers", "command"),
-    **dict.fromkeys(("command", *declared(OwnProgram)), ("command",)),
+    "batch": ("torch", "transformers", "onnxruntime", "command"),
+    **dict.fromkeys(("command", "workers", *declared(OwnProgram)), ("command",)),
     **dict.fromkeys(SHAPE_KEYS, ("torch", "llama2c", "llama.cpp")),
 }
 
@@ -32,10 +36,12 @@ class Job(ToTry, OwnProgram, EngineChoice):
     shape: dict[str, Any]  # shape keys, in place of the model or changing it
     command: list[str]
     builder: Builder | None = None  # of a function that was given itself
+    uses_joblib: bool = False  # its script was seen to, so its workers are searched unasked
 
     def stored(self) -> dict[str, Any]:
-        """Returns the job in the form that `resolve_job` reads."""
-        return self.shape | {"model": self.model, "command": self.command} | plain(self)
+        """Returns the job as `resolve_job` reads it. None stands for a setting not in use."""
+        workers = {"workers": list(self.workers) or None, "uses_joblib": self.uses_joblib or None}
+        return self.shape | {"model": self.model, "command": self.command} | plain(self) | workers
 
 
 JOB_KEYS = ("model", "command", *declared(Job), *SHAPE_KEYS)
@@ -43,7 +49,9 @@ JOB_KEYS = ("model", "command", *declared(Job), *SHAPE_KEYS)
 
 def resolve_job(values: Mapping[str, Any]) -> Job:
     values = {k: v for k, v in given(values).items() if not (isinstance(v, list) and not v)}
-    values.setdefault("engine", "command" if "command" in values else "torch")
+    ending = os.path.splitext(str(values.get("model") or values.get("checkpoint")))[1].lower()
+    implied = "command" if "command" in values else _ENGINE_BY_SUFFIX.get(ending, "torch")
+    values.setdefault("engine", implied)
     engine = declared(Job)["engine"].parse(values["engine"])
     suffix = _CHECKPOINT_SUFFIXES.get(engine)
     if suffix and str(values.get("model")).endswith(suffix) and "checkpoint" not in values:
@@ -67,7 +75,8 @@ def resolve_job(values: Mapping[str, Any]) -> Job:
     if names_builder(model) and engine != "torch":
         raise InvalidInput(f"A module of your own runs on the torch engine, not on {engine}.")
     command = _words(values.get("command", ()))
-    return Job(model=model, shape=shape, command=command, builder=builder, **stated(Job, values))
+    own: dict[str, Any] = stated(Job, values) | {"uses_joblib": "uses_joblib" in values}
+    return Job(model=model, shape=shape, command=command, builder=builder, **own)
 
 
 def _words(command: Any) -> list[str]:

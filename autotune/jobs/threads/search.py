@@ -4,12 +4,24 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput, NothingFits
+from autotune.jobs.threads.busy_threads import effect_of_counts
 from autotune.jobs.threads.describe import name_settings
-from autotune.jobs.threads.engines import Decoder, Engine, Module, Program, Transformers, WarmEngine
+from autotune.jobs.threads.engines import (
+    Decoder,
+    Engine,
+    Module,
+    OnnxRuntime,
+    Program,
+    Transformers,
+    WarmEngine,
+    uses_joblib,
+)
 from autotune.jobs.threads.job import JOB_KEYS, Job, resolve_job
 from autotune.jobs.threads.llama import GENERATION, PROMPT, Llama2c, LlamaCpp
 from autotune.jobs.threads.space import ThreadSpace, cost, must_prove
@@ -37,10 +49,12 @@ from autotune.trials.command import Command, python_module
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome
+from autotune.trials.placeholders import names_in
 from autotune.tuning.problem import Problem, Run, Runner, Settings
 from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.result import Group, Result
+from autotune.tuning.racing.result import Group, Result, Verdict
 from autotune.tuning.running import Config, RunOptions
+from autotune.tuning.storage import studies
 from autotune.tuning.storage.studies import Record
 
 ENGINES: dict[str, type[Engine]] = {
@@ -48,8 +62,19 @@ ENGINES: dict[str, type[Engine]] = {
     "transformers": Transformers,
     "llama2c": Llama2c,
     "llama.cpp": LlamaCpp,
+    "onnxruntime": OnnxRuntime,
     "command": Program,
 }
+
+_HOW_TO_PASS_THE_COUNT = (
+    "Pass the count in: put {threads} in the command, and hand it to your library, as in "
+    "`intra_op_num_threads` of ONNX Runtime's SessionOptions. If the program reads a variable of "
+    "its own, name that with --env. A .onnx file can also be timed as it is, with --model."
+)
+
+
+def _without_counts(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key not in ("threads", "workers")}
 
 
 class ThreadTuning(RacedJob):
@@ -102,7 +127,8 @@ class ThreadTuning(RacedJob):
             metric=self.engine.metric,
             direction=self.race.direction,
             dimensions=self.space.dimensions,
-            when_unset={"threads": self.space.default_count},
+            when_unset={"threads": self.space.default_count}
+            | ({"workers": self.topology.usable} if self.engine.has_workers else {}),
         )
 
     def close(self) -> None:
@@ -130,13 +156,55 @@ class ThreadTuning(RacedJob):
             "winner": group.winner.settings,
             "topology": self.topology.describe(),
             "assumptions": self._assumptions(),
-            "warnings": self.engine.warnings,
+            "warnings": self.engine.warnings + self._unsearched_workers(runs),
             "folders": {"cwd": str(self.engine.cwd)},
         }
+        evidence |= self._effect(group, runs)
         if group is result.best:
             files = files_behind(self._program(config), self.engine.cwd)
             evidence["programs"] = file_identities(files)
         return config | {"evidence": evidence}
+
+    def _effect(self, group: Group, runs: Sequence[Run]) -> dict[str, Any]:
+        """Returns `took_effect`. Where that is false, its reason replaces the race's own."""
+        alike = _without_counts(group.winner.settings)
+        own = [run for run in runs if _without_counts(run.settings) == alike]
+        if isinstance(self.engine, WarmEngine):  # it is given the count, and says what it has
+            told = [
+                (r.settings["threads"], r.outcome.figures.get("threads")) for r in own if r.outcome
+            ]
+            held = [asked == has for asked, has in told if asked and has]
+            return {"took_effect": all(held) if held else None}
+        instances = alike.get("instances", 1)
+        effect = effect_of_counts(
+            own, lambda settings: cost(settings) // instances, self.topology.usable
+        )
+        if effect is None or effect.followed:
+            return {"took_effect": effect and True}
+        uses_more = effect.busy > effect.asked
+        differ = any(
+            each.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) and each.settings["threads"]
+            for each in group.standings
+            if _without_counts(each.settings) == alike
+        )
+        if differ and not uses_more:  # its threaded part may have been too short to see
+            return {"took_effect": None}
+        busy = f"{effect.busy} threads" if effect.busy > 1 else "1 thread"
+        why = [f"The setting did not take effect: the program kept {busy} busy at every count."]
+        if not uses_more:
+            why.append("Either its work is too small to split, or it does not read the setting.")
+        if self.job.command and self.engine.has_default:
+            why.append(_HOW_TO_PASS_THE_COUNT)
+        elif self.job.command:
+            why.append("Check that the program hands {threads} to its library.")
+        return {"took_effect": False, "why": why} | ({"no_difference": False} if uses_more else {})
+
+    def _unsearched_workers(self, runs: Sequence[Run]) -> list[str]:
+        seen = any(run.outcome and "loky_workers" in run.outcome.figures for run in runs)
+        if self.engine.has_workers or not seen:
+            return []
+        flag = f"--workers 1-{self.topology.usable}"
+        return [f"The program starts joblib workers. Add {flag} to search their number too."]
 
     def _settings(self, group: Group, runs: Sequence[Run]) -> dict[str, Any]:
         """The same keys whatever the engine. A default that wins gives its count, if it told it."""
@@ -151,6 +219,7 @@ class ThreadTuning(RacedJob):
             "binary": winner.get("binary"),
             "threads": winner["threads"] or next(filter(None, told), None),
             "instances": winner.get("instances", 1),
+            "workers": winner.get("workers"),
             "batch": winner.get("batch"),
             "wait_policy": winner.get("wait_policy", UNTOUCHED),
             "bind": winner.get("bind", UNTOUCHED),
@@ -175,12 +244,11 @@ class ThreadTuning(RacedJob):
             ]
 
         launch, pinned = lines(config), lines(config | {"bind": "cores"})
-        in_torch = isinstance(self.engine, WarmEngine) and config["threads"]
         return {
             "variables": variables,
             "launch": launch,
             "pin": pinned if pinned != launch else [],
-            "python": f"torch.set_num_threads({config['threads']})" if in_torch else None,
+            "python": self.engine.python_line(config),
         }
 
     def _assumptions(self) -> list[str]:
@@ -219,8 +287,20 @@ def _node_topology(launcher: Launcher, cwd: Path) -> Topology:
 def run(values: Mapping[str, Any]) -> Config:
     options = read_options(values, (*JOB_KEYS, "tolerance"), "threads always measures")
     job, tolerance = resolve_job(values), tolerance_from(values.get("tolerance"))
+    job = replace(job, uses_joblib=_searches_joblib(job, options))
     tuning = ThreadTuning(job, Path.cwd(), options.open_launcher(), options.jobs, tolerance)
     return tuning.run(tuning.problem(options.launcher), options)
+
+
+def _searches_joblib(job: Job, options: RunOptions) -> bool:
+    """A user who names the way in for the counts gets that way. A resumed study keeps its own."""
+    if job.workers or job.env or {"threads", "workers"} & set(names_in(job.command)):
+        return False
+    if job.command and options.study:
+        with suppress(InvalidInput):  # there is no such study yet
+            stored = studies.read(studies.find(options.study, options.storage))
+            return bool(stored.job.get("uses_joblib"))
+    return uses_joblib(job.command, Path.cwd())
 
 
 def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:

@@ -13,6 +13,7 @@ from autotune.jobs.threads.engines import Engine, WarmEngine
 from autotune.jobs.threads.job import Job
 from autotune.specs.hardware.topology import Topology
 from autotune.specs.settings.threads import BINDINGS, UNTOUCHED, WAIT_POLICIES
+from autotune.trials.placeholders import names_in
 from autotune.tuning.problem import Settings
 
 EVERY_COUNT_UP_TO = 8
@@ -70,10 +71,23 @@ class ThreadSpace:
             **self.engine.variants,
             "batch": job.batch,
             "instances": () if job.instances == (1,) else job.instances,
+            "workers": (job.workers or self._worker_counts) if self.engine.has_workers else (),
             "wait_policy": job.wait_policy or untouched,
             "bind": job.bind or untouched,
         }
         return {name: list(values) for name, values in listed.items() if values}
+
+    @property
+    def _worker_counts(self) -> list[int]:
+        return [count for count in first_counts(self.topology) if count <= self.topology.usable]
+
+    def _thread_counts(self, rest: Settings) -> Sequence[int]:
+        """Workers and threads together keep within the CPUs, unless the user listed both."""
+        counts = self.job.threads or first_counts(self.topology, processes(rest))
+        if rest.get("workers", 1) == 1 or (self.job.workers and self.job.threads):
+            return counts
+        fitting = [count for count in counts if count * processes(rest) <= self.topology.usable]
+        return fitting or ([1] if self.job.workers else [])
 
     @cached_property
     def entrants(self) -> list[Settings]:
@@ -82,7 +96,7 @@ class ThreadSpace:
         entrants: list[Settings] = []
         for values in itertools.product(*self.others.values()):
             rest = dict(zip(self.others, values, strict=True))
-            counts = self.job.threads or first_counts(self.topology, rest.get("instances", 1))
+            counts = self._thread_counts(rest)
             entrants += (
                 {"threads": n} | rest for n in ([1] if self.engine.is_serial(rest) else counts)
             )
@@ -95,12 +109,12 @@ class ThreadSpace:
         """Nothing set. A program that must be told a count gets the usual guess: every CPU."""
         threaded = (s for s in self.entrants if not self.engine.is_serial(s))
         first = next(threaded, self.entrants[0])
-        untouched = {name: UNTOUCHED for name in _POLICIES if name in first}
-        return (
-            first
-            | untouched
-            | {"threads": None if self.engine.has_default else self.topology.usable}
-        )
+        untouched: Settings = {name: UNTOUCHED for name in _POLICIES if name in first}
+        told = names_in(self.job.command)
+        if "workers" in first:
+            untouched["workers"] = self.topology.usable if "workers" in told else None
+        threads = self.topology.usable // (untouched.get("workers") or 1)
+        return first | untouched | {"threads": None if self.engine.has_default else threads}
 
     @cached_property
     def default_count(self) -> int:
@@ -114,8 +128,10 @@ class ThreadSpace:
     def default_may_win(self) -> bool:
         """Not if the user has narrowed a setting to other values."""
         policies = (getattr(self.job, name) for name in _POLICIES)
-        narrowed = self.job.threads or any(
-            listed and UNTOUCHED not in listed for listed in policies
+        narrowed = (
+            self.job.threads
+            or self.job.workers
+            or any(listed and UNTOUCHED not in listed for listed in policies)
         )
         return not narrowed or self.default in self.entrants
 
@@ -123,12 +139,13 @@ class ThreadSpace:
     def dimensions(self) -> dict[str, Sequence[Any]]:
         counts = (settings["threads"] for settings in self.entrants)
         most = max(self.topology.usable, self.default_count, *counts)
-        every = {"wait_policy": WAIT_POLICIES, "bind": BINDINGS}
+        workers = sorted({*self.others.get("workers", ()), self.topology.usable})
+        every: dict[str, Any] = {"wait_policy": WAIT_POLICIES, "bind": BINDINGS, "workers": workers}
         return {"threads": [1, most]} | {k: every.get(k, v) for k, v in self.others.items()}
 
     def place(self, settings: Settings) -> list[float]:
         """Sorts settings into curves over threads, each with the default at its end."""
-        places = {k: self.dimensions[k].index(settings[k]) for k in self.others}
+        places = {k: [*self.dimensions[k], None].index(settings[k]) for k in self.others}
         policies = [places.pop(name, 0) for name in _POLICIES]
         return [*places.values(), settings["threads"] or math.inf, *policies]
 
@@ -156,7 +173,7 @@ class ThreadSpace:
             for s in tried
             if s["threads"] and s | {"threads": leader["threads"]} == leader
         ]
-        most = self.topology.usable // leader.get("instances", 1)
+        most = self.topology.usable // processes(leader)
         counts = [] if self.job.threads else counts_around(leader["threads"], alike, most)
         if counts or cost(leader) == 1 or not self.engine.uses_openmp:
             return [leader | {"threads": count} for count in counts]
@@ -170,12 +187,18 @@ class ThreadSpace:
             return ["cores"]
         spare_cpus = leader["threads"] < len(self.topology.cpus)
         spare_nodes = len(self.topology.nodes) > 1 and leader["threads"] < len(self.topology.cores)
-        return ["close", *["cores"] * spare_cpus, *["spread"] * spare_nodes]
+        return list(
+            itertools.compress(["close", "cores", "spread"], [True, spare_cpus, spare_nodes])
+        )
+
+
+def processes(settings: Settings) -> int:
+    return settings.get("instances", 1) * (settings.get("workers") or 1)
 
 
 def cost(settings: Settings) -> int:
     """The threads that a setting keeps busy."""
-    return (settings["threads"] or 0) * settings.get("instances", 1)
+    return (settings["threads"] or 0) * processes(settings)
 
 
 def must_prove(settings: Settings) -> bool:

@@ -1,8 +1,10 @@
 """Measure one setting of `threads`: its variables and CPUs, and each instance of the engine."""
 
 import json
+import sys
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from autotune.jobs.threads.busy_threads import BusyThreadWatch
 from autotune.jobs.threads.engines import Engine, WarmEngine
 from autotune.jobs.timing.load import LoadWatch
 from autotune.jobs.timing.readings import Reading
@@ -28,7 +31,9 @@ from autotune.trials.outcome import Outcome, Status
 from autotune.trials.worker import Worker
 from autotune.tuning.problem import Settings, settings_key
 
-_MEMORY_SHARE = 0.6  # of the machine's, for all of them together
+_MEMORY_SHARE = 0.6  # of the machine's, for all warm workers together
+_CHANGE_THE_WORK = ("batch", "instances", "phase", "workers")  # workers take time to start
+_WATCHED_RUNS = 2  # the first of each setting, in which its busy threads are counted
 
 
 def thread_variables(threads: int | None, names: Sequence[str], cores: int) -> dict[str, str]:
@@ -62,6 +67,7 @@ def pinned_cpus(settings: Mapping[str, Any], topology: Topology) -> list[list[in
     each = len(topology.cores) // instances
     if each == 0:
         return [[topology.cpus[n % len(topology.cpus)]] for n in range(instances)]
+    threads *= settings.get("workers") or 1
     shares = (Topology(cores=topology.cores[n * each :][:each]) for n in range(instances))
     return [sorted(share.cpus[:threads]) for share in shares]
 
@@ -106,9 +112,9 @@ class WarmWorkers:
         self._lock = threading.Lock()
 
     @contextmanager
-    def taken(self, commands: Sequence[Command], *, untouched: bool) -> Iterator[list[WarmWorker]]:
-        """One for each command. An `untouched` one has never had its thread count set."""
-        keys = [(untouched, c.env, c.cpus, c.log_name) for c in commands]
+    def taken(self, commands: Sequence[Command], model: object) -> Iterator[list[WarmWorker]]:
+        """One for each command. Those with an equal `model` can serve each other's runs."""
+        keys = [(model, c.env, c.cpus, c.log_name) for c in commands]
         with self._lock:
             workers = [self._take(key, c) for key, c in zip(keys, commands, strict=True)]
             each = max((r.memory_bytes for r in (*workers, *self._idle)), default=0)
@@ -143,6 +149,7 @@ class ThreadTrials:
         self._engine, self._topology, self._launcher = engine, topology, launcher
         self._readings = {engine.metric: Reading(**engine.reading)} if engine.reading else {}
         self._workers = WarmWorkers()
+        self._started: Counter[str] = Counter()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()
         self._timer = ProgramTimer(launcher, engine.metric, engine.direction)
@@ -151,6 +158,8 @@ class ThreadTrials:
         counts = thread_variables(
             settings["threads"], self._engine.variables, len(self._topology.cores)
         )
+        if self._engine.python_line(settings) and settings.get("workers"):
+            counts["LOKY_MAX_CPU_COUNT"] = str(settings["workers"])  # what n_jobs=-1 means
         return counts | policy_variables(settings)
 
     def measure(self, settings: Settings, context: TrialContext) -> Outcome:
@@ -162,7 +171,7 @@ class ThreadTrials:
         commands = [
             Command(
                 [],
-                self.variables(settings),
+                self.variables(settings) | engine.trial_variables(settings),
                 engine.cwd,
                 cpus or slot_cpus,
                 f"output{f'-{n}' * (n > 0)}.log",
@@ -172,8 +181,16 @@ class ThreadTrials:
         if isinstance(engine, WarmEngine) and not self._launcher.remote:
             return self._ask_workers(engine, settings, commands, context)
         commands = [self._with_argv(command, settings, n) for n, command in enumerate(commands)]
-        work = settings_key({key: settings.get(key) for key in ("batch", "instances", "phase")})
-        return self._timer.measure(commands, self._readings, context, work)[0]
+        work = settings_key({key: settings.get(key) for key in _CHANGE_THE_WORK})
+        self._started[settings_key(settings)] += 1
+        is_new = self._started[settings_key(settings)] <= _WATCHED_RUNS
+        if self._launcher.remote or sys.platform != "linux" or not is_new:
+            return self._timer.measure(commands, self._readings, context, work)[0]
+        with BusyThreadWatch() as watch:
+            first = replace(commands[0], env={**commands[0].env, **watch.variables})
+            outcome, _ = self._timer.measure([first, *commands[1:]], self._readings, context, work)
+        seen = watch.figures(outcome.figures.get("cpu_seconds", 0) / len(commands))
+        return replace(outcome, figures=outcome.figures | seen)
 
     def close(self) -> None:
         self._workers.close()
@@ -210,7 +227,6 @@ class ThreadTrials:
         context: TrialContext,
     ) -> Outcome:
         slot_cpus, context = context.slot.cpus, replace(context, slot=Slot())
-        # The count goes in the request, so one process serves all counts.
         shared = {"argv": python_module(engine.module), "env": policy_variables(settings)}
         request = engine.request(settings) | {"least_rate": (context.cutoff or 0) / len(commands)}
         results: list[dict[str, Any]] = []
@@ -223,7 +239,9 @@ class ThreadTrials:
             return ProgramRun(finished, failure(finished), found)
 
         commands = [replace(command, **shared) for command in commands]  # type: ignore[arg-type]
-        with self._workers.taken(commands, untouched=settings["threads"] is None) as workers:
+        # The default needs a process whose count has never been set.
+        model = (request["model"], settings["threads"] is None)
+        with self._workers.taken(commands, model) as workers:
             loading = {"model": request["model"]}
             for failed in at_once(workers, lambda each: each.load(loading, context), context):
                 if failed:

@@ -74,9 +74,12 @@ def _headline(evidence: Config, best: str) -> Headline:
     tiles.append((str(figures["runs"]), "runs"))
     # A doubtful ratio needs its sentence, or it would seem to contradict the table.
     if (gain := evidence["gain_over_default"]) and (gain["low"] or 0) > 1:
-        fresh = ", on fresh runs" * bool(gain["fresh_runs"])
-        tiles.append((f"{gain['ratio']:.2f}x", f"the default{fresh}"))
+        fresh = ", on fresh runs" if gain["fresh_runs"] else ""
+        ratio = f"{gain['ratio']:.2f}x" if gain["high"] else f"at least {gain['low']:.2f}x"
+        tiles.append((ratio, f"the default{fresh}"))
     score = with_unit(median, metric) + (f" ({spread})" if spread else "")
+    if (free := evidence.get("free_cores")) is not None:
+        score += f", with {free:g} CPUs free"
     return Headline(best, score, evidence["basis"], tiles, one_line=True)
 
 
@@ -113,16 +116,16 @@ def _table(evidence: Config, points: Sequence[Config], name: Namer) -> Table:
     columns = ["", "median", "95% interval", "runs", ""]
     if longest:
         columns.append(f"{'higher' if sign > 0 else 'lower'} is better")
-    abridged = f"and {len(points) - shown} more, which --json lists" * (len(points) > shown)
+    abridged = f"and {len(points) - shown} more, which --json lists" if points[shown:] else ""
     return Table(columns, rows, left=(0, 4, 5), abridged=abridged)
 
 
 def _cells(point: Config, name: Namer) -> list[str | Cell]:
     median, low, high, verdict = (point[key] for key in ("median", "low", "high", "verdict"))
     label = name(point["settings"])
-    style = status_cell(verdict).style if median is None else "tie" * (verdict == "tie")
+    style = status_cell(verdict).style if median is None else "tie" if verdict == "tie" else ""
     return [
-        label + " (default)" * (point["default"] and "default" not in label),
+        label + (" (default)" if point["default"] and "default" not in label else ""),
         "" if median is None else figure(median),
         "" if low is None or high is None else f"{figure(low)} to {figure(high)}",
         str(point["runs"]),

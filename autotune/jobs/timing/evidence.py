@@ -48,13 +48,22 @@ def race_evidence(wording: Wording, result: Result, runs: Sequence[Run]) -> dict
         s for s in best.standings if s.verdict in (Verdict.TIE, Verdict.SLOWER, Verdict.SAMPLED)
     ]
     losers.sort(key=lambda standing: -race.sign * (standing.median or 0))
+    usual = [run for run in runs if run.number not in result.disturbed]
+    free = free_cores(usual, race.cpus)
+    repeated = (
+        f"A passing load disturbed {len(result.disturbed)} of the runs. Each was left out if its "
+        "setting had a quiet run."
+    )
     return evidence | {
+        "assumptions": [repeated] if result.disturbed else [],
         "metric": wording.metric,
         "direction": race.direction,
         "by": race.by,
         "tolerance": race.tolerance,
         "noise": result.noise,
-        "others_cores": others_cores(runs),
+        "others_cores": others_cores(usual),
+        "free_cores": free,
+        "disturbed_runs": len(result.disturbed),
         "curve": [
             _point(race, standing) for standing in sorted(result.standings, key=wording.order)
         ],
@@ -68,7 +77,7 @@ def race_evidence(wording: Wording, result: Result, runs: Sequence[Run]) -> dict
             for standing in losers[:MOST_ALTERNATIVES]
         ],
         "warnings": [
-            *load_warnings(runs, race.cpus),
+            *_load_warnings(free, race.cpus),
             *_reading_warnings(runs),
             *_warnings(wording, result),
         ],
@@ -151,7 +160,7 @@ def _on_ties(
     race, winner = wording.race, group.winner
     if not ties:
         beaten = any(s.verdict in (Verdict.SLOWER, Verdict.CUT_OFF) for s in group.standings)
-        raced = " raced" * any(s.verdict == Verdict.SAMPLED for s in group.standings)
+        raced = " raced" if any(s.verdict == Verdict.SAMPLED for s in group.standings) else ""
         if any(standing.verdict == Verdict.TIE for standing in group.standings):
             return ["Only the default ties with it."]
         return [f"No other{raced} setting ties with it."] if beaten else []
@@ -165,7 +174,8 @@ def _on_ties(
         names = "; ".join(wording.name(standing.settings) for standing in named[:3])
         more = f" and {len(named) - 3} more" if len(named) > 3 else ""
         sentences = [f"Tied with it, within {within}: {names}{more}."]
-        sentences += ["More runs would narrow that."] * (spread > WIDEST_NO_DIFFERENCE)
+        if spread > WIDEST_NO_DIFFERENCE:
+            sentences.append("More runs would narrow that.")
     else:
         sentences = [
             f"{wording.knobs} make no difference here: all are within {within} of the best."
@@ -191,9 +201,10 @@ def _on_gain(wording: Wording, group: Group) -> list[str]:
     basis = "not confirmed on fresh runs"
     if gain.fresh_runs:
         basis = f"on {runs} ({medians}; the table's medians are of all runs)"
-    if gain.low is None or gain.high is None:
-        bound = "At least " if gain.low is not None else ""
-        return [f"{bound}{gain.ratio:.2f}x the default, {basis}."]
+    if gain.low is None or (gain.high is None and gain.low <= 1):
+        return [f"Too few runs to show a gain over the default ({medians})."]
+    if gain.high is None:
+        return [f"At least {gain.low:.2f}x the default, {basis}."]
     ratio = f"{gain.ratio:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
     if gain.high < 1:
         return [f"The default does better: this is {ratio} of it, {basis}."]
@@ -213,13 +224,24 @@ def others_cores(runs: Sequence[Run]) -> float | None:
     return max(sum(figures["others_cpu_seconds"] for figures in watched) / seconds, 0.0)
 
 
-def load_warnings(runs: Sequence[Run], cpus: int) -> list[str]:
+def free_cores(runs: Sequence[Run], cpus: int) -> float | None:
+    """Returns the CPUs that other processes left, or None if they took too little to matter."""
     cores = others_cores(runs)
     if cores is None or cores < max(BUSY_CORES, BUSY_SHARE * cpus):
+        return None
+    return round(max(cpus - cores, 0.0), 1)
+
+
+def load_sentence(free: float, cpus: int) -> str:
+    return f"Other processes used {cpus - free:.1f} of {cpus} CPUs during the runs."
+
+
+def _load_warnings(free: float | None, cpus: int) -> list[str]:
+    if free is None:
         return []
     return [
-        f"Other processes used {cores:.1f} of {cpus} CPUs during the runs. The figures are not "
-        "corrected for that, and an idle machine may favour another setting."
+        f"{load_sentence(free, cpus)} So this is the answer for {free:g} free CPUs. An idle "
+        "machine may favour another setting: search again there."
     ]
 
 

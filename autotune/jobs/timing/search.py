@@ -18,6 +18,8 @@ from autotune.tuning.racing.result import Group, Result
 from autotune.tuning.racing.sampler import RacingSampler
 from autotune.tuning.running import RUN_KEYS, Config, RunOptions, run_measured, run_options
 
+_JOINED = ("assumptions", "warnings")  # a job adds to these, and replaces any other evidence
+
 
 def read_options(
     values: Mapping[str, Any], own_keys: Collection[str], why_it_measures: str
@@ -52,13 +54,13 @@ class RacedJob(ABC):
             for key, own in config["evidence"].items():
                 if key == "figures":
                     own = shared[key] | own
-                shared[key] = shared.get(key, []) + own if key == "warnings" else own
+                shared[key] = shared.get(key, []) + own if key in _JOINED else own
             return config | {"evidence": shared}
 
         answer = with_evidence(result.best, race_evidence(self.wording, result, runs))
         evidence = answer["evidence"]
         if self.cpu_slots:
-            evidence["assumptions"] = [*evidence["assumptions"], *self.cpu_slots.assumptions()]
+            evidence["assumptions"] += self.cpu_slots.assumptions()
             evidence["warnings"] += self.cpu_slots.warnings()
         if race.by is not None:
             evidence[f"by_{race.by}"] = {

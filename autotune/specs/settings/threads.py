@@ -12,14 +12,19 @@ from autotune.specs.inputs.settings import setting
 from autotune.specs.inputs.spans import span
 from autotune.specs.inputs.values import choice, integer, several
 
-ENGINES = ("torch", "transformers", "llama2c", "llama.cpp", "command")
+ENGINES = ("torch", "transformers", "llama2c", "llama.cpp", "onnxruntime", "command")
 UNTOUCHED = "default"
 # Unset is a third policy: libgomp then spins 300,000 times, against 30 billion and none.
 WAIT_POLICIES = (UNTOUCHED, "active", "passive")
 # `cores` keeps any program to as many CPUs as it has threads. OpenMP pins each thread itself.
 BINDINGS = (UNTOUCHED, "cores", "close", "spread")
 _MOST_LISTED = 256  # values of one setting
-_ENGINE_SPELLINGS = {"llama2.c": "llama2c", "llamacpp": "llama.cpp", "llama-cpp": "llama.cpp"}
+_ENGINE_SPELLINGS = {
+    "llama2.c": "llama2c",
+    "llamacpp": "llama.cpp",
+    "llama-cpp": "llama.cpp",
+    "onnx": "onnxruntime",
+}
 
 
 def variable_name(name: Any) -> str:
@@ -86,6 +91,9 @@ class ToTry:
     instances: tuple[int, ...] = _counts(
         "instances", 256, "Copies that run at once, as in 1,2,4.", default=(1,)
     )
+    workers: tuple[int, ...] = _counts(
+        "workers", 1024, "joblib's worker processes. Default: searched if your script uses joblib."
+    )
     wait_policy: tuple[str, ...] = setting(
         (),
         help="Of OpenMP: default, active, passive.",
@@ -103,7 +111,9 @@ class ToTry:
 @dataclass(frozen=True, kw_only=True)
 class EngineChoice:
     engine: str = setting(
-        "torch", help="torch (built in), transformers, llama2c or llama.cpp.", read=_engine
+        "torch",
+        help="torch (built in), transformers, onnxruntime, llama2c or llama.cpp.",
+        read=_engine,
     )
     binary: tuple[str, ...] = setting(
         (),

@@ -142,6 +142,6 @@ def _undecided_entrants(contest: Contest) -> list[Entrant]:
         )
         if stalled or (undecided and (could_win or vague or could_equal)):
             rivals.append(entrant)
-    if rivals or contest.winner.started - contest.winner.sampled < LEADER_RUNS:
+    if rivals or contest.winner.raced_runs < LEADER_RUNS:
         return [leader if rivals else contest.winner, *rivals]
     return []

@@ -51,7 +51,7 @@ class Gain:
 
     ratio: float
     low: float | None
-    high: float | None  # None also where the default was cut off, and `ratio` is a bound
+    high: float | None  # None also where the default was cut off, or one pair of runs was compared
     fresh_runs: int  # of each; 0 where the race's own runs had to serve
     medians: list[float]  # of the winner and of the default, in the runs that were compared
 
@@ -71,6 +71,7 @@ class Result:
     tied_groups: list[Group]  # whose winners could not be told apart from the best one's
     standings: list[Standing]
     noise: float | None  # standard deviation of one run, as a share
+    disturbed: set[int]  # the numbers of the runs that met a passing load
 
 
 def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
@@ -80,7 +81,7 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
         return None
     raced = before_confirming(runs)
     picks = {name: c.winner for name, c in group_contests(Standings(race, raced)).items()}
-    fresh = entrants_of(runs[len(raced) :])
+    fresh = entrants_of(runs[len(raced) :], standings.disturbed)
     groups, winners = {}, {}
     every = {
         e: _unplaced(standings, e) for e in standings.entrants.values() if e.started or e.failed
@@ -104,6 +105,7 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
         tied_groups=[groups[race.group(entrant.settings)] for entrant in tied],
         standings=list(every.values()),
         noise=standings.estimates.noise if standings.estimates.freedom else None,
+        disturbed=standings.disturbed,
     )
 
 
@@ -185,7 +187,12 @@ def _gain(standings: Standings, winner: Entrant, fresh: Sequence[Entrant]) -> Ga
     if standings.estimates.freedom:
         errors = (_deviation(standings, s) / math.sqrt(len(s)) for s in (own, theirs))
         half = min(standings.margin(INTERVAL_CONFIDENCE) * math.hypot(*errors), 50)
-        low, high = math.exp(lead - half), None if default.cut_off else math.exp(lead + half)
+        low, high = math.exp(lead - half), math.exp(lead + half)
+        if default.cut_off or min(len(own), len(theirs)) < 2:
+            # The default's own spread is unknown, and one that is far behind varies the most. So
+            # no more is claimed than the gain over its best run of all.
+            best = max(standings.scores(standings.of(settings)))
+            low, high = min(low, math.exp(min(median(own) - best, lead))), None
     count = min(len(own), len(theirs)) if confirmed else 0
     medians = [median(ours.values), median(default.values)]
     return Gain(ratio=math.exp(lead), low=low, high=high, fresh_runs=count, medians=medians)

@@ -14,7 +14,7 @@ from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
 from autotune.tuning.racing.contest import LEAST_RUNS, group_contests, worth_repeating
 from autotune.tuning.racing.explore import Explorer
 from autotune.tuning.racing.race import CONFIRM, ROUND, SAMPLE, WARM_UP, Grid, Race
-from autotune.tuning.racing.standings import Standings, finite
+from autotune.tuning.racing.standings import MOST_REPEATS, Standings, disturbed_runs, finite
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.samplers.suggesting import Asker, sample_knobs
 
@@ -89,7 +89,8 @@ class RacingSampler(Sampler):
         if listed is None:
             return SAMPLED_BUDGET
         keys = {*map(settings_key, listed), *(run.key for run in runs)}
-        return max(RUNS_PER_SETTING * len(keys), LEAST_BUDGET)
+        budget = max(RUNS_PER_SETTING * len(keys), LEAST_BUDGET)
+        return budget + min(len(disturbed_runs(runs, self.race.cpus)), budget // 2)
 
     def _confirming_runs(self, runs: Sequence[Run], cap: int | None) -> int:
         if self.race.default is None or cap is None:
@@ -152,7 +153,7 @@ class RacingSampler(Sampler):
     def _members(self, standings: Standings, listed: Sequence[Settings]) -> list[Settings]:
         def unproven(settings: Settings) -> bool:
             entrant = standings.of(settings)
-            return entrant.started - entrant.sampled < LEAST_RUNS and not entrant.failed
+            return entrant.raced_runs < LEAST_RUNS and not entrant.failed
 
         defaults = filter(None, map(self.race.default_for, listed))
         members = list(filter(unproven, [*listed, *defaults]))
@@ -187,7 +188,8 @@ class RacingSampler(Sampler):
             count = 1 if standings.of(default).stopped else CONFIRMING_PAIRS
             pairs += [(n, [winner, default] if n % 2 else [default, winner]) for n in range(count)]
         schedule = [settings for _, pair in sorted(pairs, key=lambda p: p[0]) for settings in pair]
-        for settings in schedule[len(runs) - len(raced) :]:
+        disturbed = disturbed_runs(runs, self.race.cpus) & {r.number for r in runs[len(raced) :]}
+        for settings in schedule[len(runs) - len(raced) - min(len(disturbed), MOST_REPEATS) :]:
             return self._proposal(settings, CONFIRM, raced)
         return None
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -33,6 +33,10 @@ STALL_DEVIATIONS, STALL_SCORE = 4.5, 0.3
 STAND_INS = 3  # samples that compete in a group whose race has not begun
 FARTHEST = 1e4  # a score beyond this, such as a penalty of 1e308, would drown the others' digits
 FAR = math.log(1.8)  # settings this far behind, oversubscribed ones above all, have another noise
+# Other processes' load is judged in runs that last this long and keep a CPU this busy.
+JUDGED_SECONDS, JUDGED_CPU_SHARE = 0.05, 0.1
+QUIET_RUNS = 3  # in a row, whose load is the machine's usual one
+MOST_REPEATS = 3  # of one setting's disturbed runs
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,12 @@ class Entrant:
     cut_off: int = 0  # how many of those were
     stopped: str = ""  # why the last run that was cut off was
     failures: list[Outcome] = field(default_factory=list)
+    disturbed: int = 0  # runs beside a passing load. They count only if it has no others
+
+    @property
+    def raced_runs(self) -> int:
+        """Without the disturbed runs that are to be made again."""
+        return self.started - self.sampled - min(self.disturbed, MOST_REPEATS)
 
     @property
     def failed(self) -> bool:
@@ -131,8 +141,37 @@ class Entrant:
         return not self.failed and len(self.values) > self.cut_off
 
 
-def entrants_of(runs: Sequence[Run]) -> dict[str, Entrant]:
+def disturbed_runs(runs: Sequence[Run], cpus: int) -> set[int]:
+    """Returns the numbers of the runs during which other processes took far more CPU than usual.
+
+    A load that has met most of the runs and is still there is the usual one, and disturbs none.
+    """
+    judged = []  # the number, the CPUs that others used, and the error of that figure
+    for run in runs:
+        figures = run.outcome.figures if run.outcome else {}
+        wall = figures["wall_seconds"] if "others_cpu_seconds" in figures else 0
+        if wall >= JUDGED_SECONDS and figures["cpu_seconds"] >= JUDGED_CPU_SHARE * wall:
+            ticks = 0.02 * math.sqrt(cpus)  # each CPU's time is counted in ticks of 10 ms
+            judged.append((run, max(figures["others_cpu_seconds"] / wall, 0), ticks / wall))
+    loads = [load for _, load, _ in judged]
+    windows = (loads[end - QUIET_RUNS : end] for end in range(QUIET_RUNS, len(loads) + 1))
+    # A steady load gets up to twice the CPU beside one thread of ours as beside many.
+    limit = 2 * min(map(max, windows), default=math.inf) + max(0.4, 0.1 * cpus)
+    above = [load - error > limit for _, load, error in judged]
+    if all(above[-QUIET_RUNS:]) and sum(above) > len(above) / 2:
+        return set()
+    found = (run for run, _, _ in itertools.compress(judged, above))
+    return {run.number for run in found if run.purpose not in (WARM_UP, SAMPLE)}
+
+
+def entrants_of(runs: Sequence[Run], disturbed: Collection[int]) -> dict[str, Entrant]:
     entrants: dict[str, Entrant] = {}
+    has_quiet_run = {
+        run.key
+        for run in runs
+        if run.outcome and run.outcome.value is not None
+        if run.purpose != WARM_UP and run.number not in disturbed
+    }
     for time, run in enumerate(runs):
         entrant = entrants.get(run.key) or entrants.setdefault(run.key, Entrant(run.settings))
         outcome, counts = run.outcome, run.purpose != WARM_UP
@@ -146,6 +185,9 @@ def entrants_of(runs: Sequence[Run]) -> dict[str, Entrant]:
             entrant.failures.append(outcome)
         elif counts:
             entrant.started += 1
+            entrant.disturbed += run.number in disturbed
+            if run.number in disturbed and run.key in has_quiet_run:
+                continue
             entrant.stopped = outcome.reason or entrant.stopped
             if outcome.value is not None:
                 entrant.times.append(time)
@@ -163,7 +205,8 @@ class Standings:
 
     def __init__(self, race: Race, runs: Sequence[Run]) -> None:
         self.race = race
-        self.entrants = entrants_of(runs)
+        self.disturbed = disturbed_runs(runs, race.cpus)
+        self.entrants = entrants_of(runs, self.disturbed)
         stand_ins = self._stand_ins()
         self.measured = [
             entrant

@@ -152,12 +152,14 @@ def test_program_that_never_works_is_named_with_its_last_lines(cli, text, flags,
     assert all(part in result.stderr for part in expected)
 
 
-def test_other_processes_cpu_time_is_a_warning(monkeypatch):
+def test_other_processes_cpu_time_is_a_warning(monkeypatch, cli):
     monkeypatch.setattr(load.LoadWatch, "others_seconds", lambda self, own: 1e3)
 
     config = autotune.threads(command=["sleep", "0.13"], threads=1, trials=4)
 
     assert config["evidence"]["warnings"][0].startswith("Other processes used")
+    assert config["evidence"]["free_cores"] == 0
+    assert "with 0 CPUs free" in cli("show", config["evidence"]["study"]).stdout
 
 
 def test_load_watch_takes_our_own_time_from_the_systems(monkeypatch):
