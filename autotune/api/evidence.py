@@ -147,6 +147,8 @@ class RaceEvidence(Evidence):
     gain_over_default: float | None
     launch: list[str]
     others_cores: float | None
+    free_cores: NotRequired[float | None]
+    disturbed_runs: NotRequired[int]
     by_batch: NotRequired[dict[str, dict[str, Any]]]
     folders: NotRequired[dict[str, str]]
     programs: NotRequired[dict[str, str]]
@@ -159,6 +161,7 @@ class ThreadsEvidence(RaceEvidence):
     variables: dict[str, str]
     pin: list[str]
     python: str | None
+    took_effect: bool | None
     by_phase: NotRequired[dict[str, dict[str, Any]]]
 
 
@@ -173,6 +176,7 @@ class ThreadsConfig(TypedDict):
     binary: str | None
     threads: int | None
     prompt_threads: NotRequired[int | None]
+    workers: int | None
     instances: int
     batch: int | None
     wait_policy: str
