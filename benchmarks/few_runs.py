@@ -20,9 +20,7 @@ from statistics import median
 from sites import published_runs
 from training_accuracy import held_out_constants
 
-from autotune.costs.fitting.observations import grouped_by
 from autotune.costs.fitting.site import learn_site
-from autotune.frameworks.software import software_of
 from autotune.jobs.calibration.runs import Run, grouped
 from autotune.jobs.calibration.scores import estimate_all, score
 from autotune.jobs.calibration.training import KIND
@@ -33,7 +31,6 @@ from autotune.jobs.training.request import read_request
 RUNS, OOMS = 3, 2
 LEAST_LAYOUTS = 8
 MOST_SCORED = 150
-HIDDEN = ("fused_loss", "attention_kernel", "compile", "cuda_graphs", "dispatcher", "ep_overlap")
 METHODS = ("before", "one factor", "calibrate")
 SIMULATED = {
     "megatron, 16-bit gradients": (
@@ -178,33 +175,6 @@ def simulated_results(draws):
     return results, inferences(verdicts)
 
 
-def stated_software(sites, draws):
-    """Hides the settings that published rows state, and counts the inferences that match them."""
-    verdicts = Counter()
-    for rows, start in sites:
-        ran = (run for run in rows if run.case and run.measured)
-        for (_, stated), own in grouped_by(ran, lambda run: (run.table, software_in(run))).items():
-            if not stated or len(own) < LEAST_LAYOUTS:
-                continue
-            for draw in map(random.Random, range(draws)):
-                given = [without(run, dict(stated)) for run in draw.sample(own, RUNS)]
-                assumed = software_of(*given[0].case.subject)
-                verdicts["hidden"] += sum(getattr(assumed, key) != value for key, value in stated)
-                for each in learn_site(KIND, given, start).inferred:
-                    verdicts[(each.setting, each.value) in stated] += each.setting in dict(stated)
-    return inferences(verdicts)
-
-
-def software_in(run):
-    layout = run.case.subject[1]
-    return tuple((key, v) for key in HIDDEN if (v := getattr(layout, key)) is not None)
-
-
-def without(run, settings):
-    job, layout = run.case.subject
-    return replace(run, case=case_of(job, replace(layout, **dict.fromkeys(settings))))
-
-
 def inferences(verdicts):
     return (
         f"Of {verdicts['hidden']} hidden settings that are not the default, {verdicts[True]} were "
@@ -219,7 +189,6 @@ def main():
     arguments = parser.parse_args()
     _, sites = held_out_constants(published_runs(arguments.tables))
     report("Published sites", published_results(sites, arguments.draws))
-    print(stated_software(sites, max(1, arguments.draws // 3)))
     results, inferred = simulated_results(max(1, arguments.draws // 2))
     report("Simulated sites", results)
     print(inferred)

@@ -12,10 +12,11 @@ import argparse
 from pathlib import Path
 from statistics import mean, median
 
+from shared_fit import SharedFit
+
 import autotune.jobs.serving
 from autotune.costs.model import peak_flops
 from autotune.costs.profile import write_sections
-from autotune.jobs.calibration.holdout import hold_out
 from autotune.jobs.calibration.runs import grouped, read_runs
 from autotune.jobs.calibration.scores import estimate_all
 from autotune.jobs.calibration.serving import KIND
@@ -90,9 +91,12 @@ if __name__ == "__main__":
     published = Path(__file__).resolve().parents[2] / "shared/measured-runs"
     folders = arguments.folders or [published / "inference", published / "recent/inference"]
     runs = read_runs([table for folder in folders for table in sorted(folder.glob("*.csv"))])
-    found = hold_out(KIND, runs, WEIGHTS, SITES)
-    constants = found.fit.constants()
-    print_scores(runs, found.estimates, estimate_all(runs, constants))
+    fit = SharedFit(runs, WEIGHTS, SITES)
+    held = {
+        run: e for own, each in fit.held_out(runs) for run, e in estimate_all(own, each).items()
+    }
+    constants = fit.constants()
+    print_scores(runs, held, estimate_all(runs, constants))
     if arguments.write:
         priors = KIND.constants.priors
         moved = {k: v for k, v in constants.values.items() if v != priors[k].values}

@@ -8,6 +8,7 @@ FOLDER holds tables of timed kernels (docs/kernels.md). Every fit starts from th
 """
 
 import argparse
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ from autotune.costs.profile import KERNELS, write_sections
 from autotune.jobs.calibration.kernels import Collective, Timing, read_timings
 from autotune.jobs.calibration.kernels_bursts import footprint, predictions
 from autotune.jobs.calibration.kernels_fit import fit_kernels
-from autotune.specs.operations import Attention, Experts
+from autotune.specs.operations import Attention, Experts, Matmul
 
 # SimuMax's B200 matmuls are a quarter slower than those of the other sources, for no known reason.
 DOUBTED = {"simumax"}
@@ -41,6 +42,20 @@ ROWS_PER_GPU = 120  # of each table, in the many fits that leave a GPU out
 
 def fitted(timings: Sequence[Timing]) -> Constants:
     return fit_kernels(timings, unfitted(KERNELS.priors), one_site=False, doubted=DOUBTED)
+
+
+def half_of(timing: Timing) -> int:
+    """Splits the shapes in two. Each is in one half for every GPU, library and type."""
+    work = timing.work
+    if isinstance(work, Matmul):
+        shape = sorted((work.n, work.k))
+    elif isinstance(work, Attention):
+        shape = [work.heads, work.kv_heads, work.head_dim, round(work.keys)]
+    elif isinstance(work, Experts):
+        shape = [work.hidden, work.width, work.experts, work.ep]
+    else:
+        shape = [work.bytes, getattr(work, "tokens", 0)]
+    return zlib.crc32(repr(shape).encode()[::-1]) // 7 % 2
 
 
 def scored_as(timing: Timing) -> str | None:
@@ -140,8 +155,8 @@ def main() -> None:
         print("* No other GPU of its family has such timings.")
     else:
         for half in (0, 1):
-            known = [each for each in timings if each.half != half]
-            score(known, [each for each in timings if each.half == half], errors, by_gpu=False)
+            known = [each for each in timings if half_of(each) != half]
+            score(known, [each for each in timings if half_of(each) == half], errors, by_gpu=False)
     print(f"{'median error':30}{'rows':>6}{'model':>8}{'no burst':>10}{'roofline':>10}")
     for kind, target in TARGETS.items():
         for name in sorted(name for each, name in errors if each == kind):

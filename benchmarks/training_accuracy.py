@@ -1,7 +1,7 @@
 """Score each table of training runs by a fit that has seen no run of its site.
 
-Beside it stand the unfitted priors and a plain rule, 40% MFU. The held-out predictions use no
-inferred software. `--write` saves the fit to all the sites as the shipped one.
+Beside it stand the unfitted priors and a plain rule, 40% MFU. `--write` saves the fit to all the
+sites as the shipped one.
 
     python benchmarks/training_accuracy.py [FOLDER or TABLE.csv ...] [--write] [--rows FILE.csv]
 """
@@ -13,13 +13,12 @@ from math import inf, log
 from pathlib import Path
 from statistics import median, quantiles
 
+from shared_fit import SharedFit
 from sites import HIGH_TRUST, SITES, WEIGHTS, is_fitted, published_runs
 
 import autotune.jobs.training
 from autotune.costs.constants import unfitted
-from autotune.costs.fitting.observations import grouped_by
 from autotune.costs.profile import write_sections
-from autotune.jobs.calibration.fit import SharedFit
 from autotune.jobs.calibration.runs import grouped
 from autotune.jobs.calibration.scores import error, estimate_all, score
 from autotune.jobs.training.predict import throughput
@@ -31,11 +30,8 @@ MEMORY = {"allocated memory": "5%", "reserved memory": "8%", "device memory": "8
 
 def held_out_constants(runs):
     """Returns the shared fit, and for each site its runs and the constants fitted without it."""
-    kind = runs[0].kind
-    priors = unfitted(kind.constants.priors)
-    fit = SharedFit(kind, list(filter(is_fitted, runs)), priors, WEIGHTS, SITES)
-    sites = grouped_by(runs, lambda run: SITES.get(run.table, run.table))
-    return fit, [(rows, fit.constants(without=set(rows))) for rows in sites.values()]
+    fit = SharedFit(list(filter(is_fitted, runs)), WEIGHTS, SITES)
+    return fit, fit.held_out(runs)
 
 
 def plain_error(rows):
@@ -109,16 +105,6 @@ def print_range(held):
     print(f"A range {quantiles(stretches, n=20)[16]:.2f} times as wide would hold 85% of the rows.")
 
 
-def print_fit(fit):
-    print("\nSoftware inferred for the fit:")
-    for name, inferred in fit.inferred.items():
-        if inferred:
-            print(f"  {name}: " + ", ".join(f"{e.setting} {e.value}" for e in inferred))
-    print("Held near their priors, since one site alone informs them:")
-    for site, names in fit.informed_by_one_site().items():
-        print(f"  {site}: {', '.join(names)}")
-
-
 def write_rows(held, path):
     with open(path, "w", newline="") as file:
         writer = csv.writer(file)
@@ -150,19 +136,17 @@ def main():
     kind, tables = runs[0].kind, grouped(runs, "table")
     fit, sites = held_out_constants(runs)
     held = {run: e for rows, each in sites for run, e in estimate_all(rows, each).items()}
-    fitted = fit.constants()
     others = {
-        "in fit": estimate_all(runs, fitted),
+        "shipped": estimate_all(runs, kind.constants.shipped),
         "priors": estimate_all(runs, unfitted(kind.constants.priors)),
     }
     print_tables(tables, held, others)
     print_totals(tables, {"held out": held, **others})
     print_range(held)
-    print_fit(fit)
     if arguments.rows:
         write_rows(held, arguments.rows)
     if arguments.write:
-        write_shipped(kind, fitted)
+        write_shipped(kind, fit.constants())
     print(f"{time.process_time():.0f} s of CPU.")
 
 

@@ -7,19 +7,17 @@ from itertools import chain, count
 from math import isclose, isfinite
 from typing import Any
 
-from autotune.costs.constants import DEFAULT, Constants, Values, unfitted
-from autotune.costs.fitting.site import Learned, learn_site
+from autotune.costs.constants import DEFAULT, Constants
+from autotune.costs.fitting.site import learn_site
 from autotune.costs.profile import KERNELS, Section, check_writable, write_sections
 from autotune.errors import InvalidInput
-from autotune.jobs.calibration.fit import fit
 from autotune.jobs.calibration.kernels import is_kernel_table
-from autotune.jobs.calibration.kernels_scores import calibrate_kernels
+from autotune.jobs.calibration.kernels_scores import calibrate_kernels, section_of
 from autotune.jobs.calibration.runs import (
     Run,
     by_kind,
     grouped,
     read_runs,
-    table_sites,
     table_weights,
 )
 from autotune.jobs.calibration.scores import estimate_all, score
@@ -45,17 +43,11 @@ def calibrate_to_runs(
     warn: Callable[[str], None],
     *,
     profile: AnyPath | None = None,
-    from_priors: bool = False,
     weights: Sequence[str] = (),
-    sites: Sequence[str] = (),
     storage: AnyPath | None = None,
 ) -> dict[str, Any]:
-    if from_priors and profile:
-        raise InvalidInput("--from-priors and --profile each name a starting point. Give one.")
-    if sites and not from_priors:
-        raise InvalidInput("--site is for --from-priors. Without it, all the runs are one site's.")
     runs, timed = _read(paths, storage, warn)
-    weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs)
+    weight_of = table_weights(weights, runs)
     if unpredicted := next((run for run in runs if run.refusal and run.status == "ok"), None):
         raise InvalidInput(f"{unpredicted.where}: {unpredicted.refusal}")
     check_output(out, [*paths, storage])
@@ -66,28 +58,22 @@ def calibrate_to_runs(
     inferred: list[dict[str, Any]] = []
     kernels = KERNELS.load(profile)
     if timed:
-        section, tables, changes = calibrate_kernels(
-            timed, profile=profile, from_priors=from_priors
-        )
+        section, tables, changes = calibrate_kernels(timed, profile=profile)
         sections[KERNELS.section] = section
-        kernels = (unfitted(KERNELS.priors) if from_priors else kernels).updated(*section)
+        kernels = kernels.updated(*section)
     elif kernels.values != KERNELS.shipped.values:  # the runs are fitted on top of these
-        sections[KERNELS.section] = (_differing(kernels, KERNELS.shipped), kernels.fitted_on)
+        sections[KERNELS.section] = section_of(kernels, KERNELS.shipped)
     for kind, own in by_kind(runs):
-        base = unfitted(kind.constants.priors) if from_priors else kind.constants.shipped
-        start = kind.constants.load(profile) if profile else base
+        start = kind.constants.load(profile)
         start = replace(start, kernels=kernels) if timed else start
-        if from_priors:
-            learned = Learned(fit(kind, own, start, weight_of, site_of))
-        else:
-            learned = learn_site(kind, own, start, weight_of)
+        learned = learn_site(kind, own, start, weight_of)
         fitted = learned.constants
         inferred += map(asdict, learned.inferred)
         sections[kind.constants.section] = (
-            _differing(fitted, base),
-            fitted.fitted_on - base.fitted_on,
+            *section_of(fitted, kind.constants.shipped),
             fitted.software,
         )
+        _warn_of_unexplained(own, fitted, warn)
         changes += _changes(start, fitted, own)
         tables += _errors(start, fitted, own)
     return {
@@ -127,12 +113,16 @@ def _read(
     return runs + [run for each in studies for run in read_study_runs(each, storage, warn)], timed
 
 
-def _differing(constants: Constants, base: Constants) -> Values:
-    return {
-        name: changed
-        for name, scopes in constants.values.items()
-        if (changed := {s: v for s, v in scopes.items() if v != base.values[name].get(s)})
-    }
+def _warn_of_unexplained(
+    runs: Sequence[Run], fitted: Constants, warn: Callable[[str], None]
+) -> None:
+    lost = estimate_all([run for run in runs if run.status == "oom"], fitted)
+    if where := [run.where for run, estimate in lost.items() if estimate.memory_share <= 1]:
+        warn(
+            f"{len(where)} run(s) that ran out of memory are still predicted to fit, such as "
+            f"{where[0]}. Their cause is not in the formulas, and raising all memory that far "
+            "would rule out layouts that run. Give such a row its peak_memory_gib and its software."
+        )
 
 
 def _errors(before: Constants, after: Constants, runs: Sequence[Run]) -> Iterator[dict[str, Any]]:

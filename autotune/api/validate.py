@@ -1,11 +1,10 @@
 """Score the models against measured runs. Private: `autotune validate` is the interface."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from math import isfinite, log
 from typing import Any
 
-from autotune.errors import InvalidInput
 from autotune.jobs.calibration.kernels import is_kernel_table
 from autotune.jobs.calibration.kernels_scores import validate_kernels
 from autotune.jobs.calibration.runs import (
@@ -13,8 +12,6 @@ from autotune.jobs.calibration.runs import (
     by_kind,
     grouped,
     read_runs,
-    table_sites,
-    table_weights,
 )
 from autotune.jobs.calibration.scores import Estimates, error, estimate_all, score
 from autotune.specs.inputs.files import AnyPath, check_output
@@ -26,41 +23,25 @@ def validate(
     warn: Callable[[str], None],
     *,
     profile: AnyPath | None = None,
-    leave_out: bool = False,
-    weights: Sequence[str] = (),
-    sites: Sequence[str] = (),
     worst: Any = 5,
     plot: AnyPath | None = None,
 ) -> dict[str, Any]:
     worst = integer("worst", worst, low=0)
-    if leave_out and profile:
-        raise InvalidInput("--leave-out fits its own constants, so it takes no --profile.")
-    if (weights or sites) and not leave_out:
-        flag = "--weight" if weights else "--site"
-        raise InvalidInput(f"{flag} applies to the fits of --leave-out. Add that, or drop it.")
     if plot:
         check_output(plot, [*paths, profile])
     timed = [path for path in paths if is_kernel_table(path)]
     runs = read_runs([path for path in paths if path not in timed], warn)
-    kernels = timed and validate_kernels(timed, profile=profile, leave_out=leave_out, worst=worst)
+    kernels = timed and validate_kernels(timed, profile=profile, worst=worst)
     plot = plot if runs else None  # it shows whole runs
-    weight_of, site_of = table_weights(weights, runs), table_sites(sites, runs) or None
     estimates: dict[Run, Any] = {}
     tables = []
     for kind, own in by_kind(runs):
-        halved: Mapping[str, list[str]] = {}
-        if leave_out:
-            from autotune.jobs.calibration.holdout import hold_out
-
-            held = hold_out(kind, own, weight_of, site_of)
-            estimates, halved = estimates | held.estimates, held.halved
-        else:
-            estimates |= estimate_all(own, kind.constants.load(profile))
+        estimates |= estimate_all(own, kind.constants.load(profile))
         for name, rows in grouped(own, "table").items():
             scores = asdict(score(rows, estimates))
             scores["errors"] = {q: e if isfinite(e) else None for q, e in scores["errors"].items()}
             about = {"table": name, "kind": kind.constants.section, "main": kind.main}
-            tables.append(about | scores | {"halved_for": halved.get(name, [])})
+            tables.append(about | scores)
     points = _points(runs, estimates)
     if plot:
         from autotune.reports.accuracy import write_plot
@@ -69,7 +50,7 @@ def validate(
     main = [point for point in points if point["main"]]
     main.sort(key=lambda point: -abs(log(point["predicted"] / point["measured"])))
     return {
-        "constants": "held out" if leave_out else str(profile or "shipped"),
+        "constants": str(profile or "shipped"),
         "tables": tables,
         "worst": main[:worst],
         "unpredicted": [{"where": run.where, "why": run.refusal} for run in runs if run.refusal],

@@ -4,7 +4,7 @@ import typer
 
 from autotune.api.groups import HARDWARE, Group
 from autotune.cli.options import Json, with_flags
-from autotune.cli.validate import Sites, Weights, warn
+from autotune.cli.validate import warn
 
 
 @with_flags(Group("This machine", HARDWARE.classes), only=("gpus", "gpu", "device"))
@@ -22,11 +22,10 @@ def command(
     profile: Annotated[
         str | None, typer.Option(metavar="FILE", help="Start from this profile.")
     ] = None,
-    from_priors: Annotated[
-        bool, typer.Option("--from-priors", help="Start from the priors, as the shipped fit does.")
-    ] = False,
-    weights: Weights = None,
-    sites: Sites = None,
+    weights: Annotated[
+        list[str] | None,
+        typer.Option("--weight", metavar="TABLE=X", help="A table's weight. 1 unless given."),
+    ] = None,
     storage: Annotated[
         str | None, typer.Option(metavar="FILE|URL", help="Holds the studies, if not studies/.")
     ] = None,
@@ -44,10 +43,9 @@ def command(
 
     if files and any(hardware.values()):
         raise InvalidInput("The runs name their own hardware. Drop --gpus, --gpu and --device.")
-    if not files and (from_priors or weights or sites or storage):
+    if not files and (weights or storage):
         raise InvalidInput(
-            "--from-priors, --weight, --site and --storage are for a fit to runs. "
-            "Name a CSV file or a study."
+            "--weight and --storage are for a fit to runs. Name a CSV file or a study."
         )
     out = profile_to_write(out, profile)
     with open_console(stderr=True).status("Fitting" if files else "Measuring this machine"):
@@ -57,9 +55,7 @@ def command(
                 out,
                 warn,
                 profile=profile,
-                from_priors=from_priors,
                 weights=weights or (),
-                sites=sites or (),
                 storage=storage,
             )
         else:

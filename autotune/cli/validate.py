@@ -6,16 +6,6 @@ import typer
 from autotune.api.groups import TRAINING_JOB
 from autotune.cli.options import Json, option
 
-Weights = Annotated[
-    list[str] | None,
-    typer.Option("--weight", metavar="TABLE=X", help="A table's say in a fit. 1 unless given."),
-]
-Sites = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--site", metavar="TABLE,TABLE", help="Tables of one site, weighed and left out together."
-    ),
-]
 Profile = Annotated[str | None, option(TRAINING_JOB.settings["profile"])]
 
 
@@ -28,12 +18,6 @@ def command(
         list[str], typer.Argument(metavar="RUNS.csv...", help="Measured runs, one a row.")
     ],
     profile: Profile = None,
-    leave_out: Annotated[
-        bool,
-        typer.Option("--leave-out", help="Score each table by a fit to the others."),
-    ] = False,
-    weights: Weights = None,
-    sites: Sites = None,
     worst: Annotated[str, typer.Option(metavar="N", help="Worst rows to list.")] = "5",
     plot: Annotated[
         str, typer.Option(metavar="FILE", help="Where the plot goes, or none.")
@@ -48,14 +32,11 @@ def command(
     from autotune.cli.terminal import draw, open_console, print_json
     from autotune.jobs.calibration.describe import describe_validation
 
-    with open_console(stderr=True).status("Fitting" if leave_out else "Scoring"):
+    with open_console(stderr=True).status("Scoring"):
         result = validate(
             files,
             warn,
             profile=profile,
-            leave_out=leave_out,
-            weights=weights or (),
-            sites=sites or (),
             worst=worst,
             plot=None if plot.lower() == "none" else plot,
         )

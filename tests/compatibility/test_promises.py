@@ -26,7 +26,8 @@ def stored(monkeypatch):
 
 
 def test_public_names_arguments_flags_and_keys_are_the_promised_ones():
-    now, promised = surface.surface(), surface.promised()
+    withdrawn = Path(__file__).with_name("withdrawn.txt").read_text().splitlines()
+    now, promised = surface.surface(), surface.promised() - set(withdrawn)
 
     assert sorted(promised - now) == [], "these were promised, and are gone"
     assert sorted(now - promised) == [], "to promise these: python -m tests.compatibility.surface"

@@ -1,11 +1,13 @@
 """What a fit needs to know of a job's predictions, and of the runs that were measured."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.costs.constants import Constants
 from autotune.costs.profile import ConstantSet
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +19,6 @@ class Case:
     software: str  # the framework or engine
     kernels: str = ""  # whose compute kernels that software runs, where constants depend on it
     label: str  # a few words that tell the run from its neighbours
-    # A table that alone has one of these, such as its GPU, is scored by halves and not left out.
-    marks: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,9 @@ class Predictor:
         inferred = constants.software.get(case.software)
         return self.assume(case.subject, inferred) if inferred else case.subject
 
+    def estimate_case(self, case: Case, constants: Constants) -> Estimate:
+        return self.estimate(self.subject_of(case, constants), constants)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Measurement:
@@ -72,3 +75,10 @@ class Measurement:
     at_least: Mapping[str, float] = field(default_factory=dict)  # what it had asked for at its OOM
     table: str = ""
     repeats: Hashable = None  # equal for runs of the same job and layout
+
+
+def grouped_by(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, list[_Item]]:
+    groups: dict[Any, list[_Item]] = {}
+    for each in items:
+        groups.setdefault(key(each), []).append(each)
+    return groups

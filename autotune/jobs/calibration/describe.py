@@ -20,10 +20,7 @@ _COUNTS = {
 _MOST_CHANGES = 12
 _LEAST_CHANGE = 0.02
 _MOST_UNPREDICTED = 3
-_CONSTANTS = {
-    "shipped": "With the shipped constants, which were fitted to the published runs.",
-    "held out": "Each table is scored by constants that were fitted without it.",
-}
+_SHIPPED = "With the shipped constants, which were fitted to the published runs."
 
 
 def describe_validation(result: Result) -> Description:
@@ -42,7 +39,8 @@ def describe_validation(result: Result) -> Description:
     if result["plot"]:
         sections.append(Section([Paste("Plot", [result["plot"]])]))
     constants = result["constants"]
-    return Description(_CONSTANTS.get(constants, f"With the profile {constants}."), sections)
+    title = _SHIPPED if constants == "shipped" else f"With the profile {constants}."
+    return Description(title, sections)
 
 
 def _worst(row: Result) -> Row:
@@ -59,7 +57,7 @@ def _scores(tables: Sequence[Result]) -> Table:
         columns.setdefault(title, []).append(name)
     rows = [
         [
-            table["table"] + "*" * bool(table["halved_for"]),
+            table["table"],
             str(table["rows"]),
             *(_errors(table, names) for names in ([main], *columns.values())),
             *(_count(key, table[key]["hits"], table[key]["of"]) for key in _COUNTS),
@@ -90,9 +88,6 @@ def _count(key: str, hits: int, of: int) -> str:
 
 def _notes(result: Result) -> list[Note]:
     tables = result["tables"]
-    halved = [
-        f"Only {t['table']} has {' and '.join(t['halved_for'])}." for t in tables if t["halved_for"]
-    ]
     readings = [
         f"{t['table']}: {' and '.join(q.split()[0] for q in t['errors'] if q.endswith('memory'))}."
         for t in tables
@@ -104,7 +99,6 @@ def _notes(result: Result) -> list[Note]:
         if t["failed_fit"]["of"]
     ]
     notes = [
-        Note("*", halved and ["Half the sweeps were left out at a time.", *halved]),
         Note("Memory", readings),
         Note("Failed", failed and ["Failed runs that were not predicted OOM:", *failed]),
     ]

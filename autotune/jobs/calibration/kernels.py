@@ -1,7 +1,6 @@
 """Read tables of timed kernels. docs/kernels.md lists their columns."""
 
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -76,20 +75,6 @@ class Timing:
     where: str = ""  # the file and line
     fitted: bool = True  # False where the kernel is slow for a reason that the model leaves out
     burst: bool = True  # timed in a few calls on the same inputs, and not under a sustained load
-
-    @property
-    def half(self) -> int:
-        """Splits the shapes in two. Each is in one half for every GPU, library and type."""
-        work = self.work
-        if isinstance(work, Matmul):
-            shape = sorted((work.n, work.k))
-        elif isinstance(work, Attention):
-            shape = [work.heads, work.kv_heads, work.head_dim, round(work.keys)]
-        elif isinstance(work, Experts):
-            shape = [work.hidden, work.width, work.experts, work.ep]
-        else:
-            shape = [work.bytes, getattr(work, "tokens", 0)]
-        return zlib.crc32(repr(shape).encode()[::-1]) // 7 % 2
 
 
 class _UnpricedError(Exception):

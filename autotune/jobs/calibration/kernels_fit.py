@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from autotune.costs.constants import DEFAULT, Constants, Prior, Values
 from autotune.costs.families import ENGINES, family_of, nearest_value, network_scopes, scopes_of
+from autotune.costs.fitting.solver import Array, solve
 from autotune.costs.profile import KERNELS
 from autotune.jobs.calibration.kernels import Collective, Timing
 from autotune.jobs.calibration.kernels_bursts import predictions
 from autotune.specs.hardware.catalogue import catalogue
 from autotune.specs.hardware.cluster import Gpu
-
-Array = NDArray[np.float64]
 
 # Later tables build on the constants of earlier ones.
 TABLES = (
@@ -36,10 +35,7 @@ _DOUBTED_WEIGHT = 0.3
 _SITE_SPREAD = 0.5
 _LEAST_SPREAD = 1e-4
 _STEP = 1e-3
-_LONGEST_MOVE = 1.0
-_ROUNDS = 12
-_LIMIT_STIFFNESS = 1e5
-_LIMIT_ROUNDS = 4
+_LIMIT_WEIGHT = 1e4
 _ESTIMATED = {"cpu", "unthrottled"}  # scopes that no table informs
 
 
@@ -65,7 +61,7 @@ def fit_kernels(
 
 
 class _Fit:
-    """Gauss-Newton steps on the logs of the constants, under Cauchy's loss and normal priors."""
+    """The unknowns that one table of timings informs, and how each timing follows them."""
 
     def __init__(
         self,
@@ -100,40 +96,30 @@ class _Fit:
         self.room = np.log(np.divide(limits, list(self.origins.values())))
 
     def solve(self) -> Constants:
-        stiffness = 1 / np.maximum(list(self.spreads.values()), _LEAST_SPREAD) ** 2
+        spreads = np.maximum(list(self.spreads.values()), _LEAST_SPREAD)
+        limited = np.isfinite(self.room)
+        sums, room = self.sums[limited], self.room[limited]
 
-        def excess(moves: Array) -> Array:
-            return np.maximum(self.sums @ moves - self.room, 0)
+        # Passing a limit counts as one more error, of a very great weight.
+        def errors(moves: Array) -> Array:
+            return np.concatenate([self._errors(moves), np.maximum(sums @ moves - room, 0)])
 
-        def penalty(moves: Array) -> float:
-            return float(stiffness @ moves**2 + _LIMIT_STIFFNESS * (excess(moves) ** 2).sum())
+        def slopes(moves: Array) -> Array:
+            return np.vstack([self._slopes(moves), sums * (sums @ moves > room)[:, None]])
 
-        moves = np.zeros(len(stiffness))
-        errors = self._errors(moves)
-        for _ in range(_ROUNDS):
-            # The loss starts wide, so that a machine far from the start is not taken for outliers.
-            noise = max(_NOISE, float(np.median(abs(errors))))
-            says = self.weights * ((noise / _NOISE) ** 2 if self.one_site else 1)
-            weights, slopes = says / (noise**2 + errors**2), self._slopes(moves)
-            curvature = slopes.T @ (slopes * weights[:, None]) + np.diag(stiffness)
-            gradient = slopes.T @ (weights * errors) + stiffness * moves
-            step, over = np.zeros_like(moves), excess(moves) > 0
-            for _ in range(_LIMIT_ROUNDS):
-                held, beyond = self.sums[over], (self.sums @ moves - self.room)[over]
-                step = -np.linalg.solve(
-                    curvature + _LIMIT_STIFFNESS * held.T @ held,
-                    gradient + _LIMIT_STIFFNESS * held.T @ beyond,
-                )
-                over = excess(moves + step) > 0
-            step /= max(1, abs(step).max() / _LONGEST_MOVE)
-            for share in (1.0, 0.4, 0.1):
-                after = self._errors(moves + share * step)
-                gain = says @ np.log((noise**2 + errors**2) / (noise**2 + after**2))
-                if gain > penalty(moves + share * step) - penalty(moves):
-                    moves, errors = moves + share * step, after
-                    break
-            else:
-                break
+        moves = np.zeros(len(spreads))
+        # The loss starts wide, so that a machine far from the start is not taken for outliers.
+        widest = max(_NOISE, float(np.median(abs(self._errors(moves)))))
+        for noise in dict.fromkeys((widest, _NOISE)):
+            weights = self.weights * ((noise / _NOISE) ** 2 if self.one_site else 1)
+            moves, _ = solve(
+                errors,
+                spreads,
+                noise=np.concatenate([np.full(len(weights), noise), np.ones(len(room))]),
+                weights=np.concatenate([weights, np.full(len(room), _LIMIT_WEIGHT)]),
+                slopes=slopes,
+                start=moves,
+            )
         return self._constants(np.minimum(self.sums @ moves, self.room))
 
     def _enlist(self, name: str, prior: Prior, depends: NDArray[np.bool_]) -> None:

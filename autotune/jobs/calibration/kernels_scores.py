@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from autotune.costs import profile as profiles
-from autotune.costs.constants import Constants, unfitted
+from autotune.costs.constants import Constants
 from autotune.costs.families import nearest_value, network_scopes, scopes_of
 from autotune.costs.profile import KERNELS
 from autotune.errors import InvalidInput
@@ -34,17 +34,10 @@ def validate_kernels(
     paths: Sequence[AnyPath],
     *,
     profile: AnyPath | None = None,
-    leave_out: bool = False,
     worst: int = 5,
 ) -> Result:
-    """With `leave_out`, each half of the shapes is scored by a fit to the other half."""
     timings, unpriced = _read(paths)
     predicted = predictions(timings, KERNELS.load(profile))
-    for half in (0, 1) if leave_out else ():
-        asked = [index for index, each in enumerate(timings) if each.half == half]
-        known = [each for each in timings if each.half != half]
-        fitted = fit_kernels(known, unfitted(KERNELS.priors), one_site=False)
-        predicted[asked] = predictions([timings[index] for index in asked], fitted)
     errors = predicted / [each.seconds for each in timings] - 1
     return {
         "scores": [
@@ -67,13 +60,12 @@ def validate_kernels(
 
 
 def calibrate_kernels(
-    paths: Sequence[AnyPath], *, profile: AnyPath | None = None, from_priors: bool = False
+    paths: Sequence[AnyPath], *, profile: AnyPath | None = None
 ) -> tuple[profiles.Section, list[Result], list[Result]]:
     """Returns the profile's section, the errors before and after, and the constants that moved."""
     timings = _read(paths)[0]
-    base = unfitted(KERNELS.priors) if from_priors else KERNELS.shipped
-    start = KERNELS.load(profile) if profile else base
-    fitted = fit_kernels(timings, start, one_site=not from_priors)
+    start = KERNELS.load(profile)
+    fitted = fit_kernels(timings, start, one_site=True)
     measured = [each.seconds for each in timings]
     before, after = (abs(predictions(timings, each) / measured - 1) for each in (start, fitted))
     errors = [
@@ -81,7 +73,7 @@ def calibrate_kernels(
         | {"before": float(np.median(before[rows])), "after": float(np.median(after[rows]))}
         for (operation, gpu), rows in _grouped(timings).items()
     ]
-    return section_of(fitted, base), errors, changes_of(timings, start, fitted)
+    return section_of(fitted, KERNELS.shipped), errors, changes_of(timings, start, fitted)
 
 
 def section_of(fitted: Constants, base: Constants) -> profiles.Section:

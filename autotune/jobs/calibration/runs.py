@@ -6,15 +6,14 @@ from operator import attrgetter
 from pathlib import Path
 from unicodedata import normalize
 
-from autotune.costs.fitting.observations import grouped_by
-from autotune.costs.fitting.predictor import Measurement
+from autotune.costs.fitting.predictor import Measurement, grouped_by
 from autotune.errors import InvalidInput
 from autotune.jobs.calibration import serving, training
 from autotune.jobs.calibration.kind import Kind
 from autotune.specs.inputs.columns import IGNORED_KEYS, LABELS, check_columns
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.tables import Row, read_table
-from autotune.specs.inputs.values import choice, number, several
+from autotune.specs.inputs.values import choice, number
 
 STATUSES = ("ok", "oom", "failed")
 _OWN_COLUMNS = ("source", "sweep", "status")
@@ -74,19 +73,6 @@ def table_weights(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, float]
         table = choice("table", name, list(grouped(runs, "table")))
         weights[table] = number("weight", weight, low=0, high=100)
     return weights
-
-
-def table_sites(texts: Sequence[str], runs: Sequence[Run]) -> dict[str, str]:
-    """Returns each named table's site, from texts such as "dgxc,megatron-bridge"."""
-    sites: dict[str, str] = {}
-    for text in texts:
-        tables = [choice("table", name, list(grouped(runs, "table"))) for name in several(text)]
-        if not tables:
-            raise InvalidInput("--site takes the names of tables, as in --site dgxc,nemo.")
-        if twice := next((table for table in tables if table in sites), None):
-            raise InvalidInput(f"The table {twice} is in two sites. Name it in one --site.")
-        sites |= dict.fromkeys(tables, tables[0])
-    return sites
 
 
 def _asked_for(kind: Kind, row: Row) -> dict[str, float]:

@@ -35,11 +35,7 @@ class Scores:
 
 
 def estimate_all(runs: Sequence[Run], constants: Constants) -> dict[Run, Estimate]:
-    return {
-        run: run.kind.estimate(run.kind.subject_of(run.case, constants), constants)
-        for run in runs
-        if run.case
-    }
+    return {run: run.kind.estimate_case(run.case, constants) for run in runs if run.case}
 
 
 def error(run: Run, estimates: Estimates, quantity: str) -> float:

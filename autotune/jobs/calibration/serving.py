@@ -23,7 +23,6 @@ def _case(row: Mapping[str, str]) -> Case:
         generation=job.cluster.gpu.generation,
         software=job.engine,
         label=f"{describe(layout.settings())}, batch {layout.max_batch}",
-        marks=frozenset({job.cluster.gpu.name, job.engine}),
     )
 
 

@@ -1,7 +1,6 @@
 """Tables of training runs."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from autotune.costs.fitting.predictor import Case
 from autotune.jobs.calibration.kind import Kind
@@ -15,10 +14,7 @@ from autotune.specs.settings.training import Layout
 
 def _case(row: Mapping[str, str]) -> Case:
     job = resolve_job(row, detect=False)
-    marks = {job.cluster.gpu.name}
-    if "memory_kind" in row:
-        marks.add(f"{row['memory_kind'].lower()} memory")
-    return replace(case_of(job, layout_from(row, job)), marks=frozenset(marks))
+    return case_of(job, layout_from(row, job))
 
 
 def _measured(row: Mapping[str, str]) -> dict[str, float]:

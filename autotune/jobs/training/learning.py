@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from autotune.costs.constants import Constants
@@ -23,21 +24,9 @@ if TYPE_CHECKING:
 Subject = tuple[Job, Layout]
 
 MEMORY_KINDS = ("allocated", "reserved", "device")
-# The settings that runs can reveal, with the chance that a site which does not name one has
-# something other than our export's. These are estimates. The other settings describe a layout or a
-# benchmark rather than a site.
-_CHANCE_OF_ANOTHER = {
-    "implementation": 0.1,
-    "fused_loss": 0.35,
-    "attention_kernel": 0.25,
-    "compile": 0.2,
-    "grad_precision": 0.3,
-    "cuda_graphs": 0.1,
-    "dispatcher": 0.3,
-    "tp_overlap": 0.2,
-    "dp_overlap": 0.25,
-    "ep_overlap": 0.15,
-}
+# The settings that a few runs' memory reveals, with the chance that a site which does not name one
+# has something other than our export's. These are estimates.
+_CHANCE_OF_ANOTHER = {"fused_loss": 0.35, "grad_precision": 0.3}
 _FIGURES = {
     "step_seconds": "time",
     "tensor_memory_gib": "allocated memory",
@@ -51,7 +40,7 @@ def alternatives(subject: Subject) -> dict[str, dict[Any, float]]:
     job, layout = subject
     launched, found = software_of(job, layout), {}
     for key, chance in _CHANCE_OF_ANOTHER.items():
-        values = declared(Software)[key].choices or (False, True)
+        values = declared(Software)[key].choices
         others = [
             value
             for value in values
@@ -102,11 +91,11 @@ def measurement_of(case: Case, outcome: Outcome) -> Measurement:
 
 
 def learn(runs: Iterable[tuple[Job, Layout, Outcome]], constants: Constants) -> "Learned":
-    """Returns the constants and the software that these runs point to, as `calibrate` would."""
+    """Returns what these runs point to. They are of the job itself, so every OOM is believed."""
     from autotune.costs.fitting.site import learn_site  # SciPy, which a plain search need not load
 
     ended = [measurement_of(case_of(job, layout), outcome) for job, layout, outcome in runs]
-    return learn_site(PREDICTOR, ended, constants)
+    return learn_site(PREDICTOR, ended, constants, max_oom_miss=inf)
 
 
 def _with(job: Job, layout: Layout, key: str, value: Any) -> Layout | None:

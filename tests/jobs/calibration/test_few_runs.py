@@ -110,6 +110,16 @@ def test_an_oom_is_a_bound_and_its_size_a_stronger_one(calibrate):
     assert plain["tensor_memory_gib"] < size["peak_memory_gib"] < sized["tensor_memory_gib"]
 
 
+def test_ooms_far_below_the_limit_do_not_rule_out_the_runs_that_are_near_it(cli):
+    tight = [nearly_full(layout) for layout in LAYOUTS]
+    ooms = [row | {"memory_limit": 1.3 * row["memory_limit"], "status": "oom"} for row in tight[:2]]
+
+    result = cli("calibrate", save(ooms))
+
+    assert autotune.estimate(**tight[2], profile="profile.yaml")["fits"]
+    assert "2 run(s) that ran out of memory are still predicted to fit" in result.stderr
+
+
 def test_an_oom_that_was_predicted_changes_nothing(calibrate):
     oom = JOB | {"zero": 0, "micro_batch": 12, "status": "oom"}
     oom |= {"peak_memory_gib": "OOM", "memory_kind": "allocated"}

@@ -1,6 +1,7 @@
 """`autotune validate` and `autotune calibrate`, on tables of training runs."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -8,17 +9,17 @@ import pytest
 import yaml
 
 import autotune
+from autotune.api.validate import validate as score_tables
 from autotune.costs.constants import unfitted
 from autotune.errors import InvalidInput
-from autotune.jobs.calibration.fit import fit
 from autotune.jobs.calibration.runs import read_runs
-from autotune.jobs.calibration.training import KIND
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.predict import predict
 from tests.jobs.calibration.tables import save
 from tests.jobs.training.plans import plan
 
 JOB = {"model": "gpt-4b", "gpu": "a100-80gb", "gpus": 16, "framework": "megatron", "zero": 1}
+TRUSTED = ("vtrain", "mosaicml", "bigscience-a100", "nvidia-seqsel", "torchtitan")
 LAYOUTS = [{"tp": tp, "pp": pp, "micro_batch": 2} for tp in (1, 2, 4) for pp in (1, 2)]
 
 
@@ -105,58 +106,41 @@ def test_calibration_follows_a_site_that_is_twice_as_slow(cli):
     assert result["errors"][0]["after"] < 0.05
 
 
-def test_a_table_left_out_has_no_say_in_its_own_score(validate):
-    same = save(runs(source="same") + runs(source="too"), "same.csv")
-    slow, slower = (save(runs(source="odd", slowdown=x), f"{x}.csv") for x in (2, 4))
+def test_repeating_a_layout_gives_it_no_more_weight(cli):
+    rows = runs(slowdown=1.2)
+    rows[0]["step_seconds"] *= 1.1
 
-    results = [validate(same, odd, "--leave-out", "--worst", 99) for odd in (slow, slower)]
-
-    first, second = (
-        {r["predicted"] for r in each["worst"] if r["table"] == "odd"} for each in results
+    once, often = (
+        json.loads(cli("calibrate", save(each), "--json").stdout)["changes"]
+        for each in (rows, rows + 20 * rows[:1])
     )
-    assert len(first) == len(LAYOUTS)
-    assert first == second
+
+    assert once == often != []
 
 
-def test_a_table_with_a_gpu_of_its_own_is_left_out_by_halves(validate):
-    rows = runs(source="a") + runs(source="b") + runs(source="c", gpu="h100")
-
-    tables = validate(save(rows), "--leave-out")["tables"]
-
-    assert [table["halved_for"] for table in tables] == [[], [], ["h100-80gb"]]
+def held_out(repo, monkeypatch, rows, site, sites=None):
+    monkeypatch.syspath_prepend(repo / "benchmarks")
+    fit = import_module("shared_fit").SharedFit(read_runs([save(rows)]), sites=sites)
+    return fit.constants(without=site).values
 
 
-def test_the_tables_of_one_site_are_left_out_together(validate):
-    def error(*flags):
-        return validate("runs.csv", "--leave-out", *flags)["tables"][0]["errors"]["time"]
+def test_a_site_left_out_has_no_weight_in_the_constants_that_score_it(repo, monkeypatch):
+    same = runs(source="same") + runs(source="too")
 
-    save(runs(source="a", slowdown=1.2) + runs(source="b", slowdown=1.2))
-    priors = validate(save(runs(source="a", slowdown=1.2), "alone.csv"), "--leave-out")
+    slow, slower, kept = (
+        held_out(repo, monkeypatch, same + runs(source="odd", slowdown=factor), site)
+        for factor, site in ((1.2, "odd"), (4, "odd"), (1.2, "too"))
+    )
 
-    assert error("--site", "a,b") == pytest.approx(priors["tables"][0]["errors"]["time"])
-    assert error() < error("--site", "a,b")
-
-
-def shared_fit(rows, **more):
-    return fit(KIND, read_runs([save(rows)]), unfitted(CONSTANTS.priors), **more)
+    assert slow == slower != kept
 
 
-def test_repeating_a_layout_gives_it_no_more_say():
-    rows = runs(source="a", slowdown=1.2) + runs(source="b", slowdown=0.9)
+def test_the_tables_of_one_site_are_left_out_together(repo, monkeypatch):
+    rows = runs(source="a", slowdown=1.2) + runs(source="b", slowdown=1.2)
+    priors = unfitted(CONSTANTS.priors).values
 
-    assert shared_fit(rows + 20 * rows[:1]).values == shared_fit(rows).values
-
-
-def test_a_constant_that_one_site_alone_informs_stays_near_its_prior():
-    priors = unfitted(CONSTANTS.priors)
-    truth = priors.updated({"step_overhead_ms": {"default": 5 * priors.get("step_overhead_ms")}})
-    small = [runs(truth, model="gpt2", global_batch=batch, tp=1) for batch in (32, 256)]
-    rows = [row | {"source": name} for name in "ab" for own in small for row in own[:2]]
-
-    two, one = (shared_fit(rows, sites=sites) for sites in ({}, {"b": "a"}))
-
-    assert two.get("step_overhead_ms") > 2.5 * priors.get("step_overhead_ms")
-    assert one.get("step_overhead_ms") < 1.5 * priors.get("step_overhead_ms")
+    assert held_out(repo, monkeypatch, rows, "a", {"b": "a"}) == priors
+    assert held_out(repo, monkeypatch, rows, "a") != priors
 
 
 def test_labels_change_no_prediction_and_other_columns_are_named(cli):
@@ -176,7 +160,7 @@ def test_calibration_keeps_the_other_section_of_a_profile_and_no_other_file_is_r
     Path("profile.yaml").write_text("format: 1\nserving: {constants: {kernel_us: 5}}\n")
     Path("notes.yaml").write_text("mine: 1\n")
 
-    cli("calibrate", save(runs(slowdown=1.1)))
+    cli("calibrate", save(runs(slowdown=1.1)), "--profile", "profile.yaml", "--out", "profile.yaml")
     refused = cli("calibrate", "runs.csv", "--out", "notes.yaml")
 
     assert set(yaml.safe_load(Path("profile.yaml").read_text())) == {
@@ -223,27 +207,49 @@ def test_a_broken_profile_is_refused(text, message):
         CONSTANTS.load("profile.yaml")
 
 
-def test_the_shipped_constants_keep_their_scores_on_the_published_runs(validate, shared):
+@pytest.fixture(scope="module")
+def published(shared):
     """These runs were in the fit. benchmarks/training_accuracy.py gives the held-out scores."""
     files = sorted((shared / "measured-runs").glob("**/training/*.csv"))
+    return {table["table"]: table for table in score_tables(files, print)["tables"]}
 
-    tables = {table["table"]: table for table in validate(*files)["tables"]}
 
-    def share(key, but=None):
-        counts = [table[key] for name, table in tables.items() if name != but]
-        return sum(each["hits"] for each in counts) / sum(each["of"] for each in counts)
+def share(tables, key, but=None):
+    counts = [table[key] for name, table in tables.items() if name != but]
+    return sum(each["hits"] for each in counts) / sum(each["of"] for each in counts)
 
+
+def test_the_shipped_constants_keep_their_scores_on_the_published_runs(published):
     def error(quantity):
-        return median(t["errors"][quantity] for t in tables.values() if quantity in t["errors"])
+        return median(t["errors"][quantity] for t in published.values() if quantity in t["errors"])
 
-    trusted = ("vtrain", "mosaicml", "bigscience-a100", "nvidia-seqsel", "torchtitan", "dgxc")
-    assert max(tables[name]["errors"]["time"] for name in trusted) <= 0.125
-    assert tables["simumax"]["errors"]["time"] <= 0.21  # its B200s are slower than timed kernels
+    assert max(published[name]["errors"]["time"] for name in (*TRUSTED, "dgxc")) <= 0.125
+    assert published["simumax"]["errors"]["time"] <= 0.21
     assert error("time") <= 0.125
     assert error("allocated memory") <= 0.05
     assert error("reserved memory") <= 0.1
     assert error("device memory") <= 0.08
-    assert share("missed_oom") <= 0.18
-    assert share("false_oom", but="mosaicml") <= 0.04  # that table does not state its fused loss
-    assert share("good_picks") >= 0.65
-    assert 0.8 <= share("in_range") <= 0.9
+    assert share(published, "missed_oom") <= 0.18
+    assert share(published, "false_oom", but="mosaicml") <= 0.04
+    assert share(published, "good_picks") >= 0.65
+    assert 0.8 <= share(published, "in_range") <= 0.9
+
+
+@pytest.mark.xfail(strict=True, reason="simumax's B200s are 20% slower than timed kernels")
+def test_every_trusted_table_is_within_12_percent(published):
+    assert max(published[name]["errors"]["time"] for name in (*TRUSTED, "simumax")) <= 0.12
+
+
+@pytest.mark.xfail(strict=True, reason="several tables do not state their fused loss or gradients")
+def test_at_most_3_percent_of_real_runs_are_called_oom(published):
+    assert share(published, "false_oom") <= 0.03
+
+
+@pytest.mark.xfail(strict=True, reason="vtrain's small models are limited by their host")
+def test_three_quarters_of_the_picks_are_good(published):
+    assert share(published, "good_picks") >= 0.75
+
+
+@pytest.mark.xfail(strict=True, reason="the table does not state that its loss was not fused")
+def test_torchtitans_memory_is_within_10_percent(published):
+    assert published["torchtitan"]["errors"]["reserved memory"] <= 0.1
