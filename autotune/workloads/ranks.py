@@ -15,6 +15,7 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import time
 import warnings
 from contextlib import suppress
@@ -103,7 +104,7 @@ def _become_rank(plan: RankPlan, rank: int, neighbours: range) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         import_module(_RANK_MAIN).main(plan)
     else:
-        plan_file = os.memfd_create("plan")
+        plan_file = _unnamed_file()
         os.write(plan_file, json.dumps(asdict(plan)).encode())
         os.dup2(plan_file, 0)
         argv = python_module(_RANK_MAIN, "/proc/self/fd/0")
@@ -117,6 +118,12 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def _unnamed_file() -> int:
+    """Returns its descriptor. conda's Python has no os.memfd_create."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _handle(request: events.Event, emit: events.Emit) -> int:
     if "preload" in request:
         preload(RankPlan(**request["preload"]))
@@ -124,7 +131,7 @@ def _handle(request: events.Event, emit: events.Emit) -> int:
     plan = RankPlan(**request["run"])
     if plan.ranks > plan.ranks_per_node:
         return run_node(plan)
-    with open(os.memfd_create("store"), "rb") as store:  # no file that a crash could leave behind
+    with tempfile.TemporaryFile() as store:  # it has no name, so a crash leaves nothing behind
         return run_node(replace(plan, store=f"/proc/{os.getpid()}/fd/{store.fileno()}"))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,11 @@ LAYOUTS = {
     "fp16": {"precision": "fp16"},
     "fsdp-offload": {"zero": 3, "offload": "full", "recompute": "full"},
     "deepspeed": {"framework": "deepspeed", "zero": 2},
+    "lora": {"lora_rank": 8, "recompute": "full"},
     "qlora": {"lora_rank": 8, "weight_bits": 4},
     "two-ranks": {"gpus": 2, "pp": 2},
 }
+PACKAGES = {"deepspeed": ["deepspeed"], "qlora": ["bitsandbytes", "peft"], "lora": ["peft"]}
 WHAT_TORCH_SEES = """
 import json, os, torch
 gpu = torch.cuda.get_device_properties(0)
@@ -74,6 +77,9 @@ def test_calibrate_measures_the_machine(device, cli):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_training_takes_about_the_predicted_time_and_memory(device, name, compare, request):
     settings = LAYOUTS[name]
+    for package in PACKAGES.get(name, ()):
+        if not find_spec(package):
+            pytest.skip(f"needs {package}")
     if device == "cpu" and name == "fp16":
         settings = {"precision": "bf16"}  # CPU ranks have no fp16
     if device == "cuda" and settings.get("gpus", 1) > request.getfixturevalue("cuda_devices"):
