@@ -15,6 +15,8 @@ virtual_stages: [1, 2, 4]
 cp: [1, 2, 4, 8, 16, 32]  # tried while each rank keeps 2048 tokens of a sequence
 ep: any
 expert_tp: [tp, 1]  # tensor ranks of one expert
+# `fastest` is Megatron with HybridEP, ep_overlap, partial CUDA graphs and cheap recomputation.
+dispatcher: [default, fastest]
 
 zero: [0, 1, 2, 3]
 dp_shard: [all, node]  # ranks that ZeRO-3 shards over: all, those of a node, or counts

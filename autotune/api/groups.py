@@ -38,7 +38,7 @@ RARE = {
     *("dp_shard", "recompute_layers", "sequence_parallel"),
     *("longest_sample", "padding_free", "pad_to_multiple_of", "trained_parts", "reference"),
     *("generation_batch", "num_iterations", "max_completion_length", "generation"),
-    *("vllm_tp", "vllm_sleep"),
+    *("vllm_tp", "vllm_sleep", "transformers_release"),
     *("storage", "timeout", "trial_timeout", "seed", "jobs"),
 }
 _PINS = "Pin a setting (--tp 2) or narrow it (--tp 1,2)"

@@ -132,6 +132,7 @@ class SearchSettings(
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    transformers_release: One[int]
     target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
@@ -283,6 +284,7 @@ class ThreadsSettings(OptionsSettings, ModelSettings, StudySettings, ClusterSett
     threads: int | str | Iterable[int | str] | None
     batch: int | str | Iterable[int | str] | None
     instances: int | str | Iterable[int | str] | None
+    workers: int | str | Iterable[int | str] | None
     wait_policy: str | Iterable[str] | None
     bind: str | Iterable[str] | None
     binary: AnyPath | Sequence[AnyPath] | None
@@ -325,6 +327,7 @@ class SuggestSettings(ModelSettings, HardwareSettings, ScopeSettings, total=Fals
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: Several[int]
     mtp_layers: Several[int]
+    transformers_release: One[int]
     target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
@@ -407,6 +410,7 @@ class EstimateSettings(ModelSettings, HardwareSettings, IgnoredKeys, total=False
     lora_targets: Several[Literal["q", "k", "v", "o", "gate", "up", "down"]]
     weight_bits: One[int]
     mtp_layers: One[int]
+    transformers_release: One[int]
     target: str | None
     workload: AnyPath | None
     sample_lengths: Several[int]
@@ -558,6 +562,7 @@ class SearchConfig(ModelNameKeys, ShapeKeys, ClusterKeys):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    transformers_release: Literal[4, 5]
     target: str | None
     workload: str | None
     sample_lengths: list[int] | None
@@ -665,6 +670,7 @@ class Estimate(ModelNameKeys, ShapeKeys, ClusterKeys, EstimateFigures):
     lora_targets: list[str]
     weight_bits: Literal[32, 16, 8, 4]
     mtp_layers: int
+    transformers_release: Literal[4, 5]
     target: str | None
     workload: str | None
     sample_lengths: list[int] | None

@@ -87,7 +87,19 @@ def _check_job(job: Job, layout: Layout) -> None:
     theirs = runs_transformers(job, layout)
     attention = transformers_model.attention_implementation(job, layout) if theirs else ""
     package = "flash_attn_interface" if attention.endswith("3") else "flash_attn"
+    own_command = "so only your own command can time this job"
     refuse(
+        (job.task != "lm", f"the built-in workload has no {job.task.upper()}, {own_command}"),
+        (
+            job.sample_lengths or job.joins_samples or job.image_tokens,
+            f"the built-in workload trains on full rows of text, {own_command}",
+        ),
+        (job.trained_parts, f"the built-in workload freezes no part of a model, {own_command}"),
+        (layout.fused_loss == "chunked", f"the chunked loss is TRL's own, {own_command}"),
+        (
+            job.architecture.experts > 1 and not job.stacks_experts,
+            f"the built-in workload has the experts of transformers 5, {own_command}",
+        ),
         (
             "flash" in attention and (job.on_cpu or not find_spec(package)),
             f"{attention} needs a GPU and the package flash-attn; --attention eager does not",

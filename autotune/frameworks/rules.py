@@ -105,6 +105,8 @@ def software_refusal(job: Job, layout: Layout) -> str | None:
                 f"{able[0].title()} or later" if able[2:] else " or ".join(map(str.title, able))
             )
             return f"{key} {named[key]} does not run on {gpu.name}: it needs {needed}"
+    if named.get("fused_loss") == "chunked" and software_of(job, layout).implementation == "native":
+        return "the chunked loss is TRL's own, which runs transformers' model code"
     if kernel and job.attention != "flash":
         return f"attention_kernel {kernel} is a kernel of flash attention, not of eager"
     if kernel not in (None, "sdpa") and job.precision == "fp32":

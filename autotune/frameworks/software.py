@@ -78,6 +78,8 @@ def _launched(job: Job, layout: Layout) -> dict[str, Any]:
     routed = job.architecture.experts > 1
     graphed = titan and not routed and layout.pp == 1 and layout.offload == "none"
     loss = "linear_cross_entropy" if titan else "cross_entropy" if name == "megatron" else "none"
+    if job.task != "lm":
+        loss = "chunked"
     # DeepSpeed's overlap_comm works from ZeRO-2 on.
     overlaps = layout.zero >= 2 or "deepspeed" not in name
     selective = ("per_op",) if profile.selective == "operators" else ("core_attn",)
@@ -109,7 +111,9 @@ def _attention_kernel(job: Job, layout: Layout, titan: bool) -> str | None:
         gpu = job.cluster.gpu
         return "fa2" if gpu.graphics_chip else gpu.capabilities.flash_attention or "fa2"
     if layout.framework in ("torch", "deepspeed", "patrickstar"):
-        return "fa2" if job.model.model_type == "gemma2" else "sdpa"
+        # SDPA would compute, and then mask, the scores between samples that share a row.
+        joined = job.joins_samples and not job.on_cpu and job.precision != "fp32"
+        return "fa2" if joined or job.model.model_type == "gemma2" else "sdpa"
     return "fa2"
 
 
@@ -153,9 +157,8 @@ def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: b
         code = _code("plain-on-cpu" if job.on_cpu else framework(name).code[job.shape.family])
         if job.shape.gated:
             code = replace(code, dropout=False, attention_dropout=False)
-    if (
-        loss != "none" and not job.on_cpu
-    ):  # the libraries that fuse a loss, such as Liger, fuse these
+    # The libraries that fuse a loss, such as Liger, fuse these too. TRL does not.
+    if loss not in ("none", "chunked") and not job.on_cpu:
         code = replace(code, **_FUSED_BLOCKS)
     if compiled:
         code = replace(code, **_FUSED_BLOCKS, fused_softmax=True, written_gelu=False)
@@ -174,11 +177,15 @@ def _transformers_code(job: Job) -> ModelCode:
     defaults = _GPT2_DEFAULTS if is_gpt2 and (model.model_type or model.hub_name) else {}
     config = defaults | dict(model.hf_config or {})
     activation = config.get("activation_function") or config.get("hidden_act")
+    drops = job.task != "dpo"  # TRL turns dropout off for it
     return replace(
         _code("transformers"),
         fused_softmax=is_gpt2 or model.model_type in _NARROW_SOFTMAX,
         fused_qkv=not job.shape.gated,
+        looped_experts=not job.stacks_experts,
         written_gelu=activation in ("gelu_new", "gelu_fast") if activation else is_gpt2,
-        dropout=any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),
-        attention_dropout=any(config.get(key) for key in ("attn_pdrop", "attention_dropout")),
+        dropout=drops
+        and any(config.get(key) for key in ("resid_pdrop", "hidden_dropout", "dropout")),
+        attention_dropout=drops
+        and any(config.get(key) for key in ("attn_pdrop", "attention_dropout")),
     )

@@ -25,8 +25,15 @@ SHARED_SETTINGS = (
     *("tp_overlap", "dp_overlap", "ep_overlap"),
     # These describe the data or the search, so there is nothing to write.
     *("workload", "sample_lengths", "completion_lengths", "longest_sample", "image_tokens"),
-    *("pad_to_multiple_of", "target"),
+    *("pad_to_multiple_of", "transformers_release", "target"),
 )
+# A script of the user's own can take these too, from arguments or from the export's notes.
+DATA_SETTINGS = ("packing", "padding_free", "group_by_length")
+TASK_SETTINGS = (
+    *("task", "reference", "num_generations", "generation_batch", "num_iterations", "generation"),
+    *("max_completion_length", "gpu_memory_utilization", "vllm_tp", "vllm_sleep"),
+)
+SCRIPT_SETTINGS = (*SHARED_SETTINGS, *DATA_SETTINGS, *TASK_SETTINGS, "trained_parts")
 
 
 @dataclass(frozen=True, kw_only=True)

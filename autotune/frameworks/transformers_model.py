@@ -11,6 +11,7 @@ from autotune.frameworks.export import present
 from autotune.frameworks.profile import runs_unported
 from autotune.frameworks.software import recomputed_layers, software_of
 from autotune.specs.inputs.files import package_data
+from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Job, Layout
 
 _IMPLEMENTATIONS = {"sdpa": "sdpa"} | {f"fa{n}": f"flash_attention_{n}" for n in (2, 3, 4)}
@@ -39,7 +40,7 @@ def attention_implementation(job: Job, layout: Layout) -> str:
 
 def weight_dtype(job: Job, layout: Layout) -> str:
     """To load the model in. DeepSpeed keeps its own fp32 copy, and frozen weights need none."""
-    narrow = job.weight_bits < 32 if job.lora_rank else job.optimizer == "adamw-bf16"
+    narrow = job.weight_bits < 32 if job.frozen else job.optimizer == "adamw-bf16"
     return DTYPES[job.precision] if narrow or layout.framework == "deepspeed" else "float32"
 
 
@@ -60,6 +61,68 @@ def checkpointing(job: Job, layout: Layout) -> dict[str, Any]:
     if layout.activation_offload:
         arguments["offload"] = True
     return arguments
+
+
+def task_arguments(job: Job, layout: Layout) -> dict[str, Any]:
+    """Returns what TRL 1.21's DPOConfig or GRPOConfig takes beyond `TrainingArguments`."""
+    if job.task == "lm":
+        return {}
+    arguments: dict[str, Any] = {"pad_to_multiple_of": job.pad_to_multiple_of}
+    if job.task == "dpo":
+        arguments["max_length"] = job.seq_len
+        arguments["precompute_ref_log_probs"] = job.reference == "precomputed" or None
+        return given(arguments)
+    arguments |= {
+        "num_generations": job.num_generations,
+        "num_iterations": job.num_iterations,
+        "max_completion_length": job.max_completion_length,
+        # steps_per_generation counts micro-batches, so their size would change the algorithm.
+        "generation_batch_size": job.generated,
+        "use_vllm": job.generation != "transformers",
+        "vllm_mode": None if job.generation == "transformers" else job.generation,
+    }
+    if job.generation == "colocate":
+        arguments |= {
+            "vllm_gpu_memory_utilization": layout.gpu_memory_utilization,
+            "vllm_tensor_parallel_size": layout.vllm_tp,
+            "vllm_enable_sleep_mode": layout.vllm_sleep,
+            "vllm_max_model_length": job.seq_len,  # or its cache must hold the model's own limit
+        }
+    return given(arguments)
+
+
+def task_notes(job: Job) -> tuple[str, ...]:
+    """Returns what the plan assumes of DPO or GRPO, and no argument says."""
+    notes = [
+        job.task == "grpo"
+        and f"Keep prompts to {job.seq_len - (job.max_completion_length or 0)} tokens: TRL does "
+        "not cut them. The plan has no room for a reward model.",
+        job.task == "grpo"
+        and (
+            "Leave beta at 0."
+            if job.reference == "none"
+            else "Set beta above 0, for the reference."
+        ),
+        job.reference == "copy" and job.lora_rank and "Pass the trainer a ref_model.",
+        job.generation in ("colocate", "server") and "Generation needs the package vllm.",
+        job.generation == "server" and "Start vLLM's server on other GPUs first.",
+    ]
+    return present(notes)
+
+
+def script_notes(job: Job, *, groups: bool = False) -> tuple[str, ...]:
+    """Returns what a script has to do itself. `groups` is whether an argument groups samples."""
+    notes = [
+        job.joins_samples
+        and f"Join the samples into {'full rows' if job.packing else 'one row'}, with "
+        "position_ids that start afresh in each, and no attention mask.",
+        job.group_by_length and not groups and "Put samples of like length into a micro-batch.",
+        job.trained_parts
+        and f"Train only these parts of the model: {', '.join(job.trained_parts)}.",
+        job.transformers_release < 5
+        and "The plan is for transformers 4, but these files are for 5.",
+    ]
+    return (*present(notes), *task_notes(job))
 
 
 def upcasts_for_kbit(job: Job, layout: Layout) -> bool:

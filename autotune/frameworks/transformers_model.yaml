@@ -14,3 +14,10 @@ liger:
 eager_only: [bloom]
 # Those that bypass its attention interface, which context parallelism hooks into.
 own_attention: [bloom, falcon, gptj, gpt_neo, mpt]
+# Those whose experts peft 0.22 adapts at twice the rank where gate_proj and up_proj are targets
+# (utils/transformers_weight_conversion.py).
+doubled_rank:
+  [afmoe, beam, qwen2_moe, cohere2_moe, deepseek_v2, deepseek_v3,
+   deepseek_v32, dots1, ernie4_5_moe, exaone_moe, flex_olmo, glm4_moe, glm4_moe_lite, glm4v_moe,
+   glm_moe_dsa, hunyuan_v1_moe, longcat_flash, mellum, olmoe, qwen3_moe, qwen3_next, qwen3_omni_moe,
+   qwen3_omni_moe_text, qwen3_omni_moe_thinker, sarvam_mla, solar_open]

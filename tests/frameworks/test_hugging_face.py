@@ -20,6 +20,7 @@ from transformers import (
 )
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+import autotune
 from autotune.errors import InvalidInput
 from autotune.frameworks.transformers_model import attention_implementation
 from autotune.jobs.training.config import read_config
@@ -124,7 +125,15 @@ def test_trainer_takes_the_software_settings():
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek-v3", "gpt-oss-20b", "gemma-3-27b", "qwen3.5-35b-a3b", "t5-v1.1-xxl"]
+    "name",
+    [
+        "deepseek-v3",
+        "qwen3-30b-a3b",
+        "gpt-oss-20b",
+        "gemma-3-27b",
+        "qwen3.5-35b-a3b",
+        "t5-v1.1-xxl",
+    ],
 )
 def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
     from autotune.workloads.training import hugging_face
@@ -137,15 +146,7 @@ def test_peft_adds_as_many_adapter_parameters_as_were_planned(name):
         job, layout, hugging_face.model_config(job, job.model.hf_config)
     )
 
-    planned = sum(
-        block.adapter_parameters(4, job.lora_targets) for block in job.architecture.blocks
-    )
-    # One adapter serves the experts' fused gate and up projections, so they share its first matrix.
-    linears = [each for block in job.architecture.blocks for each in block.linears]
-    for gate in (each for each in linears if each.name == "gate" and each.experts > 1):
-        planned -= 4 * gate.inputs * gate.experts
-        if name == "deepseek-v3":  # where gate_proj and up_proj are targets, peft doubles its rank
-            planned += 4 * (gate.inputs + 2 * gate.outputs) * gate.experts
+    planned = autotune.estimate(name, gpus=1, lora_rank=4, **layers)["trained_parameters"]
     assert model.get_nb_trainable_parameters()[0] == pytest.approx(planned, rel=0.01)
 
 

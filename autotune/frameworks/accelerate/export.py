@@ -17,7 +17,7 @@ from autotune.frameworks.export import (
 )
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM
 from autotune.frameworks.software import shard_groups, software_of
-from autotune.frameworks.targets import Target
+from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
 from autotune.frameworks.torch.export import OPTIMIZERS
 from autotune.frameworks.torchrun import (
     SCRIPT,
@@ -27,7 +27,7 @@ from autotune.frameworks.torchrun import (
 )
 from autotune.frameworks.transformers import export as transformers
 from autotune.frameworks.transformers.export import fsdp_recomputes, uses_deepspeed, uses_fsdp
-from autotune.frameworks.transformers_model import model_notes
+from autotune.frameworks.transformers_model import model_notes, script_notes
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "accelerate.yaml"
@@ -66,7 +66,7 @@ def _write(job: Job, layout: Layout) -> Export:
         files=files | adapter_files(job),
         argv=[*argv, SCRIPT],
         env=thread_variables(layout),
-        notes=(*launch_notes(job), *_notes(job, layout)),
+        notes=(*launch_notes(job), *_notes(job, layout), *script_notes(job, groups=True)),
     )
 
 
@@ -82,7 +82,7 @@ def _checked(job: Job, layout: Layout) -> Layout:
         (layout.pp > 1, "accelerate has no pipeline parallelism for training"),
         (layout.ep > 1, "accelerate's YAML has no expert parallelism"),
         (layout.splits_sequence, "accelerate's tensor parallelism does not split the sequence"),
-        (layout.fused_loss == "chunked", "the chunked loss is TRL's own"),
+        (layout.fused_loss == "chunked" and job.task == "lm", "the chunked loss is TRL's own"),
         (layout.recompute == "selective", "accelerate recomputes whole layers or nothing"),
     )
     own = transformers.on_its_engine(job, layout)
@@ -168,6 +168,7 @@ TARGET = Target(
     title="your script under accelerate",
     check=_checked,
     write=_write,
+    settings=SCRIPT_SETTINGS,
     suits=transformers.suits,
     file_placeholder="accelerate_config",
     carries=("zero", "offload", "cp", "dp_shard", "compile"),

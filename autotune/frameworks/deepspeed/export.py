@@ -13,10 +13,10 @@ from autotune.frameworks.logs import Reader, Step, count_after, larger, number_a
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import recomputed_layers, software_of
-from autotune.frameworks.targets import Target
+from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.frameworks.traits import traits
-from autotune.frameworks.transformers_model import model_notes
+from autotune.frameworks.transformers_model import model_notes, script_notes, task_arguments
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 
@@ -31,13 +31,20 @@ OWN_OPTIMIZERS = {
 
 
 def _write(job: Job, layout: Layout) -> Export:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in task_arguments(job, layout).items())
     content = settings(job, layout)
     return Export(
         content=content,
         files={FILE: json_text(content)} | adapter_files(job),
         argv=[*torchrun(job), SCRIPT, "--deepspeed_config", FILE],
         env=thread_variables(layout),
-        notes=(*launch_notes(job), *_notes(job, layout), *model_notes(job, layout)),
+        notes=(
+            *launch_notes(job),
+            *_notes(job, layout),
+            *model_notes(job, layout),
+            *script_notes(job),
+            *present([arguments and f"Give TRL's trainer {arguments}."]),
+        ),
     )
 
 
@@ -249,6 +256,7 @@ TARGET = Target(
     own_loop=True,
     check=checked,
     write=_write,
+    settings=SCRIPT_SETTINGS,
     file_placeholder="deepspeed_config",
     carries=("zero", "offload", "micro_batch"),
     reader=Log,

@@ -10,9 +10,9 @@ from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import fixed_gradients
 from autotune.frameworks.software import expert_tp, shard_groups, software_of
-from autotune.frameworks.targets import Target
+from autotune.frameworks.targets import DATA_SETTINGS, SHARED_SETTINGS, Target
 from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.frameworks.transformers_model import model_notes
+from autotune.frameworks.transformers_model import model_notes, script_notes
 from autotune.specs.inputs.settings import plain
 from autotune.specs.settings.training import Job, Layout
 
@@ -102,7 +102,7 @@ def _write(job: Job, layout: Layout) -> Export:
         files=files,
         argv=[*torchrun(job), SCRIPT, "--config", FILE],
         env=thread_variables(layout),
-        notes=(*launch_notes(job), *present(notes), *model_notes(job, layout)),
+        notes=(*launch_notes(job), *present(notes), *model_notes(job, layout), *script_notes(job)),
     )
 
 
@@ -172,5 +172,6 @@ TARGET = Target(
     own_loop=True,
     check=_checked,
     write=_write,
+    settings=(*SHARED_SETTINGS, *DATA_SETTINGS, "trained_parts"),
     file_placeholder="torch_config",
 )

@@ -17,7 +17,7 @@ from autotune.frameworks.logs import Reader, Step, count_after, number_after
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import recomputed_layers, shard_groups, software_of
-from autotune.frameworks.targets import Target
+from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
 from autotune.frameworks.torchrun import (
     SCRIPT,
     flags_after,
@@ -26,13 +26,15 @@ from autotune.frameworks.torchrun import (
     torchrun,
 )
 from autotune.frameworks.traits import traits
-from autotune.frameworks.transformers_model import adapter_notes, loading_arguments
+from autotune.frameworks.transformers_model import adapter_notes, loading_arguments, script_notes
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 
 FILE = "training_args.json"
 NESTED_FILES = {"deepspeed": "deepspeed_trainer.json", "fsdp_config": "fsdp_config.json"}
 _OPTIMIZERS = {"adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
+# TRL turns these on unless it is told otherwise, and the Trainer does not.
+OFF_IN_TRL = {"bf16": False, "gradient_checkpointing": False}
 
 
 def _write(job: Job, layout: Layout) -> Export:
@@ -88,6 +90,10 @@ def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
         # Otherwise each rank keeps whole gradients until the last micro-batch.
         syncing = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         arguments["accelerator_config"] = syncing
+    if job.group_by_length:
+        arguments["train_sampling_strategy"] = "group_by_length"
+    if job.task != "lm":
+        arguments = OFF_IN_TRL | arguments | transformers_model.task_arguments(job, layout)
     return arguments
 
 
@@ -127,7 +133,7 @@ def on_its_engine(job: Job, layout: Layout) -> Layout:
 
 
 def _checked(job: Job, layout: Layout) -> Layout:
-    refuse((layout.fused_loss == "chunked", "the chunked loss is TRL's own"))
+    refuse((layout.fused_loss == "chunked" and job.task == "lm", "the chunked loss is TRL's own"))
     return on_the_trainer(job, layout)
 
 
@@ -193,14 +199,18 @@ def _fsdp(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _notes(job: Job, layout: Layout, in_file: bool) -> tuple[str, ...]:
+    kind = (
+        "TrainingArguments" if job.task == "lm" else f"arguments of TRL's {job.task.upper()}Config"
+    )
     source = (
         f"Read {FILE} with HfArgumentParser.parse_json_file: no flag takes liger_kernel_config."
         if in_file
-        else f"The flags are for HfArgumentParser; {FILE} holds the same TrainingArguments."
+        else f"The flags are for HfArgumentParser; {FILE} holds the same {kind}."
     )
     return (
         f"{source} Make them first, then load the model with {loading_arguments(job, layout)}.",
         f"Keep sequences to {job.seq_len} tokens.",
+        *script_notes(job, groups=True),
         *package_notes(job, layout),
     )
 
@@ -314,7 +324,7 @@ class Log(Reader):
 def suits(job: Job, layout: Layout) -> bool:
     """Whether the user named a model or an implementation of transformers."""
     named = layout.implementation
-    return named == "transformers" if named else bool(job.model.model_type)
+    return named == "transformers" if named else bool(job.model.model_type) or job.task != "lm"
 
 
 # These hold wherever transformers' model code runs, in a loop of the user's own too.
@@ -324,10 +334,14 @@ TARGET = Target(
     title="the transformers Trainer",
     check=_checked,
     write=_write,
+    settings=SCRIPT_SETTINGS,
     suits=suits,
     file_placeholder="training_args_file",
     flags_placeholder="training_args",
     flags=lambda export: flags_after(SCRIPT, export),
-    carries=("zero", "offload", "micro_batch", "recompute"),
+    carries=(
+        *("zero", "offload", "micro_batch", "recompute"),
+        *("gpu_memory_utilization", "vllm_tp", "vllm_sleep"),
+    ),
     reader=Log,
 )

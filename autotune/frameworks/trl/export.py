@@ -1,4 +1,4 @@
-"""The flags of TRL's own training script. Checked against TRL 1.21.0."""
+"""The flags of TRL's own scripts for SFT, DPO and GRPO. Checked against TRL 1.21.0."""
 
 from typing import Any
 
@@ -6,26 +6,27 @@ from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import lora_settings, quantization_settings
 from autotune.frameworks.export import Export, present, refuse
 from autotune.frameworks.software import software_of
-from autotune.frameworks.targets import Target
+from autotune.frameworks.targets import DATA_SETTINGS, SHARED_SETTINGS, TASK_SETTINGS, Target
 from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.frameworks.transformers import export as transformers
 from autotune.specs.inputs.shell import Variable
 from autotune.specs.settings.training import Job, Layout
 
-# TRL turns these on unless it is told otherwise, and the Trainer does not.
-_OFF = {"bf16": False, "gradient_checkpointing": False}
 _RENAMED = {"bnb_4bit_use_double_quant": "use_bnb_nested_quant"}
 
 
 def _write(job: Job, layout: Layout) -> Export:
     content = transformers.training_arguments(job, layout) | transformers.distribution(job, layout)
-    content |= {key: off for key, off in _OFF.items() if key not in content}
-    model = job.model.hub_name
+    content = transformers.OFF_IN_TRL | content
+    model, script = job.model.hub_name, "sft" if job.task == "lm" else job.task
     line = ["--model_name_or_path", model or Variable("$MODEL")]
     line += ["--dataset_name", Variable("$DATASET")]
-    line += transformers.argument_flags(_model(job, layout) | {"max_length": job.seq_len} | content)
+    line += ["--reward_funcs", Variable("$REWARD")] if job.task == "grpo" else []
+    line += transformers.argument_flags(_model(job, layout) | _sft_data(job) | content)
     notes = [
         "Set DATASET to your data set's name or folder" + ("." if model else ", and MODEL too."),
+        job.task == "grpo" and "Set REWARD to your reward function, as in rewards.accuracy.",
+        *transformers_model.task_notes(job),
         software_of(job, layout).fused_loss == "none"
         and "TRL never holds the logits whole, so it needs less memory than was planned.",
         *transformers_model.checkpoint_warnings(job),
@@ -33,10 +34,18 @@ def _write(job: Job, layout: Layout) -> Export:
     return Export(
         content=content,
         files=transformers.argument_files(content),
-        argv=[*torchrun(job), "-m", "trl.scripts.sft", *line],
+        argv=[*torchrun(job), "-m", f"trl.scripts.{script}", *line],
         env=thread_variables(layout),
         notes=(*launch_notes(job, None), *present(notes), *transformers.package_notes(job, layout)),
     )
+
+
+def _sft_data(job: Job) -> dict[str, Any]:
+    if job.task != "lm":
+        return {}
+    fields = {"packing": job.packing, "padding_free": job.padding_free}
+    fields = {key: on for key, on in fields.items() if on}
+    return {"max_length": job.seq_len, "pad_to_multiple_of": job.pad_to_multiple_of, **fields}
 
 
 def _model(job: Job, layout: Layout) -> dict[str, Any]:
@@ -59,6 +68,8 @@ def _model(job: Job, layout: Layout) -> dict[str, Any]:
 def _checked(job: Job, layout: Layout) -> Layout:
     refuse(
         (layout.fused_loss == "cross_entropy", "TRL's own chunked loss replaces cross_entropy"),
+        (job.task == "dpo" and job.reference == "none", "TRL's DPO always has a reference"),
+        (job.reference == "copy" and job.lora_rank, "TRL's script loads no reference beside LoRA"),
         (job.architecture.blocks[0].encodes, "TRL trains causal decoders only"),
         (
             job.lora_rank and job.architecture.tower_parameters,
@@ -68,10 +79,17 @@ def _checked(job: Job, layout: Layout) -> Layout:
     return transformers.on_the_trainer(job, layout)
 
 
+def _suits(job: Job, layout: Layout) -> bool:
+    """Whether the plan needs something that TRL has and the Trainer lacks."""
+    joins = job.joins_samples and transformers_model.is_used(job, layout)
+    return joins or job.task != "lm" or layout.fused_loss == "chunked"
+
+
 TARGET = Target(
     name="trl",
     title="TRL",
     check=_checked,
     write=_write,
-    suits=lambda job, layout: layout.fused_loss == "chunked",
+    settings=(*SHARED_SETTINGS, *DATA_SETTINGS, *TASK_SETTINGS),
+    suits=_suits,
 )

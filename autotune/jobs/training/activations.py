@@ -31,9 +31,9 @@ _RESIDENT_CHECKPOINTS = 2  # one in use, and one on its way
 # torchtitan's ChunkedLossWrapper, as our export sets it.
 _LEAST_CHUNKS = 8
 _MOST_CHUNK_TOKENS = 1024
-# TRL 1.21, kernels/chunked_logprob.py. Without Triton, a tile takes nine more copies in fp32.
+# TRL 1.21, kernels/chunked_logprob.py. Without Triton, a tile takes a mask and seven fp32 copies.
 _TILE_TOKENS, _TILE_VOCAB = 4096, 32768
-_WRITTEN_TILE_BYTES = 9 * 4
+_WRITTEN_TILE_BYTES = 1 + 7 * 4
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -96,14 +96,16 @@ def forward_bytes(job: Job, layout: Layout, length: int) -> float:
         run.value_bytes * part.inner_width(run.split) + part.saved(run, length).scores
         for part in parts
     )
-    return 4 * run.stream_bytes * model.hidden + inner
+    # An adapter's output waits beside its layer's, to be added.
+    adapted = max((each.outputs for part in parts for each in part.adapted(run)), default=0)
+    return 4 * run.stream_bytes * model.hidden + inner + run.value_bytes * adapted
 
 
 @reads("framework")
 def merged_bytes(job: Job, layout: Layout) -> tuple[float, float]:
     """Returns what is kept of experts with their adapters added, and a block's need beyond that."""
-    model = job.architecture
-    sizes = [job.value_bytes * block.merged_weights(job.lora_targets) for block in model.kinds]
+    model, run = job.architecture, execution_of(job, layout)
+    sizes = [job.value_bytes * block.merged_weights(run) for block in model.kinds]
     return weighted(model.counts, sizes), max(sizes)
 
 

@@ -21,7 +21,7 @@ from autotune.costs.model import KernelCosts, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.jobs.training.caching import reads
-from autotune.jobs.training.kernels import imbalance
+from autotune.jobs.training.kernels import has_expert_modules, imbalance
 from autotune.jobs.training.stages import (
     GRID,
     PIPELINE,
@@ -245,9 +245,16 @@ def _reduction(job: Job, layout: Layout, costs: KernelCosts, stage: Stage) -> Re
         stride = layout.ep * split_of(job, layout).expert_parts
         groups = _replica_groups(job, costs, shards, replicas, stride)
         frozen = gathered_bytes(job, stage.experts, 0.0)
-        _add_reduction(
-            traffic, job, layout, costs, stage.trained_experts, frozen, stage.layers, *groups
-        )
+        units = stage.layers
+        if (
+            layout.zero == 3
+            and framework(layout.framework).runs_zero_engine
+            and has_expert_modules(job, layout)
+        ):
+            # DeepSpeed gathers each matrix by itself. It prefetches by the order of the last step,
+            # which the routing changes, so nothing hides that.
+            units, traffic.exposed = units * job.architecture.experts * (2 + job.shape.gated), 1.0
+        _add_reduction(traffic, job, layout, costs, stage.trained_experts, frozen, units, *groups)
     return traffic
 
 

@@ -79,8 +79,9 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _lengths_notes(job: Job) -> list[str]:
     if not job.sample_lengths:
-        # Pretraining fills its rows, and a model that is fine-tuned has weights to start from.
-        fine_tunes = job.runs_transformers or job.packing or job.group_by_length
+        # A preset or a bare shape is taken to be pretrained, which fills its rows.
+        fine_tunes = job.model.is_hugging_face or job.lora_rank or job.task != "lm"
+        fine_tunes = fine_tunes or job.joins_samples or job.group_by_length
         return ["Every sample is as long as the limit (--workload)."] if fine_tunes else []
     mean = sum(job.sample_lengths) / len(job.sample_lengths)
     if job.packing:
@@ -215,8 +216,7 @@ def _precision(values: Mapping[str, Any], cluster: Cluster, notes: list[str]) ->
 def _attention(values: Mapping[str, Any], model: Model, cluster: Cluster, notes: list[str]) -> str:
     if "attention" in values:
         return values["attention"]
-    # FlashAttention 2 needs Ampere or newer. Source: Dao-AILab/flash-attention, README.
-    too_old = cluster.gpu.generation in ("volta", "turing")
+    too_old = not cluster.gpu.capabilities.flash_attention
     in_transformers = model.is_hugging_face or values.get("lora_rank") or values.get("reference")
     attention = (
         "eager" if too_old or (in_transformers and model.model_type in WITHOUT_SDPA) else "flash"

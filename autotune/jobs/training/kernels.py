@@ -57,6 +57,7 @@ _ATTENTION_SHARE = 0.3  # of a block's launches
 _NARROW_LAUNCHES = 1.3  # the casts and scales around each fp8 or fp4 matmul
 _UNPACKING_LAUNCHES = 0.1  # of a GPT block's, for each quantised linear layer
 _EXPERT_LAUNCHES = 0.07  # likewise for each expert whose matmuls are launched one by one
+_EXPERT_MODULE_LAUNCHES = 0.45  # and for each that transformers 4 finds the tokens of, and calls
 _FUSED_DISPATCH_SHARE = 0.5  # of the routing's launches, where one kernel sorts and sends tokens
 # What is still launched from Python where CUDA graphs replay the dense parts, or everything.
 _GRAPHED = {"none": (1.0, 1.0), "partial": (0.3, 1.0), "full": (0.05, 0.05)}
@@ -114,7 +115,7 @@ def _block_passes(
             unpacking = Elementwise(block.parameters_on_rank(run.split) * each_weight, "copy")
             forward.append(unpacking)
             backward.append(unpacking)
-        if merged := block.merged_weights(job.lora_targets):
+        if merged := block.merged_weights(run):
             forward.append(Elementwise(3 * merged * job.value_bytes, "copy"))
             backward.append(Elementwise(2 * merged * job.value_bytes, "copy"))
         if job.precision in ("fp8", "fp4"):
@@ -237,6 +238,11 @@ def launch_seconds(job: Job, layout: Layout, rates: Rates, recompute: str) -> tu
     return tuple(_block_launch_seconds(job, layout, rates, block, again) for block, again in kinds)
 
 
+def has_expert_modules(job: Job, layout: Layout) -> bool:
+    """Whether the model's code loops over a module for each expert, as transformers 4 does."""
+    return not job.stacks_experts and software_of(job, layout).implementation == "transformers"
+
+
 def graphed_share(job: Job, layout: Layout) -> float:
     """Returns the share of a block's dense launches that CUDA graphs leave to the host."""
     return _GRAPHED[software_of(job, layout).cuda_graphs or "none"][0]
@@ -262,7 +268,10 @@ def _block_launch_seconds(
         looped = run.code.looped_experts or not profile.runs_unported
         fused = software_of(job, layout).dispatcher in ("deepep", "hybridep")
         routing = rates.routing_launches * (_FUSED_DISPATCH_SHARE if fused else 1.0)
-        routing += looped * _EXPERT_LAUNCHES * experts / layout.ep
+        if has_expert_modules(job, layout):
+            routing += _EXPERT_MODULE_LAUNCHES * experts
+        else:
+            routing += looped * _EXPERT_LAUNCHES * experts / layout.ep
     dense_left, routing_left = _GRAPHED[software_of(job, layout).cuda_graphs or "none"]
     launches = dense * dense_left + routing * routing_left
     if job.precision in ("fp8", "fp4"):
@@ -281,8 +290,10 @@ def _sharding_hooks(job: Job, layout: Layout, rates: Rates, block: Block, repeat
         return 0.0
     if not profile.runs_zero_engine:  # a block is one unit, with hooks before and after each pass
         return 4 * rates.sharding_hook_us
-    adapters = 2 * sum(each.name in job.lora_targets for each in block.linears)
-    modules = len(block.linears) + len(block.parts) / 2 + adapters
+    apart = has_expert_modules(job, layout)
+    linears = [(each.name, each.experts if apart else 1) for each in block.linears]
+    adapters = 2 * sum(count for name, count in linears if name in job.lora_targets)
+    modules = sum(count for _, count in linears) + len(block.parts) / 2 + adapters
     # DeepSpeed reduces each trained tensor from a hook, and ZeRO-3 hooks every module's passes too.
     fetches = (2 + repeated + job.scoring_passes) * modules if layout.zero == 3 else 0.0
     return rates.sharding_hook_us * (fetches + 0.5 * (adapters or modules))

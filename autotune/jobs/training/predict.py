@@ -198,7 +198,9 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> tuple[str, ..
         "Few measured runs check offload, whose speed depends on the host.": offloads,
         "No measured run checks fp32 on a GPU.": job.precision == "fp32" and not job.on_cpu,
         "The experts are taken to be quantised, but transformers 5 with bitsandbytes "
-        "holds them in 16 bits.": has_quantised_experts and not wide_share(job),
+        "holds them in 16 bits.": has_quantised_experts
+        and job.stacks_experts
+        and not wide_share(job),
         "The experts stay in 16 bits, as transformers 5 with bitsandbytes leaves them.": (
             has_quantised_experts and wide_share(job) > 0
         ),

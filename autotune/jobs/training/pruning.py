@@ -7,7 +7,7 @@ from math import inf
 
 from autotune.jobs.training.option import Option, handicap, option_of
 from autotune.jobs.training.request import Request
-from autotune.jobs.training.space import Branch, Settings
+from autotune.jobs.training.space import FASTEST, Branch, Settings
 from autotune.jobs.training.strategy import strategy_of
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout, Software
@@ -46,6 +46,11 @@ class Pruner:
         # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
         self._unpiped: dict[Hashable, float] = {}
         self._any_fits = False
+        # The software of which the user listed values, to see the best layout with each.
+        listed = request.space | dict(request.pins)
+        self._compared = [
+            key for key in declared(Software) if FASTEST not in listed.get(key, [FASTEST])
+        ]
         self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
 
     def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
@@ -97,7 +102,7 @@ class Pruner:
         name = branch.grid["framework"]
         rivals: Hashable = job
         if self._bounded and not self._best_only:
-            software = tuple(branch.grid.get(key) for key in declared(Software))
+            software = tuple(branch.grid.get(key) for key in self._compared)
             rivals = job, name, software, strategy_of(Layout(**branch.grid, **states))
         return _Line(states, rivals, handicap(name, states["offload"]))
 

@@ -19,16 +19,25 @@ def refusal(job: Job, layout: Layout) -> str | None:
     return rules.first_refusal((*GRID_RULES, *STATE_RULES, *BATCH_RULES), job, layout)
 
 
+def has_own_data(job: Job) -> bool:
+    """Whether its batches are more than full rows of text, which a pretraining framework takes."""
+    return bool(
+        job.sample_lengths
+        or job.joins_samples
+        or job.group_by_length
+        or job.image_tokens
+        or job.trained_parts
+    )
+
+
 @lru_cache(maxsize=256)
 def needs_porting(job: Job, name: str) -> str | None:
     """Why the framework's own export could not build this model, whatever the layout.
 
     A user who names the framework may have their own model code, so this is not a refusal.
     """
-    if not framework(name).runs_unported and (
-        job.sample_lengths or job.packing or job.image_tokens
-    ):
-        return "its export trains on rows of text that all have one length"
+    if has_own_data(job) and not framework(name).runs_unported:
+        return "its export trains all of a model, on full rows of text"
     check = getattr(module_of(name), "check_model", None)
     try:
         if check:
@@ -71,6 +80,8 @@ def _job_kind(job: Job, layout: Layout) -> str | None:
 
 
 def _task(job: Job, layout: Layout) -> str | None:
+    if not job.trains("language") and not framework(layout.framework).runs_unported:
+        return "a frozen language model is planned for DeepSpeed and native torch only"
     if job.task == "lm":
         return None
     if not transformers_model.is_used(job, layout):
@@ -93,6 +104,23 @@ def generation_refusal(job: Job, layout: Layout) -> str | None:
     elif tp and job.shape.heads % tp:
         return f"{job.shape.heads} heads do not split across vllm_tp {tp}"
     return None
+
+
+def software_warnings(job: Job, layout: Layout) -> list[str]:
+    """Returns what has to be installed for a layout with experts to run as it is predicted."""
+    warnings = []
+    if layout.ep > 1 and layout.dispatcher in ("deepep", "hybridep"):
+        package = "DeepEP's hybrid-ep branch" if layout.dispatcher == "hybridep" else "DeepEP"
+        warnings.append(f"It needs {package} installed. --dispatcher alltoall plans without it.")
+    if job.architecture.experts > 1 and layout.zero == 3 and layout.framework == "deepspeed":
+        warnings.append(
+            "Experts under DeepSpeed's ZeRO-3 need transformers 5, which is assumed. On 4 "
+            "(--transformers-release 4) they are many times slower: use expert parallelism there."
+            if job.stacks_experts
+            else "transformers 4 has ZeRO-3 fetch every expert by itself, and real runs have been "
+            "slower still than this. Upgrade to transformers 5, or use expert parallelism."
+        )
+    return warnings
 
 
 def _sharded_on_one_gpu(job: Job, layout: Layout) -> str | None:

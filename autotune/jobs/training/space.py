@@ -10,13 +10,21 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.profile import frameworks, runs_unported
+from autotune.frameworks.rules import first_refusal
 from autotune.frameworks.software import applying
+from autotune.frameworks.traits import traits
 from autotune.jobs.planning.identity import FIRST_SETTINGS, digest
 from autotune.jobs.planning.request import Space, pinned
 from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
 from autotune.jobs.training.lengths import longest_batch
-from autotune.jobs.training.rules import BATCH_RULES, GRID_RULES, STATE_RULES, has_native
+from autotune.jobs.training.rules import (
+    BATCH_RULES,
+    GRID_RULES,
+    STATE_RULES,
+    has_native,
+    has_own_data,
+)
 from autotune.specs.inputs.files import AnyPath, read_settings, search_space_path
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout, Software
@@ -25,6 +33,7 @@ Settings = dict[str, Any]
 
 ANY = "any"
 ALL, FEWEST = "all", "fewest"
+DEFAULT, FASTEST = "default", "fastest"
 WORDS_OF_THREADS = {ALL: 1, "half": 2}
 WORDS: dict[str, Collection[str]] = {
     **dict.fromkeys(("dp", "tp", "pp", "cp", "ep", "micro_batch", "accumulation"), (ANY,)),
@@ -32,11 +41,19 @@ WORDS: dict[str, Collection[str]] = {
     "dp_shard": (ALL, "node"),
     "recompute_layers": (ALL, FEWEST),
     "threads": WORDS_OF_THREADS,
+    "dispatcher": (DEFAULT, FASTEST),
 }
 UNSEARCHED: Space = {"expert_tp": ["tp"], "dp_shard": [ALL], "recompute_layers": [ALL]}
 LEAST_TOKENS_PER_CP_RANK = 2048
 _RULES = (*GRID_RULES, *BATCH_RULES, *STATE_RULES)  # in the order of the walk
 _OF_THE_BATCH = ("micro_batch", "accumulation")
+# What NVIDIA's recipes turn on for Megatron's experts, where the layout allows. The first is best.
+_EXPERT_SOFTWARE: list[Settings] = [
+    {"dispatcher": "hybridep", "ep_overlap": True},
+    {"dispatcher": "hybridep"},
+    {"dispatcher": "alltoall", "ep_overlap": True},
+    {"dispatcher": "alltoall"},
+]
 MAX_LAYOUTS = 2_000_000
 
 
@@ -130,6 +147,11 @@ class _Walk:
     def __init__(self, job: Job, space: Space, pins: Mapping[str, Any]) -> None:
         self.job, self.pinned = job, _insisted(space) | set(pins)
         self.space = space | {key: _values(key, value) for key, value in pins.items()}
+        self.software = {key: self.space[key] for key in declared(Software) if key in self.space}
+        dispatchers = self.software.pop("dispatcher", [DEFAULT])
+        self.tunes_experts = FASTEST in dispatchers
+        if named := [each for each in dispatchers if each not in WORDS["dispatcher"]]:
+            self.software["dispatcher"] = [None, *named] if DEFAULT in dispatchers else named
         self.reasons: Counter[str] = Counter()
         self.passed: dict[str, int] = {}  # how many rules come before each reason
 
@@ -139,10 +161,37 @@ class _Walk:
         for grid in (split | each for split, each in product(grids, self._generations())):
             if not self._passes(GRID_RULES, Layout(**grid)):
                 continue
-            if batches := self._batches(grid):
-                states = self._states(grid)
-                valid = [s for s in states if self._passes(STATE_RULES, Layout(**grid, **s))]
-                yield from [Branch(grid, valid, batches)] * bool(valid)
+            if not (batches := self._batches(grid)):
+                continue
+            states = list(self._states(grid))
+            for split, held in [*self._tuned_for_experts(grid, states), (grid, states)]:
+                if valid := [s for s in held if self._passes(STATE_RULES, Layout(**split, **s))]:
+                    yield Branch(split, valid, batches)
+
+    def _tuned_for_experts(
+        self, grid: Settings, states: list[Settings]
+    ) -> Iterator[tuple[Settings, list[Settings]]]:
+        """Yields the same layouts with the software that speeds up experts and keeps the numerics.
+
+        What the space or a pin names stays as it is.
+        """
+        job = self.job
+        if not (self.tunes_experts and grid["framework"] == "megatron" and grid["ep"] > 1):
+            return
+        grids = (each | grid for each in _EXPERT_SOFTWARE)
+        tuned = next((g for g in grids if not first_refusal(GRID_RULES, job, Layout(**g))), grid)
+        if "selective" in self.space["recompute"] and "recompute_modules" not in grid:
+            cheap = ("mla_up_proj",) if traits(job).latent else ()
+            modules = {
+                "recompute": "selective",
+                "recompute_modules": (*cheap, "layernorm", "moe_act"),
+            }
+            states = [*states, *(each | modules for each in states if each["recompute"] == "none")]
+        if "cuda_graphs" not in grid:  # Megatron cannot recompute a whole layer around a graph
+            states = [
+                e if e["recompute"] == "full" else e | {"cuda_graphs": "partial"} for e in states
+            ]
+        yield tuned, states
 
     def _generations(self) -> list[Settings]:
         """Returns the ways to run a colocated vLLM. Another job gets those that are pinned."""
@@ -152,8 +201,7 @@ class _Walk:
 
     def _with_software(self, grid: Settings) -> list[Settings]:
         """Leaves out a setting that has nothing to act on, such as tp_overlap without tp."""
-        keys = [key for key in declared(Software) if key in self.space]
-        named = (dict(zip(keys, v, strict=True)) for v in product(*(self.space[k] for k in keys)))
+        named = (dict(zip(self.software, v, strict=True)) for v in product(*self.software.values()))
         acting = (applying(self.job, Layout(**grid, **each)) if each else each for each in named)
         return [grid | each for each in {repr(each): each for each in acting}.values()]
 
@@ -161,7 +209,7 @@ class _Walk:
         """A preset that runs through transformers may have native code too, as in torchtitan."""
         job, name = self.job, grid["framework"]
         free = job.model.source == "preset" and "implementation" not in self.space
-        free &= not job.lora_rank and job.task == "lm" and not job.sample_lengths
+        free &= not job.lora_rank and job.task == "lm" and not has_own_data(job)
         both = free and runs_unported(job, name) and has_native(job, name)
         return [grid, grid | {"implementation": "native"}] if both else [grid]
 

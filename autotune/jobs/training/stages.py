@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from autotune.frameworks.adapters import architecture, lora_settings
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
+from autotune.frameworks.transformers_model import architectures
 from autotune.jobs.training.caching import reads
 from autotune.jobs.training.lengths import Batch, mean_batch
 from autotune.jobs.training.vision import trained_tower_parameters
@@ -63,7 +65,7 @@ def upcasts(job: Job, layout: Layout) -> bool:
     if job.weight_bits >= 16 or layout.shards_weights:
         return False
     software = software_of(job, layout)
-    return software.implementation == "transformers" and not software.uses_liger
+    return software.implementation == "transformers" and software.fused_loss == "none"
 
 
 @reads(*GRID, "cp", "sequence_parallel", "zero")
@@ -84,7 +86,17 @@ def execution_of(job: Job, layout: Layout) -> Execution:
         frozen=job.frozen,
         lora_rank=job.lora_rank,
         lora_targets=job.lora_targets,
+        stacked_experts=job.stacks_experts,
+        gate_up_ranks=_gate_up_ranks(job),
     )
+
+
+@lru_cache(maxsize=64)
+def _gate_up_ranks(job: Job) -> int:
+    if not job.lora_rank or architecture(job) not in architectures("doubled_rank"):
+        return 1
+    modules = lora_settings(job)["target_modules"]
+    return 2 if modules == "all-linear" or "gate_proj" in modules else 1
 
 
 def tokens_of(job: Job, layout: Layout) -> float:
@@ -97,7 +109,7 @@ def attended(job: Job, run: Execution, batch: Batch) -> tuple[Execution, int]:
 
     FlashAttention keeps joined samples apart at no cost. Other kernels mask the whole row.
     """
-    if not (job.packing or job.padding_free):
+    if not job.joins_samples:
         return replace(run, masked=True) if batch.padded else run, batch.row
     if run.flash and run.attention_kernel != "sdpa":
         return run, batch.document
@@ -105,7 +117,8 @@ def attended(job: Job, run: Execution, batch: Batch) -> tuple[Execution, int]:
 
 
 def adapter_parameters(job: Job) -> list[int]:
-    return [b.adapter_parameters(job.lora_rank, job.lora_targets) for b in job.architecture.kinds]
+    run = execution_of(job, Layout(framework="torch"))
+    return [block.adapter_parameters(run) for block in job.architecture.kinds]
 
 
 @reads(*GRID)

@@ -88,7 +88,7 @@ def wide_share(job: Job) -> float:
     bare shape names no model code, and is taken to have linear layers for experts.
     """
     model = job.architecture
-    if job.model.source == "shape":
+    if job.model.source == "shape" or not job.stacks_experts:
         return 0.0
     experts = weighted(model.counts, (b.expert_parameters_on_rank(Split()) for b in model.kinds))
     return experts / weighted(model.counts, (block.parameters for block in model.kinds))

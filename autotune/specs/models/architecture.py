@@ -58,12 +58,12 @@ class Block:
     def expert_parameters_on_rank(self, split: Split) -> float:
         return sum(each.parameters_on_rank(split) for each in self.linears if each.experts > 1)
 
-    def adapter_parameters(self, rank: int, targets: tuple[str, ...]) -> int:
-        adapted = (each for part in self.parts for each in part.adapted(targets))
-        return sum(rank * (each.inputs + each.outputs) * each.experts for each in adapted)
+    def adapter_parameters(self, run: Execution) -> int:
+        adapted = (each for part in self.parts for each in part.adapted(run))
+        return sum(run.lora_rank * (each.inputs + each.outputs) * each.experts for each in adapted)
 
-    def merged_weights(self, targets: tuple[str, ...]) -> int:
-        return sum(part.merged_weights(targets) for part in self.parts)
+    def merged_weights(self, run: Execution) -> int:
+        return sum(part.merged_weights(run) for part in self.parts)
 
     def exchanged(self, split: Split, axis: str) -> list[float]:
         """Returns the values for each token of each exchange along an axis: tp, cp or ep."""

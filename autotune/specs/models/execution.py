@@ -89,6 +89,8 @@ class Execution:
     frozen: bool = False  # the blocks' own weights get no gradients
     lora_rank: int = 0
     lora_targets: tuple[str, ...] = ()
+    stacked_experts: bool = True  # otherwise each has linear modules of its own, and their adapters
+    gate_up_ranks: int = 1  # the rank of stacked experts' adapter for gate and up, over lora_rank
 
     @property
     def stream_bytes(self) -> int:

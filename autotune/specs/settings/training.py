@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
+from math import gcd
 from typing import Any, Literal
 
 from autotune.errors import InvalidInput
@@ -14,6 +15,7 @@ from autotune.specs.models.execution import Split
 from autotune.specs.settings.job import BaseJob, BaseLayout
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+_ALWAYS_STACKED = ("gpt_oss", "llama4", "llama4_text", "granitemoe", "dbrx")
 _PLANNED_TASKS = {"lm": "lm", "sft": "lm", "pt": "lm", "dpo": "dpo", "grpo": "grpo"}
 _ONLY_MEASURED_TASKS = """
     ppo kto rm reward orpo simpo cpo bco rloo online-dpo gkd distillation gdpo ebft prm
@@ -65,6 +67,9 @@ class Job(BaseJob):
     )
     weight_bits: Literal[32, 16, 8, 4] = setting(16, help="Of the frozen weights; 4 is QLoRA.")
     mtp_layers: int = setting(0, help="Extra prediction layers that are trained.", low=0, high=16)
+    transformers_release: Literal[4, 5] = setting(
+        5, help="Of the transformers that you train with. 4 runs each expert as its own module."
+    )
     target: str | None = setting(
         None,
         help="The program that must run the layout. Naming one as the framework sets it.",
@@ -136,6 +141,21 @@ class Job(BaseJob):
         return self.lora_rank > 0 or not self.trains("language")
 
     @property
+    def stacks_experts(self) -> bool:
+        """Whether transformers holds a layer's experts in a few plain parameters."""
+        return self.transformers_release > 4 or self.model.model_type in _ALWAYS_STACKED
+
+    @property
+    def joins_samples(self) -> bool:
+        return self.packing or self.padding_free
+
+    @property
+    def cycle_steps(self) -> int:
+        """The fewest steps after which GRPO's long and short ones repeat. Else it is 1."""
+        cycle = self.generated * (self.num_iterations or 1)
+        return cycle // gcd(cycle, self.global_batch)
+
+    @property
     def generated(self) -> int:
         """The completions that GRPO generates at once."""
         return self.generation_batch or self.global_batch
@@ -199,11 +219,6 @@ class Software(BaseLayout):
     tp_overlap: bool | None = setting(None, help="Whether tp communication runs beside matmuls.")
     dp_overlap: bool | None = setting(None, help="Whether dp communication runs beside the passes.")
     ep_overlap: bool | None = setting(None, help="Whether ep communication runs beside the passes.")
-
-    @property
-    def uses_liger(self) -> bool:
-        """Whether the loss comes from a library of kernels, which fuses the blocks' norms too."""
-        return self.fused_loss in ("cross_entropy", "linear_cross_entropy")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -63,7 +63,7 @@ class FeedForward(Part):
             ep=split.ep,
             gated=self.gated,
             kernel=("loop" if run.code.looped_experts else "grouped") if run.trains else "fused",
-            frozen=run.frozen and not self.merged_weights(run.lora_targets),
+            frozen=run.frozen and not self.merged_weights(run),
         )
 
     def saved(self, run: Execution, seq_len: int) -> Saved:

@@ -77,7 +77,7 @@ class Part(ABC):
 
     def launches(self, run: Execution) -> float:
         """Returns the host time of its forward pass, as a share of a GPT block's."""
-        return 0.5 + _ADAPTER_LAUNCHES * len(self.adapted(run.lora_targets))
+        return 0.5 + _ADAPTER_LAUNCHES * len(self.adapted(run))
 
     @cached_property
     def parameters(self) -> int:
@@ -104,25 +104,25 @@ class Part(ABC):
         linears = sum(each.bytes_on_rank(run) for each in self.linears)
         return linears + self.others_on_rank(run.split) * run.value_bytes
 
-    def adapted(self, targets: tuple[str, ...]) -> list[Linear]:
+    def adapted(self, run: Execution) -> list[Linear]:
         """Returns the layers that get an adapter. Stacked experts have one for gate and up."""
-        routed = [each for each in self.linears if each.experts > 1]
+        targets = run.lora_targets
+        routed = [each for each in self.linears if each.experts > 1 and run.stacked_experts]
         stacked = {"gate", "up"} & set(targets) and any(each.name == "gate" for each in routed)
         found = [each for each in self.linears if each.name in targets]
         if not stacked:
             return found
         up = next(each for each in routed if each.name == "up")
         others = [each for each in found if each.experts == 1 or each.name not in ("gate", "up")]
-        return [*others, up._replace(outputs=2 * up.outputs)]
+        return [*others, *[up._replace(outputs=2 * up.outputs)] * run.gate_up_ranks]
 
-    def merged_weights(self, targets: tuple[str, ...]) -> int:
+    def merged_weights(self, run: Execution) -> int:
         """Returns the weights of stacked experts to which peft adds an adapter for each pass.
 
         The sum is a new tensor with a whole gradient. Source: peft 0.22, ParamWrapper.
         """
-        return sum(
-            each.experts * each.weights for each in self.adapted(targets) if each.experts > 1
-        )
+        adapted = set(self.adapted(run)) if run.stacked_experts else ()
+        return sum(each.experts * each.weights for each in adapted if each.experts > 1)
 
     def fused_linears(self, split: Split | None = None) -> list[Linear]:
         """Returns its matmuls. Given a split, a head that ranks repeat counts on each of them."""
@@ -147,13 +147,13 @@ class Part(ABC):
     def stream_traffic(self, run: Execution, tokens: Tokens) -> Elementwise:
         split = run.split
         # An adapter reads its layer's input, and writes, scales and adds an output as wide.
-        adapters = sum(each.inputs + 6 * each.outputs for each in self.adapted(run.lora_targets))
+        adapters = sum(each.inputs + 6 * each.outputs for each in self.adapted(run))
         residual = (3 + 2.5 * run.code.dropout) * self.hidden / split.stream_parts
         moved = run.stream_bytes * residual + run.value_bytes * adapters / split.tp
         return Elementwise(tokens.count * moved)
 
     def saved_around(self, run: Execution, *readers: str) -> float:
         """Returns the input that these linear layers keep, the adapters' values and the mask."""
-        adapters = run.value_bytes * run.lora_rank * len(self.adapted(run.lora_targets))
+        adapters = run.value_bytes * run.lora_rank * len(self.adapted(run))
         mask = run.code.dropout * run.mask_bytes * self.hidden / run.split.stream_parts
         return run.copies_kept(*readers) * run.input_bytes(self.hidden) + adapters + mask
