@@ -18,7 +18,7 @@ _NAME = rf"[\w.-]{{0,80}}?(?i:{_ENDING})"
 _VALUE = r""""[^"\n]*"|'[^'\n]*'|\$\{[^}\s]*\}|(?:\\.|[^\s"'\\])+"""
 _BETWEEN_WORDS = r"(?:[ \t]|\\\r?\n)+"
 _NAMED = re.compile(
-    rf"""(?<![\w.$-])(?P<name>--?{_NAME}(?={_BETWEEN_WORDS})|{_NAME}(?=["']?[ \t]*[=:]))
+    rf"""(?<![\w.$-])(?P<name>--?{_NAME}(?={_BETWEEN_WORDS}|["'],)|{_NAME}(?=["']?[ \t]*[=:]))
     (?P<separator>["']?(?:[ \t]+=[ \t]*|=|:[ \t]*)|["'],[ ]*|{_BETWEEN_WORDS}(?![-=]))
     (?P<value>{_VALUE})""",
     re.VERBOSE,
@@ -32,13 +32,19 @@ _BY_PLACE_OR_LOOK = {
         r"""(https?://|://(?=[^\s/@:]*:))(?!USER:PASSWORD@)([^\s/"'$][^\s/"']{0,999})(?=@)"""
     ),
     "AUTH_TOKEN": re.compile(r"(\bBearer +|(?i:\bAuthorization: *(?:basic|token) +))([\w.~+/=-]+)"),
+    "CURL_CREDENTIALS": re.compile(
+        r"""(\bcurl\b.{0,999}? (?:-u|--user) +["']?)([^\s"':$]*:[^\s"']+)"""
+    ),
     "WANDB_API_KEY": re.compile(r"(\bwandb +login +(?:--relogin +)?)(\w[\w-]+)"),
-    "HF_TOKEN": re.compile(r"()\b(hf_[A-Za-z0-9]{16,})"),
+    "HF_TOKEN": re.compile(r"()(?<![\w/])(hf_[A-Za-z0-9]{16,})"),
     "SECRET": re.compile(
-        r"()(?<![\w-])((?:sk-|gh[opsu]_|github_pat_|glpat-|xox[bp]-)[\w-]{16,}|AKIA[A-Z0-9]{16})"
+        r"()(?<![\w/-])((?:sk-|gh[opsu]_|github_pat_|glpat-|xox[bp]-|AKIA)"
+        r"[\w-]{0,40}?[A-Za-z0-9]{16}[\w-]*)"
     ),
 }
-_MAY_HOLD_ONE = re.compile(rf"{_ENDING}|://|bearer|authoriz|login|hf_|sk-|gh._|pat[-_]|xox|akia")
+_MAY_HOLD_ONE = re.compile(
+    rf"(?:{_ENDING})\b|://|bearer|authoriz|login|curl|hf_|sk-|gh._|pat[-_]|xox|akia"
+)
 _OUR_VARIABLE = re.compile(rf"\$((?:[A-Z0-9_]*?(?:{_ENDING.upper()}))(?:_\d+)?)\b")
 
 # The words before "token" or "key" that make it a piece of text or a column of a data set.
@@ -198,7 +204,7 @@ def output_without_secrets(text: str, secrets: Mapping[str, str]) -> str:
     """A program may print a secret with no name beside it, so `secrets` are also sought bare."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "$" + secrets[secret])
-    return _Scrubber().text(text)
+    return "".join(map(_Scrubber().text, text.splitlines(keepends=True)))
 
 
 def split_at_secrets(word: str) -> list[str]:

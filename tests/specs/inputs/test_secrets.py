@@ -30,6 +30,7 @@ echo "signed in with $2"; echo "step time: 0.5"
         ("curl -H 'Authorization: Bearer abc'", "curl -H 'Authorization: Bearer $AUTH_TOKEN'"),
         ("sh -c 'export DB_PASS=abc; run'", "sh -c 'export DB_PASS=$DB_PASS; run'"),
         ("sh -c 'wandb login abc'", "sh -c 'wandb login $WANDB_API_KEY'"),
+        ("sh -c 'curl -u me:abc host'", "sh -c 'curl -u $CURL_CREDENTIALS host'"),
         ("run hf_abcdefghijklmnopqrst", "run $HF_TOKEN"),
     ],
 )
@@ -45,6 +46,7 @@ def test_a_variable_takes_the_place_of_a_secret(line, stored):
         "run --text_key content --key name --tokenizer gpt2 --use_auth_token true --pass 2",
         "run --token $HF_TOKEN --api-key ${KEY} --token {token} PWD=/home/me",
         "git clone ssh://git@host/repo postgresql://me@host/db",
+        "run --model sk-llama-3-8b-finetuned-v2 --data /sets/hf_wikipedia20240101en",
         "time per token: 12.5 ms, and an invalid token was given",
     ],
 )
