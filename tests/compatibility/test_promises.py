@@ -78,6 +78,19 @@ def test_stored_study_of_a_later_kind_opens_and_resumes(cli, name):
     assert read_study(name).runs[: len(before.runs)] == before.runs
 
 
+def test_stored_study_of_workers_with_a_secret_resumes_with_another(stored):
+    shutil.copy(LATER / "workers.journal", "studies")
+    before = read_study("workers").runs
+    command = ["echo", "--token", "another", "{workers}"]
+
+    config = autotune.threads(
+        command=command, workers="1,2", threads=1, study="workers", trials=len(before) + 1
+    )
+
+    assert config["command"] == ["echo", "--token", "$TOKEN", "{workers}"]
+    assert read_study("workers").runs[:-1] == before
+
+
 def test_stored_profile_of_format_2_keeps_its_software_and_its_effect():
     row = {"model": "llama-3-8b", "gpu": "a100-80gb", "gpus": 1, "framework": "torch"}
     row |= {"global_batch": 4, "micro_batch": 4, "recompute": "full", "lora_rank": 16}

@@ -52,7 +52,7 @@ from autotune.trials.outcome import Outcome
 from autotune.trials.placeholders import names_in
 from autotune.tuning.problem import Problem, Run, Runner, Settings
 from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.result import Group, Result, Verdict
+from autotune.tuning.racing.result import GroupResult, RaceResult, Verdict
 from autotune.tuning.running import Config, RunOptions
 from autotune.tuning.storage import studies
 from autotune.tuning.storage.studies import Record
@@ -141,7 +141,7 @@ class ThreadTuning(RacedJob):
         alone = self.race.is_default(settings) and settings not in self.space.entrants
         return self.cpu_slots.run(self._trials.measure, settings, context, alone=alone)
 
-    def config(self, group: Group, result: Result, runs: Sequence[Run]) -> Config:
+    def config(self, group: GroupResult, result: RaceResult, runs: Sequence[Run]) -> Config:
         config = self._settings(group, runs)
         if self.race.by == "phase":  # one line to paste holds the counts of both phases
             prompt = result.groups.get(PROMPT)
@@ -165,7 +165,7 @@ class ThreadTuning(RacedJob):
             evidence["programs"] = file_identities(files)
         return config | {"evidence": evidence}
 
-    def _effect(self, group: Group, runs: Sequence[Run]) -> dict[str, Any]:
+    def _effect(self, group: GroupResult, runs: Sequence[Run]) -> dict[str, Any]:
         """Returns `took_effect`. Where that is false, its reason replaces the race's own."""
         alike = _without_counts(group.winner.settings)
         own = [run for run in runs if _without_counts(run.settings) == alike]
@@ -206,7 +206,7 @@ class ThreadTuning(RacedJob):
         flag = f"--workers 1-{self.topology.usable}"
         return [f"The program starts joblib workers. Add {flag} to search their number too."]
 
-    def _settings(self, group: Group, runs: Sequence[Run]) -> dict[str, Any]:
+    def _settings(self, group: GroupResult, runs: Sequence[Run]) -> dict[str, Any]:
         """The same keys whatever the engine. A default that wins gives its count, if it told it."""
         job, winner = self.job, group.winner.settings
         told = (

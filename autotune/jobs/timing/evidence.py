@@ -10,7 +10,7 @@ from autotune.reports.figures import figure
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
 from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.result import Group, Result, Standing, Verdict, result_of
+from autotune.tuning.racing.result import GroupResult, RaceResult, SettingResult, Verdict, result_of
 from autotune.tuning.racing.standings import finite
 
 BUSY_CORES, BUSY_SHARE = 0.15, 0.05  # others' load that is worth a warning: both must be passed
@@ -27,11 +27,11 @@ class Wording:
     metric: str
     name: Callable[[Settings], str]  # short, for a sentence
     knobs: str  # what was varied, as the subject of "make no difference"
-    order: Callable[[Standing], Any]  # sorts the curve
+    order: Callable[[SettingResult], Any]  # sorts the curve
     default_competes: bool = True  # False where it is no setting of its own, and so no tie
 
 
-def finished_race(race: Race, runs: Sequence[Run]) -> Result:
+def finished_race(race: Race, runs: Sequence[Run]) -> RaceResult:
     result = result_of(race, runs)
     if result is None:
         reasons = [run.outcome.reason for run in runs if run.outcome and run.outcome.reason]
@@ -40,7 +40,7 @@ def finished_race(race: Race, runs: Sequence[Run]) -> Result:
     return result
 
 
-def race_evidence(wording: Wording, result: Result, runs: Sequence[Run]) -> dict[str, Any]:
+def race_evidence(wording: Wording, result: RaceResult, runs: Sequence[Run]) -> dict[str, Any]:
     race, best = wording.race, result.best
     evidence = group_evidence(wording, best)
     evidence["ties"] += [group.winner.settings for group in result.tied_groups]
@@ -84,7 +84,7 @@ def race_evidence(wording: Wording, result: Result, runs: Sequence[Run]) -> dict
     }
 
 
-def group_evidence(wording: Wording, group: Group) -> dict[str, Any]:
+def group_evidence(wording: Wording, group: GroupResult) -> dict[str, Any]:
     rivals = [
         standing
         for standing in sorted(group.standings, key=wording.order)
@@ -102,7 +102,9 @@ def group_evidence(wording: Wording, group: Group) -> dict[str, Any]:
     }
 
 
-def _spread_if_all_tie(race: Race, winner: Standing, rivals: Sequence[Standing]) -> float | None:
+def _spread_if_all_tie(
+    race: Race, winner: SettingResult, rivals: Sequence[SettingResult]
+) -> float | None:
     """The most by which the settings could differ, if that is little and none is known to.
 
     Those that must prove themselves are left out: a bad wait policy says nothing about threads.
@@ -116,12 +118,12 @@ def _spread_if_all_tie(race: Race, winner: Standing, rivals: Sequence[Standing])
     return spread if spread is not None and spread <= WIDEST_NO_DIFFERENCE else None
 
 
-def _spread(standings: Sequence[Standing]) -> float | None:
+def _spread(standings: Sequence[SettingResult]) -> float | None:
     bounds = [standing.most_apart for standing in standings if standing.most_apart is not None]
     return max(bounds) if len(bounds) == len(standings) else None
 
 
-def _figures(wording: Wording, standing: Standing) -> dict[str, Any]:
+def _figures(wording: Wording, standing: SettingResult) -> dict[str, Any]:
     interval = None if standing.low is None else [standing.low, standing.high]
     return {
         wording.metric: standing.median,
@@ -130,7 +132,7 @@ def _figures(wording: Wording, standing: Standing) -> dict[str, Any]:
     }
 
 
-def _point(race: Race, standing: Standing) -> dict[str, Any]:
+def _point(race: Race, standing: SettingResult) -> dict[str, Any]:
     keys = ("settings", "median", "low", "high", "runs", "verdict", "reason")
     return {key: getattr(standing, key) for key in keys} | {
         "default": race.is_default(standing.settings)
@@ -141,7 +143,7 @@ def _percent(share: float) -> str:
     return f"{share:.0%}" if abs(share) >= 0.01 else f"{share:.1%}"
 
 
-def _why_not(race: Race, standing: Standing, winner: Standing) -> str:
+def _why_not(race: Race, standing: SettingResult, winner: SettingResult) -> str:
     if standing.verdict == Verdict.TIE:
         if standing.equal:
             return f"equal to the best within {_percent(race.tolerance)}"
@@ -155,7 +157,7 @@ def _why_not(race: Race, standing: Standing, winner: Standing) -> str:
 
 
 def _on_ties(
-    wording: Wording, group: Group, ties: Sequence[Standing], all_within: float | None
+    wording: Wording, group: GroupResult, ties: Sequence[SettingResult], all_within: float | None
 ) -> list[str]:
     race, winner = wording.race, group.winner
     if not ties:
@@ -188,7 +190,7 @@ def _on_ties(
     return sentences
 
 
-def _on_gain(wording: Wording, group: Group) -> list[str]:
+def _on_gain(wording: Wording, group: GroupResult) -> list[str]:
     default = next((s for s in group.standings if wording.race.is_default(s.settings)), None)
     gain = group.gain
     if default is group.winner:
@@ -261,7 +263,7 @@ def _reading_warnings(runs: Sequence[Run]) -> list[str]:
     return warnings
 
 
-def _warnings(wording: Wording, result: Result) -> list[str]:
+def _warnings(wording: Wording, result: RaceResult) -> list[str]:
     warnings = []
     for group in result.groups.values():
         name, winner = wording.name(group.winner.settings), group.winner

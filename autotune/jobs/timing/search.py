@@ -14,7 +14,7 @@ from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import Problem, Run, Runner, Settings
 from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.result import Group, Result
+from autotune.tuning.racing.result import GroupResult, RaceResult
 from autotune.tuning.racing.sampler import RacingSampler
 from autotune.tuning.running import RUN_KEYS, Config, RunOptions, run_measured, run_options
 
@@ -43,13 +43,13 @@ class RacedJob(ABC):
     def measure(self, settings: Settings, context: TrialContext) -> Outcome: ...
 
     @abstractmethod
-    def config(self, group: Group, result: Result, runs: Sequence[Run]) -> Config:
+    def config(self, group: GroupResult, result: RaceResult, runs: Sequence[Run]) -> Config:
         """Returns a group's winner as a config, with the evidence that only this job has."""
 
     def answer(self, runs: Sequence[Run]) -> Config:
         race, result = self.race, finished_race(self.race, runs)
 
-        def with_evidence(group: Group, shared: dict[str, Any]) -> Config:
+        def with_evidence(group: GroupResult, shared: dict[str, Any]) -> Config:
             config = self.config(group, result, runs)
             for key, own in config["evidence"].items():
                 if key == "figures":

@@ -35,7 +35,7 @@ from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Problem, Run, Runner, Settings, settings_key
 from autotune.tuning.racing.race import Race
-from autotune.tuning.racing.result import Group, Result, Standing, Verdict
+from autotune.tuning.racing.result import GroupResult, RaceResult, SettingResult, Verdict
 from autotune.tuning.running import Config, RunOptions
 from autotune.tuning.storage.studies import Record
 
@@ -135,7 +135,7 @@ class KnobTuning(RacedJob):
     def workers(self, jobs: int) -> Sequence[Slot]:
         return [Slot()] if self._one_at_a_time else super().workers(jobs)
 
-    def config(self, group: Group, result: Result, runs: Sequence[Run]) -> Config:
+    def config(self, group: GroupResult, result: RaceResult, runs: Sequence[Run]) -> Config:
         settings, guard = group.winner.settings, self.space.guard
         outcomes = (run.outcome for run in runs if run.settings == settings)
         figures = [o.figures for o in outcomes if o and o.status is Status.OK][-1]
@@ -156,7 +156,7 @@ class KnobTuning(RacedJob):
             evidence["programs"] = file_identities(files_behind(command.argv, folders.cwd))
         return settings | {"evidence": evidence}
 
-    def _assumptions(self, standings: Sequence[Standing]) -> list[str]:
+    def _assumptions(self, standings: Sequence[SettingResult]) -> list[str]:
         if not any(standing.verdict == Verdict.SAMPLED for standing in standings):
             return []
         listed = self.space.grid.listed

@@ -32,7 +32,7 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class SettingResult:
     settings: Settings
     verdict: str  # a Verdict, or the status of a failure. It is against the group's winner
     runs: int
@@ -57,24 +57,24 @@ class Gain:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
-    winner: Standing
-    standings: list[Standing]  # the winner among them
+class GroupResult:
+    winner: SettingResult
+    standings: list[SettingResult]  # the winner among them
     gain: Gain | None
     overturned: bool  # fresh runs showed the race's own pick to be slower
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    groups: dict[str, Group]
-    best: Group
-    tied_groups: list[Group]  # whose winners could not be told apart from the best one's
-    standings: list[Standing]
+class RaceResult:
+    groups: dict[str, GroupResult]
+    best: GroupResult
+    tied_groups: list[GroupResult]  # whose winners could not be told apart from the best one's
+    standings: list[SettingResult]
     noise: float | None  # standard deviation of one run, as a share
     disturbed: set[int]  # the numbers of the runs that met a passing load
 
 
-def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
+def result_of(race: Race, runs: Sequence[Run]) -> RaceResult | None:
     """None if no setting has a run that counts."""
     standings = Standings(race, runs)
     if not standings.groups:
@@ -91,7 +91,7 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
         overturned = pick in contest.slower or pick not in contest.entrants
         winners[name] = winner = contest.winner if overturned else pick
         every |= {entrant: _placed(contest, entrant, winner) for entrant in contest.entrants}
-        groups[name] = Group(
+        groups[name] = GroupResult(
             winner=every[winner],
             standings=[s for s in every.values() if race.group(s.settings) == name],
             gain=_gain(standings, winner, list(fresh.values())),
@@ -99,7 +99,7 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
         )
     final = final_contest(standings, list(winners.values()))
     tied = [e for e in final.entrants if e is not final.winner and e not in final.slower]
-    return Result(
+    return RaceResult(
         groups=groups,
         best=groups[race.group(final.winner.settings)],
         tied_groups=[groups[race.group(entrant.settings)] for entrant in tied],
@@ -109,11 +109,11 @@ def result_of(race: Race, runs: Sequence[Run]) -> Result | None:
     )
 
 
-def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
+def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> SettingResult:
     slower = Verdict.SLOWER if entrant in contest.slower else Verdict.TIE
     bound = float(contest.most_apart[contest.entrants.index(entrant)])
     low, high = _interval(contest.standings, entrant)
-    return Standing(
+    return SettingResult(
         settings=entrant.settings,
         verdict=Verdict.BEST if entrant is winner else slower,
         runs=len(entrant.values),
@@ -127,12 +127,12 @@ def _placed(contest: Contest, entrant: Entrant, winner: Entrant) -> Standing:
     )
 
 
-def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
+def _unplaced(standings: Standings, entrant: Entrant) -> SettingResult:
     """For a setting that is in no contest."""
     settings, runs = entrant.settings, entrant.started or 1  # it may have failed its warm-up
     if entrant.failed:
         failure = entrant.failures[-1]
-        return Standing(
+        return SettingResult(
             settings=settings,
             verdict=failure.status.value,
             runs=runs,
@@ -141,7 +141,7 @@ def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
         )
     if entrant.measured:
         low, high = _interval(standings, entrant) if entrant.raced else (None, None)
-        return Standing(
+        return SettingResult(
             settings=settings,
             verdict=Verdict.BASELINE if entrant.raced else Verdict.SAMPLED,
             runs=runs,
@@ -149,7 +149,9 @@ def _unplaced(standings: Standings, entrant: Entrant) -> Standing:
             low=low,
             high=high,
         )
-    return Standing(settings=settings, verdict=Verdict.CUT_OFF, runs=runs, reason=entrant.stopped)
+    return SettingResult(
+        settings=settings, verdict=Verdict.CUT_OFF, runs=runs, reason=entrant.stopped
+    )
 
 
 def _deviation(standings: Standings, scores: Sequence[float]) -> float:
