@@ -1,9 +1,13 @@
-"""How many GPUs a job starts on: torchrun, DeepSpeed's launcher, Slurm, and the environment.
+"""How many GPUs a job starts on: torchrun, DeepSpeed's launcher, MPI, Slurm and the environment.
 
 Sources: torch 2.13, distributed/run.py; DeepSpeed 0.20.3, launcher/runner.py; Slurm's sbatch page.
 """
 
 import re
+from contextlib import suppress
+from itertools import count as numbers
+from itertools import islice
+from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.user_files.keys import (
@@ -16,7 +20,7 @@ from autotune.frameworks.user_files.keys import (
     word,
     words,
 )
-from autotune.frameworks.user_files.sections import Raw
+from autotune.frameworks.user_files.sections import Raw, Value
 from autotune.specs.hardware.catalogue import find_gpu
 
 
@@ -29,21 +33,31 @@ def _last_number(raw: Raw) -> int | None:
     return positive(re.split("[-:]", word(raw))[-1])
 
 
-def _counted(names: str, setting: str, **more: bool | int) -> Key:
+def _counted(names: str, setting: str, written: str = "", **more: Any) -> Key:
     def write(config: Config, raws: Raws) -> str:
         kind = re.match(r"(?:[A-Za-z][\w-]*:)*", word(raws.get(key.name_in(raws) or "", "")))
-        return f"{kind[0] if kind else ''}{config[setting]}"
+        return f"{kind[0] if kind else ''}{config[written or setting]}"
 
-    key = Key(names, setting, _last_number, write, **more)  # type: ignore[arg-type]
+    key = Key(names, setting, _last_number, write, **more)
     return key
 
 
-def _gpu(raw: Raw) -> str | None:
-    kind = word(raw).removeprefix("gpu:").rpartition(":")[0]
-    try:
-        return find_gpu(kind).gpu.name if kind else None
-    except InvalidInput:
-        return None  # a site names its GPUs as it likes
+def _gpu(name: str) -> str | None:
+    """A site names its GPUs as it likes, such as v100-32g."""
+    with suppress(InvalidInput):
+        return find_gpu(re.sub(r"(?<=\d)g$", "gb", name)).gpu.name if name else None
+    return None
+
+
+def _tasks(names: str, setting: str, per_rank: str, otherwise: str = "") -> Key:
+    """Slurm starts either a task for each rank, or a launcher on each node."""
+
+    def write(config: Config, raws: Raws) -> Value:
+        if config["started_by"] == "slurm":
+            return int(config[per_rank])
+        return config["nodes"] if otherwise and config["nodes"] > 1 else raws.get(names)
+
+    return Key(names, setting, positive, write, adds=False, serves="gpus")
 
 
 def _included(raw: Raw) -> int | None:
@@ -56,8 +70,28 @@ def _listed(raw: Raw) -> int | None:
     return None if word(raw) in ("all", "-1") else len(words(raw)) or None
 
 
+def _device_list(names: str, setting: str, read: Any) -> Key:
+    """A list that has to grow takes the lowest numbers that it lacks."""
+
+    def write(config: Config, raws: Raws) -> Value:
+        old = word(raws.get(key.name_in(raws) or "", ""))
+        hosts, size = [each.rpartition(":") for each in old.split("@")], config["ranks_per_node"]
+        if not all(re.fullmatch(r"[\d, ]+", listed) for _, _, listed in hosts):
+            return old
+
+        def resized(listed: list[str]) -> str:
+            free = (str(number) for number in numbers() if str(number) not in listed)
+            chosen = [*listed, *islice(free, max(0, size - len(listed)))][:size]
+            return ",".join(sorted(chosen, key=int))
+
+        return "@".join(host + colon + resized(words(listed)) for host, colon, listed in hosts)
+
+    key = Key(names, setting, read, write, adds=False, serves="gpus")
+    return key
+
+
 def devices(names: str) -> Key:
-    return Key(names, "visible_gpus", _listed)
+    return _device_list(names, "visible_gpus", _listed)
 
 
 SLURM = Tool(
@@ -66,9 +100,17 @@ SLURM = Tool(
     separator="-",
     keys=(
         _counted("nodes", "nodes", adds=False),
-        _counted("gpus_per_node gres", "ranks_per_node", adds=False),
-        _counted("gpus", "gpus", adds=False),
-        Key("gpus_per_node gres gpus", "gpu", _gpu),
+        _counted("gpus_per_node gres", "node_gpus", "ranks_per_node", adds=False, serves="gpus"),
+        _counted("gpus", "job_gpus", "gpus", adds=False, serves="gpus"),
+        _tasks("ntasks_per_node", "tasks_per_node", "ranks_per_node"),
+        _tasks("tasks_per_node", "tasks_per_node", "ranks_per_node"),
+        _tasks("ntasks", "tasks", "gpus", "nodes"),
+        Key("constraint", "gpu", lambda raw: _gpu(word(raw))),
+        Key(
+            "gpus_per_node gres gpus",
+            "gpu",
+            lambda raw: _gpu(word(raw).removeprefix("gpu:").rpartition(":")[0]),
+        ),
     ),
 )
 ENVIRONMENT = Tool(
@@ -76,18 +118,36 @@ ENVIRONMENT = Tool(
     kind=None,
     keys=(
         devices("cuda_visible_devices hip_visible_devices rocr_visible_devices"),
-        count("nnodes", "nodes", adds=False),  # LLaMA-Factory's launcher reads these two
-        count("nproc_per_node", "ranks_per_node", adds=False),
-        count("omp_num_threads", "threads", adds=False),
+        Key("omp_num_threads", "threads", positive, lambda config, _: config["threads"]),
     ),
     unmodelled=r"pytorch_(cuda_)?alloc_conf",
+)
+# LLaMA-Factory and ms-swift start torchrun themselves, with these variables.
+TORCHRUN_VARIABLES = Tool(
+    title="its environment",
+    kind=None,
+    keys=(
+        count("nnodes", "nodes", adds=False),
+        count("nproc_per_node", "ranks_per_node"),
+    ),
+)
+VARIABLES = (
+    *(
+        n.upper()
+        for tool in (ENVIRONMENT, TORCHRUN_VARIABLES)
+        for k in tool.keys
+        for n in k.names.split()
+    ),
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
 )
 TORCHRUN = Tool(
     title="torchrun",
     defaults={"nodes": 1, "ranks_per_node": 1},
     keys=(
         _counted("nnodes", "nodes", usual=1),
-        Key("nproc_per_node", "ranks_per_node", _ranks, lambda c, _: c["ranks_per_node"]),
+        Key("nproc_per_node nproc", "ranks_per_node", _ranks, lambda c, _: c["ranks_per_node"]),
     ),
 )
 DEEPSPEED_LAUNCHER = Tool(
@@ -95,7 +155,10 @@ DEEPSPEED_LAUNCHER = Tool(
     keys=(
         count("num_nodes", "nodes", adds=False),
         count("num_gpus num_accelerators", "ranks_per_node", adds=False),
-        Key("include i", "gpus", _included),
+        _device_list("include i", "gpus", _included),
     ),
-    unmodelled="hostfile|exclude",
+    suspects={"gpus": "hostfile|h|exclude|e"},
 )
+MPI = Tool(title="MPI", keys=(count("np n", "gpus", adds=False),))
+# A program that submits the launch to a cluster. It may repeat the launch on each node.
+WRAPPER = Tool(title="a wrapper", kind=None, keys=(), suspects={"gpus": r"(num_|n)?nodes"})

@@ -17,8 +17,10 @@ from autotune.frameworks.user_files.keys import (
     Tool,
     choice,
     count,
+    flag,
     is_on,
     switch,
+    text,
     word,
 )
 from autotune.frameworks.user_files.sections import Raw, Value
@@ -63,21 +65,23 @@ def _compiles(raw: Raw) -> bool:
     return word(raw).lower() not in ("no", "false", "eager")
 
 
-def settle_mesh(found: Found) -> list[str]:
-    """Reads the sizes of a device mesh, whose product is all the GPUs."""
-    if found.get("mesh_replicas", 1) > 1 and found.get("mesh_shards", 1) > 1:
-        found["dp_shard"] = found["mesh_shards"] * found.get("cp", 1)
-    return []
+def is_configured(raws: Raws) -> bool:
+    """Otherwise it takes the config that `accelerate config` has saved, if there is one."""
+    return bool(_kind(raws)) or "multi_gpu" in raws
 
 
-def mesh(config: Config) -> Config:
-    shards = (config.get("dp_shard") or config["dp"] * config["cp"]) // config["cp"]
-    shards = max(1, shards) if config["zero"] else 1
-    return {"mesh_shards": shards, "mesh_replicas": config["dp"] // shards}
+def limits(found: Found) -> Config:
+    """It has no key for overlap_comm, which DeepSpeed then turns on at ZeRO-3 only."""
+    return {"dp_overlap": [False, True]} if found.get("framework") == "deepspeed" else {}
 
 
 def _settle(found: Found) -> list[str]:
-    settle_mesh(found)
+    fsdp.settle_mesh(found)
+    if found.get("mixed_precision") == "fp8":
+        found["precision"] = "fp8"
+    elif found.get("mixed_precision") == "no":
+        found.setdefault("precision", "fp32")
+    deepspeed.settle_overlap(found)
     return deepspeed.settle_offload(found) if found.get("framework") == "deepspeed" else []
 
 
@@ -88,18 +92,30 @@ TOOL = Tool(
     keys=(
         launchers.devices("gpu_ids"),
         count("num_processes", "gpus"),
+        Key(
+            "multi_gpu", "", lambda raw: None, lambda c, _: c["gpus"] > 1, adds=False, serves="gpus"
+        ),
         count("num_machines", "nodes", usual=1),
         choice(
             "mixed_precision",
             "precision",
-            {"no": None, **{p: p for p in ("bf16", "fp16", "fp8")}},
-            otherwise="fp32",
+            {"no": None, "bf16": "bf16", "fp16": "fp16", "fp8": "fp8"},
         ),
+        text("mixed_precision", "mixed_precision"),
         choice("distributed_type", "framework", _FRAMEWORKS, adds=False),
         switch("use_deepspeed", "framework", "deepspeed"),
         switch("use_cpu cpu", "device", "cpu"),
         Key("dynamo_config.dynamo_backend dynamo_backend", "compile", _compiles),
         count(_deepspeed("gradient_accumulation_steps"), "accumulation", adds=False),
+        flag(_deepspeed("zero3_save_16bit_model"), "saves_whole_weights", when=_holds_deepspeed),
+        Key(
+            _deepspeed("zero3_init_flag"),
+            "",
+            lambda raw: None,
+            lambda config, _: config["zero"] == 3,
+            adds=False,
+            serves="zero",
+        ),
         deepspeed.stage(_deepspeed("zero_stage"), when=_holds_deepspeed),
         deepspeed.offload_device(
             _deepspeed("offload_optimizer_device"), "optimizer", "full", when=_holds_deepspeed
@@ -111,6 +127,8 @@ TOOL = Tool(
             "zero",
             lambda raw: 3 if word(raw).lower() == "fsdp" else None,
             _distributed_type,
+            adds=False,
+            serves="gpus",
             when=lambda raws: _kind(raws) != "deepspeed",
         ),
         switch("use_fsdp", "zero", 3, 2, adds=False),
@@ -127,8 +145,11 @@ TOOL = Tool(
         Link("config_file"),
         Link(_deepspeed("deepspeed_config_file"), deepspeed.TOOL),
     ),
-    unmodelled=rf"{fsdp.UNMODELLED}|.*nvme_path|megatron_lm_config\..*",
+    unmodelled=rf"{fsdp.UNMODELLED}|.*nvme_path",
+    unplanned=r"megatron_lm_config\..*|use_megatron_lm|tpu",
     settle=_settle,
-    view=mesh,
+    view=fsdp.mesh,
+    limits=lambda found: {} if found.get("has_deepspeed_file") else limits(found),
+    needs=deepspeed.needs,
     cautions=lambda *change: deepspeed.cautions(*change) if _holds_deepspeed(change[2]) else (),
 )

@@ -1,30 +1,36 @@
 """Axolotl's YAML. Source: Axolotl 0.19.0, utils/schemas and utils/config/__init__.py."""
 
-from autotune.frameworks.accelerate import reader as accelerate
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.torch import fsdp
 from autotune.frameworks.transformers import peft
 from autotune.frameworks.transformers import reader as trainer
+from autotune.frameworks.trl import reader as trl
 from autotune.frameworks.user_files.keys import (
+    AUTO,
     Config,
     Found,
     Key,
     Link,
     Raws,
     Tool,
+    companion,
     count,
     flag,
     is_on,
+    positive,
     switch,
     text,
     truth,
+    unplanned,
     word,
 )
 from autotune.frameworks.user_files.sections import Raw, Value
 
+_TASKS = {"lm": "lm", "dpo": "dpo", "ipo": "dpo", "grpo": "grpo"}
+
 
 def _uses_lora(raws: Raws) -> bool:
-    return word(raws.get("adapter", "")) in ("lora", "qlora")
+    return word(raws.get("adapter", "")).lower() in ("lora", "qlora")
 
 
 def _uses_fsdp(raws: Raws) -> bool:
@@ -43,9 +49,28 @@ def _activation_offloading(config: Config, raws: Raws) -> Value:
 
 
 def _settle(found: Found) -> list[str]:
-    if "replica_batch" in found and "micro_batch" in found:
-        found["accumulation"] = max(1, found["replica_batch"] // found["micro_batch"])
-    return accelerate.settle_mesh(found)
+    objective, adapter = found.get("rl", "lm").lower(), found.get("adapter", "lora").lower()
+    if objective not in _TASKS:
+        raise unplanned(f"Axolotl's {objective}")
+    if adapter not in ("lora", "qlora"):
+        raise unplanned(f"Axolotl's adapter {adapter}")
+    found |= {"task": _TASKS[objective], "prompt_length": found.get("seq_len")}
+    if found["task"] == "grpo":
+        found["fused_loss"] = "chunked"
+    if found.get("pads_to_limit", found.get("packing")) and found["task"] == "lm":
+        found["pad_to_multiple_of"] = found.get("seq_len")
+    trl.settle_task(found, vllm_share=0.9)
+    # It trains the 16-bit weights that it loads. Only DeepSpeed and FSDP1 keep a wider copy.
+    is_wide = found["framework"] != "torch" or (
+        found.get("zero") and found.get("fsdp_version") != 2
+    )
+    if not is_wide and trainer.narrows_adam(found):
+        found["optimizer"] = "adamw-bf16"
+    fsdp.settle_mesh(found)
+    if found.get("cp", 1) > 1 and found["framework"] == "torch":
+        found.pop("attention_kernel", None)
+        return ["Its ring attention, on FlashAttention 2, is planned as PyTorch's."]
+    return []
 
 
 def _limits(found: Found) -> Config:
@@ -59,18 +84,35 @@ def _limits(found: Found) -> Config:
 
 TOOL = Tool(
     title="Axolotl",
-    marks="base_model|sequence_len|sample_packing|dataset_prepared_path|num_epochs|val_set_size"
-    "|lora_target_linear",
-    defaults=trainer.DEFAULTS | {"micro_batch": 1, "seq_len": 512},
+    defaults=trainer.DEFAULTS | {"micro_batch": 1, "seq_len": 512, "precision": "bf16"},
     keys=(
         text("base_model", "model"),
         count("sequence_len", "seq_len"),
         count("micro_batch_size", "micro_batch"),
         count("gradient_accumulation_steps", "accumulation", usual=1),
-        count("batch_size", "replica_batch", adds=False, serves="global_batch gpus"),
+        # It has no effect, since the accumulation defaults to 1, and is refused beside that key.
+        companion("batch_size", "accumulation", lambda config: config["accumulation"] == 1),
+        text("rl", "rl"),
+        text("adapter", "adapter"),
+        *trl.grpo_keys("trl.", "vllm."),
+        switch("rl_adapter_ref_model", "reference", "copy"),
+        switch("precompute_ref_log_probs", "reference", "precomputed"),
+        switch("dpo_use_liger_kernel", "fused_loss", "linear_cross_entropy", adds=False),
+        Key("sample_packing", "packing", truth),
+        Key("batch_flattening", "padding_free", truth),
+        Key("group_by_length", "group_by_length", truth),
+        Key("pad_to_sequence_len", "pads_to_limit", truth),
+        trainer.SYNC_EACH_BATCH,
         switch("float32", "precision", "fp32"),
         switch("fp16 float16", "precision", "fp16"),
-        switch("bf16 bfloat16", "precision", "bf16"),
+        switch(
+            "bf16",
+            "precision",
+            "bf16",
+            otherwise="fp32",
+            when=lambda raws: raws.get("bf16") != AUTO,
+        ),
+        switch("bfloat16", "precision", "bf16"),
         switch("fp8", "precision", "fp8"),
         *trainer.optimizer("optimizer"),
         count("lora_r", "lora_rank", when=_uses_lora),
@@ -78,6 +120,8 @@ TOOL = Tool(
         peft.targets("lora_target_parameters", "expert_targets", when=_uses_lora),
         switch("lora_target_linear", "lora_targets", ("all",), when=_uses_lora),
         *peft.quantised(when=_uses_lora),
+        switch("gptq", "weight_bits", 4, when=_uses_lora),
+        Key("fsdp_version fsdp_config.fsdp_version", "fsdp_version", positive),
         switch("sdp_attention", "attention_kernel", "sdpa", adds=False),
         switch("flash_attention", "attention_kernel", "fa2", adds=False),
         switch("eager_attention", "attention", "eager"),
@@ -124,13 +168,14 @@ TOOL = Tool(
         count("context_parallel_size sequence_parallel_degree", "cp", usual=1),
     ),
     links=(Link("deepspeed", deepspeed.TOOL),),
-    unmodelled=rf"{trainer.UNMODELLED}|rl|reward_model|process_reward_model|unfrozen_parameters"
-    r"|lora_\w+_kernel|tiled_mlp|layer_offloading|chunked_cross_entropy|deepcompile|gptq|relora"
+    unmodelled=rf"{trainer.UNMODELLED}|unfrozen_parameters"
+    r"|lora_\w+_kernel|tiled_mlp|layer_offloading|chunked_cross_entropy|deepcompile|relora"
     r"|peft_use_dora|qat\.weight_dtype|quantize_moe_experts|(xformers|flex|sage)_attention"
-    r"|selective_checkpointing.*|use_kernels|experts_implementation|kd_trainer"
-    r"|expert_parallel_size",
+    r"|selective_checkpointing.*|use_kernels|experts_implementation",
+    unplanned=r"(process_)?reward_model|kd_trainer|lisa_n_layers|expert_parallel_size|diffusion\..*"
+    r"|hatchery\..*",
     limits=_limits,
     settle=_settle,
-    view=lambda c: {**accelerate.mesh(c), "replica_batch": c["global_batch"] // c["dp"]},
-    cautions=trainer.cautions,
+    view=fsdp.mesh,
+    needs=trainer.needs,
 )

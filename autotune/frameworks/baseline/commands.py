@@ -2,178 +2,279 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from autotune.errors import InvalidInput
 from autotune.frameworks import launchers
 from autotune.frameworks.accelerate import reader as accelerate
+from autotune.frameworks.axolotl import reader as axolotl
 from autotune.frameworks.baseline import registry
+from autotune.frameworks.llama_factory import reader as llama_factory
 from autotune.frameworks.llamacpp import reader as llamacpp
+from autotune.frameworks.swift import reader as swift
+from autotune.frameworks.transformers.reader import OWN_PROGRAM
+from autotune.frameworks.user_files.documents import Tree
 from autotune.frameworks.user_files.keys import Tool
 from autotune.frameworks.user_files.sections import Flags, Section, Variables
-from autotune.frameworks.user_files.shell import Command, Script
-from autotune.frameworks.user_files.shell_syntax import statements
-from autotune.frameworks.user_files.shell_words import fields
-from autotune.frameworks.user_files.text import UNKNOWN, Text, readable
+from autotune.frameworks.user_files.shell import Command, Script, Trace
+from autotune.frameworks.user_files.shell_words import Scope, statements
+from autotune.frameworks.user_files.text import UNKNOWN, Text
 
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^\r\n]*)", re.M)
 _DOCUMENT = re.compile(r"\.(json|ya?ml|py)$", re.I)
+_SCRIPT_OF_A_TOOL = re.compile(r"(trl/scripts|swift/cli|axolotl/cli)/\w+(?=\.py$)")
 _CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "training_args", "args_file")
+_SLURM_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus", "-C": "--constraint"}
+_START_THEIR_RANKS = {llama_factory.TOOL: launchers.TORCHRUN_VARIABLES}
+_START_THEIR_RANKS |= dict.fromkeys((swift.TOOL, swift.MEGATRON), swift.VARIABLES)
+_TAKE_A_FILE = (llama_factory.TOOL, axolotl.TOOL)
+_PRINTERS = ("echo", "printf")
+# These neither train nor heed a job's variables.
+_UTILITIES = (*_PRINTERS, "set", "mkdir", "cp", "mv", "rm", "ls", "cat", "tee", "date", "sleep")
+_UTILITIES += ("wait", "touch", "chmod", "which", "grep", "pkill", "pip", "pip3", "conda", "module")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Launch:
-    sections: list[tuple[Tool, Section]] = field(default_factory=list)
-    documents: list[tuple[str, Tool | None]] = field(default_factory=list)  # that its program reads
-    written: Mapping[str, Text] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    command: Command
+    sections: list[tuple[Tool, Section]] = field(default_factory=list)  # its program's is last
+    program: str = ""  # the name of its file, unless it is a tool's own command
+    documents: list[Text] = field(default_factory=list)  # the paths of those that its program reads
+
+    @property
+    def tool(self) -> Tool:
+        return self.sections[-1][0]
 
     @property
     def weight(self) -> int:
         """How sure we are that this is the command that the script is about."""
-        known = (key.name_in(s.values) for tool, s in self.sections for key in tool.keys)
-        tools = sum(
-            tool not in (registry.OWN_PROGRAM, launchers.SLURM) for tool, _ in self.sections
-        )
-        links = (
+        known = {key.name_in(s.values) for tool, s in self.sections for key in tool.keys}
+        tools = sum(tool.kind is not None and tool is not OWN_PROGRAM for tool, _ in self.sections)
+        links = sum(
             n in s.values for t, s in self.sections for link in t.links for n in link.names.split()
         )
-        return len(set(filter(None, known))) + 3 * (tools + sum(links)) + len(self.documents)
+        is_job = tools or links or len(known) > 1
+        return len(known - {None}) + 3 * (tools + links) + len(self.documents) if is_job else 0
 
 
-def launch_of(text: Text, open_file: Callable[[str], Text | None]) -> Launch:
+@dataclass(frozen=True, kw_only=True)
+class Launches:
+    """The launch of a script that is read, and what else the script does."""
+
+    chosen: Launch
+    position: int  # among the script's commands
+    jobs: int  # how many different ones it launches
+    trace: Trace
+    others: list[str]  # all the text that other programs are given
+    asides: list[str]  # what the script prints, and the variables that other programs inherit
+
+
+def launches_of(
+    text: Text, open_file: Callable[[str, str], Text | None], kind: str, position: int | None
+) -> Launches:
+    """Reads the command at `position`, or else the likeliest of those that `kind` is for."""
     directives = _directives(text)
-    script = Script(open_file, _slurm_variables(directives))
-    script.follow(text)
-    commands = [each for each in script.commands if " install " not in _line(each)[:60]]
-    variables = Variables({k: Text.joined(v) for k, v in script.variables.items()})
-    if not commands and registry.marks_of(llamacpp.TOOL, variables.values):
-        return Launch([(llamacpp.TOOL, variables)])
+    script = Script(open_file, launchers.VARIABLES, Scope(_slurm_variables(directives)))
+    trace = script.follow(text)
+    commands = trace.commands
     if commands and all(command.words[0].string.startswith("--") for command in commands):
-        commands = [Command([word for each in commands for word in each.words], {})]  # flags alone
-    launches = [(_launch(command), command) for command in commands]
-    launch, command = max(launches, key=lambda pair: pair[0].weight, default=(Launch(), None))
-    if command is None or not launch.weight:
+        commands = [replace(commands[0], words=[w for each in commands for w in each.words])]
+    found = {n: _launch(c) for n, c in enumerate(commands) if c.words[0].string not in _UTILITIES}
+    variables = Variables({k: Text.joined(v) for k, v in script.scope.values.items()})
+    if not found and registry.marks_of(llamacpp.TOOL, variables.values):  # a file of variables
+        command = Command(words=[], start=Text(), environment={}, exports=0, folder="", exits=0)
+        found = {0: Launch(command=command, sections=[(llamacpp.TOOL, variables)])}
+    ranks = {
+        n: (
+            each.tool.kind == kind,
+            each.tool is not OWN_PROGRAM or len(each.sections) > 1,
+            -each.command.exits,
+            weight,
+        )
+        for n, each in found.items()
+        if (weight := each.weight)
+    }
+    position = max(ranks, key=ranks.__getitem__, default=None) if position is None else position
+    if position not in ranks:
         raise InvalidInput(
             "it has no command that trains or serves with flags that we know, such as those of "
             "torchrun, deepspeed, accelerate launch, the Trainer, Megatron, vLLM or SGLang."
         )
-    rivals = {_line(other) for each, other in launches if each.weight == launch.weight}
-    if len(rivals) > 1:
-        launch.notes.append(f"it launches {len(rivals)} jobs, and only the first was read.")
-    launch.written = script.written
-    launch.sections[:0] = [
-        (launchers.SLURM, directives),
-        (launchers.ENVIRONMENT, Variables(command.environment)),
-    ]
-    return launch
+    launch = found.pop(position)
+    jobs = {
+        _line(found[n].command.words) for n in found if ranks.get(n, ())[:3] == ranks[position][:3]
+    }
+    programs = [each.command for each in found.values()]
+    rest = [command for n, command in enumerate(commands) if n != position]
+    read = {id(word) for _, s in launch.sections if isinstance(s, Flags) for word in s.words}
+    others = [_line(each.words) for each in rest if each.words[0].string not in _PRINTERS]
+    others += [word.string for word in launch.command.words if id(word) not in read]
+    asides = [_line(each.words) for each in rest if each.words[0].string in _PRINTERS]
+    asides += map(repr, trace.exports[: max((each.exports for each in programs), default=0)])
+    _add_surroundings(launch, directives)
+    return Launches(
+        chosen=launch,
+        position=position,
+        jobs=len({*jobs, _line(launch.command.words)}),
+        trace=trace,
+        others=others + trace.uses,
+        asides=asides,
+    )
 
 
-def _line(command: Command) -> str:
-    return " ".join(word.string for word in command.words)
+def compose_script(tree: Tree) -> Text | None:
+    """Returns the commands of a Docker Compose file's services as a script."""
+    lines = []
+    for service in re.findall(r"^(services\.[^.]+)\.command$", "\n".join(tree.values), re.M):
+        words: list[Text] = []
+        for key in (f"{service}.{name}" for name in ("image", "entrypoint", "command")):
+            quote = Text.implied("'")
+            words += [Text.joined([quote, item, quote]) for item in tree.items_of(key)]
+            if text := tree.text_of(key):  # its lines are one command
+                words.append(
+                    Text(re.sub(r"\\?\r?\n", lambda m: " " * len(m[0]), text.string), text.origins)
+                )
+        lines.append(Text.joined(words, " "))
+    return Text.joined(lines, "\n") if lines else None
+
+
+def _line(words: Iterable[Text]) -> str:
+    return "\0".join(word.string for word in words)
+
+
+def _add_surroundings(launch: Launch, directives: Flags) -> None:
+    command = launch.command
+    # `env A=1 ...` and `docker run -e A=1 ...` set a variable too.
+    pairs = ((word.string.partition("=")[0], word) for word in command.words if "=" in word.string)
+    environment = command.environment | {
+        name: word[len(name) + 1 :] for name, word in pairs if name in launchers.VARIABLES
+    }
+    tools = [launchers.ENVIRONMENT]
+    if not launch.program and all(tool.kind is None for tool, _ in launch.sections[:-1]):
+        tools += filter(None, [_START_THEIR_RANKS.get(launch.tool)])
+    own = [(tool, Variables(environment, command.start)) for tool in tools]
+    launch.sections[:0] = [(launchers.SLURM, directives), *own]
 
 
 def _directives(text: Text) -> Flags:
     lines = (text[match.start(1) : match.end(1)] for match in _DIRECTIVE.finditer(text.string))
-    words = [word for line in lines for word in statements(line)[0].words]
-    return _slurm_flags([each for word in words for each in fields(word, {})])
+    return _slurm_flags(Scope().fields(w for line in lines for w in statements(line)[0].words))
 
 
 def _slurm_flags(words: Sequence[Text]) -> Flags:
     """Slurm's -N and -n differ, and a short option's value may follow it at once."""
     spelt: list[Text] = []
     for word in words:
-        if name := {"-N": "--nodes", "-G": "--gpus"}.get(word.string[:2]):
+        if name := _SLURM_OPTIONS.get(word.string[:2]):
             spelt += [word[:2].giving(name), *filter(None, [word[2:]])]
         else:
             spelt.append(word)
-    return Flags(spelt)
+    flags = Flags(spelt)
+    flags.words = words
+    return flags
 
 
 def _slurm_variables(directives: Flags) -> dict[str, list[Text]]:
     variables: dict[str, list[Text]] = {}
-    if nodes := directives.text_of("nodes"):
-        variables |= {name: [nodes] for name in ("SLURM_NNODES", "SLURM_JOB_NUM_NODES")}
-        variables["SLURM_JOB_ID"] = [nodes.giving("0")]  # so that a test for Slurm finds it
-    if gpus := directives.text_of("gpus_per_node") or directives.text_of("gres"):
-        number = gpus[gpus.string.rfind(":") + 1 :]
-        variables |= {name: [number] for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")}
-    return variables
+    for key, names in {
+        "nodes": "NNODES JOB_NUM_NODES",
+        "ntasks": "NTASKS",
+        "ntasks_per_node": "NTASKS_PER_NODE",
+        "gres": "GPUS_ON_NODE GPUS_PER_NODE",
+        "gpus_per_node": "GPUS_ON_NODE GPUS_PER_NODE",
+    }.items():
+        if value := directives.text_of(key):
+            number = value[value.string.rfind(":") + 1 :]
+            variables |= {f"SLURM_{name}": [number] for name in names.split()}
+            variables["SLURM_JOB_ID"] = [Text.implied("0")]  # so that a test for Slurm finds it
+    return variables | {f"export {name}": [] for name in variables}
 
 
 def _launch(command: Command) -> Launch:
-    """Cuts a command where each launcher, and then its program, begins."""
-    words, launch = command.words, Launch()
+    """Cuts a command where each wrapper and launcher, and then its program, begins."""
+    words, launch = command.words, Launch(command=command)
     names = [_name(word.string) for word in words]
     owner: Tool | None = None
+    program: Tool | None = None
     start = at = 0
-    while at < len(words):
+    while at < len(words) and not (program or launch.program):
         length, launcher, program = _start_at(names, at)
-        begins_program = program or names[at].endswith(".py") or _is_module(names, at, owner)
-        if owner not in (None, launchers.SLURM) and not launcher and _is_operand(names, at):
-            begins_program = True
-        if launcher or begins_program:
+        is_script = names[at].endswith(".py") or _is_module(names, at, owner)
+        is_script |= owner not in (None, launchers.SLURM, launchers.WRAPPER) and _is_operand(
+            names, at
+        )
+        if is_script and not (launcher or program):
+            later = (n for n in range(at + 1, len(names)) if not re.match(r"--\w", names[n - 1]))
+            if any(any(_start_at(names, n)[1:]) for n in later):
+                launcher = launchers.WRAPPER
+            else:
+                launch.program = names[at]
+        if launcher or program or launch.program:
             if owner:
                 own = words[start : at - (names[at - 1] in ("-m", "--module"))]
-                flags = _slurm_flags(own) if owner is launchers.SLURM else Flags(own)
-                launch.sections.append((owner, flags))
+                launch.sections.append(
+                    (owner, (_slurm_flags if owner is launchers.SLURM else Flags)(own))
+                )
             owner, start = launcher, at + length
-            if begins_program:
-                break
         at += length
-    _add_program(launch, words[start:], program if at < len(words) else None, owner)
+    if owner:  # its program was not told apart, so the words hold both's flags
+        launch.sections.append((owner, Flags(words[start:])))
+    _add_program(launch, words[start:], program)
     return launch
 
 
 def _name(word: str) -> str:
     """Of a program, without its folder, or of an image, without its tag."""
+    if script := _SCRIPT_OF_A_TOOL.search(word):
+        return script[0].replace("/", ".")
     return word if word.startswith("-") else os.path.basename(word).partition(":")[0]
 
 
 def _start_at(names: Sequence[str], at: int) -> tuple[int, Tool | None, Tool | None]:
     """Returns how many words name a launcher or a program here, and which."""
-    is_value = at > 0 and names[at - 1].startswith("--") and names[at] == "deepspeed"
-    for length in () if is_value else (2, 1):
+    is_value = at > 0 and re.match(r"--\w", names[at - 1]) and names[at] == "deepspeed"
+    for length in () if is_value else (2, 1)[at + 2 > len(names) :]:
         name = " ".join(names[at : at + length])
-        if at + length <= len(names) and (name in registry.LAUNCHERS or name in registry.PROGRAMS):
-            return length, registry.LAUNCHERS.get(name), registry.PROGRAMS.get(name)
+        launcher, program = registry.LAUNCHERS.get(name), registry.program_named(name)
+        if launcher or program:
+            return length, launcher, program
     return 1, None, None
 
 
 def _is_operand(names: Sequence[str], at: int) -> bool:
     """Whether no flag takes this word, so that it is the program, unless a script follows."""
-    awaited = names[at - 1].startswith("-") and "=" not in names[at - 1]
-    later = any(name.endswith(".py") or name == "-m" for name in names[at + 1 :])
-    return not (awaited or later or names[at].startswith("-"))
+    if names[at].startswith("-") or (names[at - 1].startswith("-") and "=" not in names[at - 1]):
+        return False
+    return not any(name.endswith(".py") or name == "-m" for name in names[at + 1 :])
 
 
 def _is_module(names: Sequence[str], at: int, owner: Tool | None) -> bool:
     follows = at > 0 and names[at - 1] in ("-m", "--module") and not names[at].startswith("-")
-    return follows and owner is not launchers.SLURM and not _start_at(names, at)[1]
+    return follows and (owner is not launchers.SLURM or names[at - 2].startswith("python"))
 
 
-def _add_program(
-    launch: Launch, words: Sequence[Text], tool: Tool | None, launcher: Tool | None
-) -> None:
-    """`launcher` is one whose program was not told apart, so that the words hold both's flags."""
+def _add_program(launch: Launch, words: Sequence[Text], named: Tool | None) -> None:
     flags = Flags(words, overrides=True)
-    if launcher:
-        launch.sections.append((launcher, Flags(words)))
-    named, tool = tool, tool or registry.tool_of(flags.values, flags=True)
-    if tool is accelerate.TOOL:
-        tool = None
+    tool = named or registry.tool_of(flags.values, flags=True) or OWN_PROGRAM
     if named and named.kind == "inference" and flags.positional:
         flags.name_positional("model")
-    elif named and "num_processes" in flags.values:  # its command passes this on to accelerate
-        launch.sections.append((accelerate.TOOL, Flags(words)))
-    launch.sections.append((tool or registry.OWN_PROGRAM, flags))
-    if not (tool and tool.kind == "inference") and (named or len(launch.sections) > 1 or tool):
-        values = [*flags.positional, *filter(None, map(flags.text_of, _CONFIG_FLAGS))]
-        launch.documents += [(v.string, named) for v in values if _DOCUMENT.search(v.string)]
+    elif named:  # a trainer's own command passes these on to its launcher
+        if flags.values.keys() & {"num_processes", "config_file", "use_deepspeed", "use_fsdp"}:
+            launch.sections.append((accelerate.TOOL, Flags(words)))
+        elif "nproc_per_node" in flags.values:
+            launch.sections.append((launchers.TORCHRUN, Flags(words)))
+    if tool.kind == "search" and (launch.sections or tool is not OWN_PROGRAM or launch.program):
+        configs = [flags.text_of(key) for key in _CONFIG_FLAGS if not named or key != "config_file"]
+        paths = [*flags.positional, *filter(None, configs)]
+        # A path that is wholly unknown counts where nothing else can stand.
+        is_config = flags.positional[:1] if named in _TAKE_A_FILE else []
+        launch.documents += [
+            path
+            for path in paths
+            if _DOCUMENT.search(path.string)
+            or (UNKNOWN.fullmatch(path.string) and path in (*configs, *is_config))
+        ]
     if module := flags.text_of("module"):  # torchtitan's recipe
-        launch.documents.append((module.string.replace(".", "/") + ".py", None))
-    unknown = [word.string for word in flags.positional if UNKNOWN.fullmatch(word.string)]
-    if unknown:
-        listed = ", ".join(dict.fromkeys(map(readable, unknown)))
-        launch.notes.append(f"{listed} may hold further flags, which only running it would tell.")
+        launch.documents.append(module.giving(module.string.replace(".", "/") + ".py"))
+    launch.sections.append((tool, flags))

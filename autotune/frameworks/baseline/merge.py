@@ -1,24 +1,38 @@
 """Merge what the user's files say into the settings of a search. Their flags win."""
 
 import hashlib
+import json
 import os
-from collections.abc import Mapping
+import re
+import shlex
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.baseline import account, serving, training
-from autotune.frameworks.baseline.files import open_files
-from autotune.frameworks.baseline.given import Given, sorted_out
-from autotune.frameworks.baseline.reading import Reading, read
+from autotune.frameworks.baseline import serving, training
+from autotune.frameworks.baseline.files import DICT, LINE, MAX_FILES, Files
+from autotune.frameworks.baseline.reading import (
+    Reading,
+    read,
+    unresolved_keys,
+    warnings,
+    what_was_read,
+)
+from autotune.frameworks.baseline.registry import tool_of
+from autotune.frameworks.torch import reader as torch
 from autotune.frameworks.user_files.keys import Config
+from autotune.frameworks.user_files.sections import key_name
 from autotune.specs.hardware.nvml import visible_devices
 from autotune.specs.inputs.columns import IGNORED_KEYS
+from autotune.specs.inputs.files import MAX_YAML_BYTES, read_yaml
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.settings import stated
 from autotune.specs.inputs.values import given, reject_unknown
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.models.shape import SHAPE_KEYS
+from autotune.specs.settings.training import Job
 from autotune.trials.placeholders import as_text
 
 Kind = Literal["search", "inference"]
@@ -32,7 +46,16 @@ _NEEDED_GPUS = {
     "fp8": "h100-80gb",
     "fa3": "h100-80gb",
 }
+_COMMAND = re.compile(r"(^|\s)--[a-z]|\S\s+-[a-z]+\s|\s(serve|train|launch|sft|\S+\.py)(\s|$)")
+_PAIR_START = re.compile(r"\s+|,(?=\s*[\w-]+=)")  # a value may be a list, as in stage_layers=7,9
 _CHANGE_THE_TRAINING = ("lora_rank", "weight_bits", "optimizer")
+
+
+@dataclass(frozen=True)
+class _Given:
+    own: dict[str, Any]
+    paths: list[str]  # in full
+    texts: dict[str, str]  # of a command line and of a dict, by the names that they go by
 
 
 def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True) -> dict[str, Any]:
@@ -45,7 +68,7 @@ def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True)
     if "baseline" not in values:
         return values
     try:
-        items = sorted_out(values["baseline"], job.OWN_KEYS)
+        items = _sorted_out(values["baseline"], job.OWN_KEYS)
         if items.paths or items.texts:
             return _with_files(values, items, kind, detect)
     except InvalidInput as error:
@@ -57,19 +80,85 @@ def with_baseline(values: Mapping[str, Any], kind: Kind, *, detect: bool = True)
     return values | {"baseline": own}
 
 
+def _sorted_out(baseline: Any, own_keys: Collection[str]) -> _Given:
+    items = baseline if isinstance(baseline, list | tuple) else [baseline]
+    if items[1:] and re.fullmatch(r"--[\w-]+", str(items[0])):  # flags, as `export` returns them
+        items = [shlex.join(map(str, items))]
+    if not 1 <= len(items) <= MAX_FILES:
+        raise InvalidInput(f"it takes 1 to {MAX_FILES} files, not {len(items)}.")
+    own, paths, lines = dict[str, Any](), [], []
+    texts: dict[str, str] = {}
+    for item in items:
+        if isinstance(item, Mapping):
+            if _is_a_tools(item, own_keys) and DICT not in texts:
+                texts[DICT] = json.dumps(dict(item), indent=2, default=str, skipkeys=True) + "\n"
+            else:
+                own |= item
+            continue
+        if not isinstance(item, str | os.PathLike):
+            raise InvalidInput("it must be settings, as in tp=2,pp=2, or a file of them.")
+        text = os.fspath(item)
+        if os.path.exists(os.path.expanduser(text)) or not isinstance(item, str):
+            names = [text]
+        elif _COMMAND.search(text):
+            lines.append(text)
+            continue
+        elif "=" in text:
+            pairs = (pair.strip(",").partition("=") for pair in _PAIR_START.split(text))
+            own |= {key.replace("-", "_"): value for key, _, value in pairs if key}
+            continue
+        else:
+            names = [name.strip() for name in text.split(",")]
+        for path in (os.path.abspath(os.path.expanduser(name)) for name in names):
+            ours = _own_settings(path, own_keys)
+            own |= ours or {}
+            paths += [path] if ours is None else []
+    texts |= {LINE: " ".join(lines) + "\n"} if lines else {}
+    if sum(map(len, texts.values())) > MAX_YAML_BYTES:
+        raise InvalidInput(f"a line or a dict may have at most {MAX_YAML_BYTES:,} characters.")
+    return _Given(own, list(dict.fromkeys(paths)), texts)
+
+
+def _own_settings(path: str, own_keys: Collection[str]) -> dict[str, Any] | None:
+    """Returns None unless the file is a config of ours, or most of its keys are our settings."""
+    try:
+        data = read_yaml(path) if os.path.isfile(path) else None
+    except InvalidInput:
+        return None  # it may be a script
+    if not isinstance(data, dict) or _is_a_tools(data, own_keys):
+        return None
+    data.pop("hf_config", None)  # the workload's layout.json has one
+    is_ours = "evidence" in data or 2 * len(data.keys() & {*own_keys}) >= len(data)
+    return data if is_ours else None
+
+
+def _is_a_tools(data: Mapping[Any, Any], own_keys: Collection[str]) -> bool:
+    if "evidence" in data or data.keys() <= {*own_keys}:
+        return False
+    inner = (
+        f"{key}.{name}" for key, value in data.items() if isinstance(value, dict) for name in value
+    )
+    names = dict.fromkeys(map(key_name, (*map(str, data), *inner)), "")
+    return tool_of(names, flags=False) not in (None, torch.WORKLOAD)
+
+
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) -> dict[str, Any]:
+def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool) -> dict[str, Any]:
     job, names = _JOBS[kind], [*items.paths, *items.texts]
-    files = open_files(names, items.texts, Path.cwd())
+    files = Files(given=names, texts=dict(items.texts), folder=Path.cwd(), kind=kind).opened()
     if other := next((part for part in files.parts if part.tool.kind not in (kind, None)), None):
         raise InvalidInput(
             f"{files.shown(other.file)} is for {other.tool.title}. "
             f"Give it to `autotune {other.tool.kind}`."
         )
-    known = {"model_is_named": "model" in values}
+    reject_unknown(items.own, (*job.OWN_KEYS, *IGNORED_KEYS, "profile"))
+    own = {key: value for key, value in stated(job.LAYOUT, items.own).items() if key != "dp"}
+    known = {"model_is_named": "model" in values, **own}
+    if kind == "search" and "task" in values:
+        known |= stated(Job, {"task": values["task"]})
     reading = read(files, known)
     _find_model(reading, values)
     if reading.found.keys() & {"pp", "recompute_every"} and "layers" not in reading.found:
@@ -80,8 +169,6 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         {"gpu", "instance", "device"} & {*values, *reading.found} or (detect and visible_devices())
     ):
         _assume_gpu(reading)
-    reject_unknown(items.own, (*job.OWN_KEYS, *IGNORED_KEYS, "profile"))
-    own = {key: value for key, value in stated(job.LAYOUT, items.own).items() if key != "dp"}
     theirs, layout, pins = job.settings_of(reading, values, own, detect)
     if "model" in values and reading.sources.keys() & {"model", "layers"}:
         reading.notes.append("--model stands for their model.")
@@ -92,14 +179,16 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         key for key, value in theirs.items() if _differs(key, values.get(key, value), value)
     ]
     added = [key for key in _CHANGE_THE_TRAINING if key in values and key not in theirs]
-    unsaid = [
-        f"Your files do not set {', '.join(added)}. Your script is taken to, since an export to "
-        "them will not."
-    ]
+    if added and kind == "search":
+        reading.warnings.append(
+            f"Your files do not set {', '.join(added)}. Your script is taken to, since an export "
+            "to them will not."
+        )
     if overridden:
         reading.notes.append(f"Your flags replace their {', '.join(overridden)}.")
     used = {part.file for part in files.parts} | files.sourced
     record = {
+        "kind": kind,
         "given": names,
         "folder": str(files.folder),
         "digests": {file: digest(files.texts[file]) for file in sorted(used - {*items.texts})},
@@ -108,8 +197,9 @@ def _with_files(values: dict[str, Any], items: Given, kind: Kind, detect: bool) 
         "asked": [key for key in job.OWN_KEYS if key in values and key not in job.JOB_KEYS],
         "overridden": overridden,
         "writable": job.stays_with_the_tool(reading, values),
-        "read": account.what_was_read(reading, job.OWN_KEYS, values),
-        "warnings": [*account.warnings(reading), *unsaid * (bool(added) and kind == "search")],
+        "read": what_was_read(reading, job.OWN_KEYS, values),
+        "warnings": warnings(reading, [*values, *own]),
+        "assumed": training.assumptions(reading, values) if kind == "search" else [],
     }
     return given(theirs | pins | values | {"baseline": layout, "baseline_files": record})
 
@@ -120,7 +210,7 @@ def _find_model(reading: Reading, values: Config) -> None:
     if "model" in values or {"layers", "hidden", "heads"} <= {*found, *values}:
         return
     if name is None:
-        keys = account.unresolved(reading, MODEL_KEYS)
+        keys = unresolved_keys(reading, MODEL_KEYS)
         cause = f"{keys} could not be resolved" if keys else "it names no model"
     elif os.path.exists(os.path.expanduser(name)):
         found["model"] = reading.files.shown(name) if os.path.isabs(name) else name

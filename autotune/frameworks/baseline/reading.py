@@ -1,15 +1,46 @@
-"""Gather our settings from the parts of the user's files."""
+"""Gather our settings from the parts of the user's files, and say what was and was not read."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.frameworks import launchers
+from autotune.frameworks.accelerate import reader as accelerate
 from autotune.frameworks.baseline.files import Files, Part
-from autotune.frameworks.baseline.registry import TOOLS
-from autotune.frameworks.user_files.keys import AUTO, Config, Found, Key, Raws, Tool, is_on, word
-from autotune.frameworks.user_files.text import UNKNOWN, readable
+from autotune.frameworks.baseline.registry import LAUNCHERS, TOOLS, TRAINERS
+from autotune.frameworks.deepspeed import reader as deepspeed
+from autotune.frameworks.user_files.keys import (
+    AUTO,
+    Config,
+    Found,
+    Key,
+    NotACount,
+    Raws,
+    Tool,
+    is_on,
+    unplanned,
+    word,
+)
+from autotune.frameworks.user_files.sections import Flags
+from autotune.frameworks.user_files.text import ANY_FLAGS, UNKNOWN, readable
+from autotune.specs.inputs.secrets import without_secrets
+from autotune.specs.inputs.values import given
+from autotune.specs.models.resolve import MODEL_KEYS
+from autotune.trials.placeholders import as_text
 
+BATCHES = ("global_batch", "micro_batch", "accumulation")
 _SHORT_VALUE = re.compile(r"[\w.+:, -]{1,24}")
+_TASK_IN_A_NAME = re.compile(
+    r"(?<![a-z])([a-z]{1,3}po|kto|rloo|gkd|rlhf|rm|reward|distil+)(?![a-z])"
+)
+# What flags or a file that we cannot see may set, where the rest leaves it to a default.
+_MAY_BE_HIDDEN = (*BATCHES[1:], "precision", "zero", "recompute", "seq_len")
+_HINTS = ("has_reference",)  # whose key does not say which task it belongs to
+_COUNTS = {"nodes": "node(s)", "ranks_per_node": "GPUs a node", "visible_gpus": "visible GPUs"}
+_COUNTS |= {"gpus": "GPUs", "data_parallel": "data-parallel ranks", "node_gpus": "GPUs of a node"}
+_UNTOLD = ("learned_positions", "bias", "gpus_per_node", "implementation")
+_PLAIN = ("none", "lm", 0, 1, False)
 
 
 @dataclass
@@ -18,13 +49,16 @@ class Reading:
     found: Found = field(default_factory=dict)
     sources: dict[str, Part] = field(default_factory=dict)  # of the settings that a key gave
     unresolved: dict[str, str] = field(default_factory=dict)  # for each setting, which key and why
+    # For each setting, why its value may come from a key or a file that was not read.
+    doubts: dict[str, str] = field(default_factory=dict)
     unmodelled: list[str] = field(default_factory=list)
-    left_to_others: set[str] = field(default_factory=set)  # settings that are "auto"
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def tools(self) -> list[Tool]:
-        return [tool for tool in TOOLS if any(part.tool is tool for part in self.files.parts)]
+        present = {part.tool for part in self.files.parts}
+        return [tool for tool in TOOLS if tool in present]
 
     def raws(self, tool: Tool) -> Raws:
         parts = (part for part in self.files.parts if part.tool is tool)
@@ -33,21 +67,22 @@ class Reading:
     @property
     def gpus(self) -> int | None:
         """How many the files launch on, or else imply."""
-        found = self.found
-        if "gpus" in found:
-            return int(found["gpus"])
-        per_node = found.get("ranks_per_node") or found.get("visible_gpus")
-        if per_node and not {"nodes", "gpus"} & self.unresolved.keys():
-            return int(per_node * found.get("nodes", 1))
-        if {"global_batch", "micro_batch", "accumulation"} <= self.sources.keys():
+        found, unresolved = self.found, self.unresolved.keys()
+        nodes = found.get("nodes", 1)
+        if "gpus" in found or "gpus" in self.doubts:
+            return None if "gpus" in self.doubts else int(found["gpus"])
+        if found.get("started_by") == "slurm":
+            return int(found.get("tasks") or found["tasks_per_node"] * nodes)
+        per_node = found.get("ranks_per_node") or found.get("visible_gpus", found.get("node_gpus"))
+        if per_node and not {"nodes", "gpus"} & unresolved:
+            return int(per_node * nodes)
+        if "job_gpus" in found:
+            return int(found["job_gpus"])
+        if {*BATCHES} <= self.sources.keys():
             dp, rest = divmod(found["global_batch"], found["micro_batch"] * found["accumulation"])
             return None if rest else int(dp * self.replica_gpus)
-        if (
-            "mesh_shards" in found
-            and found["mesh_shards"] * found.get("mesh_replicas", 1) * self.replica_gpus > 1
-        ):
-            return int(found["mesh_shards"] * found.get("mesh_replicas", 1) * self.replica_gpus)
-        return None
+        mesh = found.get("mesh_shards", 0) * found.get("mesh_replicas", 1) * self.replica_gpus
+        return int(mesh) if mesh > 1 else None
 
     @property
     def replica_gpus(self) -> int:
@@ -56,11 +91,10 @@ class Reading:
     def batches(self, gpus: int) -> Found:
         """Returns the sizes of a batch on so many GPUs. Any two of the three give the other."""
         dp = max(1, gpus // self.replica_gpus)
-        sizes: Found = {
-            k: self.found[k]
-            for k in ("global_batch", "micro_batch", "accumulation")
-            if k in self.found
-        }
+        sizes: Found = {key: self.found[key] for key in BATCHES if key in self.found}
+        least = None if "accumulation" in self.unresolved else self.found.get("least_batch")
+        if least and sizes.keys() == {"micro_batch"}:
+            sizes["accumulation"] = -(-least // (dp * sizes["micro_batch"]))
         if "global_batch" not in sizes:
             if len(sizes) == 2 and "global_batch" not in self.unresolved:
                 sizes["global_batch"] = dp * sizes["micro_batch"] * sizes["accumulation"]
@@ -72,7 +106,7 @@ class Reading:
 
 
 def read(files: Files, known: Config) -> Reading:
-    """`known` holds settings from which others follow, should the files lack them."""
+    """`known` holds what the user has told us, which counts for more than a tool's defaults."""
     reading = Reading(files)
     assumed: Found = {}
     for tool in reading.tools:
@@ -83,40 +117,60 @@ def read(files: Files, known: Config) -> Reading:
         assumed |= {
             k: v for k, v in defaults.items() if k not in assumed or k == "framework"
         } | weak
+    _doubt_what_is_unseen(reading)
+    _settle_launch(reading)
     for setting in reading.sources.keys() & reading.unresolved.keys():
         del reading.unresolved[setting]
-    assumed = {key: value for key, value in assumed.items() if key not in reading.unresolved}
-    reading.found = dict(known) | assumed | reading.found
+    for setting in reading.sources.keys() & {"precision", "weight_bits", "lora_rank"}:
+        reading.doubts.pop(setting, None)
+    assumed = {k: v for k, v in assumed.items() if k not in (*reading.unresolved, *reading.doubts)}
+    reading.found = given(assumed) | dict(known) | reading.found
     for tool in reading.tools:
         reading.notes += tool.settle(reading.found)
+    reading.found = given(reading.found)
+    _doubt_the_task(reading)
     return reading
 
 
 def _read_tool(reading: Reading, tool: Tool, weak: Found) -> set[str]:
     """Returns the settings of which a key is there and leaves them open."""
-    parts = [part for part in reversed(reading.files.parts) if part.tool is tool]
+    parts = [(part, part.raws) for part in reversed(reading.files.parts) if part.tool is tool]
     raws, open_ones = reading.raws(tool), set()
     for key in tool.keys:
-        part, name = next(((p, n) for p in parts if (n := key.name_in(p.raws))), (None, ""))
+        part, name = next(((p, n) for p, own in parts if (n := key.name_in(own))), (None, ""))
         if part is None or not key.setting or not key.when(raws):
             continue
-        value = _value(reading, part, key, name)
+        value, other = _value(reading, part, key, name), reading.sources.get(key.setting)
         if value is not None:
+            if key.setting in BATCHES and other and value != reading.found[key.setting]:
+                reading.doubts["global_batch"] = (
+                    f"{_as_written(part, name)} disagrees with the {key.setting} of "
+                    f"{reading.found[key.setting]} that {other.tool.title} is given"
+                )
             reading.found[key.setting], reading.sources[key.setting] = value, part
         elif word(raws[name]).lower() == AUTO or key.setting == "ranks_per_node":
             open_ones.add(key.setting)
-        elif key.otherwise is not None:
+        elif key.otherwise is not None and key.setting not in reading.unresolved:
             weak[key.setting] = key.otherwise
-    for part in reversed(parts):
-        for name, raw in part.raws.items():
-            if re.fullmatch(tool.unmodelled, name) and is_on(part.raws, name) and raw != AUTO:
+    linked = {name for link in tool.links for name in link.names.split()}
+    listed = {name for key in tool.keys if key.setting not in _HINTS for name in key.names.split()}
+    for part, own in reversed(parts):
+        for name in (name for name in own if is_on(raws, name) and own[name] != AUTO):
+            if re.fullmatch(tool.unplanned, name) and not (
+                name.endswith("size") and own[name] == "1"
+            ):
+                raise unplanned(
+                    f"{reading.files.shown(part.file)}: a job with {_as_written(part, name)}"
+                )
+            if re.fullmatch(tool.unmodelled, name):
                 reading.unmodelled.append(_as_written(part, name))
-    reading.left_to_others |= open_ones
+            elif name not in listed and name.partition(".")[0] not in linked:
+                _suspect(reading, part, name)
     return open_ones
 
 
 def _value(reading: Reading, part: Part, key: Key, name: str) -> Any:
-    raw = part.raws[name]
+    raw = part.section.values[name.removeprefix(part.prefix)]
     if unknown := UNKNOWN.search(word(raw)):
         if key.setting == "model" and (path := reading.files.find(word(raw), part.file)):
             return path
@@ -124,12 +178,91 @@ def _value(reading: Reading, part: Part, key: Key, name: str) -> Any:
     elif word(raw).lower() != AUTO:
         try:
             return key.read(raw)
+        except NotACount:
+            reading.unresolved[key.setting] = f"{_as_written(part, name)} (no whole number)"
         except (ValueError, IndexError):
-            if key.read.__name__ in ("positive", "whole_number"):
-                reading.unresolved[key.setting] = f"{_as_written(part, name)} (no whole number)"
-            else:
-                reading.unmodelled.append(_as_written(part, name))
+            reading.unmodelled.append(_as_written(part, name))
+            if key.setting in ("precision", "weight_bits", "zero"):
+                reading.doubts[key.setting] = f"{_as_written(part, name)} is not modelled"
     return None
+
+
+def _suspect(reading: Reading, part: Part, name: str) -> None:
+    is_one = word(part.raws[name]) == "1"  # no degree of parallelism, and no second node
+    for setting, pattern in part.tool.suspects.items():
+        if re.fullmatch(pattern, name) and not (is_one and setting in ("gpus", "zero")):
+            reading.doubts.setdefault(setting, f"{_as_written(part, name)} is not read")
+
+
+def _doubt_what_is_unseen(reading: Reading) -> None:
+    """No default holds where a file is missing, or where an unknown word may hold any flag."""
+    files = reading.files
+
+    def hide(settings: Sequence[str], cause: str) -> None:
+        for setting in settings:
+            if setting not in reading.sources:
+                reading.doubts.setdefault(setting, cause)
+
+    for each in files.missing:
+        cause = f"{readable(each.path.string)} was not found (give it with another --baseline)"
+        if each.tool is deepspeed.TOOL:
+            reading.found.setdefault("framework", "deepspeed")
+        hide(["zero"] if each.tool in (deepspeed.TOOL, accelerate.TOOL) else _MAY_BE_HIDDEN, cause)
+        hide(["precision"] if each.tool is accelerate.TOOL else [], cause)
+    for part in files.parts:
+        for each in part.section.positional if isinstance(part.section, Flags) else ():
+            if not (unknown := UNKNOWN.fullmatch(each.string)) or part.tool.kind is None:
+                continue
+            cause = f"{readable(each.string)} may hold further flags"
+            is_unset = unknown[2] is None
+            if ANY_FLAGS in (unknown[2] or "") or (is_unset and files.lacks_sources):
+                hide(["gpus"] if part.tool in LAUNCHERS.values() else _MAY_BE_HIDDEN, cause)
+            elif (
+                is_unset
+                and part.tool is launchers.TORCHRUN
+                and "ranks_per_node" not in reading.sources
+            ):
+                hide(["gpus"], cause)
+            if is_unset or ANY_FLAGS in unknown[2]:
+                reading.warnings.append(f"{cause}, which only running the script would tell.")
+
+
+def _settle_launch(reading: Reading) -> None:
+    """Works out what starts the ranks: a launcher, Slurm, or nothing but the program."""
+    found, tools = reading.found, reading.tools
+    if launchers.TORCHRUN in tools and "nnodes" not in reading.raws(launchers.TORCHRUN):
+        found["nodes"] = 1  # however many Slurm has allotted
+        reading.sources.pop("nodes", None)
+    if {"gpus", "nodes"} & {
+        key for key, part in reading.sources.items() if part.tool is launchers.DEEPSPEED_LAUNCHER
+    }:
+        reading.doubts.pop("gpus", None)  # its hostfile then only says where
+    has_launcher = any(tool.kind and tool in LAUNCHERS.values() for tool in tools)
+    has_script = any(script.chosen.program for script in reading.files.scripts.values())
+    tasks = found.get("tasks") or found.get("tasks_per_node", 0) * found.get("nodes", 1)
+    by_slurm = tasks > 1 or (tasks == 1 == found.get("node_gpus", found.get("job_gpus")))
+    is_alone = has_script and not has_launcher
+    found["started_by"] = ("slurm" if by_slurm else "python") if is_alone else "launcher"
+    if (
+        accelerate.TOOL in tools
+        and not (reading.files.missing or "preset" in found)
+        and not accelerate.is_configured(reading.raws(accelerate.TOOL))
+    ):
+        reading.warnings.append(
+            "accelerate is taken to have no default config. If `accelerate config` wrote one, "
+            "give it with another --baseline."
+        )
+
+
+def _doubt_the_task(reading: Reading) -> None:
+    task = reading.found.get("task")
+    if task not in (None, "lm"):
+        reading.doubts.pop("task", None)
+    for script in reading.files.scripts.values():
+        name, tool = script.chosen.program, script.chosen.tool
+        hint = _TASK_IN_A_NAME.search(name.lower())
+        if hint and hint[1] not in (task, "repo") and tool in TRAINERS[:3]:
+            reading.doubts["task"] = f"the program is called {readable(name)}"
 
 
 def _spelling(part: Part, name: str) -> str:
@@ -140,3 +273,43 @@ def _as_written(part: Part, name: str) -> str:
     value = word(part.raws[name])
     shown = _SHORT_VALUE.fullmatch(value) and value.lower() != "true"
     return _spelling(part, name) + (f" {value}" if shown else "")
+
+
+def what_was_read(reading: Reading, settings: Sequence[str], flagged: Collection[str]) -> list[str]:
+    files, found, sources = reading.files, reading.found, reading.sources
+
+    def listed(keys: Sequence[str]) -> str:
+        return ", ".join(
+            f"{found[key]} {_COUNTS[key]}" if key in _COUNTS else f"{key} {as_text(found[key])}"
+            for key in keys
+        )
+
+    names = dict.fromkeys((*_COUNTS, *settings))
+    told = [key for key in names if found.get(key) is not None and key not in _UNTOLD]
+    sentences = []
+    for file in dict.fromkeys(part.file for part in reversed(files.parts)):
+        own = [key for key in told if key in sources and sources[key].file == file]
+        tools = (part.tool for part in files.parts if part.file == file and part.section.values)
+        titles = ", ".join(dict.fromkeys(tool.title for tool in tools if tool.kind))
+        name = f"{files.shown(file)} ({titles})" if titles else files.shown(file)
+        sentences.append(f"From {name}: {listed(own) or 'no setting of its own'}.")
+    implied = [
+        k for k in told if k not in (*sources, *flagged, *MODEL_KEYS) and found[k] not in _PLAIN
+    ]
+    if implied:
+        sentences.append(f"That implies {listed(implied)}.")
+    return sentences + reading.notes
+
+
+def unresolved_keys(reading: Reading, settings: Collection[str]) -> str:
+    keys = (key for setting, key in reading.unresolved.items() if setting in settings)
+    return ", ".join(dict.fromkeys(keys))
+
+
+def warnings(reading: Reading, answered: Collection[str]) -> list[str]:
+    sentences = [*reading.files.notes, *reading.warnings]
+    if keys := unresolved_keys(reading, reading.unresolved.keys() - {*answered}):
+        sentences.append(f"These could not be resolved: {keys}.")
+    if keys := ", ".join(dict.fromkeys(reading.unmodelled)):
+        sentences.append(f"These bear on memory or speed, and are not modelled: {keys}.")
+    return list(dict.fromkeys(map(without_secrets, sentences)))

@@ -11,39 +11,46 @@ from autotune.frameworks.llama_factory import reader as llama_factory
 from autotune.frameworks.llamacpp import reader as llamacpp
 from autotune.frameworks.megatron import reader as megatron
 from autotune.frameworks.sglang import reader as sglang
-from autotune.frameworks.torchtitan import reader as native
+from autotune.frameworks.swift import reader as swift
+from autotune.frameworks.torch import reader as torch
+from autotune.frameworks.torchtitan import reader as torchtitan
 from autotune.frameworks.transformers import peft
 from autotune.frameworks.transformers import reader as trainer
+from autotune.frameworks.trl import reader as trl
 from autotune.frameworks.trtllm import reader as trtllm
-from autotune.frameworks.user_files.keys import Link, Raws, Tool
+from autotune.frameworks.user_files.keys import Raws, Tool, word
 from autotune.frameworks.vllm import reader as vllm
 
-# A program of the user's own, of which only the DeepSpeed file that it is given can be read.
-OWN_PROGRAM = Tool(
-    title="your program",
-    keys=(),
-    links=(Link("deepspeed_config ds_config deepspeed", deepspeed.TOOL),),
+TRAINERS = (
+    trainer.OWN_PROGRAM,
+    trainer.TOOL,
+    trl.OWN_SCRIPT,
+    *trl.COMMANDS.values(),
+    llama_factory.TOOL,
+    axolotl.TOOL,
+    swift.TOOL,
 )
 # Where two give the same setting, the later counts.
 TOOLS = (
+    launchers.WRAPPER,
     launchers.SLURM,
     launchers.ENVIRONMENT,
+    launchers.TORCHRUN_VARIABLES,
+    swift.VARIABLES,
+    launchers.MPI,
     launchers.DEEPSPEED_LAUNCHER,
     launchers.TORCHRUN,
-    OWN_PROGRAM,
-    trainer.TOOL,
-    trainer.TRL,
-    llama_factory.TOOL,
-    axolotl.TOOL,
+    accelerate.TOOL,
+    *TRAINERS,
     peft.LORA,
     peft.QUANTIZATION,
-    accelerate.TOOL,
     deepspeed.TOOL,
     megatron.TOOL,
     megatron.WITH_DEEPSPEED,
-    native.TORCHTITAN,
-    native.TORCH,
-    native.WORKLOAD,
+    swift.MEGATRON,
+    torchtitan.TOOL,
+    torch.TOOL,
+    torch.WORKLOAD,
     colossalai.TOOL,
     colossalai.PATRICKSTAR,
     vllm.TOOL,
@@ -58,9 +65,12 @@ LAUNCHERS = {
     "torch.distributed.run": launchers.TORCHRUN,
     "torch.distributed.launch": launchers.TORCHRUN,
     "ft_launcher": launchers.TORCHRUN,
+    "colossalai run": launchers.TORCHRUN,
     "deepspeed": launchers.DEEPSPEED_LAUNCHER,
     "accelerate launch": accelerate.TOOL,
     "accelerate.commands.launch": accelerate.TOOL,
+    "mpirun": launchers.MPI,
+    "mpiexec": launchers.MPI,
 }
 PROGRAMS = {
     "llamafactory-cli train": llama_factory.TOOL,
@@ -68,7 +78,10 @@ PROGRAMS = {
     "llamafactory.cli train": llama_factory.TOOL,
     "axolotl train": axolotl.TOOL,
     "axolotl.cli.train": axolotl.TOOL,
-    "trl sft": trainer.TRL,
+    **{f"trl {name}": tool for name, tool in trl.COMMANDS.items()},
+    **{f"trl.scripts.{name}": tool for name, tool in trl.COMMANDS.items()},
+    **dict.fromkeys(("swift sft", "swift pt", "swift.cli.sft", "swift.cli.pt"), swift.TOOL),
+    **dict.fromkeys(("megatron sft", "megatron pt"), swift.MEGATRON),
     "vllm serve": vllm.TOOL,
     "vllm.entrypoints.openai.api_server": vllm.TOOL,
     "vllm-openai": vllm.TOOL,
@@ -78,14 +91,48 @@ PROGRAMS = {
     "sglang serve": sglang.TOOL,
     "sglang.launch_server": sglang.TOOL,
 }
-# Any of these keys settles it, since the tools that extend another also have that one's keys.
-_DECISIVE = (
-    (native.TORCH, native.TORCH.marks),
-    (accelerate.TOOL, "compute_environment|distributed_type"),
-    (llama_factory.TOOL, "finetuning_type|cutoff_len"),
-    (axolotl.TOOL, "base_model"),
-    (trainer.TOOL, "per_device_train_batch_size"),
+# Tools that are known only well enough to be refused, by their commands and then their keys.
+UNPLANNED = {
+    Tool(title=title, keys=(), marks=marks): commands
+    for title, commands, marks in (
+        ("torchtune", "tune run", r"(\w+\.)?_component_"),
+        ("OpenRLHF", r"openrlhf\.\S+", r"pretrain|(ds|train)\.(zero_stage|micro_batch_size)"),
+        ("verl", r"verl\.\S+", r"actor_rollout_ref\..*|data\.micro_batch_size_per_gpu"),
+        (
+            "NeMo",
+            "automodel finetune|nemo llm",
+            r"trainer\.devices|exp_manager\..*|policy\.\w+_batch_size",
+        ),
+        ("GPT-NeoX", r"deepy\.py", "pipe_parallel_size"),
+        ("ms-swift's RLHF", r"(swift|megatron) rlhf|swift\.cli\.rlhf", "rlhf_type"),
+        (
+            "TRL's KTO, RLOO, reward or distillation trainer",
+            r"trl( |\.scripts\.)(kto|rloo|reward|distillation)(\.py)?",
+            "(?!)",
+        ),
+    )
+}
+# A tool is known by having a key for each of its patterns. One that extends another comes first.
+_LLAMA_FACTORY = "stage|template|dataset_dir|lora_target"
+_SIGNS = (
+    *((tool, [tool.marks]) for tool in UNPLANNED),
+    (torch.TOOL, [torch.TOOL.marks]),
+    (accelerate.TOOL, ["compute_environment|distributed_type"]),
+    (llama_factory.TOOL, ["finetuning_type|model_class|dist_config\\..*"]),
+    (llama_factory.TOOL, ["cutoff_len", "model_name_or_path", _LLAMA_FACTORY]),
+    (axolotl.TOOL, ["base_model", "sequence_len|datasets|adapter|micro_batch_size"]),
+    (swift.TOOL, ["tuner_type|train_type", "model", "per_device_train_batch_size"]),
+    (trl.OWN_SCRIPT, [trainer.TOOL.marks, trl.OWN_SCRIPT.marks]),
+    (trainer.TOOL, [trainer.TOOL.marks]),
+    (megatron.WITH_DEEPSPEED, [megatron.TOOL.marks, "(micro|global)_batch_size", "deepspeed"]),
+    (megatron.TOOL, [megatron.TOOL.marks, "(micro|global)_batch_size"]),
 )
+_ONLY_IN_FILES = (accelerate.TOOL, axolotl.TOOL, deepspeed.TOOL, peft.LORA, peft.QUANTIZATION)
+
+
+def program_named(name: str) -> Tool | None:
+    refused = (tool for tool, commands in UNPLANNED.items() if re.fullmatch(commands, name))
+    return PROGRAMS.get(name) or next(refused, None)
 
 
 def marks_of(tool: Tool, raws: Raws) -> int:
@@ -93,9 +140,14 @@ def marks_of(tool: Tool, raws: Raws) -> int:
 
 
 def tool_of(raws: Raws, *, flags: bool) -> Tool | None:
-    decided = (tool for tool, marks in _DECISIVE if any(re.fullmatch(marks, key) for key in raws))
-    possible = [tool for tool in TOOLS if not (flags and tool is deepspeed.TOOL)]
-    tool = next(decided, None) or max(possible, key=lambda tool: marks_of(tool, raws))
-    if tool is megatron.TOOL and "deepspeed" in raws:
-        return megatron.WITH_DEEPSPEED
+    """Returns None for the keys of a program that we do not know."""
+    excluded = _ONLY_IN_FILES if flags else ()
+    for tool, patterns in _SIGNS:
+        if tool not in excluded and all(any(map(re.compile(p).fullmatch, raws)) for p in patterns):
+            # A script that sets up DeepSpeed from its own flags only borrows the Trainer's names.
+            return None if tool in TRAINERS and "zero_stage" in raws else tool
+    if "shard" in word(raws.get("fsdp", "")):
+        return trainer.TOOL
+    others = [tool for tool in TOOLS if tool not in (*excluded, *TRAINERS) and not tool.varies]
+    tool = max(others, key=lambda tool: marks_of(tool, raws))
     return tool if marks_of(tool, raws) else None

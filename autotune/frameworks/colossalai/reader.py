@@ -1,7 +1,7 @@
 """What we export for PatrickStar, and for Colossal-AI: a Booster plugin or a legacy config."""
 
 from autotune.frameworks.deepspeed import reader as deepspeed
-from autotune.frameworks.torchtitan.reader import same_grid, settle_chunks
+from autotune.frameworks.torch.reader import same_grid, settle_chunks
 from autotune.frameworks.user_files.keys import (
     Config,
     Found,

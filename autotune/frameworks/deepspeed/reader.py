@@ -48,31 +48,37 @@ def on_host(names: str, **more: Any) -> Key:
     return Key(names, "host_optimizer", lambda raw: word(raw).lower() in ("cpu", "nvme"), **more)
 
 
+def settle_overlap(found: Found) -> None:
+    if found.get("framework") == "deepspeed":
+        found["overlaps"] = found.get("overlap_comm", found.get("zero", 3) == 3)
+        found |= {} if found["overlaps"] else {"dp_overlap": False}
+
+
 def _settle(found: Found) -> list[str]:
     """The engine's checkpointing works only where the model's code calls it."""
     notes = settle_offload(found)
-    if found.get("framework") == "deepspeed" and not found.get(
-        "overlap_comm", found.get("zero", 3) == 3
-    ):
-        found["dp_overlap"] = False
+    settle_overlap(found)
     if found.pop("configures_recompute", False) and "recompute" not in found:
         found["recompute"] = "full"
         notes.append("Since it configures activation_checkpointing, the model is taken to use it.")
     return notes
 
 
+def needs(old: Config, new: Config) -> Config:
+    """A run that moves to ZeRO-3 would otherwise save a checkpoint without its weights."""
+    wanted = {
+        "saves_whole_weights": old["zero"] != 3 == new["zero"],
+        "overlaps": new["zero"] >= 2 and new.get("dp_overlap") and new["dp"] > 1,
+    }
+    return {key: True for key, on in wanted.items() if on and new["framework"] == "deepspeed"}
+
+
 def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
-    gathers = any("16bit" in key and word(raw) != "false" for key, raw in raws.items())
     return present(
         [
             old["zero"] != 3 == new["zero"]
-            and not gathers
-            and "ZeRO-3 saves whole weights only with stage3_gather_16bit_weights_on_model_save, "
-            "and each rank loads the whole model unless it is built under zero.Init.",
-            (old["zero"], new["zero"]) == (3, 2)
-            and new.get("dp_overlap")
-            and not any(key.endswith("overlap_comm") for key in raws)
-            and "The plan is for overlap_comm true, which is DeepSpeed's default at ZeRO-3 only.",
+            and "Under ZeRO-3 each rank loads the whole model, unless it is built under zero.Init. "
+            "The Trainer sees to that if its arguments are made before the model.",
             old["offload"] == "none" != new["offload"]
             and "Offload needs DeepSpeed's CPU Adam, which the first launch compiles.",
         ]
@@ -83,7 +89,8 @@ TOOL = Tool(
     title="DeepSpeed",
     marks=r"zero_optimization\..*|train_batch_size|train_micro_batch_size_per_gpu"
     r"|(bf16|fp16)\.enabled|steps_per_print|wall_clock_breakdown",
-    defaults={"framework": "deepspeed", "zero": 0, "precision": "fp32", "accumulation": 1},
+    defaults={"framework": "deepspeed", "zero": 0, "precision": "fp32", "accumulation": 1}
+    | {"has_deepspeed_file": True},
     keys=(
         Key(
             "train_batch_size",
@@ -117,7 +124,12 @@ TOOL = Tool(
             "overlap_comm",
             truth,
             lambda c, _: c["dp_overlap"],
-            serves="dp_overlap",
+            serves="dp_overlap overlaps",
+        ),
+        switch(
+            f"{_ZERO}stage3_gather_16bit_weights_on_model_save "
+            f"{_ZERO}stage3_gather_fp16_weights_on_model_save",
+            "saves_whole_weights",
         ),
         count("tensor_parallel.autotp_size", "tp", usual=1),
         count("pipeline.stages", "pp", adds=False),
@@ -144,5 +156,6 @@ TOOL = Tool(
     r"|(amp|torch_autocast|hybrid_engine|curriculum_learning|data_efficiency)\.enabled"
     r"|sparse_attention\.mode|fp16\.fp16_master_weights_and_grads",
     settle=_settle,
+    needs=needs,
     cautions=cautions,
 )

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.export import present
-from autotune.frameworks.torchtitan.reader import settle_chunks
+from autotune.frameworks.torch.reader import settle_chunks
 from autotune.frameworks.user_files.keys import (
     Config,
     Found,
@@ -98,7 +98,7 @@ def _chunk_layers(config: Config, raws: Raws) -> Value:
     return None if "num_virtual_stages_per_pipeline_rank" in raws else config["chunk_layers"]
 
 
-def _settle(found: Found) -> list[str]:
+def settle_layout(found: Found) -> None:
     _settle_pipeline(found)
     if found.get("tp", 1) == 1:  # where Megatron turns it off
         found["sequence_parallel"] = False
@@ -110,6 +110,12 @@ def _settle(found: Found) -> list[str]:
         found["shard_groups"] = found["optimizer_groups"]
     if found.get("dispatcher") == "flex":
         found["dispatcher"] = found.get("flex_backend", "deepep")
+
+
+def _settle(found: Found) -> list[str]:
+    settle_layout(found)
+    if found.get("family") == "llama" and "hidden" in found:  # Megatron's own width for SwiGLU
+        found.setdefault("ffn_hidden", int(4 * found["hidden"] * 2 / 3 / 64) * 64)
     if "expert_hidden" in found and found.get("experts", 1) > 1:
         found["ffn_hidden"] = found["expert_hidden"]
     if found.get("bias") == "none" and found.get("qkv_bias"):
@@ -158,11 +164,23 @@ def _cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
             old["tp"] * old["cp"] == 1 < new["tp"] * new["cp"]
             and raws.get("cuda_device_max_connections") != "1"
             and "Before Blackwell, tp and cp need CUDA_DEVICE_MAX_CONNECTIONS=1.",
-            old["ep"] == 1 < new["ep"]
-            and "moe_token_dispatcher_type" not in raws
-            and "The plan is for --moe-token-dispatcher-type alltoall, which is not the default.",
         ]
     )
+
+
+def _weighs_embeddings(raw: Raw) -> int | None:
+    return 1 if "embedding" in word(raw) else None
+
+
+def _limits(found: Found) -> Config:
+    if not found.get("is_old_release"):
+        return {}
+    pins = {key: [found.get(key, 1)] for key in ("cp", "ep", "virtual_stages", "zero")}
+    return pins | {
+        "recompute": ["none", "full"],
+        "recompute_layers": "all",
+        "sequence_parallel": [False],
+    }
 
 
 def _uses_fsdp(raws: Raws) -> bool:
@@ -180,7 +198,7 @@ _MODEL_KEYS = (
     count("num_key_value_heads", "kv_heads"),
     count("kv_channels", "head_dim"),
     Key("vocab_file", "vocab", lambda raw: 50257 if "gpt2" in word(raw) else None),
-    count("vocab_size padded_vocab_size", "vocab"),
+    count("pad_vocab_size_to vocab_size padded_vocab_size", "vocab"),
     switch("swiglu", "family", "llama"),
     switch("untie_embeddings_and_output_weights", "tied_embeddings", False),
     switch("disable_bias_linear", "bias", "none"),
@@ -204,7 +222,6 @@ _MODEL_KEYS = (
     count("seq_length encoder_seq_length", "seq_len"),
 )
 _SHARED_KEYS = (
-    *_MODEL_KEYS,
     count("micro_batch_size", "micro_batch"),
     count("global_batch_size", "global_batch"),
     switch("fp16", "precision", "fp16"),
@@ -219,150 +236,143 @@ _SHARED_KEYS = (
     ),
     switch("recompute_activations", "recompute", "selective", adds=False),
 )
+LAYOUT_KEYS = (
+    *_SHARED_KEYS,
+    Key("fp8_format", "precision", lambda raw: "fp8"),
+    Key("fp4_format", "precision", lambda raw: "fp4"),
+    Key("fp8_format", "fp8_recipe", lambda raw: "delayed"),
+    choice("fp8_recipe", "fp8_recipe", _named(*_RECIPES), when=lambda raws: "fp8_format" in raws),
+    choice("optimizer", "optimizer", {"adam": None, "muon": "muon", "dist_muon": "muon"}),
+    choice("exp_avg_sq_dtype", "optimizer", {"fp32": None, "bf16": "adamw-bf16-moments"}),
+    Key(
+        "attention_backend",
+        "attention",
+        lambda raw: "eager" if raw in ("unfused", "local") else None,
+    ),
+    count("context_parallel_size", "cp", usual=1),
+    count("expert_model_parallel_size", "ep", usual=1),
+    count("expert_tensor_parallel_size", "expert_tp"),
+    Key(
+        "num_layers_per_virtual_pipeline_stage",
+        "chunk_layers",
+        positive,
+        _chunk_layers,
+        serves=_PIPELINE,
+    ),
+    Key(
+        "num_virtual_stages_per_pipeline_rank",
+        "virtual_stages",
+        positive,
+        _chunks_per_rank,
+        adds=False,
+        serves=_PIPELINE,
+    ),
+    count("decoder_first_pipeline_num_layers", "first_layers", serves=_PIPELINE),
+    count("decoder_last_pipeline_num_layers", "last_layers", serves=_PIPELINE),
+    Key(
+        "pipeline_model_parallel_layout",
+        "chunks",
+        _chunks,
+        lambda c, _: c["chunks"],
+        serves=_PIPELINE,
+    ),
+    switch("account_for_embedding_in_pipeline_split", "embedding_is_layer", 1, serves=_PIPELINE),
+    switch("account_for_loss_in_pipeline_split", "loss_is_layer", 1, serves=_PIPELINE),
+    companion(
+        "overlap_param_gather_with_optimizer_step",
+        "virtual_stages zero",
+        lambda c: c["virtual_stages"] > 1 and c["zero"],
+    ),
+    companion("microbatch_group_size_per_virtual_pipeline_stage", _PIPELINE, lambda c: False),
+    switch("use_distributed_optimizer", "zero", 1, 2, 3),
+    switch("use_torch_fsdp2", "zero", 3, 2, adds=False),
+    switch("use_megatron_fsdp use_custom_fsdp", "zero", 3, 2, adds=False),
+    choice("data_parallel_sharding_strategy", "zero", _SHARDING, when=_uses_fsdp),
+    count("num_distributed_optimizer_instances", "optimizer_groups", usual=1, serves="dp_shard"),
+    companion("overlap_param_gather", "zero", lambda config: config["zero"]),
+    switch("optimizer_cpu_offload", "offload", "optimizer"),
+    Key(
+        "use_precision_aware_optimizer",
+        "",
+        lambda raw: None,
+        lambda c, raws: (
+            c["offload"] != "none" or (c["zero"] > 0 and "use_precision_aware_optimizer" in raws)
+        ),
+        usual=False,
+        serves="offload zero",
+    ),
+    choice("recompute_granularity", "recompute", _named("selective", "full")),
+    Key(
+        "recompute_method",
+        "recompute_method",
+        word,
+        _recompute_method,
+        serves="recompute recompute_layers",
+    ),
+    Key(
+        "recompute_num_layers",
+        "recompute_layers",
+        positive,
+        _recomputed_layers,
+        serves="recompute",
+    ),
+    Key(
+        "recompute_modules",
+        "recompute_modules",
+        words,
+        lambda c, raws: (
+            c.get("recompute_modules") or raws.get("recompute_modules")
+            if c["recompute"] == "selective"
+            else None
+        ),
+        serves="recompute",
+    ),
+    switch("cross_entropy_loss_fusion", "fused_loss", "cross_entropy"),
+    switch("grad_reduce_in_bf16", "grad_precision", "bf16"),
+    switch("accumulate_allreduce_grads_in_fp32", "grad_precision", "fp32", adds=False),
+    choice("flash_attention_version", "attention_kernel", {f"{n}": f"fa{n}" for n in (2, 3, 4)}),
+    switch("overlap_grad_reduce", "dp_overlap"),
+    _follows(switch("tp_comm_overlap", "tp_overlap"), "tp sequence_parallel", "sequence_parallel"),
+    _follows(switch("overlap_moe_expert_parallel_comm", "ep_overlap"), "ep", "ep"),
+    choice("cp_comm_type", "cp_mode", {"p2p": "ring", "a2a": "ulysses"}),
+    choice("moe_token_dispatcher_type", "dispatcher", {"alltoall": None, "flex": "flex"}),
+    choice("moe_flex_dispatcher_backend", "flex_backend", _named("deepep", "hybridep")),
+    switch("moe_router_force_load_balancing", "routing", "balanced"),
+    switch("enable_cuda_graph external_cuda_graph", "cuda_graphs", "partial", adds=False),
+    choice("cuda_graph_impl", "cuda_graphs", _GRAPHS | {"full_iteration": "full"}),
+    Key(
+        "cuda_graph_scope",
+        "cuda_graphs",
+        lambda raw: "full" if raw == "full_iteration" else None,
+    ),
+    Key(
+        "cpu_offloading_num_layers",
+        "activation_offload",
+        lambda raw: bool(positive(raw)) or None,
+    ),
+    switch("fine_grained_activation_offloading", "activation_offload", adds=False),
+    # Releases from before 2022, and their forks, have only this.
+    switch("checkpoint_activations", "recompute", "full", adds=False),
+    switch("checkpoint_activations", "is_old_release"),
+)
 _UNMODELLED = (
     r"moe_expert_capacity_factor|moe_layer_recompute|fp[48]_param_gather|rampup_batch_size"
     r"|no_\w+_fusion|distribute_saved_activations|optimizer_offload_fraction|main_(grads|params)_dtype"
     r"|deterministic_mode|no_overlap_p2p_communication|window_attn_skip_freq|use_legacy_models"
-    r"|first_last_layers_bf16|ds_sequence_parallel_size|partition_activations|yaml_cfg"
+    r"|first_last_layers_bf16|partition_activations"
 )
 _DEFAULTS = {"family": "gpt", "bias": "all", "tied_embeddings": True, "precision": "fp32"}
 _DEFAULTS |= {"zero": 0, "recompute": "none", "accumulation": 1}
 
 TOOL = Tool(
     title="Megatron",
-    marks=r"(tensor|pipeline|expert)_model_parallel_size|num_attention_heads|global_batch_size"
-    r"|train_iters|train_samples|max_position_embeddings|use_distributed_optimizer|use_mcore_models",
+    marks=r"(tensor|pipeline|expert)_model_parallel_size|num_attention_heads|train_(iters|samples)",
     defaults=_DEFAULTS | {"framework": "megatron", "dp_overlap": False, "fused_loss": "none"},
     switches=True,
     separator="-",
-    keys=(
-        *_SHARED_KEYS,
-        Key("fp8_format", "precision", lambda raw: "fp8"),
-        Key("fp4_format", "precision", lambda raw: "fp4"),
-        Key("fp8_format", "fp8_recipe", lambda raw: "delayed"),
-        choice(
-            "fp8_recipe", "fp8_recipe", _named(*_RECIPES), when=lambda raws: "fp8_format" in raws
-        ),
-        choice("optimizer", "optimizer", {"adam": None, "muon": "muon", "dist_muon": "muon"}),
-        choice("exp_avg_sq_dtype", "optimizer", {"fp32": None, "bf16": "adamw-bf16-moments"}),
-        Key(
-            "attention_backend",
-            "attention",
-            lambda raw: "eager" if raw in ("unfused", "local") else None,
-        ),
-        count("context_parallel_size", "cp", usual=1),
-        count("expert_model_parallel_size", "ep", usual=1),
-        count("expert_tensor_parallel_size", "expert_tp"),
-        Key(
-            "num_layers_per_virtual_pipeline_stage",
-            "chunk_layers",
-            positive,
-            _chunk_layers,
-            serves=_PIPELINE,
-        ),
-        Key(
-            "num_virtual_stages_per_pipeline_rank",
-            "virtual_stages",
-            positive,
-            _chunks_per_rank,
-            adds=False,
-            serves=_PIPELINE,
-        ),
-        count("decoder_first_pipeline_num_layers", "first_layers", serves=_PIPELINE),
-        count("decoder_last_pipeline_num_layers", "last_layers", serves=_PIPELINE),
-        Key(
-            "pipeline_model_parallel_layout",
-            "chunks",
-            _chunks,
-            lambda c, _: c["chunks"],
-            serves=_PIPELINE,
-        ),
-        switch(
-            "account_for_embedding_in_pipeline_split", "embedding_is_layer", 1, serves=_PIPELINE
-        ),
-        switch("account_for_loss_in_pipeline_split", "loss_is_layer", 1, serves=_PIPELINE),
-        companion(
-            "overlap_param_gather_with_optimizer_step",
-            "virtual_stages zero",
-            lambda c: c["virtual_stages"] > 1 and c["zero"],
-        ),
-        companion("microbatch_group_size_per_virtual_pipeline_stage", _PIPELINE, lambda c: False),
-        switch("use_distributed_optimizer", "zero", 1, 2, 3),
-        switch("use_torch_fsdp2", "zero", 3, 2, adds=False),
-        switch("use_megatron_fsdp use_custom_fsdp", "zero", 3, 2, adds=False),
-        choice("data_parallel_sharding_strategy", "zero", _SHARDING, when=_uses_fsdp),
-        count(
-            "num_distributed_optimizer_instances", "optimizer_groups", usual=1, serves="dp_shard"
-        ),
-        companion("overlap_param_gather", "zero", lambda config: config["zero"]),
-        switch("optimizer_cpu_offload", "offload", "optimizer"),
-        Key(
-            "use_precision_aware_optimizer",
-            "",
-            lambda raw: None,
-            lambda c, raws: (
-                c["offload"] != "none"
-                or (c["zero"] > 0 and "use_precision_aware_optimizer" in raws)
-            ),
-            usual=False,
-            serves="offload zero",
-        ),
-        choice("recompute_granularity", "recompute", _named("selective", "full")),
-        Key(
-            "recompute_method",
-            "recompute_method",
-            word,
-            _recompute_method,
-            serves="recompute recompute_layers",
-        ),
-        Key(
-            "recompute_num_layers",
-            "recompute_layers",
-            positive,
-            _recomputed_layers,
-            serves="recompute",
-        ),
-        Key(
-            "recompute_modules",
-            "recompute_modules",
-            words,
-            lambda c, raws: (
-                c.get("recompute_modules") or raws.get("recompute_modules")
-                if c["recompute"] == "selective"
-                else None
-            ),
-            serves="recompute",
-        ),
-        switch("cross_entropy_loss_fusion", "fused_loss", "cross_entropy"),
-        switch("grad_reduce_in_bf16", "grad_precision", "bf16"),
-        switch("accumulate_allreduce_grads_in_fp32", "grad_precision", "fp32", adds=False),
-        choice(
-            "flash_attention_version", "attention_kernel", {f"{n}": f"fa{n}" for n in (2, 3, 4)}
-        ),
-        switch("overlap_grad_reduce", "dp_overlap"),
-        _follows(
-            switch("tp_comm_overlap", "tp_overlap"), "tp sequence_parallel", "sequence_parallel"
-        ),
-        _follows(switch("overlap_moe_expert_parallel_comm", "ep_overlap"), "ep", "ep"),
-        choice("cp_comm_type", "cp_mode", {"p2p": "ring", "a2a": "ulysses"}),
-        choice("moe_token_dispatcher_type", "dispatcher", {"alltoall": None, "flex": "flex"}),
-        choice("moe_flex_dispatcher_backend", "flex_backend", _named("deepep", "hybridep")),
-        switch("moe_router_force_load_balancing", "routing", "balanced"),
-        switch("enable_cuda_graph external_cuda_graph", "cuda_graphs", "partial", adds=False),
-        choice("cuda_graph_impl", "cuda_graphs", _GRAPHS | {"full_iteration": "full"}),
-        Key(
-            "cuda_graph_scope",
-            "cuda_graphs",
-            lambda raw: "full" if raw == "full_iteration" else None,
-        ),
-        Key(
-            "cpu_offloading_num_layers",
-            "activation_offload",
-            lambda raw: bool(positive(raw)) or None,
-        ),
-        switch("fine_grained_activation_offloading", "activation_offload", adds=False),
-    ),
+    keys=(*_MODEL_KEYS, *LAYOUT_KEYS),
     unmodelled=_UNMODELLED,
+    suspects={"zero": r"ds_sequence_parallel_size|model_parallel_size|yaml_cfg"},
     varies=(
         "tp",
         "pp",
@@ -374,6 +384,7 @@ TOOL = Tool(
         "dp_shard",
         "recompute_layers",
     ),
+    limits=_limits,
     settle=_settle,
     view=_view,
     cautions=_cautions,
@@ -383,7 +394,10 @@ WITH_DEEPSPEED = replace(
     title="Megatron-DeepSpeed",
     defaults=_DEFAULTS | {"framework": "megatron-deepspeed", "attention": "eager"},
     keys=(
+        *_MODEL_KEYS,
         *_SHARED_KEYS,
+        Key("pp_partition_method", "embedding_is_layer", _weighs_embeddings),
+        Key("pp_partition_method", "loss_is_layer", _weighs_embeddings),
         switch(
             "use_flash_attn use_flash_attn_v1 use_flash_attn_v2 use_flash_attn_triton",
             "attention",

@@ -6,7 +6,7 @@ Source: accelerate 1.16.0, utils/dataclasses.py and utils/constants.py.
 import re
 from collections.abc import Callable
 
-from autotune.frameworks.user_files.keys import Config, Key, Raws, switch, truth, word
+from autotune.frameworks.user_files.keys import Config, Found, Key, Raws, switch, truth, word
 from autotune.frameworks.user_files.sections import Raw, Value
 
 # In accelerate's order, since its older files give the number in place of the name.
@@ -70,3 +70,16 @@ def starter(name: str, value: Value) -> Key:
         return raws.get(name, value if starts else None)
 
     return Key(name, "", lambda raw: None, write, serves="zero")
+
+
+def settle_mesh(found: Found) -> list[str]:
+    """Reads the sizes of a device mesh, whose product is all the GPUs."""
+    if found.get("mesh_replicas", 1) > 1 and found.get("mesh_shards", 1) > 1:
+        found["dp_shard"] = found["mesh_shards"] * found.get("cp", 1)
+    return []
+
+
+def mesh(config: Config) -> Config:
+    shards = (config.get("dp_shard") or config["dp"] * config["cp"]) // config["cp"]
+    shards = max(1, shards) if config["zero"] else 1
+    return {"mesh_shards": shards, "mesh_replicas": config["dp"] // shards}

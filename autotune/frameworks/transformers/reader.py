@@ -1,12 +1,12 @@
 """`TrainingArguments`, as flags, JSON or YAML, with the arguments that scripts usually add to them.
 
-Sources: transformers 5.27.1, training_args.py and the example scripts; TRL 1.20.
+Sources: transformers 5.27.1, training_args.py and the example scripts.
 """
 
+import re
 from dataclasses import replace
 
 from autotune.frameworks.deepspeed import reader as deepspeed
-from autotune.frameworks.export import present
 from autotune.frameworks.torch import fsdp
 from autotune.frameworks.transformers import peft
 from autotune.frameworks.user_files.keys import (
@@ -48,7 +48,10 @@ OPTIMIZERS = {
 _KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}, "eager": None}
 _KERNELS |= {f"kernels-community/flash-attn{n}": f"fa{n or 2}" for n in ("", 2, 3, 4)}
 _KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2"}
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+DTYPES |= {name: name for name in DTYPES.values()}
 _USUAL_RANK = 16
+_LORA_SWITCHES = "use_peft use_lora lora_enable use_peft_lora use_qlora qlora q_lora"
 _CHECKPOINTING = "gradient_checkpointing_kwargs."
 DEFAULTS = {"framework": "torch", "zero": 0, "recompute": "none", "implementation": "transformers"}
 DEFAULTS |= {"fused_loss": "none", "accumulation": 1}
@@ -69,9 +72,16 @@ def optimizer(name: str) -> tuple[Key, ...]:
 
 
 def limits(found: Found) -> Config:
-    """bitsandbytes cannot update FSDP2's shards, and the optimizer is not ours to change."""
-    is_plain = found["framework"] == "torch" and not found.get("zero")
-    return {"zero": [0]} if is_plain and found.get("bitsandbytes") else {}
+    """Keeps a run from a sharding that would need other weights or another optimizer.
+
+    bitsandbytes cannot update FSDP2's shards, and accelerate widens 16-bit weights to shard them.
+    Quantised weights are sharded only if the code that loads them sets a storage type.
+    """
+    is_packed = found.get("weight_bits") == 8 or found.get("lacks_quant_storage")
+    if found.get("framework") == "deepspeed":
+        return {"zero": [0, 1, 2]} if is_packed and found.get("zero") != 3 else {}
+    is_tied = is_packed or found.get("bitsandbytes") or found.get("fsdp_would_widen")
+    return {"zero": [0]} if is_tied and not found.get("zero") else {}
 
 
 def _uses_fsdp(raws: Raws) -> bool:
@@ -100,83 +110,168 @@ FSDP_KEYS = (
     Key("fsdp", "offload", lambda raw: "full" if "offload" in words(raw) else None),
     Key("fsdp", "shards_by_node", lambda raw: "hybrid" in word(raw) or None),
 )
+# While FSDP accumulates, each rank keeps whole gradients unless this is on.
+SYNC_EACH_BATCH = switch(
+    "accelerator_config.gradient_accumulation_kwargs.sync_each_batch", "syncs_each_batch"
+)
+ACCELERATOR_CONFIG = Link("accelerator_config", prefix="accelerator_config.")
+LENGTH_KEYS = (
+    Key("packing", "packing", truth),
+    Key("padding_free", "padding_free", truth),
+    Key("group_by_length", "group_by_length", truth),
+    Key("train_sampling_strategy", "group_by_length", lambda raw: raw == "group_by_length"),
+    Key("pad_to_multiple_of", "pad_to_multiple_of", positive),
+)
 # Those that LLaMA-Factory, whose arguments extend the Trainer's, has too.
 SHARED_KEYS = (
     count("per_device_train_batch_size per_gpu_train_batch_size", "micro_batch"),
     count("gradient_accumulation_steps", "accumulation", usual=1),
     switch("fp16", "precision", "fp16"),
-    switch("bf16", "precision", "bf16"),
+    switch("bf16", "precision", "bf16", otherwise="fp32"),
     *optimizer("optim"),
+    *LENGTH_KEYS,
+    SYNC_EACH_BATCH,
     flag("torch_compile", "compile"),
     switch("use_cpu no_cuda", "device", "cpu"),
     *FSDP_KEYS,
     *fsdp.keys(_uses_fsdp, prefixed=False, offload="cpu_offload"),
 )
-LINKS = (Link("deepspeed", deepspeed.TOOL), Link("fsdp_config", prefix="fsdp_config."))
+LINKS = (
+    Link("deepspeed", deepspeed.TOOL),
+    Link("fsdp_config", prefix="fsdp_config."),
+    ACCELERATOR_CONFIG,
+)
 UNMODELLED = (
     rf"{fsdp.UNMODELLED}|auto_find_batch_size|ddp_(bucket_cap_mb|find_unused_parameters)"
-    r"|torch_empty_cache_steps|group_by_length|full_determinism|use_dora|optim_target_modules"
+    r"|torch_empty_cache_steps|full_determinism|use_dora|optim_target_modules"
     r"|lora_modules_to_save|modules_to_save|freeze_\w+|tune_mm_\w+"
 )
 
 
 def _uses_lora(raws: Raws) -> bool:
     """Scripts that have a switch for it ignore the rank without that."""
-    switches = [
-        name for name in ("use_peft", "use_lora", "lora_enable", "use_peft_lora") if name in raws
-    ]
-    return is_on(raws, " ".join(switches)) if switches else "lora_r" in raws or "lora_rank" in raws
+    return is_on(raws, _LORA_SWITCHES) or not raws.keys() & _LORA_SWITCHES.split()[:4]
 
 
-def _settle(found: Found) -> list[str]:
+def settle(found: Found) -> list[str]:
     if (
         found.get("recompute_every", 1) > 1
         and found.get("recompute") == "full"
         and "layers" in found
     ):
         found["recompute_layers"] = -(-found["layers"] // found["recompute_every"])
-    if not found.get("uses_lora") or "lora_rank" in found:
-        return []
-    found["lora_rank"] = _USUAL_RANK
-    return [f"They give no LoRA rank, so TRL's {_USUAL_RANK} is assumed (--lora-rank)."]
-
-
-def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
-    shards = new["framework"] == "torch" and new["zero"] > 0
-    return present(
-        [
-            shards
-            and new["accumulation"] > 1
-            and not any(
-                key.endswith("sync_each_batch") or key == "accelerator_config" for key in raws
-            )
-            and "While FSDP accumulates, each rank keeps whole gradients, and the plan has no room "
-            "for that. Set "
-            'accelerator_config {"gradient_accumulation_kwargs": {"sync_each_batch": true}}.',
-            shards
-            and not old["zero"]
-            and raws.get("optim", raws.get("optimizer")) in _OF_BITSANDBYTES
-            and "bitsandbytes cannot update FSDP2's shards: use the optimizer adamw_torch_8bit.",
-        ]
+    found["lacks_quant_storage"] = found.get("weight_bits") == 4
+    assumes_rank = found.get("has_trls_lora") and "lora_rank" not in found
+    if assumes_rank:
+        found["lora_rank"] = _USUAL_RANK
+    if (dtype := found.get("weights_dtype")) in ("bf16", "fp16"):
+        if found.get("precision", "fp32") == "fp32":
+            found["precision"] = dtype
+        # Adam's moments are as wide as the weights, unless DeepSpeed or FSDP keeps a wider copy.
+        is_plain = found.get("framework") == "torch" and found.get("zero") == 0
+        if is_plain and dtype == "bf16" and narrows_adam(found):
+            found |= {"optimizer": "adamw-bf16", "fsdp_would_widen": True}
+    return (
+        [f"They give no LoRA rank, so TRL's {_USUAL_RANK} is assumed (--lora-rank)."]
+        if assumes_rank
+        else []
     )
 
 
+def narrows_adam(found: Found) -> bool:
+    is_adam = found.get("optimizer", "adamw") == "adamw" and not found.get("bitsandbytes")
+    return is_adam and found.get("precision") == "bf16" and not found.get("lora_rank")
+
+
+def needs(old: Config, new: Config) -> Config:
+    accumulates = new["framework"] == "torch" and new["zero"] > 0 and new["accumulation"] > 1
+    is_new = any(
+        old.get(key) != new[key] for key in ("zero", "micro_batch", "recompute", "offload")
+    )
+    return {"syncs_each_batch": True} if accumulates and is_new else {}
+
+
+def _bits(raw: Raw) -> int | None:
+    """Of 4, 4bit, int4, nf4 or bnb-4bit."""
+    if not (
+        match := re.fullmatch(
+            r"(?:bnb[-_.]?)?(?:int|nf|fp(?=4))?(4|8|16|32)(?:-?bits?)?", word(raw).lower()
+        )
+    ):
+        if is_on({"it": raw}, "it"):
+            raise ValueError(raw)
+        return None
+    return int(match[1]) if match[1] in "48" else None
+
+
+_MODEL = "model_name_or_path model_name model_id model_path base_model model config_name"
+_LENGTH = (
+    "max_length max_seq_length model_max_length block_size seq_length max_seq_len seq_len "
+    "sequence_length context_length cutoff_len max_len"
+)
+_RECOMPUTE = switch(
+    "gradient_checkpointing activation_checkpointing", "recompute", "full", otherwise="none"
+)
+# These mean the same in any script that has them.
+_COMMON_KEYS = (
+    text(_MODEL, "model"),
+    count(_LENGTH, "seq_len"),
+    choice(
+        "dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype",
+        "weights_dtype",
+        DTYPES,
+    ),
+    switch("use_flash_attn use_flash_attention_2", "attention_kernel", "fa2", adds=False),
+    *attention("attn_implementation model_init_kwargs.attn_implementation"),
+    *(
+        Key(name, "uses_lora", lambda raw: truth(raw) or None, otherwise=False)
+        for name in _LORA_SWITCHES.split()
+    ),
+    switch("use_peft", "has_trls_lora"),
+    count("lora_r lora_rank lora_dim", "lora_rank", when=_uses_lora),
+    switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
+    peft.targets("lora_target_modules target_modules", when=_uses_lora),
+    *peft.quantised(),
+    *(switch(name, "weight_bits", 8) for name in ("use_8bit", "use_8bit_quantization", "use_int8")),
+    *(
+        switch(name, "weight_bits", 4)
+        for name in (
+            "use_4bit",
+            "use_4bit_quantization",
+            "use_int4",
+            "q_lora",
+            "qlora",
+            "use_qlora",
+        )
+    ),
+    Key(
+        "bits quantization_bit quant_bits load_in_bits load_in_kbits quantization",
+        "weight_bits",
+        _bits,
+    ),
+)
+_WORD = r"(.*[._])?({})([._].*)?"
+_SUSPECTS = {
+    "global_batch": r"(?!.*(val|test|infer|predict|process|encod|dataset|ref_|generation))"
+    + _WORD.format(r"batch(_?size)?|bsz?|[mg]bs|micro_?batch|accum\w*|grad_?acc|gas|update_freq"),
+    "precision": r"(?!.*(bnb|compute|eval|save))(.*[._])?(precision|dtype|amp|fp8|half|[fb][pf]16)",
+    "zero": r"strategy|plugin|device_map|parallelism_config.*|(.*[._])?("
+    r"zero_?(\d|stage)?|fsdp|use_deepspeed|shard(ing|ed)_\w+|offload(_(optim|param|adam)\w*)?"
+    r"|(tensor|pipeline|sequence|seq|context|model)_parallel\w*|[tpsc]p(_size|_degree)?"
+    r"|ulysses\w*)",
+    "weight_bits": r"(?!.*(double|nested|type|storage|optim|adam))"
+    r".*(quant|[48]_?bit|nf4|int[48]|gptq|awq).*",
+    "lora_rank": _WORD.format("lora|peft"),
+    "task": r"(dpo_|pref_)?beta|ref_model\w*|reward_(model|funcs)\w*",
+}
 TOOL = Tool(
     title="TrainingArguments",
-    marks=r"per_(device|gpu)_train_batch_size|gradient_checkpointing|model_name_or_path|output_dir"
-    r"|num_train_epochs|optim|fsdp|use_liger_kernel|gradient_accumulation_steps",
+    marks=r"per_(device|gpu)_train_batch_size|(save|eval|evaluation)_strategy|use_liger_kernel",
     defaults=DEFAULTS | {"micro_batch": 8, "precision": "fp32"},
     keys=(
-        text("model_name_or_path model_name model_id model_path model config_name", "model"),
-        count(
-            "max_length max_seq_length model_max_length block_size seq_length max_seq_len "
-            "seq_len sequence_length context_length",
-            "seq_len",
-        ),
+        *_COMMON_KEYS,
         *SHARED_KEYS,
-        switch(
-            "gradient_checkpointing activation_checkpointing", "recompute", "full", otherwise="none"
-        ),
+        _RECOMPUTE,
         Key(
             f"{_CHECKPOINTING}every_n_layers",
             "recompute_every",
@@ -189,29 +284,32 @@ TOOL = Tool(
         switch("use_liger_kernel use_liger", "fused_loss", "linear_cross_entropy"),
         switch("liger_kernel_config.cross_entropy", "fused_loss", "cross_entropy", adds=False),
         flag("activation_offloading", "activation_offload", adds=False),
-        Key(
-            "use_flash_attn use_flash_attention_2",
-            "attention_kernel",
-            lambda raw: "fa2" if truth(raw) else None,
-        ),
-        *attention("attn_implementation model_init_kwargs.attn_implementation"),
-        switch("use_peft use_lora lora_enable use_peft_lora", "uses_lora"),
-        count("lora_r lora_rank", "lora_rank", when=_uses_lora),
-        switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
-        peft.targets("lora_target_modules target_modules", when=_uses_lora),
-        *peft.quantised(),
-        switch("use_4bit_quantization q_lora", "weight_bits", 4),
     ),
     links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
+    unmodelled=UNMODELLED,
+    suspects=_SUSPECTS,
     limits=limits,
-    settle=_settle,
-    unmodelled=rf"{UNMODELLED}|padding_free|parallelism_config.*|ref_model\w*|use_vllm|num_generations",
-    cautions=cautions,
+    settle=settle,
+    needs=needs,
 )
-# TRL's command has other defaults than the Trainer.
-TRL = replace(
-    TOOL,
-    title="TRL",
-    defaults={**TOOL.defaults, "precision": "bf16", "recompute": "full", "seq_len": 1024},
-    keys=tuple(replace(k, usual=None) if k.otherwise == "none" else k for k in TOOL.keys),
+# A program that we do not know. It has no defaults, and is given no flag that it lacks.
+OWN_PROGRAM = Tool(
+    title="your program",
+    keys=tuple(
+        replace(key, adds=False)
+        for key in (
+            *_COMMON_KEYS,
+            count("per_device_train_batch_size micro_batch_size", "micro_batch"),
+            count("gradient_accumulation_steps", "accumulation"),
+            count("global_batch_size", "global_batch"),
+            switch("fp16", "precision", "fp16"),
+            switch("bf16", "precision", "bf16"),
+            _RECOMPUTE,
+            deepspeed.stage("zero_stage"),
+            Key("zero_stage", "framework", lambda raw: "deepspeed"),
+        )
+    ),
+    links=(Link("deepspeed_config ds_config deepspeed", deepspeed.TOOL),),
+    suspects=_SUSPECTS,
+    settle=settle,
 )

@@ -1,9 +1,11 @@
 """What a tool's keys mean in our settings, and what they must hold to give a config's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from autotune.errors import InvalidInput
 from autotune.frameworks.user_files.sections import Raw, Value
 
 Config = Mapping[str, Any]
@@ -13,6 +15,10 @@ Found = dict[str, Any]  # our settings, and those of a tool's own from which our
 AUTO = "auto"  # another file gives the value, so it is neither read nor replaced
 _TRUTHS = dict.fromkeys(("true", "yes", "y", "t", "on", "1"), True)
 _TRUTHS |= dict.fromkeys(("false", "no", "n", "f", "off", "0", "none", ""), False)
+
+
+class NotACount(ValueError):
+    """A key that takes a whole number holds something else."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Link:
     names: str
     tool: "Tool | None" = None  # None where it holds more keys of the same tool
     prefix: str = ""  # under which those keys stand
+    presets: Collection[str] = ()  # values that name no file, but a config that ships with the tool
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +54,9 @@ class Tool:
     keys: tuple[Key, ...]  # of two that give one setting, the later counts
     marks: str = "(?!)"  # matches the keys by which a file or a command is known to be this tool's
     unmodelled: str = "(?!)"  # matches keys that bear on memory or speed, and that we do not model
+    unplanned: str = "(?!)"  # matches keys that make it a kind of job which cannot be planned
+    # For a program that may have keys of its own: those that seem to give each of these settings.
+    suspects: Mapping[str, str] = field(default_factory=dict)
     links: tuple[Link, ...] = ()
     defaults: Config = field(default_factory=dict)
     kind: Literal["search", "inference"] | None = "search"  # None for one that serves both
@@ -56,10 +66,19 @@ class Tool:
     # Works out our settings from the tool's own. Returns what the user should be told.
     settle: Callable[[Found], list[str]] = lambda found: []
     view: Callable[[Config], Config] = lambda config: {}  # the reverse of `settle`
+    # Further settings of its own that a change from the first settings to the second calls for.
+    needs: Callable[[Config, Config], Config] = lambda old, new: {}
     # What the user must know of a change from the first settings to the second.
     cautions: Callable[[Config, Config, Raws], tuple[str, ...]] = lambda old, new, raws: ()
     switches: bool = False  # whether a true flag takes no value
     separator: str = "_"  # between the words of a key's name
+
+
+def unplanned(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"{what} cannot be planned. Measure it through its own command, with no baseline, as in: "
+        "autotune search --gpus 8 --micro-batch 1,2,4 -- COMMAND --batch {micro_batch}"
+    )
 
 
 def word(raw: Raw) -> str:
@@ -82,10 +101,10 @@ def is_on(raws: Raws, names: str) -> bool:
 
 
 def whole_number(raw: Raw) -> int:
-    number = float(word(raw))
-    if not 0 <= number <= 2**40 or number != int(number):
-        raise ValueError(raw)
-    return int(number)
+    with suppress(ValueError):
+        if 0 <= (number := float(word(raw))) <= 2**40 and number == int(number):
+            return int(number)
+    raise NotACount(raw)
 
 
 def positive(raw: Raw) -> int | None:
@@ -136,6 +155,38 @@ def choice(names: str, setting: str, meanings: Mapping[str, Any], **more: Any) -
 
     key = Key(names, setting, read, write, **more)
     return key
+
+
+def presets(name: str, meanings: Mapping[str, Config], plain: Config | None = None) -> list[Key]:
+    """A key that may name a config which ships with the tool. `plain` is what its absence means."""
+
+    def write(config: Config, raws: Raws) -> Value:
+        old = word(raws.get(name, ""))
+        if old and old not in meanings:
+            return old  # it is a file
+        choices = [(old, meanings.get(old)), (None, plain), *meanings.items()]
+        fits = (
+            each
+            for each, meaning in choices
+            if meaning and {"offload": "none", **meaning}.items() <= config.items()
+        )
+        return next(fits, old or None)
+
+    def reading(setting: str) -> Key:
+        return Key(name, setting, lambda raw: meanings.get(word(raw), {}).get(setting))
+
+    settings = dict.fromkeys(each for meaning in meanings.values() for each in meaning)
+    return [
+        *(reading(setting) for setting in settings if setting != "accumulation"),
+        Key(
+            name,
+            "preset",
+            lambda raw: word(raw) if word(raw) in meanings else None,
+            write,
+            adds=plain is not None,
+            serves="zero offload",
+        ),
+    ]
 
 
 def companion(

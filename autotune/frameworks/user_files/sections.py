@@ -8,7 +8,8 @@ import json
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import product
 
 from autotune.frameworks.user_files.text import UNKNOWN, Edit, Place, Text, line_ending
@@ -19,10 +20,12 @@ Value = bool | int | float | str | list[int] | list[str] | None  # to write; Non
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(=|$)")
 _OVERRIDE = re.compile(r"\+{0,2}([a-z][\w.]*)(=)")
 _GAP = re.compile(r"(?:[ \t]*\\?\r?\n)?[ \t]*\Z")
+_LIST_GAP = re.compile(r"""(?:\r?\n[ \t]*- +|,\s*)(["']?)\Z""")  # in a YAML list
 
 
 class Section(ABC):
     values: dict[str, Raw]  # by names in lower case with underscores; dots lead into nested ones
+    doubtful: Collection[str] = ()  # the keys that an unknown word may or may not hold
     switches = False  # whether a true flag is written without a value
     separator = "_"  # between the words of a new key's name
 
@@ -52,15 +55,18 @@ def spelt(value: Value) -> str:
 
 
 class Variables(Section):
-    """The environment of a command. A variable can be changed, but none is added."""
+    """The environment of a command. It is set for that command alone by a word before `start`."""
 
-    def __init__(self, variables: Mapping[str, Text]) -> None:
+    def __init__(self, variables: Mapping[str, Text], start: Text | None = None) -> None:
+        self._start = start or Text()
         self._texts = {key_name(name): text for name, text in variables.items()}
         self.values = {name: text.string for name, text in self._texts.items()}
 
     def edits(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
-        if key in self._texts and value is not None:
-            yield from ([(place, spelt(value))] for place in self._texts[key].places())
+        if value is not None:
+            yield from ([(place, spelt(value))] for place in self._texts.get(key, Text()).places())
+            for file, at, _ in self._start[:1].places()[:1]:
+                yield [(Place(file, at, at), f"{self.spelling(key)}={spelt(value)} ")]
 
     def text_of(self, key: str) -> Text | None:
         return self._texts.get(key)
@@ -92,6 +98,10 @@ class Flags(Section):
             key: [each.string for each in own] if own[1:] else own[0].string if own else "true"
             for key, (_, _, own) in self._flags.items()
         }
+        for unknown in UNKNOWN.finditer(" ".join(each.string for each in words)):
+            held = [key_name(name) for name in (unknown[2] or "").split(",") if name[:1].isalpha()]
+            self.values |= dict.fromkeys(held, unknown[0])
+            self.doubtful = {*self.doubtful, *held}
 
     def name_positional(self, key: str) -> None:
         """Reads the first word that no flag takes as the value of `key`."""
@@ -108,6 +118,8 @@ class Flags(Section):
         return "--" + key.replace("_", self.separator)
 
     def edits(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
+        if key in self.doubtful:
+            return
         if key not in self._flags:
             yield from self._additions(key, value, files)
             return
@@ -125,8 +137,12 @@ class Flags(Section):
 
     def _additions(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
         """Puts it before the flag whose name is most like its own, or else at the very end."""
-        flag, text = self.spelling(key), spelt(value)
+        key, *inner = key.split(".")  # a nested key is written as JSON
+        text = reduce(lambda t, name: f'{{"{name}": {t}}}', inner[::-1], spelt(value))
+        flag = self.spelling(key)
         spellings = [f"{flag} {each}" for each in (text, f'"{text}"', shlex.quote(text))]
+        if text.startswith("{"):  # JSON, for which the other ways would only happen to work
+            spellings = [f"{flag} {each}" for each in (shlex.quote(text), "".join(text.split()))]
         spellings = [flag] if value is True and self.switches else spellings
         kin = [*key.split("_") * 2, "parallel", "batch"]
         neighbours = sorted(self._flags, key=lambda name: -sum(w in name.split("_") for w in kin))
@@ -134,6 +150,8 @@ class Flags(Section):
         for (file, start, _), new in product([p for each in starts for p in each], spellings):
             gap = _GAP.search(files[file], max(0, start - 200), start)
             yield [(Place(file, start, start), new + (gap[0] if gap and gap[0] else " "))]
+            if item := _LIST_GAP.search(files[file], max(0, start - 200), start):
+                yield [(Place(file, start, start), new.replace(" ", "=", 1) + item[1] + item[0])]
         for origin in self.words[-1].origins[-1:] if self.words else ():
             for (file, _, end), new, quote in product(origin[::-1], spellings, (0, 1)):
                 yield [(Place(file, end + quote, end + quote), f" {new}")]

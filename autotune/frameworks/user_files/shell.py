@@ -1,94 +1,142 @@
-"""Follow a shell script's assignments to the commands that it would run, without running any.
+"""Follow a shell script to the commands that it would run, without running any.
 
-It is followed as if it had no arguments and an empty environment. Where a condition cannot be
-decided, every branch is followed, and a variable on which they disagree becomes unknown.
+It is followed as if it had no arguments and an empty environment. A variable is unknown once it is
+touched by a construct that is not followed, or set under a condition that cannot be decided.
 """
 
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import groupby, takewhile
+from itertools import groupby
+from zlib import crc32
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.user_files.shell_syntax import ASSIGNMENT, Statement, statements
-from autotune.frameworks.user_files.shell_words import Variables, arithmetic, fields, whole
-from autotune.frameworks.user_files.text import UNKNOWN, Text, readable
+from autotune.frameworks.user_files.shell_words import (
+    ASSIGNMENT,
+    NAME,
+    Scope,
+    Statement,
+    flags_in,
+    is_empty,
+    statements,
+)
+from autotune.frameworks.user_files.text import UNKNOWN, Text
 
 Block = Sequence[Statement]
+Branches = Iterator[tuple[bool | None, Block]]  # each with whether its condition holds
 
 MAX_STATEMENTS = 20_000
-_OPENERS = ("if", "case", "for", "while", "until", "{")
-_CLOSERS = ("fi", "esac", "done", "}")
+_OPENERS = ("if", "case", "for", "select", "while", "until", "{", "(")
+_CLOSERS = ("fi", "esac", "done", "}", ")")
 _DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
-_PRINTERS = ("echo", "printf", "cat", "tee")
-_COMPARISONS = {
-    f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
-}
+_SET_THEIR_ARGUMENTS = ("read", "let", "mapfile", "readarray", "getopts")
+_EXPORTED = "export "  # before a variable's name, it names another that marks it as exported
+_FOLDER = "cd "
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Command:
-    words: list[Text]
-    environment: dict[str, Text]  # what the script has exported to it
+    words: list[Text]  # after those of any command that wraps its shell, as `srun bash -c` does
+    start: Text  # the first word of its statement, before which a variable can be set for it
+    environment: dict[str, Text]  # the watched variables that are exported to it
+    exports: int  # how many of the trace's exports came before it
+    folder: str  # where `cd` has led
+    exits: int  # how many `exit`s came before it. One may only guard against missing arguments.
+
+
+@dataclass
+class Trace:
+    """All that a script does which anything outside it could notice."""
+
+    commands: list[Command] = field(default_factory=list)
+    written: dict[str, Text] = field(default_factory=dict)  # files that it makes, by their names
+    exports: list[tuple[str, str]] = field(default_factory=list)
+    uses: list[str] = field(default_factory=list)  # text that goes anywhere else
+    statements: int = 0
 
 
 @dataclass
 class Script:
-    open_file: Callable[[str], Text | None]  # for `source`
-    variables: Variables = field(default_factory=dict)
-    commands: list[Command] = field(default_factory=list)
-    written: dict[str, Text] = field(default_factory=dict)  # files that it makes, by their names
-    _exported: set[str] = field(default_factory=set)
+    open_file: Callable[[str, str], Text | None]  # by its name and the folder that `cd` has led to
+    watched: Collection[str] = ()
+    scope: Scope = field(default_factory=Scope)
+    trace: Trace = field(default_factory=Trace)
+    wrapper: Sequence[Text] = ()
     _functions: dict[str, Block] = field(default_factory=dict)
-    _followed: int = 0
+    _uncalled: dict[str, Block] = field(default_factory=dict)
+    _locals: dict[str, list[Text] | None] = field(default_factory=dict)  # their outer values
+    _exits: int = 0
+    _returns: int = 0  # `return`, `break` and `continue`
 
-    def follow(self, text: Text) -> bool | None:
-        self._followed += len(text) // 100
-        return self._block(statements(text))
+    def follow(self, text: Text) -> Trace:
+        self.scope.uses = self.trace.uses
+        self._source(text)
+        for body in self._uncalled.values():
+            self._skip(body)
+        return self.trace
+
+    def _source(self, text: Text) -> None:
+        self.trace.statements += len(text) // 100
+        self._block(statements(text))
 
     def _block(self, block: Block) -> bool | None:
         """Returns whether its last statement succeeds, or None where that cannot be told."""
         status: bool | None = True
-        joint, function = "", None
-        for group in _groups(block):
+        joint, function, returns, groups = "", None, self._returns, _groups(block)
+        for group in groups:
             first = group[0]
-            self._followed += len(group)
-            if self._followed > MAX_STATEMENTS:
+            self.trace.statements += len(group)
+            if self.trace.statements > MAX_STATEMENTS:
                 raise InvalidInput(f"it runs more than {MAX_STATEMENTS:,} statements.")
-            if first.head == "function" or (first.words and first.end == "("):
+            if self._returns > returns:  # so the rest may or may not run
+                self._choose(iter([(None, [*group, *(each for rest in groups for each in rest)])]))
+            elif not first.words:
+                continue
+            elif first.head == "function" or first.end == "()":
                 function = first.words[-1].string
-            elif function and first.head == "{":
-                self._functions[function], function = group[1:-1], None
-            elif joint in ("&&", "||") and status is None:
-                self._either([group], may_skip=True)
-            elif first.words and (joint not in ("&&", "||") or status == (joint == "&&")):
+            elif function:
+                self._functions[function] = self._uncalled[function] = group
+                function = None
+            elif joint in ("&&", "||") and status != (joint == "&&"):
+                self._choose(iter([(None if status is None else False, group)]))
+            else:
+                mark, exits = len(self.scope.journal), self._exits
                 status = self._compound(group) if len(group) > 1 else self._simple(first)
+                if first.head == "(" or joint == "|" or group[-1].end in ("|", "&"):  # a subshell
+                    self.scope.undo(mark)
+                    self._exits = exits
             joint = group[-1].end
         return status
 
     def _compound(self, group: Block) -> bool | None:
         first, body = group[0], group[1:-1]
-        if first.head == "if":
-            self._choose(self._if_branches(body))
-        elif first.head == "case":
-            self._choose(self._case_branches(first, body))
-        elif first.head == "for" and len(first.words) > 3:
-            name, values = first.words[1], self._expanded(first.words[3:])
-            self.variables[name.string] = (
-                values if len(values) == 1 else [name.unknown(f"${name.string}")]
-            )
-            self._block(body)
-        elif first.head == "{":
+        self._skip(group[-1:])  # for its redirections
+        if first.head in ("{", "("):
             return self._block(body)
-        # A `while` loop parses the script's arguments, of which there are none, or retries.
-        elif not re.search(r"\$[#1]|getopts", "".join(w.string for s in body[:1] for w in s.words)):
-            self._either([body], may_skip=True)
+        if first.head in ("if", "case"):
+            self._choose(self._ifs(body) if first.head == "if" else self._cases(first, body))
+            return None
+        returns, values = self._returns, self.scope.fields(first.words[3:])
+        name = first.words[1].string if first.words[1:] else ""
+        if len(values) == 1 and not re.search(r"[{*?\ue000]", values[0].string):
+            self.scope.set(name, values)
+            self._block(body)
+        elif re.search(r"\$[#1]|getopts", body[0].source if body else "") and not self._arguments:
+            self._skip(body)  # it parses the script's arguments
+        else:
+            self._skip([first])
+            self.scope.forget(NAME.findall(name), first.words[0])
+            commands = len(self.trace.commands)
+            self._choose(iter([(None, body)]))  # which finds the variables that the loop changes
+            del self.trace.commands[commands:]
+            self._choose(iter([(None, body)]))
+        self._returns = returns
         return None
 
-    def _if_branches(self, body: Block) -> Iterator[tuple[bool | None, Block]]:
+    def _ifs(self, body: Block) -> Branches:
         parts: list[tuple[str, list[Statement]]] = [("if", [])]
         for group in _groups(body):
             if group[0].head in ("then", "elif", "else"):
@@ -102,13 +150,13 @@ class Script:
             else:
                 yield keyword == "else" or status, part
 
-    def _case_branches(self, first: Statement, body: Block) -> Iterator[tuple[bool | None, Block]]:
-        subject = "".join(word.string for word in self._expanded(first.words[1:2]))
+    def _cases(self, first: Statement, body: Block) -> Branches:
+        subject = Text.joined(self.scope.fields(first.words[1:2])).string
         patterns: list[str] = []
         branch: list[Statement] | None = None
         for group in _groups([*body, Statement(end=";;")]):
             if branch is None:
-                patterns += [word.string for word in self._expanded(group[0].words)]
+                patterns += [word.string for word in self.scope.fields(group[0].words)]
                 branch = [] if group[0].end == ")" else None
                 continue
             branch.extend(group)
@@ -117,97 +165,207 @@ class Script:
                 yield None if undecided else any(fnmatchcase(subject, p) for p in patterns), branch
                 patterns, branch = [], None
 
-    def _choose(self, branches: Iterator[tuple[bool | None, Block]]) -> None:
+    def _choose(self, branches: Branches) -> None:
+        """Follows each branch that may be taken. What they do not set alike becomes unknown."""
         possible, certain = [], False
         for status, block in branches:
-            possible += [block] if status is not False else []
-            if certain := bool(status):
-                break
-        self._either(possible, may_skip=not certain)
-
-    def _either(self, blocks: Sequence[Block], *, may_skip: bool) -> None:
-        before = self.variables
-        endings = [before] if may_skip else []
-        for block in blocks:
-            self.variables = dict(before)
+            if certain or status is False:
+                self._skip(block)
+            else:
+                possible.append(block)
+                certain = bool(status)
+        if certain and len(possible) == 1:
+            self._block(possible[0])
+            return
+        endings, exits = [] if certain else [dict[str, list[Text] | None]()], self._exits
+        for block in possible:
+            mark = len(self.scope.journal)
             self._block(block)
-            endings.append(self.variables)
-        names = {name for ending in endings for name in ending}
-        self.variables = {n: _agreed(n, [each.get(n) for each in endings]) for n in names}
+            ending = self.scope.undo(mark)
+            endings += [ending] if self._exits == exits else []
+            self._exits = exits
+        for name in dict.fromkeys(name for ending in endings for name in ending):
+            old = self.scope.values.get(name)
+            values = [ending.get(name, old) for ending in endings]
+            if any(_strings(value) != _strings(values[0]) for value in values):
+                values = [_unknown(name, old or [], [value or [] for value in values])]
+            self.scope.set(name, values[0])
+
+    def _skip(self, block: Block) -> None:
+        """With other arguments it might run, so an edit must not change what it would read."""
+        self.scope.note_uses(" ".join(statement.source for statement in block))
 
     def _simple(self, statement: Statement) -> bool | None:
-        words, declares = list(statement.words), statement.head in _DECLARATIONS
+        scope, words = self.scope, list(statement.words)
         if statement.head.startswith("(("):
-            result = arithmetic(whole(words[0], self.variables).string, self.variables)
+            result = scope.arithmetic(scope.whole(words[0]))
             return None if result is None else bool(result)
-        assignments = [word for word in words if declares and ASSIGNMENT.match(word.string)]
-        while words and ASSIGNMENT.match(words[0].string):
-            assignments.append(words.pop(0))
-        before = dict(self.variables)
-        arguments = [] if declares else self._expanded(words)
-        names = set(map(self._assign, assignments))
-        if statement.head == "export":
-            self._exported |= names | {word.string for word in words}
-        if not arguments:
+        if statement.head in _DECLARATIONS:
+            self._declare(statement.head, words[1:])
             return True
-        shown = (self._exported | names) & self.variables.keys()
-        environment = {name: Text.joined(self.variables[name], " ") for name in sorted(shown)}
-        self.variables = before if names else self.variables
-        return self._command(statement, Command(arguments, environment))
+        count = next((n for n, w in enumerate(words) if not ASSIGNMENT.match(w.string)), len(words))
+        arguments, mark = scope.fields(words[count:]), len(scope.journal)
+        for word in words[:count]:
+            self._assign(word, exports=False, for_command=bool(arguments))
+        if not arguments:
+            return None if "$(" in statement.source else True
+        outer = scope.journal[mark:]
+        self.trace.uses += [
+            sign + scope.whole(file).string
+            for sign, file in statement.redirections
+            if sign != ">" or not statement.here_document
+        ]
+        status = self._command(statement, arguments)
+        for name, old in reversed(outer):  # they were set for this command alone
+            scope.set(name, old)
+        return status
 
-    def _command(self, statement: Statement, command: Command) -> bool | None:
-        name, *rest = words = [word.string for word in command.words]
-        arguments = command.words[1:]
-        if name in ("[", "[[", "test"):
-            return _test(rest if name == "test" else rest[:-1])
-        if name in _PRINTERS:
-            self._write(statement, arguments)
-        elif name in ("source", ".") and rest and (text := self.open_file(rest[0])):
-            self.follow(text)
-        elif name == "eval":
-            self.follow(Text.joined(arguments, " "))
-        elif name in self._functions:
-            self.variables |= {str(n): [value] for n, value in enumerate(arguments, 1)}
-            self.variables["@"] = arguments
-            self._block(self._functions[name])
-        elif name == "unset":
-            self.variables = {k: v for k, v in self.variables.items() if k not in rest}
-        elif inner := _inner_script(words):
-            self.follow(Text.joined([*command.words[: inner - 2], command.words[inner]], " "))
-            self.follow(command.words[inner])
-        else:
-            self.commands.append(command)
-        return {"true": True, "false": False}.get(name)
+    def _declare(self, keyword: str, words: list[Text]) -> None:
+        options = "".join(word.string for word in words if word.string.startswith("-"))
+        for word in words:
+            names = NAME.findall(word.string)[:1] if word.string[0] != "-" else []
+            if keyword in ("local", "declare", "typeset") and "g" not in options and names:
+                self._locals.setdefault(names[0], self.scope.values.get(names[0]))
+            if set(options) - set("-xrag") or not NAME.match(word.string):
+                self.scope.note_uses(word.string)
+                self.scope.forget(NAME.findall(word.string) if names else (), word)
+            elif ASSIGNMENT.match(word.string):
+                self._assign(word, exports=keyword == "export" or "x" in options)
+            elif keyword == "export":
+                self._set(word.string, self.scope.values.get(word.string), exports=True)
+            elif keyword == "local":
+                self.scope.set(word.string, None)
 
-    def _write(self, statement: Statement, arguments: list[Text]) -> None:
-        content = statement.here_document
-        if content and statement.expands_document:
-            content = whole(content, self.variables, document=True)
-        if statement.head == "tee" and content and arguments:
-            self.written[arguments[-1].string] = content
-        elif statement.output:
-            name = whole(statement.output, self.variables).string
-            self.written[name] = content or Text.joined(arguments, " ")
-
-    def _assign(self, word: Text) -> str:
-        match = ASSIGNMENT.match(word.string)
+    def _assign(self, word: Text, *, exports: bool, for_command: bool = False) -> None:
+        match, scope = ASSIGNMENT.match(word.string), self.scope
         assert match is not None
         name, value = match[1], word[match.end() :]
-        old = self.variables.get(name, []) if match[2] else []
-        if value.string.startswith("("):
-            items = [item for line in statements(value[1:-1]) for item in line.words]
-            self.variables[name] = [*old, *self._expanded(items)]
+        old = scope.values.get(name, []) if match[3] else []
+        if match[2]:
+            items = _unknown(name, [], [scope.values.get(name, []), [scope.whole(value)]])
+        elif value.string.startswith("("):
+            items = old + scope.fields(w for line in statements(value[1:-1]) for w in line.words)
         else:
-            # ARGS="$ARGS --more" is how a list of flags begins, too.
-            starts = {name: [Text()]} if re.search(rf"\$\{{?{name}\}}?\s", value.string) else {}
-            self.variables = starts | self.variables
-            self.variables[name] = [Text.joined([*old[:1], whole(value, self.variables)])]
-        if sum(map(len, self.variables[name])) > 10 * MAX_STATEMENTS:
-            raise InvalidInput(f"its variable {name} grows without bound.")
-        return name
+            if name not in scope.values and re.search(rf"\$\{{?{name}\}}?\s", value.string):
+                scope.set(name, [Text()])  # ARGS="$ARGS --more" is how a list of flags begins, too
+            items = [Text.joined([*old[:1], scope.whole(value)])]
+        if for_command:
+            scope.set(_EXPORTED + name, [])
+            scope.set(name, items)
+            self.trace.uses += [] if name in self.watched else _strings(items) or []
+        else:
+            self._set(name, items, exports=exports)
 
-    def _expanded(self, words: Sequence[Text]) -> list[Text]:
-        return [each for word in words for each in fields(word, self.variables)]
+    def _set(self, name: str, items: list[Text] | None, *, exports: bool) -> None:
+        self.scope.set(name, items)
+        if exports or {_EXPORTED + name, _EXPORTED} & self.scope.values.keys():
+            self.scope.set(_EXPORTED + name, [])
+            self.trace.exports.append((name, Text.joined(items or (), " ").string))
+
+    def _command(self, statement: Statement, words: list[Text]) -> bool | None:
+        scope, (name, *rest) = self.scope, [word.string for word in words]
+        if name in self._functions:
+            self._call(name, words[1:])
+        elif name in ("[", "[[", "test"):
+            status = _test(rest if name == "test" else rest[:-1])
+            self.trace.uses += rest if status is None else [str(status)]
+            return status
+        elif name == "eval":
+            self._source(Text.joined(words[1:], " "))
+        elif name in ("source", ".") and rest and (text := self.open_file(rest[0], self._folder)):
+            self._source(text)
+        elif name == "exit":
+            self._exits += 1
+        elif name in ("return", "break", "continue"):
+            self._returns += 1
+        elif name in ("cd", "pushd") and rest:
+            scope.set(_FOLDER, [Text.implied(os.path.join(self._folder, rest[-1]))])
+            self.trace.uses += rest
+            return True
+        elif name == "popd":
+            scope.set(_FOLDER, None)
+        elif name == "unset":
+            for each in rest:
+                scope.set(each, None)
+        elif name == "shift":
+            scope.set("@", self._arguments[int(rest[0]) if rest and rest[0].isdigit() else 1 :])
+        elif name == "set" and rest[:1] in (["--"], ["-a"], ["+a"]):
+            scope.set("@" if rest[0] == "--" else _EXPORTED, None if rest[0] == "+a" else words[2:])
+        elif name == "read" and "-d" in rest and (text := scope.document(statement)):
+            self._set(rest[-1], [text], exports=False)
+        elif name in _SET_THEIR_ARGUMENTS or (name, *rest[:1]) == ("printf", "-v"):
+            self._skip([statement])
+            scope.note_uses(" ".join(rest).replace("=", " "))
+            scope.forget([n for each in rest for n in NAME.findall(each)[:1]], words[0])
+        elif name != ":" and not self._follow_shell(statement, words):
+            self._run(statement, words)
+        return {"true": True, ":": True, "false": False}.get(name)
+
+    def _call(self, name: str, arguments: list[Text]) -> None:
+        self._uncalled.pop(name, None)
+        outer, returns = self._locals, self._returns
+        self._locals = {"@": self._arguments}
+        self.scope.set("@", arguments)
+        self._block(self._functions[name])
+        for each, old in self._locals.items():
+            self.scope.set(each, old)
+        self._locals, self._returns = outer, returns
+
+    def _follow_shell(self, statement: Statement, words: list[Text]) -> bool:
+        """Follows `bash -c TEXT`, `bash FILE` or `sbatch <<EOF`, which see only the exports."""
+        names = [os.path.basename(word.string) for word in words]
+        at = next((n for n, name in enumerate(names) if name in ("bash", "sh", "sbatch")), -1)
+        if at < 0 and not names[0].endswith(".sh"):
+            return False
+        first = next((n for n in range(at + 1, len(names)) if not names[n].startswith("-")), -1)
+        if first < 0:
+            text = self.scope.document(statement)
+        elif first > 0 and re.fullmatch(r"-\w*c", names[first - 1]):
+            text, words = words[first], words[: first + 1] + words[first + 2 :]
+        else:
+            text = (
+                self.open_file(words[first].string, self._folder) if names[at] != "sbatch" else None
+            )
+        if text is None:
+            return False
+        values = self.scope.values
+        shared = {k: v for k, v in values.items() if " " in k or _EXPORTED + k in values}
+        scope = replace(self.scope, values=shared | {"@": words[first + 1 :] if first >= 0 else []})
+        scope.journal = []
+        wrapper = [*self.wrapper, *words[: max(at, 0)]]
+        Script(self.open_file, self.watched, scope, self.trace, wrapper, _exits=self._exits).follow(
+            text
+        )
+        return True
+
+    def _run(self, statement: Statement, words: list[Text]) -> None:
+        content, values = self.scope.document(statement), self.scope.values
+        targets = [self.scope.whole(each) for sign, each in statement.redirections if sign == ">"]
+        targets = words[-1:] if words[0].string == "tee" and content else targets
+        if targets and words[0].string in ("echo", "printf", "cat", "tee"):
+            replaced = self.trace.written.get(targets[0].string)
+            self.trace.uses += [replaced.string] if replaced else []
+            self.trace.written[targets[0].string] = content or Text.joined(words[1:], " ")
+            return
+        self.trace.uses += [content.string] if content else []
+        exported = (name for name in self.watched if {name, _EXPORTED + name} <= values.keys())
+        command = Command(
+            words=[*self.wrapper, *words],
+            start=statement.words[0],
+            environment={name: Text.joined(values[name], " ") for name in exported},
+            exports=len(self.trace.exports),
+            folder=self._folder,
+            exits=self._exits,
+        )
+        self.trace.commands.append(command)
+
+    @property
+    def _arguments(self) -> list[Text]:
+        return self.scope.values.get("@", [])
+
+    @property
+    def _folder(self) -> str:
+        return Text.joined(self.scope.values.get(_FOLDER, ())).string
 
 
 def _groups(block: Block) -> Iterator[Block]:
@@ -222,53 +380,44 @@ def _groups(block: Block) -> Iterator[Block]:
         yield [*block[start:], Statement()]
 
 
-def _inner_script(words: list[str]) -> int | None:
-    """Returns the position of the script in `bash -c SCRIPT`."""
-    for index, word in enumerate(words[:-2]):
-        if os.path.basename(word) in ("bash", "sh") and re.fullmatch(r"-\w*c", words[index + 1]):
-            return index + 2
-    return None
-
-
-def _agreed(name: str, values: list[list[Text] | None]) -> list[Text]:
-    """Returns the flags with which all the values begin, and an unknown word for any difference."""
-    first = next(value for value in values if value is not None)
-    if all(value is first or _strings(value) == _strings(first) for value in values):
-        return first
-    unknown = Text.joined(first).unknown(f"${name}")
-    if any(len(value or ()) > 1 for value in values):
-        return [*first[: _shared_length([_strings(value) or [] for value in values])], unknown]
-    shared = _shared_length([" ".join(_strings(value) or ()) + " " for value in values])
-    kept = Text.joined([*first, Text()], " ")[:shared]
-    kept = kept[: kept.string.rfind(" ") + 1]
-    return [Text.joined([kept, unknown]) if "--" in kept.string else unknown]
+def _unknown(name: str, old: list[Text], values: list[list[Text]]) -> list[Text]:
+    """Returns a variable that has one of these values. Flags that all only add to are kept."""
+    before = Text.joined(old, " ").string
+    texts = [Text.joined(value, " ") for value in values]
+    is_kept = "--" in before and all(f"{each.string} ".startswith(f"{before} ") for each in texts)
+    added = " ".join(each.string[len(before) if is_kept else 0 :] for each in texts)
+    # With the checksum, it differs once an edit has changed what it may be.
+    unknown = max(texts, key=len).unknown(
+        f"${name}", [*flags_in(added), str(crc32(added.encode()))]
+    )
+    if not is_kept:
+        return [unknown]
+    return (
+        [*old, unknown]
+        if any(value[1:] for value in values)
+        else [Text.joined([*old, unknown], " ")]
+    )
 
 
 def _strings(value: list[Text] | None) -> list[str] | None:
     return None if value is None else [item.string for item in value]
 
 
-def _shared_length(sequences: Sequence[Sequence[str]]) -> int:
-    columns = zip(*sequences, strict=False)
-    return len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-
-
 def _test(words: list[str]) -> bool | None:
     """Decides a `[ ... ]`. A variable that the script never sets is empty, and equals nothing."""
-    words = [word for word in words if word != "\n"]
     for signs, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
-        if any(word in signs for word in words):
+        if any(word in signs for word in words) and "(" not in words:
             parts = [list(part) for sign, part in groupby(words, signs.__contains__) if not sign]
             results = [_test(part) for part in parts]
             return decisive if decisive in results else None if None in results else not decisive
     match words:
         case ["!", *rest]:
             return None if (result := _test(rest)) is None else not result
-        case ["-z" | "-n" as sign, value] if "$(" not in readable(value):
-            return bool(UNKNOWN.sub("", value)) == (sign == "-n")
-        case [left, sign, right] if not UNKNOWN.search(left + right):
-            if sign in ("=", "==", "!="):
-                return fnmatchcase(left, right) == (sign != "!=")
-            if sign in _COMPARISONS and re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
-                return bool(_COMPARISONS[sign](int(left), int(right)))
+        case ["-z" | "-n" as sign, value] if (empty := is_empty(value)) is not None:
+            return empty == (sign == "-z")
+        case [left, "=" | "==" | "!=" as sign, right] if not UNKNOWN.search(left + right):
+            return fnmatchcase(left, right) == (sign != "!=")
+        case [left, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge" as sign, right]:
+            if re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
+                return bool(getattr(operator, sign[1:])(int(left), int(right)))
     return None

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-# Stands in a value for a part that only running the script would tell.
-UNKNOWN = re.compile("\ue000([^\ue001]*)\ue001")
+# Stands in a value for a part that only running the script would tell. Its groups are the part's
+# name and the flags that it may hold. A variable that is never set lacks the second.
+UNKNOWN = re.compile("\ue000([^\ue001\ue005]*)(?:\ue005([^\ue001]*))?\ue001")
+ANY_FLAGS = "*"
+_MOST_PLACES = 8  # that are remembered for a character, however often it is passed on
 _SIGNS, _INERT_SIGNS = "$()", "\ue002\ue003\ue004"  # so that `eval` leaves its name alone
 
 
@@ -35,10 +38,15 @@ class Text:
 
     @classmethod
     def joined(cls, parts: Iterable["Text"], separator: str = "") -> "Text":
-        between = cls(separator, ((),) * len(separator))
+        between = cls.implied(separator)
         pieces = [piece for part in parts for piece in (between, part)][1:]
         origins = chain.from_iterable(piece.origins for piece in pieces)
         return cls("".join(piece.string for piece in pieces), tuple(origins))
+
+    @classmethod
+    def implied(cls, string: str) -> "Text":
+        """Returns text that stands in no file."""
+        return cls(string, ((),) * len(string))
 
     def __getitem__(self, span: slice) -> "Text":
         return Text(self.string[span], self.origins[span])
@@ -50,12 +58,15 @@ class Text:
         """Returns the result of this expression, which can be changed only as a whole."""
         return Text(result, (tuple(self.places()),) * len(result))
 
-    def unknown(self, name: str) -> "Text":
-        return self.giving(f"\ue000{name.translate(str.maketrans(_SIGNS, _INERT_SIGNS))}\ue001")
+    def unknown(self, name: str, flags: Iterable[str] | None = ()) -> "Text":
+        """Returns an unknown value in its place. `flags` is None for an unset variable."""
+        held = "" if flags is None else "\ue005" + ",".join(flags)
+        name = name.translate(str.maketrans(_SIGNS, _INERT_SIGNS))
+        return self.giving(f"\ue000{name}{held}\ue001")
 
     def through(self, reference: "Text") -> "Text":
         places = tuple(reference.places())
-        return Text(self.string, tuple(origin + places for origin in self.origins))
+        return Text(self.string, tuple(each[:_MOST_PLACES] + places for each in self.origins))
 
     def places(self) -> list[Place]:
         """Returns the stretches of the files that may stand for all of it, its definition first."""

@@ -11,7 +11,7 @@ import pytest
 import autotune
 from autotune.api.export import export_for
 from autotune.errors import InvalidInput
-from autotune.frameworks.baseline.export import changed_files
+from autotune.frameworks.baseline.export import changed_files, writability
 from autotune.frameworks.baseline.merge import with_baseline
 from autotune.frameworks.export import launch_line
 from autotune.frameworks.profile import frameworks
@@ -39,6 +39,7 @@ CASES = [
     ("deepspeed", "accelerate", "hub"),
     ("torch", "transformers", "hub"),
     ("torch", "transformers", "qlora"),
+    ("torch", "trl", "hub"),
     ("torch", "accelerate", "hub"),
     ("torch", "torchtitan", "dense"),
     ("torch", "torch", "dense"),
@@ -48,16 +49,16 @@ CASES = [
 # What a format has no key for. Its export says in a note how to set these.
 BEYOND = {
     "deepspeed": {"recompute_layers", "stage_layers"},
-    "accelerate": {"micro_batch", "accumulation", "recompute", "recompute_layers"},
+    "accelerate": {"micro_batch", "accumulation", "recompute", "recompute_layers", "dp_overlap"},
     "patrickstar": {"micro_batch", "recompute"},
 }
 SAMPLES = 8
 
 
 @cache
-def every_layout(framework, job_name):
+def every_layout(framework, job_name, *pins):
     job = resolve_job(JOBS[job_name], detect=False)
-    return job, layouts(job, load_space(), {"framework": framework})[0]
+    return job, layouts(job, load_space(), {"framework": framework, **dict(pins)})[0]
 
 
 def config_of(job, layout):
@@ -66,7 +67,8 @@ def config_of(job, layout):
 
 def exports(framework, target, job_name):
     """Writes one export after another into a folder, and yields its layout and its files."""
-    job, found = every_layout(framework, job_name)
+    pins = [("fused_loss", "chunked")] if target == "trl" else []
+    job, found = every_layout(framework, job_name, *pins)
     written = 0
     for layout in random.Random(0).sample(found, min(len(found), 20 * SAMPLES)):
         try:
@@ -96,6 +98,7 @@ def read_back(job_name, target, files):
         known["seq_len"] = JOBS[job_name].get("seq_len")
     if "micro_batch" in BEYOND.get(target, ()):
         known["global_batch"] = JOBS[job_name]["global_batch"]
+        files = [*files, f"micro_batch={known['global_batch'] // JOBS[job_name]['gpus']}"]
     values = with_baseline(known | {"baseline": files}, "search", detect=False)
     request = read_request(values, detect=False)
     return request, baseline_layout(request), values
@@ -122,8 +125,14 @@ def test_files_given_back_read_as_any_layout_that_the_search_allows(framework, t
     for number, (_, _, files) in zip(range(3), exports(framework, target, job_name), strict=False):
         request, _, values = read_back(job_name, target, files)
         allowed = layouts(request.job, request.space, request.pins)[0]
-        wanted = random.Random(number).choice(allowed)
-        config = request.job.config | wanted.settings() | plain(software_of(request.job, wanted))
+        random.Random(number).shuffle(allowed)
+        configs = (
+            request.job.config | x.settings() | plain(software_of(request.job, x)) for x in allowed
+        )
+        can_hold = writability(values["baseline_files"])
+        wanted, config = next(
+            pair for pair in zip(allowed, configs, strict=True) if can_hold(pair[1])
+        )
 
         changed = changed_files(config | {"evidence": {"baseline_files": values["baseline_files"]}})
 
@@ -132,8 +141,7 @@ def test_files_given_back_read_as_any_layout_that_the_search_allows(framework, t
         if wanted.offload == "none":  # where the user's own number of threads stays
             found = replace(found, threads=wanted.threads)
         ours, theirs = (settings(request.job, each, target) for each in (wanted, found))
-        told = " ".join(changed.notes).replace("micro-batch", "micro_batch")
-        assert {k: v for k, v in theirs.items() if v != ours[k] and k not in told} == {}
+        assert theirs == ours
 
 
 def test_every_framework_with_an_export_is_covered():

@@ -12,6 +12,7 @@ import autotune
 from autotune import InvalidInput
 
 JOB = {"model": "gpt-4b", "gpus": 8, "seq_len": 512}
+BATCH = "--per_device_train_batch_size 8 --bf16"
 DEEPSPEED = """
     {
     \t// What the Trainer knows is left to it.
@@ -60,15 +61,17 @@ def test_only_the_keys_of_the_layout_change(run, start, ending):
     for name in (run, "configs/ds.json"):
         Path(name).write_bytes(as_saved(Path(name).read_text()).encode())
 
-    texts = given_back(run, zero=3, offload="optimizer", micro_batch=4, recompute="none")
+    texts = given_back(run, zero=3, offload="optimizer", micro_batch=4, recompute="none", threads=3)
 
     offload = '"stage": 3,\n\t\t"offload_optimizer": {"device": "cpu"}'
+    offload += ',\n\t\t"stage3_gather_16bit_weights_on_model_save": true'
     assert texts["ds.json"] == as_saved(changed(DEEPSPEED, ('"stage": 2', offload)))
     assert texts["run.sh"] == as_saved(
         changed(
             SCRIPT,
             ("train_batch_size $BATCH", "train_batch_size 4"),  # evaluation keeps the variable
             ("$((16 / 2))", "2"),
+            ("deepspeed --num", "OMP_NUM_THREADS=3 deepspeed --num"),
             (" \\\n    --gradient_checkpointing", ""),
         )
     )
@@ -163,32 +166,21 @@ def test_yaml_keeps_its_comments_and_takes_up_fsdp(save):
     fsdp = (
         "fsdp_config:\n  auto_wrap_policy: TRANSFORMER_BASED_WRAP\n  reshard_after_forward: false"
     )
+    sync = "accelerator_config:\n  gradient_accumulation_kwargs:\n    sync_each_batch: true"
     assert texts["a.yml"] == changed(
         text,
         ("size: 1", "size: 4"),
         ("steps: 8", "steps: 2"),
         ("fsdp_config:", fsdp),
-        ("True", "False\nfsdp_version: 2"),
+        ("True", f"False\nfsdp_version: 2\n{sync}"),
     )
 
 
-def test_what_the_files_cannot_hold_is_said(save, cli):
-    autotune.search(
-        baseline=save("ds.json", DEEPSPEED),
-        **JOB,
-        global_batch=32,
-        zero=2,
-        offload="none",
-        micro_batch=2,
-        recompute="full",
-        study="mine",
-    )
+def test_pin_that_the_files_cannot_hold_is_refused_by_name(save):
+    config = save("ds.json", '{"train_batch_size": 32, "train_micro_batch_size_per_gpu": 1}')
 
-    printed = " ".join(cli("export", "mine", "--to", "baseline").stdout.split())
-
-    assert (
-        "set them yourself: recompute full (gradient_checkpointing), a micro-batch of 2" in printed
-    )
+    with pytest.raises(InvalidInput, match="could not be changed to recompute full"):
+        given_back(config, zero=2, offload="none", micro_batch=2, recompute="full")
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
@@ -207,7 +199,7 @@ def test_trainer_and_deepspeed_accept_the_changed_files(save, zero):
         "recompute": "full",
     }
 
-    engine = get_zero_config(json.loads(given_back(config, **pins)["ds.json"]))
+    engine = get_zero_config(json.loads(given_back([config, BATCH], **pins)["ds.json"]))
     line = given_back("--use_cpu false --per_device_train_batch_size 8 --optim adamw_torch", **pins)
     parser = HfArgumentParser(TrainingArguments)
     parsed = parser.parse_args(shlex.split(line["command.sh"]))

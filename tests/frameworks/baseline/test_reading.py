@@ -11,6 +11,7 @@ from autotune.jobs.training.request import read_request
 from autotune.jobs.training.space import layouts
 
 MODEL = "llama-3-8b"
+JOB = {"model": MODEL, "global_batch": 16}
 ZERO_3 = {
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
@@ -41,23 +42,21 @@ def test_auto_takes_its_values_from_the_trainer(save, read):
     assert has(found, global_batch=64, micro_batch=2, precision="bf16", framework="deepspeed")
 
 
-def test_auto_alone_is_named_and_does_not_mean_fp32(save, read):
-    found = read(save("ds.json", json.dumps(ZERO_3)), model=MODEL, gpus=8)
-
-    assert has(found, precision=None, global_batch=None, zero=3)
-    assert '"auto" leaves micro_batch, accumulation' in found["told"]
+def test_auto_alone_leaves_the_batch_and_the_precision_to_be_asked(save, read):
+    with pytest.raises(InvalidInput, match=r"add --global-batch N\..* add --precision"):
+        read(save("ds.json", json.dumps(ZERO_3)), model=MODEL, gpus=8)
 
 
 def test_deepspeed_json_may_have_comments_tabs_and_a_trailing_comma(save, read):
     text = '// ours\r\n{\r\n\t"zero_optimization": {"stage":2,}, # why\r\n"x": "a // b"\r\n}'
 
-    assert has(read(save("ds.json", "\ufeff" + text), model=MODEL, gpus=2), zero=2)
+    assert has(read(save("ds.json", "\ufeff" + text), "micro_batch=1", **JOB, gpus=2), zero=2)
 
 
 def test_weights_are_not_offloaded_below_zero_3(save, read):
     config = {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}
 
-    found = read(save("ds.json", json.dumps(config)), model=MODEL, gpus=2)
+    found = read(save("ds.json", json.dumps(config)), TRAINER, model=MODEL, gpus=2)
 
     assert found["offload"] == "none"
     assert "ignores offload_param" in found["told"]
@@ -96,7 +95,9 @@ def test_accelerate_yaml_of_either_fsdp_version(save, read, block, expected):
           {block}
     """
 
-    assert has(read(save("a.yaml", text), model=MODEL), gpus=16, framework="torch", **expected)
+    assert has(
+        read(save("a.yaml", text), TRAINER, model=MODEL), gpus=16, framework="torch", **expected
+    )
 
 
 def test_accelerate_launch_leads_to_its_files_and_its_flags_override_them(save, read):
@@ -265,9 +266,11 @@ def test_our_own_settings_are_still_a_baseline(save, read, form):
 
 
 def test_settings_beside_the_files_say_what_those_cannot(save, read):
-    found = read(save("ds.json", json.dumps(ZERO_3)), "recompute=full", model=MODEL, gpus=8)
+    own = "recompute=full,micro_batch=2,accumulation=4"
 
-    assert has(found, zero=3, recompute="full")
+    found = read(save("ds.json", json.dumps(ZERO_3)), own, model=MODEL, gpus=8, precision="bf16")
+
+    assert has(found, zero=3, recompute="full", global_batch=64)
 
 
 @pytest.mark.parametrize(
@@ -313,7 +316,7 @@ def test_serving_lines(read, line, expected):
         (
             "a.sh",
             f"torchrun --nproc_per_node $(nvidia-smi -L | wc -l) t.py {TRAINER} --model {MODEL}",
-            r"--nproc_per_node \(\$\(nvidia-smi\)\) could not be resolved. Say how many GPUs",
+            r"--nproc_per_node \(\$\(nvidia-smi\)\) could not be resolved: add --gpus N",
         ),
         ("a.sh", "A=xx\n" + "A=$A$A\n" * 40, "grows past"),
         ("a.sh", "source a.sh\n" * 3, "nested too deeply|more than 20,000 statements"),

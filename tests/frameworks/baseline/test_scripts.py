@@ -7,10 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from autotune import InvalidInput
 from autotune.frameworks.user_files.shell import Script
 from autotune.frameworks.user_files.text import Text
 
 SCRIPTS = [
+    "A=1\nf() { local A=4; B=$A; }\nf\n( A=5; C=6 )\nA=7 | cat\nlaunch $A $B ${C:-none}",
+    "read -r -d '' A <<END\n--x 1\n  --y 2\nEND\nB=$(cat <<END\n--z $#\nEND\n)\nlaunch $A $B",
+    "A=1; export B=2; bash -c 'launch ${A:-unset} $B $1' name first",
+    'f() { shift; launch "$@" $#; }\nX=$1\nf a b ${X:-c}',
+    "case x in (a) A=1 ;; (x) (A=3); A=${A:-2} ;; esac; launch $A",
     'A=1; B="$A 2"; launch $B "$B" \'$B\' ${A}x "" a\\ b',
     'A=${UNSET:-4}; : ${B:=5}; C=${A:+yes}${UNSET:+no}; launch $A $B $C ${1:-first} "$@"',
     'ARGS=(\n  --a 1  # it\'s a comment (really)\n  "--b 2"\n)\n'
@@ -33,9 +39,9 @@ SCRIPTS = [
 
 
 def followed(text):
-    script = Script(lambda name: None)
+    script = Script(lambda name, folder: None)
     script.follow(Text.of_file("script", text))
-    launches = [[word.string for word in command.words] for command in script.commands]
+    launches = [[word.string for word in command.words] for command in script.trace.commands]
     return next(words[1:] for words in launches if words[0] == "launch")
 
 
@@ -61,12 +67,11 @@ def test_nothing_is_run_and_the_environment_is_not_read(save, read, monkeypatch)
         python t.py --per_device_train_batch_size $SIZE --gradient_accumulation_steps $STEPS $MORE
     """
 
-    found = read(save("run.sh", text), model="gpt-4b", gpus=2)
+    with pytest.raises(InvalidInput, match=r"size \(\$SIZE\), .*steps \(\$\(touch\)\) could not"):
+        read(save("run.sh", text), model="gpt-4b", gpus=2)
 
     assert not Path("ran").exists()
-    assert "micro_batch" not in found and "global_batch" not in found
-    for named in ("--per_device_train_batch_size ($SIZE)", "steps ($(touch))", "$MORE may hold"):
-        assert named in found["told"]
+    assert "$MORE may hold" in read("run.sh", model="gpt-4b", gpus=2, global_batch=8)["told"]
 
 
 def test_variable_that_depends_on_an_undecided_condition_is_named(save, read):
@@ -80,10 +85,10 @@ def test_variable_that_depends_on_an_undecided_condition_is_named(save, read):
         python train.py --per_device_train_batch_size $SIZE $ARGS
     """
 
-    found = read(save("run.sh", text), model="gpt-4b", gpus=2)
+    found = read(save("run.sh", text), model="gpt-4b", gpus=2, global_batch=8)
 
-    assert found["precision"] == "bf16"
-    assert "($SIZE)" in found["told"] and "$ARGS may hold further flags" in found["told"]
+    assert found["precision"] == "bf16" and "baseline" not in found
+    assert "($SIZE)" in found["told"] and "--gradient_checkpointing ($ARGS)" in found["told"]
 
 
 def test_batch_script_with_sourced_variables_and_a_config_that_it_writes(save, read):
@@ -116,8 +121,9 @@ def test_config_that_is_not_found_is_named_until_it_is_given(save, read):
     script = save("run.sh", "deepspeed --include localhost:0,1,2 t.py --deepspeed $CONFIG --bf16")
     config = save("mine.json", json.dumps({"zero_optimization": {"stage": 2}}))
 
-    alone, together = read(script, model="gpt-4b"), read(script, config, model="gpt-4b")
+    with pytest.raises(InvalidInput, match=r"sharding, since \$CONFIG was not found"):
+        read(script, model="gpt-4b", global_batch=6)
+    together = read(script, config, "micro_batch=1", model="gpt-4b", global_batch=6)
 
-    assert "--deepspeed names $CONFIG, which was not found" in alone["told"]
     assert (together["gpus"], together["zero"]) == (3, 2)
     assert "not found" not in together["told"]

@@ -1,8 +1,12 @@
-"""The keys of a JSON or YAML document, each with its place in the text."""
+"""The keys of a JSON, YAML or Python file, each with its place in the text. None is run."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Mapping
+from copy import copy
+from itertools import accumulate
+from typing import Any
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -22,6 +26,19 @@ def is_json(source: str) -> bool:
     return bool(_JSON_START.match(source))
 
 
+class _Loader(yaml.SafeLoader):
+    """Gives an alias a node of its own, which stands where the alias does."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node: Any = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            node = copy(node)
+            node.start_mark, node.end_mark = event.start_mark, event.end_mark
+            node.flow_style, node.style = True, None
+        return node
+
+
 def parse_tree(text: Text) -> "Tree":
     """JSON is read as the YAML that it nearly is, since PyYAML tells where each value stands."""
     source = text.string
@@ -29,7 +46,7 @@ def parse_tree(text: Text) -> "Tree":
         source = _STRING_OR_COMMENT.sub(lambda m: m[1] or re.sub(r"[^\r\n]", " ", m[0]), source)
         source = source.replace("\t", " ")
     try:
-        root = yaml.compose(source, yaml.SafeLoader)
+        root = yaml.compose(source, _Loader)
     except yaml.MarkedYAMLError as error:
         kind, mark = "JSON" if is_json(source) else "YAML", error.problem_mark
         line = f"line {mark.line + 1}" if mark else "it"
@@ -47,20 +64,31 @@ class Tree(Section):
         self._text, self._root = text, root
         self._pairs: dict[str, tuple[MappingNode, Node, Node]] = {}  # parent, key and value
         self._is_json = is_json(text.string)
+        self._merged: set[str] = set()  # the keys that `<<` brings in
         self._visited = 0
-        self._index(root, "")
+        self._index(root, "", merged=False)
 
-    def _index(self, mapping: MappingNode, prefix: str) -> None:
-        for name, node in mapping.value:
+    def _index(self, mapping: MappingNode, prefix: str, *, merged: bool) -> None:
+        # A mapping's own key wins over a merged one, and an earlier merge over a later.
+        for name, node in sorted(mapping.value, key=lambda pair: pair[0].value != "<<"):
             self._visited += 1
             if self._visited > MAX_KEYS:
                 raise InvalidInput(f"it holds more than {MAX_KEYS:,} keys.")
             if not isinstance(name, ScalarNode):
                 continue
+            if name.value == "<<":
+                for each in node.value[::-1] if isinstance(node, SequenceNode) else [node]:
+                    if isinstance(each, MappingNode):
+                        self._index(each, prefix, merged=True)
+                continue
             key = prefix + key_name(name.value)
+            self.values.pop(key, None)
+            if key in self._pairs and isinstance(self._pairs[key][2], MappingNode):
+                self.values = {k: v for k, v in self.values.items() if not k.startswith(f"{key}.")}
             self._pairs[key] = (mapping, name, node)
+            self._merged.add(key) if merged else self._merged.discard(key)
             if isinstance(node, MappingNode):
-                self._index(node, prefix if name.value == "<<" else f"{key}.")
+                self._index(node, f"{key}.", merged=merged)
             elif (raw := _raw(node)) is not None:
                 self.values[key] = raw
 
@@ -70,14 +98,24 @@ class Tree(Section):
 
     def text_of(self, key: str) -> Text | None:
         node = self._pairs[key][2] if key in self.values else None
-        if not isinstance(node, ScalarNode):
-            return None
-        quote = node.style in ("'", '"')
-        return self._text[node.start_mark.index + quote : node.end_mark.index - quote]
+        return self._scalar(node) if isinstance(node, ScalarNode) else None
+
+    def items_of(self, key: str) -> list[Text]:
+        node = self._pairs[key][2] if key in self.values else None
+        items = node.value if isinstance(node, SequenceNode) else []
+        return [self._scalar(item) for item in items if isinstance(item, ScalarNode)]
+
+    def _scalar(self, node: ScalarNode) -> Text:
+        text = self._text[node.start_mark.index : node.end_mark.index]
+        if text.string.startswith(("*", "&")):
+            return text.giving(node.value)
+        if node.style in ("|", ">"):
+            return text[text.string.find("\n") :]
+        return text[1:-1] if node.style else text
 
     def edits(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
-        if key not in self._pairs:
-            yield from self._addition(key, value)
+        if key not in self._pairs or key in self._merged:
+            yield from self._addition(key, value) if value is not None else ()
             return
         parent, name, node = self._pairs[key]
         if value is None:
@@ -92,6 +130,13 @@ class Tree(Section):
         elif isinstance(node, ScalarNode) and node.style and isinstance(value, str):
             yield from self._replacing(start + 1, end - 1, value)  # its own quotes stay
         yield from self._replacing(start, end, new)
+        # An anchor moves to its first alias, so that the keys which share it keep their value.
+        old = self._text.string[start:end]
+        if anchor := re.match(r"&([\w-]+)", old):
+            uses = re.compile(rf"^[^#\n]*?(\*{anchor[1]})(?![\w-])", re.M)
+            if alias := uses.search(self._text.string, end):
+                moves = self._replacing(start, end, new), self._replacing(*alias.span(1), old)
+                yield from ([*here, *there] for here, there in zip(*moves, strict=False))
 
     def _spelt(self, value: Value, old: Node | None = None) -> str:
         if isinstance(value, str) and not self._is_json and yaml.safe_load(value) == value:
@@ -116,7 +161,8 @@ class Tree(Section):
         """Adds it as the last key of the deepest mapping that exists on its path."""
         parent, names = self._root, key.split(".")
         for depth in range(len(names) - 1, 0, -1):
-            if found := self.part(".".join(names[:depth])):
+            path = ".".join(names[:depth])
+            if (found := self.part(path)) and path not in self._merged:
                 parent, names = found._root, names[depth:]
                 break
         names = [name.replace("_", self.separator) for name in names]
@@ -159,3 +205,59 @@ def _end(node: Node) -> int:
         last = node.value[-1]
         return _end(last[1] if isinstance(node, MappingNode) else last)
     return int(node.end_mark.index)
+
+
+class PythonSettings(Section):
+    """Holds each assignment and keyword argument under its last name. None can be added."""
+
+    def __init__(self, text: Text) -> None:
+        self._text, self._nodes = text, dict[str, ast.expr]()
+        self._lines = text.string.replace("\ufeff", "\f").split("\n")
+        try:
+            module = ast.parse("\n".join(self._lines))
+        except (SyntaxError, ValueError, MemoryError) as error:
+            raise InvalidInput(f"it is not valid Python: {error}.") from None
+        for node in ast.walk(module):
+            match node:
+                case ast.keyword(arg=str(name), value=value) | ast.Assign(
+                    [ast.Name(id=name) | ast.Attribute(attr=name)], value
+                ):
+                    self._index(key_name(name), value)
+        self.values = {key: raw for key, node in self._nodes.items() if (raw := _literal(node))}
+
+    def _index(self, key: str, node: ast.expr) -> None:
+        if isinstance(node, ast.Dict):
+            for name, value in zip(node.keys, node.values, strict=True):
+                if isinstance(name, ast.Constant):
+                    self._index(f"{key}.{key_name(str(name.value))}", value)
+        elif _literal(node):
+            self._nodes[key] = node
+
+    def text_of(self, key: str) -> Text | None:
+        if (node := self._nodes.get(key)) is None:
+            return None
+        starts = [*accumulate((len(line) + 1 for line in self._lines), initial=0)]
+        ends = ((node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset))
+        start, end = (
+            starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+            for line, column in ends
+        )
+        return self._text[start:end]
+
+    def edits(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
+        if (old := self.text_of(key)) and value is not None:
+            new = json.dumps(value) if isinstance(value, str) else repr(value)
+            yield from ([(place, new)] for place in old.places())
+
+
+def _literal(node: ast.expr) -> Raw | None:
+    match node:
+        case ast.Constant(value=value):
+            return str(value)
+        case ast.List(elts=items):
+            return [
+                " ".join(raw) if isinstance(raw := _literal(i) or "", list) else raw for i in items
+            ]
+        case ast.Call(func=ast.Name(id=name), args=[], keywords=[]) | ast.Attribute(attr=name):
+            return name if name[0].isupper() else None
+    return None

@@ -1,0 +1,1 @@
+"""ms-swift: its trainer, and its front end to Megatron."""
