@@ -11,11 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 
 import autotune
 from autotune.jobs.training.config import read_config
 from autotune.jobs.training.method import read_method
+from autotune.jobs.training.option import Option
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
 
@@ -40,10 +40,8 @@ def main(repeats, folder):
         batch = {"micro_batch": 1, "global_batch": accumulation * pins.get("dp", 1)}
         config = autotune.search(**JOB, **pins, **batch, storage=folder / "studies.journal")
         options = {"steps": WHOLE // timed, "warmup": 1, "timed_micro_batches": timed}
-        job, layout = read_config(config)
-        option = SimpleNamespace(job=job, layout=layout)
-        runner = read_method(options, None, None).runner(lambda settings: option, job, launcher)
-        outcome = runner.measure(config, TrialContext(folder=folder))
+        method, option = read_method(options, None, None), Option(*read_config(config), None)
+        outcome = method.time_step(option, launcher, TrialContext(folder=folder))
         assert outcome.value, outcome.reason
         return outcome.value
 

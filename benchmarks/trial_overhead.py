@@ -13,12 +13,11 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import autotune
 from autotune.jobs.training.config import read_config
-from autotune.jobs.training.job import resolve_job
 from autotune.jobs.training.method import read_method
+from autotune.jobs.training.option import Option
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
@@ -43,23 +42,18 @@ def timed(action):
     return time.perf_counter() - started
 
 
-def option_of(config):
-    job, layout = read_config(config)
-    return SimpleNamespace(job=job, layout=layout)
-
-
 def training_trials():
-    runner = read_method({}, None, None).runner(option_of, resolve_job(JOB), launcher_for())
+    method, launcher = read_method({}, None, None), launcher_for()
 
     def trial(config):
-        outcome = runner.measure(config, CONTEXT)
+        outcome = method.time_step(Option(*read_config(config), None), launcher, CONTEXT)
         assert outcome.status is Status.OK, outcome.reason
 
     print(f"{'2 ranks, 8 steps':20}{'cold':>8}{'warm':>8}")
     for name, pins in LAYOUTS.items():
         config = autotune.search(**JOB, **pins)
         cold, warm = (timed(lambda config=config: trial(config)) for _ in range(2))
-        runner.close()
+        launcher.close()
         print(f"{name:20}{cold:6.1f} s{warm:6.1f} s")
 
 

@@ -50,7 +50,7 @@ def estimate(
     values = given(python_values({"model": model, **row}))
     path = stated(Profile, {"profile": profile}).get("profile")
     if names_builder(model) and not _is_serving(values):
-        from autotune.jobs.training.modules import plan as module
+        from autotune.jobs.training.sources import module
 
         found = module.estimate(in_our_words(values), path)
     elif _is_serving(values):

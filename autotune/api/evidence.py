@@ -101,6 +101,8 @@ class Evidence(TypedDict):
 
 class PlanEvidence(Evidence):
     memory_limit_gib: NotRequired[float]
+    ran: NotRequired[Literal["command", "function", "server", "builtin"]]
+    untried: NotRequired[dict[str, Any]]
     baseline: NotRequired[dict[str, Any]]
     budget: NotRequired[dict[str, Any]]
     by_cluster: NotRequired[dict[str, dict[str, Any]]]
@@ -111,6 +113,8 @@ class PlanEvidence(Evidence):
 
 
 class SearchEvidence(PlanEvidence):
+    source: NotRequired[str]
+    program: NotRequired[str]
     faster_software: NotRequired[list[dict[str, Any]]]
     figures: TrainingFigures
     layouts: dict[str, Any]

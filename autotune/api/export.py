@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput
-from autotune.specs.inputs.builder import names_builder
 
 if TYPE_CHECKING:
     from autotune.frameworks.export import Export
@@ -32,42 +31,19 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
 
 
 def is_baseline(target: str | None) -> bool:
-    return _is_named(target, "baseline")
-
-
-def _is_named(target: str | None, name: str) -> bool:
-    return str(target).strip().lower() == name
-
-
-def _own_command(config: Mapping[str, Any]) -> "Export":
-    from autotune.jobs.training.command_trials import command_export
-    from autotune.jobs.training.config import read_config
-
-    if not (command := (config.get("evidence") or {}).get("command")):
-        raise InvalidInput("This search ran no command of yours. Export to a framework instead.")
-    return command_export(*read_config(config), command)
+    return str(target).strip().lower() == "baseline"
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":
     from autotune.jobs.serving import export as serving
     from autotune.jobs.training import export as training
-    from autotune.jobs.training.command_only_describe import is_command_only
+    from autotune.jobs.training.sources.registry import source_of
     from autotune.specs.inputs.values import choice
 
-    if isinstance(config, Mapping) and is_command_only(config):
-        from autotune.jobs.training import command_only
-
-        return command_only.export(config, target)
-    if not isinstance(config, Mapping) or not (config.get("engine") or config.get("framework")):
+    if not isinstance(config, Mapping):
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
-    if names_builder(config.get("model")):
-        from autotune.jobs.training.modules import export as module
-
-        return module.export_for(config, target)
-    if "engine" not in config and _is_named(target, "command"):
-        return _own_command(config)
     if "engine" not in config:
-        return training.export_for(config, target)
+        return source_of(config).export(config, target)
     if target is not None:
         target = choice("target", target, dict.fromkeys((*serving.targets(), *training.targets())))
         if target not in serving.targets():

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from autotune.api.evidence import Kind
 from autotune.reports.description import Description
-from autotune.specs.inputs.builder import names_builder
 
 if TYPE_CHECKING:
     from autotune.tuning.problem import Runner, Settings
@@ -13,25 +12,14 @@ if TYPE_CHECKING:
     from autotune.tuning.storage.studies import Record
 
 
-def search_for(model: Any) -> Callable[..., dict[str, Any]]:
-    """Returns the `run` that searches this kind of model."""
-    if names_builder(model):
-        from autotune.jobs.training.modules.search import run
-    else:
-        from autotune.jobs.training.search import run
-    return run
-
-
 def runner_for(kind: Kind, record: "Record", options: "RunOptions") -> "tuple[Runner, Settings]":
     """Returns the way to measure a stored study's winner again, and that winner's settings."""
     rebuild: Callable[[Record, RunOptions], tuple[Runner, Settings]]
     match kind:
-        case "search" if names_builder(record.job.get("model")):
-            from autotune.jobs.training.modules.search import runner_for as rebuild
-        case "search" if "choices" in record.job:
-            from autotune.jobs.training.command_only import runner_for as rebuild
         case "search":
-            from autotune.jobs.training.search import runner_for as rebuild
+            from autotune.jobs.training.sources.registry import source_of
+
+            rebuild = source_of(record.config or {}).runner_for
         case "inference":
             from autotune.jobs.serving.search import runner_for as rebuild
         case "threads":
@@ -48,10 +36,6 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
     kind: Kind = config["evidence"]["kind"]
     of_job: Callable[[Any, Record | None], Description]
     match kind:
-        case "search" if "module" in config["evidence"]:
-            from autotune.jobs.training.modules.describe import describe as of_job
-        case "search" if "command" in config["evidence"] and "layers" not in config:
-            from autotune.jobs.training.command_only_describe import describe as of_job
         case "search":
             from autotune.jobs.training.describe import describe as of_job
         case "inference":
@@ -69,8 +53,6 @@ def describe_estimate(estimate: Mapping[str, Any]) -> Description:
     of_job: Callable[[Any], Description]
     if "engine" in estimate:
         from autotune.jobs.serving.describe import describe_estimate as of_job
-    elif "module" in estimate:
-        from autotune.jobs.training.modules.describe import describe_estimate as of_job
     else:
         from autotune.jobs.training.describe import describe_estimate as of_job
     return of_job(estimate)

@@ -43,9 +43,8 @@ def search(
         InvalidInput: An argument is wrong, or the pins leave no valid layout.
         NothingFits: No layout fits, or no trial ran.
     """
-    from autotune.api.jobs import search_for
+    from autotune.jobs.training.sources.registry import run
 
-    run = search_for(model)
     _check_how_to_measure(measure, command)
     values = python_values({"model": model, **settings})
     return cast(SearchConfig, run(values, measure=measure, command=command))

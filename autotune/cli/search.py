@@ -13,13 +13,12 @@ def command(user_command: UserCommand = None, as_json: Json = False, **values: s
 
     Example: autotune search --model gpt-4b --gpus 8
     """
-    from autotune.api.jobs import search_for
     from autotune.cli.answering import answer
-    from autotune.jobs.training.describe import name_settings
+    from autotune.jobs.training.sources.registry import run
+    from autotune.jobs.training.words import describe_layout
 
-    run = search_for(values["model"])
     answer(
         lambda: run(values, command=user_command or None, measure_if_able=True),
-        name_settings,
+        describe_layout,
         as_json=as_json,
     )

@@ -231,6 +231,8 @@ def _context_split(job: Job, layout: Layout) -> str | None:
 
 def _pipeline_split(job: Job, layout: Layout) -> str | None:
     layers, pp, split = job.architecture.layers, layout.pp, layout.stage_layers
+    if not layers:  # the model is unknown
+        return "virtual stages need a pipeline" if layout.virtual_stages > 1 and pp == 1 else None
     if pp > layers:
         return f"{layers} layers cannot fill {pp} stages"
     if split and (len(split) != pp or sum(split) != layers or 0 in split):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.jobs.training.modules.job import read_config
+from autotune.jobs.training.sources.module_job import read_config
 from autotune.specs.inputs.files import read_json
 from autotune.workloads.module_loading import built, load
 from autotune.workloads.module_training import ModuleTrainer
@@ -64,7 +64,8 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         report({"step": step, "warmup": step < warmup, "seconds": seconds, "loss": f"{loss:.4f}"})
     peak, tensors = memory.gib()
     peak, most_tensors = most(peak, tensors or 0.0)
-    report({"peak_memory_gib": peak, "tensor_memory_gib": tensors and most_tensors})
+    held = {"peak_memory_gib": peak, "tensor_memory_gib": most_tensors or None}
+    report({"world_size": gpus, **held})
 
 
 def main(path: str) -> None:
@@ -82,7 +83,7 @@ def main(path: str) -> None:
         rate = "warm-up" if event["warmup"] else f"{job.global_batch / seconds:.1f} samples/s"
         print(f"step {event['step']}: loss {event['loss']}, {seconds:.3f} s, {rate}", flush=True)
 
-    builder = job.model.builder.spec()
+    builder = job.module.builder.spec()
     run({"config": config, "builder": builder, "warmup": 2, "steps": SAMPLE_STEPS}, show)
     dist.destroy_process_group()
 

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
-from autotune.jobs.training.modules.export import deepspeed_settings
-from autotune.jobs.training.modules.job import ModuleJob
+from autotune.jobs.training.sources.module_export import deepspeed_settings
+from autotune.jobs.training.sources.module_job import ModuleJob
 from autotune.specs.settings.training import Layout
 from autotune.workloads.module_loading import loss_in, repeated_blocks
 
@@ -70,7 +70,7 @@ class ModuleTrainer:
             self.model.to(device)
         if not layout.zero and layout.dp > 1:
             # A module that leaves a parameter out of its loss would otherwise hang or raise.
-            unused = job.model.has_unused_parameters
+            unused = job.module.has_unused_parameters
             self.model = DistributedDataParallel(
                 self.model,
                 init_sync=False,
@@ -105,7 +105,7 @@ class ModuleTrainer:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _shard(self, blocks: list[nn.Module], job: ModuleJob, device: torch.device) -> None:
-        dtype = torch.float32 if job.model.has_batch_norm else self.model.dtype
+        dtype = torch.float32 if job.module.has_batch_norm else self.model.dtype
         options: dict[str, Any] = {
             "mesh": DeviceMesh.from_group(dist.group.WORLD, device.type),
             "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),

@@ -18,6 +18,7 @@ from autotune.jobs.training.config import read_config
 from autotune.jobs.training.export import default_export, export_for
 from autotune.jobs.training.job import resolve_job
 from autotune.jobs.training.method import read_method
+from autotune.jobs.training.option import Option
 from autotune.jobs.training.space import layouts, load_space
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout
@@ -47,7 +48,8 @@ def default_target(config):
 
 def unexportable(config, names):
     command = [f"{{{name}}}" for name in names]
-    return read_method({}, None, command).refusal(*read_config(config))
+    option = Option(*read_config(config), prediction=None)
+    return read_method({}, None, command).refusal(option)
 
 
 def proposed(values, **pins):

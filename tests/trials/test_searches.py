@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.jobs.planning.slots import has_gpus
+from autotune.jobs.planning.method import has_gpus
 from autotune.specs.hardware import topology
 from tests.trials.support import alive, eventually, listening_addresses
 from tests.trials.tuner import HANG, JOB, TRAINER, Tuner, calls, on_call, statuses, stored_trials

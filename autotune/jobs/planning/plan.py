@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from autotune.costs.profile import profile_config
 from autotune.jobs.planning.identity import without_later_defaults
@@ -15,6 +15,8 @@ from autotune.specs.inputs.settings import stated
 from autotune.tuning.problem import Settings
 
 _REASONS_TOLD = 3
+# Predictions cannot tell two layouts apart by less, so a smaller gain changes nothing.
+PREDICTED_GAIN_NEEDED = 1.05
 
 
 class Prediction(Protocol):
@@ -59,13 +61,15 @@ OptionT = TypeVar("OptionT", bound=BaseOption[Any, Any, Any])
 
 @dataclass(frozen=True, kw_only=True)
 class BasePlan(Generic[JobT, LayoutT, OptionT]):
+    has_predictions: ClassVar[bool] = True
     request: Request[JobT, LayoutT]
     options: Sequence[OptionT]  # those that fit, best first, and then the rest, smallest first
-    invalid: Counter[str]  # how often each reason ruled a layout out
+    invalid: Counter[str] = field(default_factory=Counter)  # how often each reason ruled one out
     # Valid layouts that needed no prediction, as "oom" or "slower" than one that fits.
     unpredicted: Counter[str] = field(default_factory=Counter)
     varied_job_keys: tuple[str, ...] = ()  # the job's settings in which options differ
     baseline: OptionT | None = None
+    baseline_is_valid: bool = True
     dropped: frozenset[OptionT] = frozenset()  # traces show that no trial needs to run these
     tracing: Mapping[str, Any] | None = None  # what they did, for the answer's evidence
 
@@ -74,7 +78,27 @@ class BasePlan(Generic[JobT, LayoutT, OptionT]):
         return self.request.job
 
     def winner(self) -> OptionT | None:
-        return next((option for option in self.options if option.can_win), None)
+        """Returns the answer by prediction, which is the baseline unless another clearly gains."""
+        best = next((option for option in self.options if option.can_win), None)
+        baseline = self.baseline
+        if baseline is None or not self._may_keep(baseline):
+            return best
+        return best if best and best.value > PREDICTED_GAIN_NEEDED * baseline.value else baseline
+
+    def _may_keep(self, baseline: OptionT) -> bool:
+        """Whether it runs, and the user has not asked for something else."""
+        request, own = self.request, baseline.config()
+        if not (baseline.can_win and self.baseline_is_valid):
+            return False
+        if request.listed:
+            return (baseline.job, baseline.layout) in request.listed
+        # The other pins say what the user's files can hold, and they do hold the baseline.
+        asked = request.baseline_files["asked"] if request.baseline_files else request.pins
+        return all(
+            own.get(key) is None or _frozen(own[key]) in values
+            for key, values in request.pins.items()
+            if key in asked
+        )
 
     def settings(self, option: OptionT) -> Settings:
         """Returns what tells this option from the others."""
@@ -102,6 +126,10 @@ class BasePlan(Generic[JobT, LayoutT, OptionT]):
         for option in (*self.options, *filter(None, [self.baseline])):
             found.setdefault(option.layout, []).append(option)
         return found
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 _Item = TypeVar("_Item")

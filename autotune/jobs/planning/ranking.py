@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from autotune.jobs.planning.plan import BasePlan, OptionT, best_of_each
-from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run
-from autotune.tuning.standings import TIE_TOLERANCE, Standing, standings, ties
+from autotune.tuning.standings import TIE_TOLERANCE, Standing, close_to, run_noise, standings, ties
 
 Config = dict[str, Any]
 
@@ -63,13 +62,18 @@ class Ranking(Generic[OptionT]):
         if measured and entry.option in self.tied:
             why = "tied with the best: the trials could not tell them apart"
         return {
-            **({"predicted": entry.option.figures()} if measured else {}),
+            **self._predicted(entry),
             "settings": self.plan.settings(entry.option),
             "basis": entry.basis,
             "status": entry.status,
             "figures": entry.figures,
             "why": entry.failure[1] if entry.failure else why,
         }
+
+    def _predicted(self, entry: Entry[OptionT]) -> dict[str, Any]:
+        """Returns the prediction to set beside a measurement."""
+        has_both = entry.measured is not None and self.plan.has_predictions
+        return {"predicted": entry.option.figures()} if has_both else {}
 
     def best_by(self, group: Callable[[OptionT], Hashable]) -> dict[Any, Entry[OptionT]]:
         """Returns the best of each group. One that no trial has tried goes by prediction."""
@@ -78,20 +82,30 @@ class Ranking(Generic[OptionT]):
         best = best_of_each([*self.entries, *untried], lambda entry: group(entry.option))
         return {group(entry.option): entry for entry in best}
 
-    def baseline(self) -> Entry[OptionT] | None:
-        """Returns its entry from the user's log, or else on the winner's basis, if it has one."""
-        option = self.plan.baseline
-        if option and (logged := self.plan.request.logged) and logged.value:
-            return Entry(option, logged.figures, logged.value)
-        if option and logged and logged.status is Status.OOM:
-            return Entry(option, logged.figures, failure=(logged.status.value, logged.reason))
-        if option is None or self.winner.measured is None:
-            return None if option is None else Entry(option)
-        same = self.plan.find(self.plan.settings(option))
-        return next((each for each in (*self.entries, *self.failed) if each.option is same), None)
+    def baseline(self, describe: Callable[[Entry[OptionT]], Config]) -> Config:
+        """Returns the evidence of the baseline under its key, or nothing where there is none."""
+        if (entry := self._baseline_entry()) is None:
+            return {}
+        described, kept = describe(entry), entry.option is self.winner.option
+        gain = self.winner.value / entry.value if described["status"] == "ok" else None
+        if kept:
+            described["why"], gain = "no other layout was shown to be faster", 1.0
+        return {"baseline": described | {"gain": gain, "kept": kept}}
 
-    def gain_over(self, entry: Entry[OptionT]) -> float | None:
-        return self.winner.value / entry.value if entry.status == "ok" else None
+    def _baseline_entry(self) -> Entry[OptionT] | None:
+        """Its own trial counts first, then the user's log, and then its prediction."""
+        option, logged = self.plan.baseline, self.plan.request.logged
+        if option is None:
+            return None
+        was_measured = self.winner.measured is not None
+        tried = (each for each in (*self.entries, *self.failed) if each.option is option)
+        if was_measured and (entry := next(tried, None)):
+            return entry
+        if logged and logged.value:
+            return Entry(option, logged.figures, logged.value)
+        if logged:
+            return Entry(option, logged.figures, failure=(logged.status.value, logged.reason))
+        return None if was_measured else Entry(option)
 
     def config(self, *, warnings: Sequence[str], **evidence: Any) -> Config:
         """Returns the answer: the winner's config, with this job's own evidence and the usual."""
@@ -101,8 +115,7 @@ class Ranking(Generic[OptionT]):
             "ties": [self.plan.settings(option) for option in self.tied[:_MOST_TIES]],
             "warnings": [*self.plan.request.warnings, *warnings, *self.warnings],
         }
-        if winner.measured is not None:
-            usual["predicted"] = winner.option.figures()
+        usual |= self._predicted(winner)
         usual["memory_limit_gib"] = winner.option.job.cluster.gpu.memory_gib
         usual |= winner.option.job.model.evidence()
         if self.plan.tracing:
@@ -114,9 +127,9 @@ class Ranking(Generic[OptionT]):
 
 
 def by_prediction(plan: BasePlan[Any, Any, OptionT]) -> Ranking[OptionT] | None:
-    able = [option for option in plan.options if option.can_win]
-    if not able:
+    if (winner := plan.winner()) is None:
         return None
+    able = [winner, *(o for o in plan.options if o.can_win and o is not winner)]
     tied = [o for o in able[1:] if abs(math.log(o.value / able[0].value)) <= TIE_TOLERANCE]
     return Ranking(plan=plan, entries=[Entry(option) for option in able], tied=tied)
 
@@ -140,10 +153,19 @@ def by_measurement(
         for option, outcome in last.items()
         if option not in options
     ]
-    return Ranking(
-        plan=plan,
-        entries=[Entry(o, figures_of(o, s), s.value) for o, s in zip(options, ranked, strict=True)],
-        tied=[plan.option(standing.settings) for standing in ties(ranked)],
-        failed=failed,
-        warnings=ranked[0].outcomes[-1].figures.get("warnings", []),
-    )
+    entries = [Entry(o, figures_of(o, s), s.value) for o, s in zip(options, ranked, strict=True)]
+    tied, best = [plan.option(standing.settings) for standing in ties(ranked)], ranked[0]
+    baseline, logged = plan.baseline, plan.request.logged
+    if baseline and baseline in tied:
+        best = ranked[options.index(baseline)]
+    elif baseline and baseline not in last and logged and logged.value:
+        standing = Standing(plan.trial_settings(baseline), (logged,))
+        if logged.value >= best.value or close_to(best, standing, run_noise(ranked), TIE_TOLERANCE):
+            entries.append(Entry(baseline, figures_of(baseline, standing), logged.value))
+            tied, best = (tied if logged.value < best.value else []), standing
+    if best is not ranked[0]:  # no gain over the baseline was shown, so it stays
+        entries.sort(key=lambda entry: entry.option is not baseline)
+        level = [options[0]] if ranked[0].value >= best.value else []
+        tied = [*level, *(option for option in tied if option is not baseline)]
+    warnings = best.outcomes[-1].figures.get("warnings", [])
+    return Ranking(plan=plan, entries=entries, tied=tied, failed=failed, warnings=warnings)

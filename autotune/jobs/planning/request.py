@@ -25,10 +25,10 @@ MAX_LISTED_LAYOUTS = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class Request(Generic[JobT, LayoutT]):
-    values: Values  # the job's settings, as given
+    values: Values = field(default_factory=dict)  # the job's settings, as given
     jobs: tuple[JobT, ...]  # several where batches are compared
-    pins: Mapping[str, list[Any]]
-    space: Space
+    pins: Mapping[str, list[Any]] = field(default_factory=dict)
+    space: Space = field(default_factory=dict)
     # Lines that replace the space's, for later settings that the user's command cannot be told.
     held: Space = field(default_factory=dict)
     listed: tuple[tuple[JobT, LayoutT], ...] | None = None  # from `layouts=`

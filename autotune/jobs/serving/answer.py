@@ -96,10 +96,7 @@ def _answer(
     warnings = _warnings(plan, winner) + warnings
     if plan.job.request_rate:
         more["load"] = _load(plan, winner, plan.job.request_rate)
-    if baseline := ranking.baseline():
-        described = _described(ranking, baseline)
-        gain = ranking.gain_over(baseline) if described["status"] == "ok" else None
-        more["baseline"] = described | {"gain": gain}
+    more |= ranking.baseline(lambda entry: _described(ranking, entry))
     if len(counts := space.get("concurrency", [])) > 1:
         best = ranking.best_by(plan.group)
         more["by_batch"] = {str(count): best[count].brief() for count in counts if count in best}

@@ -19,15 +19,15 @@ from autotune.trials.outcome import Outcome, Status
 
 @dataclass(frozen=True)
 class BuiltIn(Method):
-    kind = "builtin"
+    name = ran = "builtin"
     sends_stream = False
-    refusal: str | None  # why the engine's own benchmark cannot run
+    why_no_engine: str | None  # why the engine's own benchmark cannot run
 
     @property
     def stands_in_because(self) -> str | None:
         if self.plan.job.engine == "builtin":
             return None
-        return f"{self.refusal}; with --trials, the built-in decoder stands in"
+        return f"{self.why_no_engine}; with --trials, the built-in decoder stands in"
 
     @property
     def cannot_run_because(self) -> str | None:
@@ -39,8 +39,10 @@ class BuiltIn(Method):
             "install the engine, or give your own command after --"
         )
 
-    def can_measure(self, option: Option) -> bool:
-        return option.layout.ep == option.layout.attention_dp == 1
+    def refusal(self, option: Option) -> str | None:
+        if option.layout.ep == option.layout.attention_dp == 1:
+            return None
+        return "the built-in decoder has no ep or attention_dp"
 
     @property
     def title(self) -> str:

@@ -42,7 +42,8 @@ _ENGINE_OOM = tuple(pattern for module in MODULES.values() for pattern in module
 
 @dataclass(frozen=True)
 class UserCommand(Method):
-    kind = "command"
+    name = ran = "command"
+    finds_its_gpus = True
     argv: Sequence[str]
     regex: str | None
 
@@ -67,15 +68,16 @@ class UserCommand(Method):
     def ranks(self, option: Option) -> int:
         return option.layout.replica_gpus if self._runs_one_replica else option.layout.gpus
 
-    def can_measure(self, option: Option) -> bool:
+    def refusal(self, option: Option) -> str | None:
         """A split that the command cannot be told of is held at the one that it must be running."""
         names, layout = self._names, option.layout
         if engines := [_FILE_PLACEHOLDERS[name] for name in names & _FILE_PLACEHOLDERS.keys()]:
-            return not any(refusal_of(self.one_replica(option), engine) for engine in engines)
-        return "config" in names or all(
-            key in names or self.plan.request.space.get(key, [usual]) == [getattr(layout, key)]
-            for key, usual in Sharding._field_defaults.items()
-        )
+            reasons = (refusal_of(self.one_replica(option), engine) for engine in engines)
+            return next(filter(None, reasons), None)
+        for key in () if "config" in names else Sharding._fields:
+            if key not in names and self.plan.request.space.get(key, [1]) != [getattr(layout, key)]:
+                return f"your command has no {{{key}}}"
+        return None
 
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
         layout, folder = option.layout, context.folder.resolve()
@@ -110,7 +112,8 @@ class UserCommand(Method):
 
 @dataclass(frozen=True)
 class EngineBenchmark(Method):
-    kind = "engine"
+    name = "engine"
+    ran = "server"
     sends_stream = False
     benchmark: Benchmark
 
@@ -124,10 +127,10 @@ class EngineBenchmark(Method):
     def ranks(self, option: Option) -> int:
         return option.layout.replica_gpus
 
-    def can_measure(self, option: Option) -> bool:
-        job = option.job
-        in_a_node = option.layout.replica_gpus <= job.cluster.gpus_per_node
-        return in_a_node and not refusal_of(self.one_replica(option), job.engine)
+    def refusal(self, option: Option) -> str | None:
+        if option.layout.replica_gpus > option.job.cluster.gpus_per_node:
+            return f"{self.title} runs on one node"
+        return refusal_of(self.one_replica(option), option.job.engine)
 
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
         config, folder = self.one_replica(option), context.folder.resolve()

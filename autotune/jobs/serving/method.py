@@ -1,28 +1,25 @@
 """What the ways of measuring a serving layout share. Each gives output tokens a second in all."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from autotune.frameworks.engines.benchmark import ROUNDS
-from autotune.jobs.planning.slots import slots_for
+from autotune.jobs.planning import method as any_job
 from autotune.jobs.serving.job import broken_limit
 from autotune.jobs.serving.plan import Plan
 from autotune.jobs.serving.planner import Option, at_capacity
 from autotune.specs.settings.serving import Job
 from autotune.trials.command import Resources
-from autotune.trials.context import TrialContext
+from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher
-from autotune.trials.limit import with_limit
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.problem import Runner, Settings
-
-_START_SECONDS = 1800  # an engine loads weights and compiles before it serves
 
 
 @dataclass(frozen=True)
-class Method(ABC):
-    kind: ClassVar[str]  # as a study stores it
+class Method(any_job.Method[Option]):
+    start_seconds = 1800  # an engine loads weights and compiles before it serves
     sends_stream: ClassVar[bool] = True  # it may send the job's request rate, for all we know
     plan: Plan
 
@@ -39,21 +36,11 @@ class Method(ABC):
     def cannot_run_because(self) -> str | None:
         return None
 
-    def identity(self) -> dict[str, Any]:
-        """What must be the same for a study to resume."""
-        return {"measured_by": self.kind}
-
-    def notes(self, option: Option) -> list[str]:
-        """What the user should know of how this layout was measured."""
-        return []
-
-    def can_measure(self, option: Option) -> bool:
-        return True
-
     @abstractmethod
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome: ...
 
     def measure(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
+        option = at_capacity(option)
         outcome = self.run(option, launcher, context)
         if option.job.request_rate and not self.sends_stream:
             # A steady load at capacity says nothing of the latencies at the rate that was asked.
@@ -63,24 +50,14 @@ class Method(ABC):
             return replace(outcome, status=Status.REJECTED, reason=reason)
         return outcome
 
-    def runner(self, launcher: Launcher, trial_timeout: float | None = None) -> Runner:
-        """Without the user's `trial_timeout`, each trial's limit follows from its prediction."""
+    def work_seconds(self, option: Option) -> float:
+        option = at_capacity(option)
+        tokens = (1 + ROUNDS) * option.layout.concurrency * option.job.output_tokens
+        return tokens / option.value if option.value else 0.0
 
-        def measure(settings: Settings, context: TrialContext) -> Outcome:
-            option = at_capacity(self.plan.option(settings))
-            if trial_timeout is None:
-                tokens = (1 + ROUNDS) * option.layout.concurrency * option.job.output_tokens
-                rate = option.value
-                context = with_limit(context, _START_SECONDS, tokens / rate if rate else 0.0)
-            return self.measure(option, launcher, context)
-
-        most = self.resources(max(map(self.ranks, self.plan.options)), launcher)
-        return Runner(
-            measure=measure,
-            slots=lambda jobs: slots_for(launcher, jobs, most),
-            cancel=launcher.cancel,
-            close=launcher.close,
-        )
+    def slots(self, plan: Any, launcher: Launcher, jobs: int) -> Sequence[Slot]:
+        most = self.resources(max(map(self.ranks, plan.options)), launcher)
+        return any_job.slots_for(launcher, jobs, most)
 
     def ranks(self, option: Option) -> int:
         """That a trial occupies."""
@@ -89,14 +66,8 @@ class Method(ABC):
 
     def resources(self, ranks: int, launcher: Launcher) -> Resources:
         cluster = self.plan.job.cluster
-        # Without a scheduler, CPU ranks all run here, however many nodes they stand for.
-        on_nodes = launcher.remote or cluster.device == "cuda"
-        return Resources(
-            ranks=ranks,
-            ranks_per_node=cluster.gpus_per_node if on_nodes else None,
-            device=cluster.device,
-            threads=max(1, cluster.node_cores // cluster.ranks_per_node),
-        )
+        threads = max(1, cluster.node_cores // cluster.ranks_per_node)
+        return any_job.resources_for(cluster, launcher, ranks, threads)
 
     def one_replica(self, option: Option) -> dict[str, Any]:
         layout = option.layout

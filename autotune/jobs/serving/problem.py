@@ -14,7 +14,7 @@ _NEAR_MISSES = 6
 _NEARLY_FITS = 1.3
 
 
-def problem_for(plan: Plan, **how_measured: Any) -> Problem:
+def problem_for(plan: Plan) -> Problem:
     options = [*plan.options, *filter(None, [plan.baseline])]
     request, stored = plan.request, [plan.trial_settings(option) for option in options]
     listed = stored[: len(plan.options)]
@@ -31,7 +31,7 @@ def problem_for(plan: Plan, **how_measured: Any) -> Problem:
     return Problem(
         kind="inference",
         name=plan.job.model.short_name,
-        job=job_identity(request, CONSTANTS.section) | asked | how_measured,
+        job=job_identity(request, CONSTANTS.section) | asked,
         metric=METRIC,
         direction="maximize",
         dimensions={

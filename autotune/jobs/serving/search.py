@@ -8,7 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.merge import with_baseline
 from autotune.jobs.planning.budget import read_budget
 from autotune.jobs.planning.clusters import cells_of, refuse_trials, without_lists_of_one
-from autotune.jobs.planning.search import Search, why_no_gpus
+from autotune.jobs.planning.search import Search
 from autotune.jobs.serving import problem
 from autotune.jobs.serving.advice import why_no_answer
 from autotune.jobs.serving.answer import measured_answer, predicted_answer
@@ -56,11 +56,8 @@ def run(
         return comparison_of(values, budget).run(places, options)
     plan = make_plan(read_request(values, detect=local))
     method = choose_method(plan, values, command, measure, remote=not local)
-    return _Search(plan, options, method, budget=budget).run(
-        asked=theirs or "benchmark" in values,
-        own_trials=not theirs,
-        measure_if_able=measure_if_able,
-    )
+    search = _Search(plan, options, method, budget=budget)
+    return search.run(asked=theirs or "benchmark" in values, measure_if_able=measure_if_able)
 
 
 def _fleet_to_size(values: Mapping[str, Any], detect: bool) -> list[dict[str, Any]]:
@@ -80,11 +77,9 @@ def runner_for(record: Record, options: RunOptions) -> tuple[Runner, Settings]:
     layouts = [{key: config[key] for key in declared(Layout) if key in config}]
     plan = make_plan(read_request(values | {"layouts": layouts}, detect=local))
     command = job.get("command")
-    if not command and (refusal := why_no_gpus(plan.job, options)):
-        raise InvalidInput(f"Cannot run trials: {refusal}.")
     how = {"metric_regex": job["metric_regex"]} if command else {"benchmark": job["measured_by"]}
     method = choose_method(plan, how, command, None, remote=not local)
-    return _Search(plan, options, method).runner(), plan.trial_settings(plan.options[0])
+    return _Search(plan, options, method).runner_to_check(), plan.trial_settings(plan.options[0])
 
 
 @dataclass(frozen=True)
@@ -109,7 +104,7 @@ class _Search(Search[Option]):
             return [], refusal
         if refusal := self.method.cannot_run_because:
             return [], refusal
-        return problem.worth_measuring(self.plan, self.method.can_measure), None
+        return problem.worth_measuring(self.plan, lambda o: not self.method.refusal(o)), None
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
         return [problem.candidate(self.plan, option) for option in options]
@@ -120,12 +115,8 @@ class _Search(Search[Option]):
     def group(self, settings: Settings) -> Hashable:
         return self.plan.group(self.plan.option(settings))
 
-    def measured_problem(self, options: Sequence[Option]) -> Problem:
-        how = self.method.identity() | {"launcher": self.options.launcher}
-        return problem.problem_for(self.plan, **how)
-
-    def runner(self) -> Runner:
-        return self.method.runner(self.options.open_launcher(), self.options.trial_timeout)
+    def problem(self, options: Sequence[Option]) -> Problem:
+        return problem.problem_for(self.plan)
 
     def measured_answer(self, runs: Sequence[Run]) -> Config:
         return measured_answer(self.plan, runs, self.method.title, self.method.notes)

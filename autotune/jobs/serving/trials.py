@@ -1,7 +1,7 @@
 """Chooses how an inference search is measured."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -19,28 +19,31 @@ from autotune.jobs.serving.command_trials import (
 from autotune.jobs.serving.method import Method
 from autotune.jobs.serving.plan import Plan
 from autotune.jobs.serving.planner import Option
+from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import stated
 from autotune.specs.settings.serving import Trials
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
-from autotune.tuning.problem import Runner
 
 
 @dataclass(frozen=True)
 class Function(Method):
-    kind = "function"
+    name = ran = "function"
+    finds_its_gpus = True
     function: Callable[[dict[str, Any]], Any]
 
     @property
     def title(self) -> str:
         return "your function"
 
-    def runner(self, launcher: Launcher, trial_timeout: float | None = None) -> Runner:
+    def check(self, cluster: Cluster, launcher: Launcher) -> None:
         if launcher.remote:
             raise InvalidInput("measure runs in this process, so it takes no launcher.")
-        return replace(super().runner(launcher), slots=lambda jobs: [Slot()] * jobs)
+
+    def slots(self, plan: Any, launcher: Launcher, jobs: int) -> Sequence[Slot]:
+        return [Slot()] * jobs
 
     def run(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
         outcome = call_function(

@@ -1,66 +1,58 @@
 """The config that a training search answers with, and the evidence for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 from autotune.frameworks.profile import framework, unmaintained
-from autotune.jobs.planning.plan import best_of_each
-from autotune.jobs.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
-from autotune.jobs.training import problem
-from autotune.jobs.training.faster import faster_software
-from autotune.jobs.training.method import Method
-from autotune.jobs.training.option import must_be_ported
+from autotune.jobs.planning.plan import PREDICTED_GAIN_NEEDED, best_of_each
+from autotune.jobs.planning.ranking import Config, Entry, Ranking
+from autotune.jobs.training.method import Method, UserCommand
+from autotune.jobs.training.option import must_be_ported, setup_steps
 from autotune.jobs.training.plan import Option, Plan
-from autotune.jobs.training.predict import throughput
 from autotune.jobs.training.rules import needs_porting, refusal
-from autotune.jobs.training.strategies import comparison
 from autotune.jobs.training.strategy import strategy_of
-from autotune.jobs.training.why import best_different_split, why_it_wins, why_slower
 from autotune.jobs.training.words import describe_beside
+from autotune.reports.words import part_name
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout, Software
-from autotune.tuning.problem import Run
-from autotune.tuning.running import Predictions
-from autotune.tuning.standings import Standing
+from autotune.tuning.standings import TIE_TOLERANCE, Standing
 
-_OTHER_STRATEGIES, _OTHER_SOFTWARE = 2, 4
+_OTHER_STRATEGIES, _OTHER_SOFTWARE, _LEAST_RUNNERS_UP = 2, 4, 4
 _REASONS_KEPT = 12
 _SURPRISING_RATIO = 2.0
 _LOW_MFU = 0.1
+_PARTS_NAMED = 3
+_SMALLEST_SHARE_NAMED = 0.02
+_READINGS = ("peak_memory_gib", "tensor_memory_gib")  # the answer has the largest of its trials'
+_TIGHT = "It is tight: so close to the memory limit that it may not fit. Measure it first."
 
 
-def predictions_of(plan: Plan, also: Sequence[Option] = ()) -> Predictions:
-    """Returns what a study stores of the plan, which has to hold `also`."""
-    stored = problem.worth_storing(plan, also)
-    candidates = problem.stored_candidates(plan, stored)
-    return Predictions(problem.problem_for(plan, stored), candidates, _predicted_answer(plan))
-
-
-def _predicted_answer(plan: Plan) -> Config | None:
-    if not (ranking := by_prediction(plan)):
-        return None
+def predicted(ranking: Ranking[Option], **own: Any) -> Config:
+    """`own` is the evidence that the source adds."""
     winner = ranking.winner.option
-    warnings = [*winner.prediction.unvalidated]
-    if winner.prediction.tight:
-        warnings.append(
-            "It is tight: so close to the memory limit that it may not fit. Measure it first."
-        )
-    others = [Entry(option) for option in _runners_up(plan, winner)]
-    return _answer(plan, ranking, others, why_it_wins(plan, winner), warnings)
+    warnings = [*winner.prediction.unvalidated, *([_TIGHT] if winner.prediction.tight else [])]
+    others = [Entry(option) for option in _runners_up(ranking)]
+    return _answer(ranking, others, _why_it_wins(ranking.plan, winner), warnings, own)
 
 
-def measured_answer(plan: Plan, runs: Sequence[Run], method: Method) -> Config:
-    ranking = by_measurement(plan, runs, "samples_per_second", _measured_figures)
-    winner, others = ranking.winner, [*ranking.entries[1:], *ranking.failed]
-    warnings = list(filter(None, [method.stands_in(winner.option.job, winner.option.layout)]))
-    favourite = plan.winner()
-    if favourite and (reason := method.refusal(favourite.job, favourite.layout)):
-        warnings.append(f"The best predicted layout could not be tried: {reason}.")
-    why = _why_measured(plan, winner.option, winner.figures, 1 + len(others))
-    config = _answer(plan, ranking, others, why, warnings)
-    config["evidence"] |= {"command": list(method.command)} if method.command else {}
-    return config
+def measured(ranking: Ranking[Option], method: Method, **own: Any) -> Config:
+    others = [*ranking.entries[1:], *ranking.failed]
+    own |= {"command": list(method.command)} if isinstance(method, UserCommand) else {}
+    notes = method.notes(ranking.winner.option)
+    return _answer(ranking, others, _why_measured(ranking), notes, own)
+
+
+def measured_figures(option: Option, standing: Standing) -> dict[str, Any]:
+    seconds = option.job.global_batch / standing.value
+    figures: dict[str, Any] = {**option.rates(seconds), "step_seconds": seconds}
+    figures["runs"] = len(standing.values)
+    for key in _READINGS:
+        readings = [o.figures[key] for o in standing.outcomes if o.figures.get(key) is not None]
+        figures[key] = max(readings, default=None)
+    if timed := standing.outcomes[-1].figures.get("timed_micro_batches"):
+        figures["timed_micro_batches"] = timed
+    return figures
 
 
 def assumptions(job: Job) -> list[str]:
@@ -77,33 +69,31 @@ def layout_warnings(job: Job, layout: Layout) -> list[str]:
 
 
 def _answer(
-    plan: Plan,
     ranking: Ranking[Option],
     others: Sequence[Entry[Option]],
     why: list[str],
     warnings: list[str],
+    own: dict[str, Any],
 ) -> Config:
-    winner, more = ranking.winner, dict[str, Any]()
+    plan = ranking.plan
+    own["assumptions"] = [*own["assumptions"], *plan.request.notes]
+    own["warnings"] = [*own.get("warnings", ()), *warnings]
     if len({job.global_batch for job in plan.request.jobs}) > 1:
         best = ranking.best_by(lambda option: option.job.global_batch)
-        more["by_batch"] = {str(batch): best[batch].brief() for batch in sorted(best)}
-    if baseline := ranking.baseline():
-        more["baseline"] = _described(ranking, baseline) | {"gain": ranking.gain_over(baseline)}
-    return ranking.config(
-        why=why,
-        alternatives=[_described(ranking, entry) for entry in others],
-        assumptions=[*assumptions(winner.option.job), *plan.request.notes],
-        warnings=_warnings(winner.option, winner.figures) + warnings,
-        layouts={
+        own["by_batch"] = {str(batch): best[batch].brief() for batch in sorted(best)}
+    if plan.has_predictions:
+        own["layouts"] = {
             "valid": len(plan.options) + plan.unpredicted.total(),
             "oom": sum(not o.prediction.fits for o in plan.options) + plan.unpredicted["oom"],
             "passed_over": plan.unpredicted["slower"],
             "invalid": plan.invalid.total(),
             "invalid_reasons": dict(plan.invalid.most_common(_REASONS_KEPT)),
-        },
-        comparison=comparison(plan),
-        faster_software=faster_software(plan, winner.option),
-        **more,
+        }
+    return ranking.config(
+        why=why,
+        alternatives=[_described(ranking, entry) for entry in others],
+        **ranking.baseline(lambda entry: _described(ranking, entry)),
+        **own,
     )
 
 
@@ -111,13 +101,13 @@ def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]
     option, winner = entry.option, ranking.winner
     if entry.measured is not None:
         return ranking.described(entry, f"{1 - entry.value / winner.value:.1%} slower")
-    return ranking.described(entry, why_slower(option, winner.option)) | {
+    return ranking.described(entry, _why_slower(option, winner.option, ranking.plan)) | {
         "unmaintained": unmaintained(option.layout) is not None,
         "objection": option.refusal,
     }
 
 
-def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
+def model_warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
     job, profile = winner.job, framework(winner.layout.framework)
     warnings = layout_warnings(job, winner.layout)
     if must_be_ported(job, winner.layout.framework):
@@ -126,7 +116,7 @@ def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
         warnings.append(f"The model has to be ported to {profile.title}: {reason.rstrip('.')}.")
     if job.precision == "fp32" and not job.on_cpu:
         warnings.append("fp32 leaves the tensor cores idle: bf16 or fp16 is several times faster.")
-    elif figures["mfu"] > 1 and not job.on_cpu:
+    elif figures["mfu"] > 1 and not job.on_cpu and "runs" in figures:
         warnings.append(
             f"An MFU of {figures['mfu']:.0%} is beyond these GPUs. Check that the time is that of "
             "a whole optimizer step of this model and batch."
@@ -138,8 +128,9 @@ def _warnings(winner: Option, figures: Mapping[str, Any]) -> list[str]:
     return warnings
 
 
-def _runners_up(plan: Plan, winner: Option) -> list[Option]:
+def _runners_up(ranking: Ranking[Option]) -> list[Option]:
     """The best of each other framework and of a few other strategies, at the winner's batch."""
+    plan, winner = ranking.plan, ranking.winner.option
     rivals = [o for o in plan.options if o.job.global_batch == winner.job.global_batch]
     by_framework = best_of_each(
         [winner, *rivals], lambda option: (option.layout.framework, option.layout.tp_mode == "1d")
@@ -148,37 +139,33 @@ def _runners_up(plan: Plan, winner: Option) -> list[Option]:
         [*by_framework, *(option for option in rivals if option.can_win)],
         lambda option: strategy_of(option.layout).family,
     )
-    named = filter(None, [best_different_split(rivals, winner)])  # in the answer's "why"
+    named = filter(None, [_best_different_split(rivals, winner)])  # in the answer's "why"
     others = [o for o in dict.fromkeys([*named, *by_strategy]) if o not in by_framework]
     del others[_OTHER_STRATEGIES:]
     software = attrgetter(*declared(Software))  # where lists of it, or of optimizers, were given
     by_software = best_of_each([winner, *rivals], lambda o: (o.job, software(o.layout)))
     others += [o for o in by_software[1:] if o not in (*by_framework, *others)][:_OTHER_SOFTWARE]
-    return sorted(by_framework[1:] + others, key=lambda o: (not o.prediction.fits, -o.value))
+    found = by_framework[1:] + others
+    if winner is plan.baseline:  # the best of those that did not gain enough
+        found += [entry.option for entry in ranking.entries[1:2] if entry.option not in found]
+    sharding = attrgetter("framework", "zero", "offload")
+    by_sharding = best_of_each([winner, *found, *rivals], lambda o: sharding(o.layout))
+    more = [option for option in by_sharding[1:] if option not in found]
+    found += more[: max(0, _LEAST_RUNNERS_UP - len(found))]
+    return sorted(found, key=lambda o: (not o.prediction.fits, -o.value))
 
 
-def _measured_figures(option: Option, standing: Standing) -> dict[str, Any]:
-    job = option.job
-    step_seconds = job.global_batch / standing.value
-    figures: dict[str, Any] = {
-        **throughput(job, step_seconds),
-        "step_seconds": step_seconds,
-        "parameters": job.architecture.parameters,
-        "runs": len(standing.values),
-    }
-    for key in ("peak_memory_gib", "tensor_memory_gib"):
-        readings = [o.figures[key] for o in standing.outcomes if o.figures.get(key) is not None]
-        figures[key] = max(readings, default=None)
-    if timed := standing.outcomes[-1].figures.get("timed_micro_batches"):
-        figures["timed_micro_batches"] = timed
-    return figures
-
-
-def _why_measured(plan: Plan, winner: Option, figures: Mapping[str, Any], tried: int) -> list[str]:
-    predicted, measured = winner.prediction.step_seconds, figures["step_seconds"]
+def _why_measured(ranking: Ranking[Option]) -> list[str]:
+    plan, winner, figures = ranking.plan, ranking.winner.option, ranking.winner.figures
+    tried = len(ranking.entries) + len(ranking.failed)
     lead = f"the fastest of the {tried} layouts" if tried > 1 else "the only layout"
+    if winner is plan.baseline and ranking.tied:
+        lead = f"as fast as the best of the {tried} layouts"
+    if not plan.has_predictions:
+        return [f"It was {lead} tried, of {len(plan.options):,} that the placeholders can carry."]
+    expected, seconds = winner.prediction.step_seconds, figures["step_seconds"]
     sentences = [
-        f"It was {lead} tried: {measured:.3g} s a step, against {predicted:.3g} s predicted."
+        f"It was {lead} tried: {seconds:.3g} s a step, against {expected:.3g} s predicted."
     ]
     if timed := figures.get("timed_micro_batches"):
         whole = winner.layout.accumulation
@@ -190,6 +177,64 @@ def _why_measured(plan: Plan, winner: Option, figures: Mapping[str, Any], tried:
     if favourite and favourite is not winner:
         name = describe_beside(plan.settings(favourite), plan.settings(winner))
         sentences.append(f"Prediction alone would have chosen {name}.")
-    if measured > _SURPRISING_RATIO * predicted and not winner.job.on_cpu:
+    if seconds > _SURPRISING_RATIO * expected and not winner.job.on_cpu:
         sentences.append("A gap that wide often means fp32, slow links or a slow data loader.")
     return sentences
+
+
+def _why_slower(option: Option, winner: Option, plan: Plan) -> str:
+    if not option.prediction.fits:
+        return f"it {option.prediction.reason}"
+    loss = 1 - option.value / winner.value
+    if option.refusal and loss < TIE_TOLERANCE:
+        return option.refusal
+    if loss < 0 and winner is plan.baseline and 1 - loss <= PREDICTED_GAIN_NEEDED:
+        return f"{-loss:.1%} faster, which is within the model's error"
+    if loss < 0 and option.prediction.tight:
+        return f"{-loss:.1%} faster, but tight: too near the memory limit"
+    if loss < -TIE_TOLERANCE and option.layout.offload != "none":
+        return f"{-loss:.1%} faster, which is too little to rely on the host for"
+    more_setup = setup_steps(option.layout.framework) > setup_steps(winner.layout.framework)
+    if loss <= 0 and more_setup:
+        return f"{abs(loss):.1%} faster, which is within the model's error, and more to set up"
+    if loss < TIE_TOLERANCE:
+        return "as fast, within what a prediction can tell"
+    ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)
+    cause = max(theirs, key=lambda part: theirs[part] - ours.get(part, 0))
+    extra = (theirs[cause] - ours.get(cause, 0)) * option.job.global_batch
+    return f"{loss:.0%} slower, with {extra:.2g} s more a step in {part_name(cause)}"
+
+
+def _best_different_split(ranked: Iterable[Option], winner: Option) -> Option | None:
+    own = strategy_of(winner.layout).family
+    return next((o for o in ranked if o.can_win and strategy_of(o.layout).family != own), None)
+
+
+def _why_it_wins(plan: Plan, winner: Option) -> list[str]:
+    time = winner.prediction.time
+    shares = {part: seconds / winner.prediction.step_seconds for part, seconds in time.items()}
+    largest = sorted(shares, key=shares.__getitem__, reverse=True)[:_PARTS_NAMED]
+    named = [
+        f"{shares[p]:.0%} {part_name(p)}" for p in largest if shares[p] > _SMALLEST_SHARE_NAMED
+    ]
+    sentences = [f"Its step is {', '.join(named)}."]
+    rivals = [o for o in plan.options if o.job.global_batch == winner.job.global_batch]
+    if rival := _best_different_split(rivals, winner):
+        name = strategy_of(rival.layout).name
+        sentences.append(
+            f"The best different split ({name}) is {_why_slower(rival, winner, plan)}."
+        )
+    ahead = (o for o in rivals if not o.refusal and o.value > winner.value)
+    faster = next(ahead, None)
+    if faster is None or faster is rival:
+        return sentences
+    if faster.prediction.fits:
+        name = describe_beside(plan.settings(faster), plan.settings(winner))
+        sentences.append(f"{name} is {_why_slower(faster, winner, plan)}.")
+    else:
+        sentences.append(f"The smallest faster layout {faster.prediction.reason}.")
+    return sentences
+
+
+def _seconds_per_sample(option: Option) -> dict[str, float]:
+    return {part: s / option.job.global_batch for part, s in option.prediction.time.items()}

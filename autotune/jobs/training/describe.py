@@ -1,20 +1,33 @@
 """Describe the answer of a training search, or the estimate of one layout."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from autotune.jobs.training.command_only_describe import name_settings as name_carried
 from autotune.jobs.training.tracing.summary import trace_sections, tracing_notes
 from autotune.jobs.training.words import (
     ABBREVIATIONS,
     describe_beside,
     describe_layout,
     describe_split,
+    is_whole,
     job_in_words,
     layout_in_words,
     software_in_words,
+)
+from autotune.reports.answer import (
+    Answer,
+    Column,
+    Result,
+    baseline_note,
+    closing,
+    is_left_to_the_report,
+    opening,
+    results_table,
+    trial_sentences,
+    untried_note,
 )
 from autotune.reports.clusters import cluster_sections, cost_in_words
 from autotune.reports.description import (
@@ -29,8 +42,8 @@ from autotune.reports.description import (
     Table,
 )
 from autotune.reports.figures import count, figure
-from autotune.reports.sections import breakdowns, status_cell, study_command, study_sections
-from autotune.reports.words import part_name, status_word
+from autotune.reports.sections import breakdowns, status_cell, study_sections
+from autotune.reports.words import part_name
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Software
@@ -48,111 +61,150 @@ _LOSSES: dict[str | None, str] = {
 }
 _SMALLEST_SHARE_SHOWN = 0.0005
 _MOST_BATCHES_WITH_TFLOPS = 4  # more of them do not fit into the terminal's width
-
-
-def name_settings(settings: Config) -> str:
-    return describe_layout(settings) if "tp_mode" in settings else name_carried(settings)
+_COLUMNS = (
+    Column("samples/s", "samples_per_second"),
+    Column("tokens/s", "tokens_per_second", count),
+    Column("TFLOP/s", "tflops_per_gpu"),
+    Column("MFU", "mfu", "{:.0%}".format),
+)
+_MARKS = {"*": "unmaintained", "+": "needs porting", "!": _TIGHT, "~": "scaled from other traces"}
 
 
 def describe(config: Config, record: Record | None = None) -> Description:
-    evidence = config["evidence"]
+    """A part appears where the answer has its figures, so this serves every source."""
+    answer, evidence = Answer.of(config), config["evidence"]
     name = partial(describe_beside, winner=config)
-    to_files = bool(evidence.get("baseline_files", {}).get("writable"))
     notes: list[Item] = [
         Note("Why", evidence["why"]),
-        Note("Software", _software(config)),
+        Note("Ran", _stand_in(answer)),
+        Note("Software", [*_program(answer), *_software(config)]),
         Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
-        Note("Baseline", _baseline(config)),
-        Note("Layouts", _tally(config)),
+        baseline_note(answer, name, _rate),
+        untried_note(answer, name),
+        Note("Layouts", [*_tally(answer), *trial_sentences(answer, name)]),
         *tracing_notes(evidence, name),
-        Note("Warning", evidence["warnings"], "warning"),
-        study_command("Next", "export", evidence, *["--to", "baseline"] * to_files),
+        *closing(answer),
     ]
-    read = evidence.get("baseline_files", {}).get("read", ())
-    comparison = _comparison(config)
     clusters = cluster_sections(config, describe_layout)
-    field = Section(
-        [_field(config)], "The best layouts there" * bool(clusters), detail=bool(clusters)
+    table = Section([_table(answer)])
+    if clusters:
+        table = replace(table, title="The best layouts there", detail=True)
+    body = [*clusters, Section([_headline(answer)]), table]
+    body += [*trace_sections(answer.winner.prediction or {}), Section(notes)]
+    if evidence.get("comparison"):
+        strategies = _comparison(config)
+        body.insert(len(body) if strategies.detail else 0, strategies)
+    if answer.winner.prediction:
+        body += [_breakdowns(answer), _ruled_out(evidence["layouts"])]
+    first = Section([_module(evidence.get("module")), *opening(answer).items])
+    return Description(
+        job_in_words(config), [first, *body, *study_sections(record, evidence, name)]
     )
-    answer = [*clusters, Section([_headline(config)]), field]
-    answer += [*trace_sections(evidence.get("predicted", evidence["figures"])), Section(notes)]
-    sections = [
-        Section([Note("Read", read), Note("Assumed", evidence["assumptions"])]),
-        *([*answer, comparison] if comparison.detail else [comparison, *answer]),
-        _breakdowns(config),
-        _ruled_out(evidence["layouts"]),
-        *study_sections(record, evidence, name),
-    ]
-    return Description(job_in_words(config), sections)
 
 
-def _headline(config: Config) -> Headline:
-    evidence, figures = config["evidence"], config["evidence"]["figures"]
+def _rate(figures: Config) -> str:
+    return f"{figure(figures['samples_per_second'])} samples/s"
+
+
+def _headline(answer: Answer) -> Headline:
+    config, basis, figures = answer.config, answer.winner.basis, answer.winner.figures
     speed = f"{figure(figures['step_seconds'])} s a step"
-    if evidence["basis"] == "predicted":
-        low, high = map(figure, figures["step_seconds_range"])
-        speed += f" (likely {low} to {high}), predicted"
-        speed += " from a trace" * figures.get("traced", False) + " and not measured"
-    else:
-        speed += ", measured" + (f" {figures['runs']} times" if figures["runs"] > 1 else "")
-        if timed := figures.get("timed_micro_batches"):
-            speed += f" on {timed} of its {config['accumulation']} micro-batches and scaled"
-    tiles = [
-        (figure(figures["samples_per_second"]), "samples/s"),
-        (count(figures["tokens_per_second"]), "tokens/s"),
-        (figure(figures["step_seconds"]), "s a step"),
-        (figure(figures["tflops_per_gpu"]), f"TFLOP/s per GPU, MFU {figures['mfu']:.0%}"),
-    ]
+    if basis == "predicted":
+        speed += " (likely {} to {})".format(*map(figure, figures["step_seconds_range"]))
+    if "layers" not in config:  # then samples are the only measure of its work
+        speed += f", {_rate(figures)}"
+    speed += f", {basis}"
+    if basis == "predicted":
+        traced = " from a trace" if figures.get("traced") else ""
+        speed += f"{' from traces' if 'module' in answer.evidence else traced} and not measured"
+    elif figures["runs"] > 1:
+        speed += f" {figures['runs']} times"
+    if timed := figures.get("timed_micro_batches"):
+        speed += f" on {timed} of its {config['accumulation']} micro-batches and scaled"
+    tiles = [(c.write(figures[c.key]), c.title) for c in _COLUMNS if c.key in figures]
+    tiles.insert(1, (figure(figures["step_seconds"]), "s a step"))
     if figures["peak_memory_gib"] is not None:
         tiles.append((figure(figures["peak_memory_gib"]), "GiB per GPU"))
-    if gain := evidence.get("baseline", {}).get("gain"):
-        tiles.append((f"{gain:.2f}x", "the baseline"))
-    return Headline(layout_in_words(config), speed, evidence["basis"], tiles)
+    if answer.baseline and answer.baseline.gain:
+        tiles.append((f"{answer.baseline.gain:.2f}x", "the baseline"))
+    return Headline(layout_in_words(config), speed, basis, tiles)
 
 
-def _field(config: Config) -> Table:
+def _program(answer: Answer) -> list[str]:
+    """Names what the default export launches, unless the user has a program of their own."""
+    has_own = answer.evidence.keys() & {"baseline_files", "command"}
+    program = answer.evidence.get("program")
+    return [f"It trains with {program}."] if program and not has_own else []
+
+
+def _stand_in(answer: Answer) -> list[str]:
+    if answer.ran != "builtin":
+        return []
+    if "module" in answer.evidence:
+        return ["Your module, in the built-in training loop as a stand-in for your own."]
+    return [
+        "A stand-in: the built-in workload, on synthetic data.",
+        "To time your own job, give its command after --.",
+    ]
+
+
+def _module(module: Config | None) -> Note:
+    if module is None:
+        return Note("Module", [])
+    blocks, share = module["blocks"], sum(module["blocks"].values()) / module["parameters"]
+    sentences = [
+        f"{len(blocks)} repeated blocks ({', '.join(module['block_classes'])}) hold {share:.0%} of "
+        "its parameters. They are what is sharded and recomputed."
+        if blocks
+        else "It has no repeated blocks, so it is sharded whole and nothing can be recomputed."
+    ]
+    if flops := module["flops_per_sample"]:
+        sentences.append(f"A sample takes {count(flops)} FLOPs, forward and backward.")
+    return Note("Module", sentences)
+
+
+def _table(answer: Answer) -> Table:
     """The winner and its alternatives, with a legend of the marks that their rows use."""
-    evidence = config["evidence"]
-    winner = {"settings": config, "status": "ok", "figures": evidence["figures"]}
-    entries = [winner, *evidence["alternatives"]]
-    others = [entry["settings"] for entry in evidence["alternatives"]]
+    config, results = answer.config, [answer.winner, *answer.alternatives]
     compared = [
         key
         for key in (*declared(Software), "optimizer")
-        if len({repr(each[key]) for each in (config, *others) if each.get(key) is not None}) > 1
+        if len({repr(r.settings[key]) for r in results if r.settings.get(key) is not None}) > 1
     ]
-    rows = [Row(_cells(e, config["global_batch"], compared), e is winner) for e in entries]
-    words = (word for entry in entries for word in describe_split(entry["settings"]).split())
-    used = {word.rstrip("0123456789") for word in words}
-    used |= {_mark(entry) for entry in entries}
-    used |= {"!" for entry in entries if entry["figures"].get("tight")}
-    meanings = ABBREVIATIONS | {"*": "unmaintained", "+": "needs porting", "!": _TIGHT}
-    notes = [f"{word} {meaning}" for word, meaning in meanings.items() if word in used]
-    columns = (f"{evidence['basis']} layout", "samples/s", "tokens/s", "TFLOP/s", "MFU", "GiB")
-    return Table(columns, rows, (0,), ", ".join(["TFLOP/s and GiB per GPU", *notes]))
+
+    def name(result: Result) -> str:
+        settings = result.settings
+        if not is_whole(settings):
+            return describe_layout(settings)
+        framework = _SHORT_NAMES.get(settings["framework"], settings["framework"])
+        words = f"{framework}{_name_mark(result)} {describe_split(settings)}"
+        if named := software_in_words(settings, compared):
+            words += f" ({named})"
+        batch = settings.get("global_batch", config.get("global_batch"))
+        return words if batch == config.get("global_batch") else f"{words} at {batch}"
+
+    def memory(result: Result) -> str:
+        gib = result.figures.get("peak_memory_gib") or result.figures.get("tensor_memory_gib")
+        return figure(gib) + _memory_mark(result) if gib else "-"
+
+    shown = [r for r in results if is_whole(r.settings) and not is_left_to_the_report(r)]
+    used = {word.rstrip("0123456789") for r in shown for word in describe_split(r.settings).split()}
+    used |= {mark for r in shown for mark in _name_mark(r) + _memory_mark(r)}
+    legend = [f"{word} {text}" for word, text in (ABBREVIATIONS | _MARKS).items() if word in used]
+    columns: Sequence[Column] = _COLUMNS
+    if "layers" not in config:
+        columns = (_COLUMNS[0], Column("s a step", "step_seconds"), _COLUMNS[1])
+    units = "TFLOP/s and GiB per GPU" if "layers" in config else "GiB per rank"
+    return results_table(answer, columns, name, memory, ", ".join([units, *legend]))
 
 
-def _mark(entry: Config) -> str:
-    return "*" if entry.get("unmaintained") else "+" if entry.get("objection") else ""
+def _name_mark(result: Result) -> str:
+    return "*" if result.unmaintained else "+" if result.objection else ""
 
 
-def _cells(entry: Config, batch: int, compared: Sequence[str]) -> list[str | Cell]:
-    settings, figures = entry["settings"], entry["figures"]
-    name = _SHORT_NAMES.get(settings["framework"], settings["framework"]) + _mark(entry)
-    split = f"{name} {describe_split(settings)}"
-    if named := software_in_words(settings, compared):
-        split += f" ({named})"
-    if settings.get("global_batch", batch) != batch:
-        split += f" at {settings['global_batch']}"
-    memory = figures.get("peak_memory_gib")
-    gib = "-" if memory is None else figure(memory) + "!" * bool(figures.get("tight"))
-    if entry["status"] != "ok":
-        reached = entry["basis"] == "measured" and figures.get("samples_per_second")
-        status = status_cell(entry["status"])
-        ending: list[str | Cell] = [figure(reached), status] if reached else [status, ""]
-        return [split, *ending, "", "", gib]
-    speeds = figure(figures["samples_per_second"]), count(figures["tokens_per_second"])
-    return [split, *speeds, figure(figures["tflops_per_gpu"]), f"{figures['mfu']:.0%}", gib]
+def _memory_mark(result: Result) -> str:
+    is_scaled = result.figures.get("traced") is False
+    return ("!" if result.figures.get("tight") else "") + ("~" if is_scaled else "")
 
 
 def _comparison(config: Config) -> Section:
@@ -166,7 +218,7 @@ def _comparison(config: Config) -> Section:
     reasons: dict[str, None] = {}
     for row in evidence["comparison"]:
         cells = row["cells"].values()
-        mark = "*" * any(cell.get("objection") for cell in cells)
+        mark = "*" if any(cell.get("objection") for cell in cells) else ""
         drawn = [_strategy(row["cells"][b], winners.get(b, {}), narrow) for b in batches]
         remark = drawn[0].hint if len(batches) == 1 else ""
         rows.append(Row([row["strategy"] + mark, *drawn], remark=remark))
@@ -190,7 +242,7 @@ def _strategy(cell: Config, winner: Config, narrow: bool) -> Cell:
     if cell["status"] != "ok":
         return status_cell(cell["status"], cell["reason"])
     figures = cell["figures"]
-    speed = figure(figures["samples_per_second"]) + "!" * figures["tight"]
+    speed = figure(figures["samples_per_second"]) + ("!" if figures["tight"] else "")
     wins = given(cell["settings"]).items() <= winner.items()
     style = "muted" if cell["objection"] else "best" if wins else ""
     text = f"{speed} ({figure(figures['tflops_per_gpu'])})"
@@ -206,7 +258,7 @@ def _software(config: Config) -> list[str]:
         (width := config.get("grad_precision")) and f"{width.replace('bf16', '16-bit')} gradients",
         config.get("compile") and "torch.compile",
     ]
-    sentences = [", ".join(filter(None, assumed)) + "."] * any(assumed)
+    sentences = [", ".join(filter(None, assumed)) + "."] if any(assumed) else []
     verb = "would" if config["evidence"]["basis"] == "predicted" else "is predicted to"
     for each in config["evidence"].get("faster_software", ()):
         ((key, value),) = each["settings"].items()
@@ -216,44 +268,23 @@ def _software(config: Config) -> list[str]:
     return sentences
 
 
-def _baseline(config: Config) -> list[str]:
-    evidence = config["evidence"]
-    baseline = evidence.get("baseline")
-    if not baseline:
-        return []
-    name = describe_beside(baseline["settings"], config)
-    if baseline["gain"] is None:
-        return [f"{name} does not run ({baseline['basis']}): {baseline['why']}."]
-    speed = f"{figure(baseline['figures']['samples_per_second'])} samples/s {baseline['basis']}"
-    verb = "is" if evidence["basis"] == "measured" else "is predicted to be"
-    return [f"{name}: {speed}. The best {verb} {baseline['gain']:.2f}x as fast."]
-
-
-def _tally(config: Config) -> list[str]:
-    evidence = config["evidence"]
-    counts, ties = evidence["layouts"], evidence["ties"]
+def _tally(answer: Answer) -> list[str]:
+    if not (counts := answer.evidence.get("layouts")):
+        return ["Name a model to have them predicted, and MFU shown."]
     fit = counts["valid"] - counts["oom"] - (slower := counts.get("passed_over", 0))
     tally = f"{fit:,} predicted to fit, {counts['oom']:,} OOM, {counts['invalid']:,} invalid"
-    sentences = [tally + (f", {slower:,} surely slower." if slower else ".")]
-    if "trials" in evidence:
-        ends = ", ".join(f"{n} {status_word(end)}" for end, n in evidence["trials"].items())
-        sentences.append(f"Trials: {ends}; {evidence['stopped']}.")
-    if ties and evidence["basis"] == "measured":
-        names = (describe_beside(each, config) for each in ties)
-        sentences.append(f"Tied with the best: {'; '.join(names)}.")
-    return sentences
+    return [tally + (f", {slower:,} surely slower." if slower else ".")]
 
 
-def _breakdowns(config: Config) -> Section:
-    evidence = config["evidence"]
-    shown = [(describe_layout(config), evidence.get("predicted", evidence["figures"]))]
-    shown += [
-        (describe_beside(entry["settings"], config), entry.get("predicted", entry["figures"]))
-        for entry in evidence["alternatives"]
-        if entry["basis"] == "predicted" or "predicted" in entry
+def _breakdowns(answer: Answer) -> Section:
+    config, winner = answer.config, answer.winner
+    shown = [
+        (describe_beside(result.settings, config), result.prediction)
+        for result in (winner, *answer.alternatives)
+        if result.prediction
     ]
-    measured = evidence["figures"] if "predicted" in evidence else None
-    capacity = evidence.get("memory_limit_gib")
+    measured = winner.figures if winner.predicted else None
+    capacity = answer.evidence.get("memory_limit_gib")
     return breakdowns(shown[:_MOST_BARS], "seconds a step", capacity, measured)
 
 
@@ -267,13 +298,14 @@ def _ruled_out(counts: Config) -> Section:
 
 def describe_estimate(estimate: Config) -> Description:
     fits, speed = estimate["fits"], _speed(estimate)
-    layout = Note("Layout", [f"{layout_in_words(estimate)}; {software_in_words(estimate)}"])
+    words = filter(None, [layout_in_words(estimate), software_in_words(estimate)])
+    layout = [_module(estimate.get("module")), Note("Layout", ["; ".join(words)])]
     memory = Note("Memory", [_verdict(estimate)], "good" if fits else "bad")
     cost = Note("Cost", cost_in_words(estimate.get("budget"), estimate))
     sides = zip_longest(_parts(estimate["memory"]), _parts(estimate["time"]), fillvalue=("",) * 3)
     rows = [Row((*held, f"  {time[0]}", *time[1:])) for held, time in sides]
     sections = [
-        Section([layout, Note("Assumed", estimate["assumptions"])]),
+        Section([*layout, Note("Assumed", estimate["assumptions"])]),
         Section([memory, Note("Speed", [speed if fits else f"If it fitted: {speed}"]), cost]),
         Section([Table(("fullest GPU", "GiB", "", "  a step", "s", ""), rows, left=(0, 3))]),
         *trace_sections(estimate),
@@ -305,9 +337,9 @@ def _verdict(estimate: Config) -> str:
 
 def _speed(estimate: Config) -> str:
     low, high = map(figure, estimate["step_seconds_range"])
+    rates = [f"{c.write(estimate[c.key])} {c.title}" for c in _COLUMNS[:-1] if c.key in estimate]
+    mfu = f", MFU {estimate['mfu']:.0%}" if "mfu" in estimate else ""
     return (
         f"{figure(estimate['step_seconds'])} s a step predicted (likely {low} to {high}): "
-        f"{figure(estimate['samples_per_second'])} samples/s, "
-        f"{count(estimate['tokens_per_second'])} tokens/s, "
-        f"{figure(estimate['tflops_per_gpu'])} TFLOP/s per GPU, MFU {estimate['mfu']:.0%}."
+        f"{', '.join(rates)} per GPU{mfu}."
     )

@@ -8,6 +8,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.software import software_of
 from autotune.jobs.training.job import resolve_job
+from autotune.jobs.training.logged import UNEXPLAINED, with_unexplained
 from autotune.jobs.training.option import Option, option_of, preference
 from autotune.jobs.training.plan import Plan
 from autotune.jobs.training.request import Request
@@ -66,10 +67,11 @@ def faster_software(plan: Plan, winner: Option) -> list[dict[str, Any]]:
     too_big = (o for o in rivals if not o.prediction.fits and o.value > winner.value)
     tried = [winner, *rivals[:_FITTING_TRIED], *islice(too_big, _TOO_BIG_TRIED)]
     unchanged, found = min(tried, key=preference), []  # trials may have chosen another winner
+    outside = unchanged.prediction.time.get(UNEXPLAINED, 0.0) / plan.job.global_batch
     for change, job in open_changes(plan.request):
         layouts = filter(None, (_changed(option, change) for option in tried))
         options = [option_of(plan.request, job, e) for e in layouts if not refusal(job, e)]
-        best = min(options, key=preference, default=None)
+        best = min((with_unexplained(o, outside) for o in options), key=preference, default=None)
         if not (best and best.prediction.fits):
             continue
         if min(best.merit / unchanged.merit, best.value / unchanged.value) >= _WORTH_TELLING:

@@ -1,92 +1,273 @@
-"""How a training search is to be measured, and which layouts that way can measure."""
+"""How a training layout is timed: by the user's function or command, or by the built-in workload.
+
+Each method finds the wall-clock seconds of an optimizer step. A study holds samples a second.
+"""
 
 import shlex
+import sys
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks import builtin
-from autotune.frameworks.targets import refusal_of, targets_in
-from autotune.jobs.training.plan import Option
-from autotune.jobs.training.trials import function_runner, process_runner
+from autotune.frameworks.logs import Step
+from autotune.frameworks.targets import refusal_of, targets_in, write_exports
+from autotune.jobs.planning import method as any_job
+from autotune.jobs.training.command_trials import CommandTrials
+from autotune.jobs.training.constants import CONSTANTS
+from autotune.jobs.training.plan import Option, Plan
+from autotune.jobs.training.predict import predict
+from autotune.jobs.training.steps import StepTimes
+from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout, Trials
+from autotune.trials.classify import missing
+from autotune.trials.command import Resources, Workload
+from autotune.trials.context import Slot, TrialContext
+from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
+from autotune.trials.outcome import Outcome, Status
 from autotune.trials.placeholders import names_in
-from autotune.tuning.problem import Runner, Settings
+
+STEPS = 6
+WARMUP = 2  # the first step allocates the optimizer's state
+_SHORT_STEP_SECONDS = 2.0  # a shorter one would save little, and its noise would be multiplied
+_LEAST_ROUNDS = 4  # of `pp` micro-batches: two to fill a pipeline, and two at its steady pace
+_TOO_WIDE_TO_OVERLAP = (
+    "Its threads needed the whole machine, so no trial ran beside it. "
+    "Lower --threads to use --jobs."
+)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Method:
-    """The user's function, the user's command, or else the built-in workload."""
-
-    measure: Callable[[dict[str, Any]], Any] | None
-    command: Sequence[str] | None
+@dataclass(frozen=True)
+class Method(any_job.Method[Option]):
+    start_seconds = 900  # to import, to build or load the model, and to compile
     trials: Trials
     given: Mapping[str, str]  # the trials' settings as the user typed them
 
-    @property
-    def is_built_in(self) -> bool:
-        return self.measure is None and self.command is None
+    @abstractmethod
+    def time_step(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
+        """Runs one trial. Its value, its cutoff and what it reports are the seconds of a step."""
+
+    def measure(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
+        """Steps of different global batches can only be compared as rates."""
+        batch = option.job.global_batch
+        in_seconds = replace(
+            context,
+            cutoff=context.cutoff and batch / context.cutoff,
+            report=lambda seconds: context.report(batch / max(seconds, 1e-9)),
+        )
+        outcome = self.time_step(option, launcher, in_seconds)
+        if not outcome.value:
+            return outcome
+        figures = outcome.figures | {"step_seconds": outcome.value}
+        return replace(outcome, value=batch / outcome.value, figures=figures)
 
     @property
-    def placeholders(self) -> set[str]:
-        return names_in(self.command or ())
+    def steps(self) -> int:
+        return self.trials.steps or STEPS
+
+    @property
+    def warmup(self) -> int:
+        return self.trials.warmup or WARMUP
+
+    def work_seconds(self, option: Option) -> float:
+        return (self.warmup + self.steps) * option.prediction.step_seconds
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same for a study to resume."""
-        name = "built-in" if self.is_built_in else "command" if self.command else "function"
-        return {"measured_by": name, "command": self.command, "trial": dict(self.given)}
+        return super().identity() | {"command": None, "trial": dict(self.given)}
 
-    def refusal(self, job: Job, layout: Layout) -> str | None:
-        """Returns why this layout cannot be measured in this way."""
-        if self.is_built_in:
-            return builtin.refusal(job, layout)
-        reasons = (refusal_of(job, layout, name) for name in sorted(targets_in(self.placeholders)))
-        return next(filter(None, reasons), None)
-
-    def stands_in(self, job: Job, layout: Layout) -> str | None:
-        return builtin.stands_in(job, layout) if self.is_built_in else None
-
-    def runner(
-        self,
-        option_of: Callable[[Settings], Option],
-        job: Job,
-        launcher: Launcher,
-        trial_timeout: float | None = None,
-    ) -> Runner:
-        """Its trials give the seconds of a step."""
-        if self.command is None and (self.trials.log_format or self.trials.metric_regex):
+    def check(self, cluster: Cluster, launcher: Launcher) -> None:
+        if self.ran != "command" and (self.trials.log_format or self.trials.metric_regex):
             raise InvalidInput(
                 "log_format and metric_regex read your own command. Give it after --."
             )
-        if self.trials.timed_micro_batches and not self.is_built_in:
+        if self.ran != "builtin" and self.trials.timed_micro_batches:
             raise InvalidInput("timed_micro_batches is for the built-in workload only.")
-        if self.measure is None:
-            return process_runner(
-                option_of, job.cluster, launcher, self.command, self.trials, trial_timeout
-            )
-        if not callable(self.measure):
-            raise InvalidInput(f"measure must be a function of a config, not {self.measure!r:.60}.")
-        if self.command is not None or launcher.remote:
-            raise InvalidInput(
-                "measure runs in this process, so it takes no command and no launcher."
-            )
-        return function_runner(option_of, self.measure)
+
+
+@dataclass(frozen=True)
+class UserFunction(Method):
+    name = ran = "function"
+    finds_its_gpus = True
+    function: Callable[[dict[str, Any]], Any]
+
+    def check(self, cluster: Cluster, launcher: Launcher) -> None:
+        super().check(cluster, launcher)
+        if launcher.remote:
+            raise InvalidInput("measure runs in this process, so it takes no launcher.")
+
+    def slots(self, plan: Plan, launcher: Launcher, jobs: int) -> Sequence[Slot]:
+        return [Slot()] * jobs
+
+    def time_step(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
+        return call_function(
+            self.function, option.config(), "step_seconds", positive=True, folder=context.folder
+        )
+
+
+class OnRanks(Method):
+    """A method whose trials start a process for each rank."""
+
+    @abstractmethod
+    def run(
+        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
+    ) -> Outcome: ...
+
+    def check(self, cluster: Cluster, launcher: Launcher) -> None:
+        super().check(cluster, launcher)
+        has_ranks = self.ran == "builtin" or cluster.gpus > 1
+        if has_ranks and not launcher.remote and sys.platform != "linux":
+            raise InvalidInput("Trials with ranks need Linux. Use --trials 0 to predict only.")
+
+    def slots(self, plan: Plan, launcher: Launcher, jobs: int) -> Sequence[Slot]:
+        cluster = plan.job.cluster
+        if self._runs_elsewhere(cluster, launcher):
+            return [Slot()] * jobs
+        resources = any_job.resources_for(cluster, launcher, cluster.gpus)
+        return any_job.slots_for(launcher, jobs, resources)
+
+    def time_step(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
+        cluster, layout = option.job.cluster, option.layout
+        needs = any_job.resources_for(cluster, launcher, cluster.gpus, layout.threads)
+        # An offloaded optimizer competes for the host's memory and its bandwidth.
+        if layout.offload != "none" and cluster.device == "cuda":
+            needs = replace(needs, exclusive=not self._runs_elsewhere(cluster, launcher))
+        outcome = self.run(option, launcher, needs, context)
+        figures, cpus = dict(outcome.figures), context.slot.cpus
+        if peak_gib := figures.get("peak_memory_gib"):
+            figures["memory_share"] = peak_gib / (cluster.memory_limit or cluster.gpu.memory_gib)
+        if cpus and not needs.exclusive and needs.ranks * needs.threads > len(cpus):
+            figures["warnings"] = [*figures.get("warnings", ()), _TOO_WIDE_TO_OVERLAP]
+        return replace(outcome, figures=figures)
+
+    def _runs_elsewhere(self, cluster: Cluster, launcher: Launcher) -> bool:
+        """With no GPU on this machine, the user's command can only be reaching for another one."""
+        wants_gpus = self.finds_its_gpus and cluster.device == "cuda"
+        return wants_gpus and not (launcher.remote or any_job.has_gpus())
+
+
+@dataclass(frozen=True)
+class UserCommand(OnRanks):
+    name = ran = "command"
+    finds_its_gpus = True
+    command: Sequence[str]
+
+    @property
+    def placeholders(self) -> set[str]:
+        return names_in(self.command)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"command": self.command}
+
+    def check(self, cluster: Cluster, launcher: Launcher) -> None:
+        super().check(cluster, launcher)
+        self._trials(launcher)  # which checks the placeholders and the way to read the log
+
+    def refusal(self, option: Option) -> str | None:
+        names = sorted(targets_in(self.placeholders))
+        return next(filter(None, (refusal_of(option.job, option.layout, n) for n in names)), None)
+
+    def run(
+        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
+    ) -> Outcome:
+        return self._trials(launcher).measure(option.job, option.layout, resources, context)
+
+    def _trials(self, launcher: Launcher) -> CommandTrials:
+        return CommandTrials(self.command, launcher, self.trials, self.steps, self.warmup)
+
+
+class BuiltIn(OnRanks):
+    """Our own workload, which trains a model of the job's architecture on synthetic data."""
+
+    name = "built-in"
+    ran = "builtin"
+
+    def refusal(self, option: Option) -> str | None:
+        return builtin.refusal(option.job, option.layout)
+
+    def notes(self, option: Option) -> list[str]:
+        return list(filter(None, [builtin.stands_in(option.job, option.layout)]))
+
+    def work_seconds(self, option: Option) -> float:
+        timed = self.shortened(option.job, option.layout)[1].accumulation
+        return super().work_seconds(option) * timed / option.layout.accumulation
+
+    def shortened(self, job: Job, layout: Layout) -> tuple[Job, Layout]:
+        """Returns the run with only as many micro-batches as are worth timing."""
+        whole, pp, asked = layout.accumulation, layout.pp, self.trials.timed_micro_batches
+        # With the shipped constants, so that a new profile does not change how a layout is timed.
+        seconds = predict(job, layout, CONSTANTS.load(None)).step_seconds
+        wanted = asked or whole * _SHORT_STEP_SECONDS / seconds
+        count = pp * max(_LEAST_ROUNDS, ceil(wanted / pp))
+        if count * (1 if asked else 2) > whole:
+            return job, layout
+        batch = layout.dp * layout.micro_batch * count
+        return replace(job, global_batch=batch), replace(layout, accumulation=count)
+
+    def workload(self, job: Job, layout: Layout, context: TrialContext) -> Workload:
+        files = ["deepspeed_config"] if builtin.runs_on_deepspeed(layout) else []
+        exported, _ = write_exports(job, layout, files, context.folder)
+        spec = {
+            "config": job.config | layout.settings(),
+            "steps": self.steps,
+            "warmup": self.warmup,
+            "deepspeed_config": exported.get("deepspeed_config"),
+            "hf_config": job.model.hf_config and dict(job.model.hf_config),
+            "seed": 0,
+        }
+        limit_gib = job.cluster.memory_limit
+        return Workload(module="autotune.workloads.train", spec=spec, memory_limit_gib=limit_gib)
+
+    def run(
+        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
+    ) -> Outcome:
+        """Each step's time is scaled from the micro-batches that ran to all of the layout's."""
+        job, layout = self.shortened(option.job, option.layout)
+        left_out = option.layout.accumulation - layout.accumulation
+        times = StepTimes(self.steps, 0, context.report)  # the workload marks its own warm-up
+        summary: dict[str, Any] = {}
+
+        def on_event(event: dict[str, Any]) -> bool:
+            if "world_size" in event:
+                summary.update(event)
+            elif "step" in event:
+                more = left_out * event["micro_batch_seconds"] if left_out else 0.0
+                skipped = event.get("skipped", False)
+                step = Step(number=event["step"], seconds=event["seconds"] + more, skipped=skipped)
+                times.add(step, warmup=event["warmup"])
+            return times.too_slow
+
+        workload = self.workload(job, layout, context)
+        finished = launcher.run_workload(workload, context, resources, on_event)
+        if failed := times.failure(finished):
+            return failed
+        if not times.seen_any:
+            return missing(finished, "a step that made an update")
+        if finished.ok and summary.get("world_size") != resources.ranks:
+            reason = f"the trial had a world size of {summary.get('world_size')}"
+            reason += f", not {resources.ranks}"
+            return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
+        summary["timed_micro_batches"] = layout.accumulation if left_out else None
+        return times.outcome({k: v for k, v in summary.items() if v is not None}, finished)
 
 
 def read_method(values: Mapping[str, Any], measure: Any, command: Any) -> Method:
-    if isinstance(command, str):
-        try:
-            command = shlex.split(command)
-        except ValueError as error:
-            raise InvalidInput(f"command cannot be split into words: {error}.") from None
-    if command is not None and not (isinstance(command, Sequence) and command):
+    trials = Trials(**stated(Trials, values))
+    given = {key: str(values[key]) for key in declared(Trials) if key in values}
+    if measure is not None and command is not None:
+        raise InvalidInput("measure runs in this process, so it takes no command.")
+    if measure is not None:
+        return UserFunction(trials, given, measure)
+    if command is None:
+        return BuiltIn(trials, given)
+    try:
+        words = shlex.split(command) if isinstance(command, str) else command
+    except ValueError as error:
+        raise InvalidInput(f"command cannot be split into words: {error}.") from None
+    if not (isinstance(words, Sequence) and words):
         raise InvalidInput("command must be a program and its arguments, as a list or as text.")
-    return Method(
-        measure=measure,
-        command=command and [str(word) for word in command],
-        trials=Trials(**stated(Trials, values)),
-        given={key: str(values[key]) for key in declared(Trials) if key in values},
-    )
+    return UserCommand(trials, given, [str(word) for word in words])

@@ -6,7 +6,7 @@ from autotune.frameworks.profile import framework, unmaintained
 from autotune.frameworks.software import software_of
 from autotune.jobs.planning.plan import BaseOption
 from autotune.jobs.training.learning import with_learned
-from autotune.jobs.training.predict import Prediction, figures, predict
+from autotune.jobs.training.predict import Prediction, figures, predict, throughput
 from autotune.jobs.training.request import Request
 from autotune.jobs.training.rules import needs_porting
 from autotune.specs.inputs.settings import plain
@@ -39,9 +39,40 @@ class Option(BaseOption[Job, Layout, Prediction]):
     def figures(self) -> dict[str, Any]:
         return figures(self.job, self.layout, self.prediction)
 
+    def rates(self, step_seconds: float) -> dict[str, float]:
+        """Returns the figures that follow by counting from a step that was measured."""
+        return {
+            "parameters": self.job.architecture.parameters,
+            **throughput(self.job, step_seconds),
+        }
+
     def config(self) -> dict[str, Any]:
         """It names the software that was assumed, as well as that which the user named."""
         return BaseOption.config(self) | plain(software_of(self.job, self.layout))
+
+
+def bare_prediction(step_seconds: float) -> Prediction:
+    """Returns one that knows nothing of memory, for a layout that is only to be timed."""
+    return Prediction(
+        fits=True,
+        tight=False,
+        tightness=0.0,
+        reason=None,
+        memory_share=0.0,
+        step_seconds=step_seconds,
+        step_seconds_range=(step_seconds, step_seconds),
+        peak_memory_gib=0.0,
+        peak_memory_gib_range=(0.0, 0.0),
+        tensor_memory_gib=0.0,
+        host_memory_gib=0.0,
+        time={},
+        memory={},
+        unvalidated=(),
+    )
+
+
+def predicting(option: Option, prediction: Prediction) -> Option:
+    return type(option)(option.job, option.layout, prediction, option.refusal, option.profile)
 
 
 def setup_steps(name: str) -> int:

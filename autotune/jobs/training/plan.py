@@ -1,6 +1,7 @@
 """Predict every layout of a request, and put them in the order in which we would choose them."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.errors import InvalidInput
@@ -32,36 +33,26 @@ def make_plan(
         options = [option_of(request, *pair) for pair in request.listed]
     else:
         options, unpredicted = _searched(request, invalid, most_whole, best_only)
-    configs = [job.config for job in dict.fromkeys(option.job for option in options)]
     layout = baseline_layout(request)
     baseline = None if layout is None else option_of(request, request.job, layout)
     if baseline and request.logged and request.logged.status is Status.OOM:
         options = [_without_logged_oom(option, baseline) for option in options]
-    options.sort(key=preference)
-    if baseline and _is_best_kept(request, baseline, options):
-        options = [
-            baseline,
-            *(o for o in options if (o.job, o.layout) != (baseline.job, baseline.layout)),
-        ]
-    return BasePlan(
-        request=request,
-        options=options,
-        invalid=invalid,
-        unpredicted=unpredicted,
-        varied_job_keys=tuple(k for k in configs[0] if any(c[k] != configs[0][k] for c in configs)),
-        baseline=baseline,
-    )
+        baseline = _without_logged_oom(baseline, baseline)
+    plan = plan_of(request, options, baseline)
+    # A layout that no framework runs is compared, but it cannot be the answer.
+    is_valid = not (layout and refusal(request.job, layout)) or request.logged is not None
+    return replace(plan, invalid=invalid, unpredicted=unpredicted, baseline_is_valid=is_valid)
 
 
-def _is_best_kept(request: Request, baseline: Option, ranked: list[Option]) -> bool:
-    """What the user runs already needs no margin for being tight, offloaded or harder to set up."""
-    layout, ran_out = baseline.layout, request.logged and request.logged.status is Status.OOM
-    if request.listed or ran_out or not baseline.can_win or refusal(baseline.job, layout):
-        return False
-    own = baseline.config()
-    allowed = all(own[key] in (*values, None) for key, values in request.pins.items())
-    winner = next((option for option in ranked if option.can_win), None)
-    return allowed and (winner is None or winner.value < baseline.value)
+def plan_of(request: Request, options: Iterable[Option], baseline: Option | None = None) -> Plan:
+    """Ranks the options. The baseline stands in place of the one that has its layout."""
+    if baseline:
+        own = baseline.job, baseline.layout
+        options = [baseline if (o.job, o.layout) == own else o for o in options]
+    ranked = sorted(options, key=preference)
+    configs = [job.config for job in dict.fromkeys(option.job for option in ranked)]
+    varied = tuple(key for key in configs[0] if any(c[key] != configs[0][key] for c in configs))
+    return BasePlan(request=request, options=ranked, varied_job_keys=varied, baseline=baseline)
 
 
 def _without_logged_oom(option: Option, failed: Option) -> Option:

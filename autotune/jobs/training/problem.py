@@ -1,7 +1,7 @@
 """Training as a problem for the search loop: its candidates, and its metric of samples a second."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -12,20 +12,16 @@ from autotune.jobs.training.option import Option
 from autotune.jobs.training.plan import Plan
 from autotune.jobs.training.predict import predict
 from autotune.jobs.training.pruning import SURELY_TOO_BIG
-from autotune.jobs.training.request import identity
 from autotune.jobs.training.strategy import strategy_of
 from autotune.specs.hardware.resolve import CLUSTER_KEYS
 from autotune.specs.settings.training import LIST_SETTINGS, Job
-from autotune.trials.context import TrialContext
-from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import (
     WHAT_IF_FACTORS,
     Candidate,
     Problem,
-    Runner,
-    Settings,
 )
 
+METRIC = "samples_per_second"
 _BEST_STORED = 200
 _OOM_STORED = 40
 _BEST_MEASURABLE = 1000
@@ -34,25 +30,30 @@ _STORED_FIGURES = ("step_seconds", "tokens_per_second", "tflops_per_gpu", "mfu",
 _RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, "ep": 1}
 
 
-def problem_for(plan: Plan, options: Iterable[Option], **more_job: Any) -> Problem:
-    asked, whole = (
-        identity(plan.request),
-        [(plan.settings(o), plan.trial_settings(o)) for o in options],
-    )
-    settings, stored = [each for each, _ in whole], {key for _, each in whole for key in each}
+@dataclass(frozen=True)
+class Identity:
+    name: str  # the stem of an unnamed study's name
+    settings: dict[str, Any]  # of the job and its cluster. A study resumes only with equal ones
+
+
+def problem_for(plan: Plan, options: Sequence[Option], identity: Identity) -> Problem:
+    settings = [plan.settings(option) for option in options]
+    stored = {key for option in options for key in plan.trial_settings(option)} - LIST_SETTINGS
     # Threads follow from offload, and would only cloud a study's plots unless they matter in it.
-    threads_matter = "threads" in plan.request.pins or settings[0]["offload"] != "none"
+    if "threads" not in plan.request.pins and settings[0].get("offload") == "none":
+        stored -= {"threads"} if plan.has_predictions else set()
     dimensions = {
         key: list(dict.fromkeys(each[key] for each in settings))
         for key in settings[0]
-        if key in stored - LIST_SETTINGS and (key != "threads" or threads_matter)
+        if key in stored
     }
+    asked = identity.settings
     return Problem(
         kind="search",
-        name=plan.request.job.model.short_name,
-        job={key: value for key, value in asked.items() if key not in CLUSTER_KEYS} | more_job,
+        name=identity.name,
+        job={key: value for key, value in asked.items() if key not in CLUSTER_KEYS},
         hardware={key: asked[key] for key in CLUSTER_KEYS if key in asked},
-        metric="samples_per_second",
+        metric=METRIC,
         direction="maximize",
         dimensions={k: v for k, v in dimensions.items() if v != [_RARE_SETTINGS.get(k)]},
     )
@@ -65,7 +66,7 @@ def candidate(plan: Plan, option: Option) -> Candidate:
         value=option.value,
         memory_share=prediction.memory_share,
         time_shares={part: s / prediction.step_seconds for part, s in prediction.time.items()},
-        figures={key: float(f"{figures[key]:.5g}") for key in _STORED_FIGURES},
+        figures={k: float(f"{figures[k]:.5g}") for k in _STORED_FIGURES if k in figures},
         reason="" if prediction.fits else f"predicted OOM: it {prediction.reason}",
     )
 
@@ -123,14 +124,16 @@ def worth_storing(plan: Plan, also: Iterable[Option] = ()) -> list[Option]:
     winners = islice((option for option in fitting if option.can_win), _BEST_STORED // 2)
     chosen = {*winners, *fitting[:_BEST_STORED], *best_of_each(plan.options, _kind), *sample, *also}
     baseline = [plan.baseline] if plan.baseline else []
-    return [option for option in (*plan.options, *baseline) if option in chosen]
+    return list(dict.fromkeys([*(o for o in plan.options if o in chosen), *baseline]))
 
 
-def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Option]:
+def worth_measuring(
+    plan: Plan, options: Iterable[Option], can_run: Callable[[Option], bool]
+) -> list[Option]:
     """The best predicted, with the best and the leanest of each kind in case those are wrong."""
     possible = [
         option
-        for option in plan.options
+        for option in options
         if not option.refusal
         and (plan.request.listed or option.prediction.memory_share < SURELY_TOO_BIG)
     ]
@@ -144,22 +147,3 @@ def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Optio
 def _kind(option: Option) -> tuple[Any, ...]:
     layout = option.layout
     return (option.job.global_batch, layout.framework, strategy_of(layout), layout.recompute)
-
-
-def in_samples_per_second(runner: Runner, batch_of: Callable[[Settings], int]) -> Runner:
-    """Trials time steps, but steps of different global batches can only be compared as rates."""
-
-    def measure(settings: Settings, context: TrialContext) -> Outcome:
-        batch = batch_of(settings)
-        in_seconds = replace(
-            context,
-            cutoff=context.cutoff and batch / context.cutoff,
-            report=lambda seconds: context.report(batch / max(seconds, 1e-9)),
-        )
-        outcome = runner.measure(settings, in_seconds)
-        if not outcome.value:
-            return outcome
-        figures = outcome.figures | {"step_seconds": outcome.value}
-        return replace(outcome, value=batch / outcome.value, figures=figures)
-
-    return replace(runner, measure=measure)

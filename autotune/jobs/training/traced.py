@@ -7,12 +7,11 @@ from math import exp, log
 from operator import attrgetter
 
 from autotune.jobs.planning.plan import best_of_each
-from autotune.jobs.training.option import preference
+from autotune.jobs.training.option import predicting, preference
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.predict import Prediction
 from autotune.jobs.training.traced_prediction import (
     not_starting,
-    predicting,
     traced_by,
     verdict,
     why_untraceable,
@@ -45,7 +44,7 @@ def traced_plan(plan: Plan, trace: Trace | None = None, why_not: WhyNot = why_un
                     break
                 traces.add(finalist)
         if plan.baseline:
-            traces.add(plan.find(plan.settings(plan.baseline)) or plan.baseline)
+            traces.add(plan.baseline)
     return traces.corrected_plan()
 
 
@@ -96,11 +95,10 @@ class _Traces:
         leaders = [option for option in ranked if now[option].can_win][:FINALISTS]
         reasons = {o: self._why_not(o.job, o.layout) for o in leaders} | self._untraced
         untraced = [o for o, reason in reasons.items() if reason and o not in dropped]
-        same = plan.baseline and (plan.find(plan.settings(plan.baseline)) or plan.baseline)
         return replace(
             plan,
             options=[now[o] for o in ranked],
-            baseline=same and now[same],
+            baseline=plan.baseline and now[plan.baseline],
             dropped=frozenset(now[option] for option in now if self._is_dropped(option)),
             tracing={
                 "traced": len(self._traced),

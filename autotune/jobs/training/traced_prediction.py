@@ -8,7 +8,7 @@ from autotune.frameworks import builtin
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
 from autotune.jobs.training.constants import costs_for
-from autotune.jobs.training.plan import Option
+from autotune.jobs.training.option import Option, predicting
 from autotune.jobs.training.predict import Prediction, figures
 from autotune.jobs.training.tracing.memory import memory_of
 from autotune.jobs.training.tracing.pricing import COMPUTING, Pricing
@@ -48,10 +48,6 @@ def traced_option(option: Option, constants: Constants) -> tuple[Option, str | N
     if not isinstance(result, NoTrace):
         return result, None
     return not_starting(option, result.reason) if result.fails else option, result.reason
-
-
-def predicting(option: Option, prediction: Prediction) -> Option:
-    return type(option)(option.job, option.layout, prediction, option.refusal, option.profile)
 
 
 def not_starting(option: Option, reason: str) -> Option:

@@ -5,7 +5,8 @@ from typing import Any
 
 from autotune.reports.words import model_and_hardware
 from autotune.specs.inputs.settings import declared
-from autotune.specs.settings.training import Software
+from autotune.specs.settings.training import Layout, Software
+from autotune.trials.placeholders import as_text
 
 _SOFTWARE = tuple(declared(Software))
 ABBREVIATIONS = {
@@ -22,22 +23,53 @@ ABBREVIATIONS = {
 
 
 def job_in_words(config: Mapping[str, Any]) -> str:
-    return (
-        f"{model_and_hardware(config)}, "
-        f"batch {config['global_batch']:,} x {config['seq_len']:,} tokens, {config['precision']}"
-        + (f", LoRA rank {config['lora_rank']}" if config["lora_rank"] else "")
-        + (f" on {config['weight_bits']}-bit weights" if config["weight_bits"] != 16 else "")
-        + (f", {config['optimizer']}" if config["optimizer"] != "adamw" else "")
-    )
+    if "layers" not in config:
+        return _job_without_shape(config)
+    words = [
+        model_and_hardware(config),
+        f"batch {config['global_batch']:,} x {config['seq_len']:,} tokens",
+        config["precision"],
+    ]
+    if (task := config.get("task") or "lm") != "lm":
+        words.insert(1, task.upper())
+    if config["lora_rank"]:
+        bits = config["weight_bits"]
+        weights = "" if bits == 16 else f" on {bits}-bit weights"
+        words.append(f"LoRA rank {config['lora_rank']}{weights}")
+    if config["optimizer"] != "adamw":
+        words.append(config["optimizer"])
+    return ", ".join(words)
+
+
+def _job_without_shape(config: Mapping[str, Any]) -> str:
+    batch = f", batch {config['global_batch']:,}" if "global_batch" in config else ""
+    if config["model"]:
+        return f"{model_and_hardware(config)}{batch}, {config['precision']}"
+    ranks = "CPU ranks" if config["device"] == "cpu" else "GPUs" if config["gpus"] > 1 else "GPU"
+    return f"Your command on {config['gpus']} {ranks}{batch}"
+
+
+def is_whole(settings: Mapping[str, Any]) -> bool:
+    """Whether these are all of a layout's settings, and not just those that a command takes."""
+    return settings.keys() >= {"framework", "dp", "tp_mode", "tp_depth"}
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    named = (key for key in declared(Layout) if settings.get(key) is not None)
+    return ", ".join(f"{key} {as_text(settings[key])}" for key in named) or "as it is"
 
 
 def layout_in_words(config: Mapping[str, Any]) -> str:
+    if not is_whole(config):
+        return _listed(config)
     words = [f"{key} {config[key]}" for key in ("dp", "tp", "pp")]
     words[1] += f" {config['tp_mode']}" if config["tp_mode"] != "1d" else ""
     if config["stage_layers"]:
         words[2] += (
             f" ({config['stage_layers'][0]} layers first, {config['stage_layers'][-1]} last)"
         )
+    if "layers" not in config:  # a module of the user's own is split over replicas only
+        del words[1:]
     words += [f"{key} {config[key]}" for key in ("cp", "ep") if config[key] > 1]
     optional = {
         f"expert tp {config.get('expert_tp')}": config.get("expert_tp"),
@@ -52,6 +84,9 @@ def layout_in_words(config: Mapping[str, Any]) -> str:
     }
     words += [phrase for phrase, applies in optional.items() if applies]
     words.append(f"micro-batch {config['micro_batch']} x {config['accumulation']}")
+    if share := config.get("gpu_memory_utilization"):
+        asleep = ", asleep in training" if config["vllm_sleep"] else ""
+        words.append(f"vLLM {share:.0%} tp {config['vllm_tp']}{asleep}")
     return f"{config['framework']}: {', '.join(words)}"
 
 
@@ -71,6 +106,9 @@ def describe_split(settings: Mapping[str, Any]) -> str:
     words += {"none": [], "optimizer": ["off-opt"], "full": ["off"]}[settings["offload"]]
     full = "rc" + _if(settings, "recompute_layers", "{}")
     words += {"none": [], "selective": ["rc-sel"], "full": [full]}[settings["recompute"]]
+    if share := settings.get("gpu_memory_utilization"):
+        words.append(f"vllm{share:g}" + _if(settings, "vllm_tp", "/tp{}"))
+        words.append(_if(settings, "vllm_sleep", "sleep"))
     return " ".join(filter(None, words))
 
 
@@ -88,6 +126,8 @@ def _if(settings: Mapping[str, Any], key: str, form: str) -> str:
 
 def describe_layout(settings: Mapping[str, Any]) -> str:
     """Settings name their batch only where batches compete. A whole config always does."""
+    if not is_whole(settings):
+        return _listed(settings)
     compared = "global_batch" in settings and "gpus" not in settings
     batch = f" at batch {settings['global_batch']}" if compared else ""
     named = "" if "gpus" in settings else software_in_words(settings, (*_SOFTWARE, "optimizer"))
@@ -97,6 +137,8 @@ def describe_layout(settings: Mapping[str, Any]) -> str:
 
 def describe_beside(settings: Mapping[str, Any], winner: Mapping[str, Any]) -> str:
     """Leaves out the software and the batch that the winner has too."""
+    if not is_whole(settings):
+        return _listed(settings)
     shared = (*_SOFTWARE, "optimizer", "global_batch")
     same = [key for key in shared if settings.get(key) == winner.get(key)]
     return describe_layout({key: value for key, value in settings.items() if key not in same})

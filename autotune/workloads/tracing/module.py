@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune.errors import InvalidInput
-from autotune.jobs.training.modules.job import read_config
+from autotune.jobs.training.sources.module_job import read_config
 from autotune.jobs.training.tracing.record import Trace
 from autotune.workloads import module_loading
 from autotune.workloads.module_training import ModuleTrainer

@@ -35,10 +35,10 @@ def tracer():
 
 @pytest.fixture(autouse=True)
 def one_tracer_and_an_own_cache(tracer, monkeypatch, tmp_path):
-    from autotune.jobs.training.modules import plan
+    from autotune.jobs.training.sources import module as module_source
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for module in (traced, traced_prediction, plan):
+    for module in (traced, traced_prediction, module_source):
         monkeypatch.setattr(module, "Tracer", lambda: tracer)
 
 

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from autotune.jobs.training.config import read_config
-from autotune.jobs.training.modules import job as module_job
+from autotune.jobs.training.sources import module_job
 from autotune.workloads import module, module_loading, train
 from autotune.workloads.module_training import ModuleTrainer
 from autotune.workloads.training.grid import Grid

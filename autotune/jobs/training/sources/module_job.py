@@ -1,14 +1,15 @@
 """The training job of a user's own module, and its layouts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.jobs.training.job import DEFAULT_GLOBAL_BATCH
 from autotune.jobs.training.layout import default_threads
+from autotune.jobs.training.sources.unknown_model import UNKNOWN_MODEL, usual_batch, usual_precision
+from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, cluster_of_config, resolve_cluster
 from autotune.specs.inputs.builder import Builder, named_builder, resolve_builder
 from autotune.specs.inputs.settings import declared, defaults, stated
@@ -29,7 +30,7 @@ STRATEGIES = {
 
 @dataclass(frozen=True, kw_only=True)
 class UserModule:
-    """What a trace found in the module. It has the few answers that planning asks of any model."""
+    """What a trace found in the module."""
 
     builder: Builder
     parameters: int = 0
@@ -39,7 +40,6 @@ class UserModule:
     has_batch_norm: bool = False
     has_unused_parameters: bool = False
     flops_per_sample: float = 0.0  # forward and backward
-    model_type = hf_config = None
 
     @property
     def name(self) -> str:
@@ -55,8 +55,13 @@ class UserModule:
 class ModuleJob(Job):
     """It has no shape, and no tokens: a sample is whatever the inputs have `micro_batch` of."""
 
-    model: UserModule  # type: ignore[assignment]
+    module: UserModule
     seq_len: int = 1
+
+    @classmethod
+    def of(cls, module: UserModule, cluster: Cluster, **settings: Any) -> "ModuleJob":
+        model = replace(UNKNOWN_MODEL, name=module.name)
+        return cls(model=model, module=module, cluster=cluster, **settings)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -69,14 +74,14 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> ModuleJob:
     refuse_others(values)
     cluster = resolve_cluster(values, detect=detect)
     own = stated(Job, {key: values.get(key) for key in ("global_batch", "precision")})
-    notes, usual = [], "fp32" if cluster.device == "cpu" else "bf16" if cluster.gpu.bf16 else "fp16"
+    notes, usual = [], usual_precision(cluster)
     if "global_batch" not in own:
-        own["global_batch"] = -(-DEFAULT_GLOBAL_BATCH // cluster.gpus) * cluster.gpus
+        own["global_batch"] = usual_batch(cluster)
         notes.append(f"Global batch {own['global_batch']} samples (--global-batch).")
     if "precision" not in own:
         notes.append(f"Precision {usual} (--precision).")
-    able = ["fp32", *["bf16"] * (cluster.device == "cpu" or cluster.gpu.bf16)]
-    able += ["fp16"] * (cluster.device != "cpu")
+    narrow = ["bf16", "fp16"] if cluster.gpu.bf16 else ["fp16"]
+    able = ["fp32", "bf16"] if cluster.device == "cpu" else ["fp32", *narrow]
     if own.setdefault("precision", usual) not in able:
         raise InvalidInput(f"Here a module trains in {' or '.join(able)}, not {own['precision']}.")
     if own["global_batch"] % cluster.gpus:
@@ -85,8 +90,8 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True) -> ModuleJob:
             f"{cluster.gpus} ranks cannot share a global batch of {own['global_batch']}. "
             f"Use {nearest}."
         )
-    model = UserModule(builder=resolve_builder(values["model"]))
-    return ModuleJob(model=model, cluster=cluster, notes=(*notes, "AdamW."), **own)
+    module = UserModule(builder=resolve_builder(values["model"]))
+    return ModuleJob.of(module, cluster, notes=(*notes, "AdamW."), **own)
 
 
 def refuse_others(values: Mapping[str, Any]) -> None:
@@ -130,7 +135,7 @@ def layout_from(values: Mapping[str, Any], job: ModuleJob) -> Layout:
 
 def config_of(job: ModuleJob, layout: Layout) -> dict[str, Any]:
     """Returns all that `read_config` needs."""
-    return job.config | layout.settings() | {"evidence": {"module": job.model.evidence()}}
+    return job.config | layout.settings() | {"evidence": {"module": job.module.evidence()}}
 
 
 def read_config(config: Mapping[str, Any]) -> tuple[ModuleJob, Layout]:
@@ -141,6 +146,5 @@ def read_config(config: Mapping[str, Any]) -> tuple[ModuleJob, Layout]:
     named = named_builder(config["model"])
     builder = Builder(**vars(named) | {"file": str(Path(facts.pop("file")))})
     own = stated(Job, {key: config.get(key) for key in ("global_batch", "precision")})
-    model = UserModule(builder=builder, **facts)
-    job = ModuleJob(model=model, cluster=cluster_of_config(config), **own)
+    job = ModuleJob.of(UserModule(builder=builder, **facts), cluster_of_config(config), **own)
     return job, layout_from(config, job)

@@ -16,7 +16,7 @@ from autotune.frameworks.torchrun import (
     thread_variables,
     torchrun,
 )
-from autotune.jobs.training.modules.job import ModuleJob, config_of, read_config
+from autotune.jobs.training.sources.module_job import ModuleJob, config_of, read_config
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.settings.training import Layout
 
@@ -39,7 +39,7 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     run = slurm.Allocation(
         nodes=job.cluster.nodes,
         ranks_per_node=ranks,
-        model_gib=max(ranks * 4 * job.model.parameters / GIB, predicted.get("host_memory_gib", 0)),
+        model_gib=max(ranks * 4 * job.module.parameters / GIB, predicted.get("host_memory_gib", 0)),
         lines=[*variables, f"{slurm.SRUN} {slurm.command_words(export)}"],
         threads=layout.threads,
     )
@@ -47,7 +47,7 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
 
 
 def deepspeed_settings(job: ModuleJob, layout: Layout) -> dict[str, Any]:
-    bucket = min(BUCKET_ELEMENTS, job.model.parameters)  # each is allocated whole
+    bucket = min(BUCKET_ELEMENTS, job.module.parameters)  # each is allocated whole
     zero = {"stage": layout.zero, "overlap_comm": layout.zero > 1, "reduce_bucket_size": bucket}
     if layout.zero == 3:
         zero["stage3_prefetch_bucket_size"] = min(PREFETCH_ELEMENTS, bucket)
@@ -75,7 +75,7 @@ def deepspeed_settings(job: ModuleJob, layout: Layout) -> dict[str, Any]:
 
 def _torch_settings(job: ModuleJob, layout: Layout) -> dict[str, Any]:
     """Named after the calls that take them."""
-    model, dtype = job.model, DTYPES[job.precision]
+    model, dtype = job.module, DTYPES[job.precision]
     content: dict[str, Any] = {
         "micro_batch": layout.micro_batch,
         "accumulation": layout.accumulation,
@@ -101,7 +101,7 @@ def _torch_settings(job: ModuleJob, layout: Layout) -> dict[str, Any]:
 
 
 def _export(job: ModuleJob, layout: Layout) -> Export:
-    model, file = job.model, f"{layout.framework}.json"
+    model, file = job.module, f"{layout.framework}.json"
     content = (_torch_settings if layout.framework == "torch" else deepspeed_settings)(job, layout)
     files, blocks = {file: json_text(content)}, " and ".join(model.block_classes)
     if model.builder.in_a_file:

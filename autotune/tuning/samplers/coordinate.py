@@ -10,19 +10,27 @@ from autotune.tuning.standings import standings, ties
 
 _CUTOFF_MARGIN = 1.15  # a trial this many times slower than the best may be stopped early
 _RUNS_OF_A_FINALIST = 2
-# A later value of each of these saves memory.
-_SAVES_MEMORY = ("zero", "offload", "recompute", "tp", "pp", "cp", "ep")
 
 
 class CoordinateSampler(Sampler):
-    """Tries the nearest layouts first, and goes on in a direction for as long as that gains."""
+    """Tries the nearest layouts first, and goes on in a direction for as long as that gains.
+
+    Args:
+        choices: The values of each setting, in the order in which to walk them.
+        batch: The setting whose later values need more memory, and are usually faster.
+        save_memory: The settings whose later values need less.
+    """
 
     def __init__(
         self,
         layouts: Sequence[Settings],
         choices: Mapping[str, Sequence[Any]],
         needs_more_memory: Callable[[Settings, Settings], bool],
+        *,
+        batch: str,
+        save_memory: Sequence[str],
     ) -> None:
+        self._batch, self._save_memory = batch, save_memory
         self._layouts = layouts
         self._order = {
             key: {settings_key({key: value}): place for place, value in enumerate(values)}
@@ -43,7 +51,9 @@ class CoordinateSampler(Sampler):
         if not ranked:
             if not left:
                 return Stop("nothing is left that might run")
-            return Proposal(settings=max(left, key=self._thrift) if too_big else left[0])
+            return Proposal(
+                settings=max(left, key=self._memory_saving_rank) if too_big else left[0]
+            )
         best = ranked[0]
         if left:
             chosen = min(left, key=lambda each: self._distance(each, best.settings, runs))
@@ -57,9 +67,9 @@ class CoordinateSampler(Sampler):
     def _places(self, settings: Settings) -> dict[str, int]:
         return {k: order[settings_key({k: settings[k]})] for k, order in self._order.items()}
 
-    def _thrift(self, settings: Settings) -> tuple[int, int]:
+    def _memory_saving_rank(self, settings: Settings) -> tuple[int, int]:
         places = self._places(settings)
-        return -places.get("micro_batch", 0), sum(places.get(key, 0) for key in _SAVES_MEMORY)
+        return -places.get(self._batch, 0), sum(places.get(key, 0) for key in self._save_memory)
 
     def _distance(self, settings: Settings, best: Settings, runs: Sequence[Run]) -> tuple[int, ...]:
         """A direction in which a trial has lost comes last, and a larger batch breaks a tie."""
@@ -69,7 +79,7 @@ class CoordinateSampler(Sampler):
             and all(step * moves.get(key, 0) > 0 for key, step in past.items())
             for run in runs
         )
-        return lost, len(moves), sum(map(abs, moves.values())), -moves.get("micro_batch", 0)
+        return lost, len(moves), sum(map(abs, moves.values())), -moves.get(self._batch, 0)
 
     def _moves(self, settings: Settings, origin: Settings) -> dict[str, int]:
         here, there = self._places(origin), self._places(settings)

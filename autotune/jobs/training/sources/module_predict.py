@@ -16,12 +16,11 @@ from autotune.frameworks.deepspeed.export import BUCKET_ELEMENTS
 from autotune.jobs.planning.plan import BaseOption
 from autotune.jobs.training.constants import costs_for
 from autotune.jobs.training.layout import cores_per_rank
-from autotune.jobs.training.modules.job import ModuleJob, UserModule, config_of
-from autotune.jobs.training.option import Option
+from autotune.jobs.training.option import Option, predicting
 from autotune.jobs.training.predict import Prediction
+from autotune.jobs.training.sources.module_job import ModuleJob, UserModule, config_of
 from autotune.jobs.training.traced_prediction import (
     TracedPrediction,
-    predicting,
     prediction_from,
     settled,
     shortened,
@@ -45,30 +44,30 @@ class ModuleOption(Option):
     __slots__ = ()
 
     def figures(self) -> dict[str, Any]:
-        job, prediction = self.job, self.prediction
-        assert isinstance(job, ModuleJob)
+        prediction = self.prediction
         own = {key: getattr(prediction, key) for key in Prediction.__slots__ if key != "tightness"}
         own |= {key: list(value) for key, value in own.items() if isinstance(value, tuple)}
         own["traced"] = isinstance(prediction, TracedPrediction)
         if isinstance(prediction, TracedPrediction):
             own["trace"] = prediction.trace | {"formulas": None}
-        return own | throughput(job, prediction.step_seconds)
+        return own | self.rates(prediction.step_seconds)
+
+    def rates(self, step_seconds: float) -> dict[str, float]:
+        """Its FLOPs are those that the trace counted."""
+        job = self.job
+        assert isinstance(job, ModuleJob)
+        rate, module = job.global_batch / step_seconds, job.module
+        tflops = rate * module.flops_per_sample / job.cluster.gpus / 1e12
+        return {
+            "parameters": module.parameters,
+            "trained_parameters": module.trained_parameters,
+            "samples_per_second": rate,
+            "tflops_per_gpu": tflops,
+            **({} if job.on_cpu else {"mfu": tflops / job.cluster.gpu.tflops}),
+        }
 
     def config(self) -> dict[str, Any]:
         return BaseOption.config(self)
-
-
-def throughput(job: ModuleJob, step_seconds: float) -> dict[str, float]:
-    """Its FLOPs are those that the trace counted."""
-    rate, model = job.global_batch / step_seconds, job.model
-    tflops = rate * model.flops_per_sample / job.cluster.gpus / 1e12
-    return {
-        "parameters": model.parameters,
-        "trained_parameters": model.trained_parameters,
-        "samples_per_second": rate,
-        "tflops_per_gpu": tflops,
-        **({} if job.on_cpu else {"mfu": tflops / job.cluster.gpu.tflops}),
-    }
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,8 @@ class Predictor:
         first = self._probe(job, self._sizes[0], "none")
         flops = arithmetic_flops(first) / self._sizes[0]
         facts: dict[str, Any] = first.facts | {"block_classes": tuple(first.facts["block_classes"])}
-        model = UserModule(builder=job.model.builder, flops_per_sample=flops, **facts)
-        self.job = replace(job, model=model)
+        model = UserModule(builder=job.module.builder, flops_per_sample=flops, **facts)
+        self.job = replace(job, module=model)
         self._passes = {("none", self._sizes[0]): self._pass(first, self._sizes[0])}
 
     def option(self, layout: Layout, profile: Any = None) -> ModuleOption:
@@ -110,7 +109,7 @@ class Predictor:
         parts["context"] = rates.context_gib + rates.group_gib * (cluster.gpus > 1)
         parts["allocator slack"] = 0.0 if job.on_cpu else rates.fragmentation * tensors
         host_bytes = (
-            0 if job.on_cpu else max(host_bytes, 4 * job.model.parameters)
+            0 if job.on_cpu else max(host_bytes, 4 * job.module.parameters)
         )  # as it is built
         time = self._time(layout, each.seconds)
         seconds = sum(time.values())
@@ -136,7 +135,7 @@ class Predictor:
     def _trace(self, job: ModuleJob, layout: Layout) -> Trace | NoTrace:
         """It is never cached: the user's file may import others, or read anything."""
         config = config_of(job, layout) | shortened(layout)
-        spec = {"config": config, "builder": job.model.builder.spec()}
+        spec = {"config": config, "builder": job.module.builder.spec()}
         return self._tracer.trace(_WORKLOAD, spec, cached=False)
 
     def _probe(
@@ -149,7 +148,7 @@ class Predictor:
         trace = self._trace(alone, layout)
         if isinstance(trace, NoTrace):
             raise InvalidInput(
-                f"{job.model.name} does not run with a micro-batch of {micro_batch}"
+                f"{job.module.name} does not run with a micro-batch of {micro_batch}"
                 f"{' and recomputation' * (recompute != 'none')}. {trace.reason}"
             )
         return trace
@@ -160,7 +159,7 @@ class Predictor:
         pricing = Pricing(cluster=job.cluster, costs=costs, precision=job.precision)
         first = (span for span in last_step(trace) if span.micro_batch == 1)
         seconds = pricing.seconds(each for span in first for each in span.operations)
-        states = 4 * job.model.parameters + 12 * job.model.trained_parameters
+        states = 4 * job.module.parameters + 12 * job.module.trained_parameters
         return _Pass(
             micro_batch, seconds, max(0.0, memory_of(trace, None).steady_gib * GIB - states)
         )
@@ -183,7 +182,7 @@ class Predictor:
 
     def _memory(self, layout: Layout, passing: float) -> tuple[dict[str, float], float]:
         """Returns the bytes on the device by kind, and those that are offloaded."""
-        model, value, ranks = self.job.model, self.job.value_bytes, layout.dp
+        model, value, ranks = self.job.module, self.job.value_bytes, layout.dp
         whole, trained, zero = model.parameters, model.trained_parameters, layout.zero
         block = max(model.blocks.values(), default=0)
         gathered = min(whole, whole - sum(model.blocks.values()) + 2 * block) if zero == 3 else 0
@@ -207,18 +206,18 @@ class Predictor:
         costs = costs_for(job, layout.framework, self._constants)
         rates, trained, fsdp = (
             costs.rates,
-            job.model.trained_parameters,
+            job.module.trained_parameters,
             layout.framework == "torch",
         )
         group = collectives.group_of(cluster, layout.dp, 1, costs.links)
-        gather = collectives.all_gather_seconds(job.value_bytes * job.model.parameters, group)
+        gather = collectives.all_gather_seconds(job.value_bytes * job.module.parameters, group)
         scatter = collectives.all_gather_seconds((4 if fsdp else job.value_bytes) * trained, group)
         in_pass = {2: scatter + gather * fsdp, 3: scatter + 2 * gather}.get(zero, 0.0)
         in_step = {0: 2 * scatter, 1: 2 * scatter + gather, 2: gather * (not fsdp)}.get(zero, 0.0)
         updated = trained / layout.dp if zero else trained
         moved = {"none": 0, "optimizer": 4, "full": 12}[layout.offload] * updated
         sent = {"dp communication": in_pass, "PCIe": moved / costs.host_bytes_per_second}
-        hooks = (len(job.model.blocks) + 1) * {2: 2, 3: 3}.get(zero, 0) * (layout.dp > 1)
+        hooks = (len(job.module.blocks) + 1) * {2: 2, 3: 3}.get(zero, 0) * (layout.dp > 1)
         sent["kernel launches"] = each["kernel launches"] + hooks * rates.sharding_hook_us * 1e-6
         one = overlapped({**each, **sent}, rates.exposed_reduction, job.on_cpu)
         time = {cause: layout.accumulation * seconds for cause, seconds in one.items()}

@@ -1,1 +1,0 @@
-"""Private: plans the training of any PyTorch module, which traces describe in place of formulas."""

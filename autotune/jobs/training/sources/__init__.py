@@ -1,0 +1,1 @@
+"""What a training search trains: a described model, a module, or a command with no model."""

@@ -1,0 +1,81 @@
+"""Parses a call of `search`, and hands it to its source. A source is imported only when needed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+from autotune.errors import InvalidInput
+from autotune.jobs.planning.budget import read_budget
+from autotune.jobs.planning.clusters import without_lists_of_one
+from autotune.jobs.training.method import UserCommand, read_method
+from autotune.jobs.training.request import PLAN_KEYS
+from autotune.jobs.training.search import Query, Source
+from autotune.jobs.training.synonyms import in_our_words
+from autotune.jobs.training.tracing.settings import Tracing
+from autotune.specs.inputs.builder import names_builder
+from autotune.specs.inputs.columns import IGNORED_KEYS
+from autotune.specs.inputs.settings import declared, stated
+from autotune.specs.inputs.values import given, reject_unknown
+from autotune.specs.models.resolve import MODEL_KEYS
+from autotune.specs.settings.budget import Budget
+from autotune.specs.settings.job import BaselineLog, Comparison
+from autotune.specs.settings.training import Trials
+from autotune.tuning.running import RUN_KEYS, Config, run_options
+
+KEYS = (*PLAN_KEYS, *declared(Comparison, BaselineLog, Tracing, Trials, Budget), *RUN_KEYS)
+# The module that holds each `SOURCE`, by the name that an answer stores.
+_MODULES = {"model": "described", "module": "module", "none": "placeholders"}
+
+
+def run(
+    values: Mapping[str, Any],
+    *,
+    measure: Callable[[Any], float] | None = None,
+    command: str | Sequence[str] | None = None,
+    measure_if_able: bool = False,
+) -> Config:
+    reject_unknown(values, (*KEYS, *IGNORED_KEYS))
+    values = in_our_words(without_lists_of_one(given(values)))
+    options, method = run_options(values), read_method(values, measure, command)
+    if "baseline" in values and not names_builder(values.get("model")):
+        from autotune.frameworks.baseline.merge import with_baseline  # every tool's reader
+
+        values = with_baseline(values, "search", detect=options.launcher == "local")
+    query = Query(
+        values=values,
+        method=method,
+        options=options,
+        budget=read_budget(values),
+        trace=stated(Tracing, values).get("trace"),
+        log=stated(BaselineLog, values).get("baseline_log"),
+        measure_if_able=measure_if_able,
+    )
+    return _named(_name_for(query)).search(query)
+
+
+def _name_for(query: Query) -> str:
+    if names_builder(query.values.get("model")):
+        return "module"
+    has_model = bool(query.values.keys() & {*MODEL_KEYS})
+    return "none" if isinstance(query.method, UserCommand) and not has_model else "model"
+
+
+def source_of(config: Mapping[str, Any]) -> Source:
+    """Returns the source of an answer, or of an estimate."""
+    return _named((config.get("evidence") or {}).get("source") or _unnamed_source(config))
+
+
+def _unnamed_source(config: Mapping[str, Any]) -> str:
+    """Migrates the answers of releases that stored no source, which stay as they were stored."""
+    if names_builder(config.get("model")):
+        return "module"
+    evidence = config.get("evidence") or {}
+    ran_a_command = evidence.get("kind") == "search" and "command" in evidence
+    return "none" if ran_a_command and "layers" not in config else "model"
+
+
+def _named(name: str) -> Source:
+    if name not in _MODULES:
+        raise InvalidInput(f"This answer's source, {name!r:.40}, is unknown. Upgrade autotune.")
+    source: Source = import_module(f"{__package__}.{_MODULES[name]}").SOURCE
+    return source
