@@ -21,8 +21,13 @@ import autotune.costs
 from autotune.costs.constants import Constants, unfitted
 from autotune.costs.families import family_of, peak_flops
 from autotune.costs.profile import KERNELS, write_sections
-from autotune.jobs.calibration.kernels import Collective, Timing, read_timings
-from autotune.jobs.calibration.kernels_bursts import footprint, predictions
+from autotune.jobs.calibration.kernels import (
+    Collective,
+    Timing,
+    footprint,
+    predictions,
+    read_timings,
+)
 from autotune.jobs.calibration.kernels_fit import fit_kernels
 from autotune.specs.operations import Attention, Experts, Matmul
 

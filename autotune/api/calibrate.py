@@ -12,7 +12,7 @@ from autotune.costs.fitting.site import learn_site
 from autotune.costs.profile import KERNELS, Section, check_writable, write_sections
 from autotune.errors import InvalidInput
 from autotune.jobs.calibration.kernels import is_kernel_table
-from autotune.jobs.calibration.kernels_scores import calibrate_kernels, section_of
+from autotune.jobs.calibration.kernels_fit import calibrate_kernels, section_of
 from autotune.jobs.calibration.runs import (
     Run,
     by_kind,

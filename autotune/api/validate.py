@@ -6,7 +6,7 @@ from math import isfinite, log
 from typing import Any
 
 from autotune.jobs.calibration.kernels import is_kernel_table
-from autotune.jobs.calibration.kernels_scores import validate_kernels
+from autotune.jobs.calibration.kernels_fit import validate_kernels
 from autotune.jobs.calibration.runs import (
     Run,
     by_kind,

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from autotune.costs.attention import AttentionCosts
 from autotune.costs.collectives import LinkRates
 from autotune.costs.constants import Constants, Rates
 from autotune.costs.families import nearest_value, network_scopes, peak_flops, scopes_of
-from autotune.costs.matmuls import MatmulCosts, Price
+from autotune.costs.kernels import AttentionCosts, MatmulCosts, Price
 from autotune.costs.profile import KERNELS, site_factors
 from autotune.specs.hardware.cluster import NETWORKS, Gpu
 from autotune.specs.operations import Attention, Elementwise, Experts, Matmul, Operation, Seconds

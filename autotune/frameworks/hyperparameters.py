@@ -17,9 +17,8 @@ from autotune.specs.inputs.files import package_data
 from autotune.specs.inputs.values import given, integer, number
 from autotune.specs.models.architecture import Architecture, Block
 from autotune.specs.models.hugging_face import language_config, native_type
-from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.models.parts.part import Part
 from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.models.resolve import presets, resolve_model

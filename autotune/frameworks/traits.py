@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.attention import LatentAttention
 from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.settings.training import LORA_TARGETS, Job
 

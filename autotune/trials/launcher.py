@@ -65,8 +65,8 @@ def launcher_for(
     slurm_options: str | Sequence[str] | None = None,
 ) -> Launcher:
     if name == "slurm":
+        from autotune.trials.slurm.client import job_options
         from autotune.trials.slurm.launcher import SlurmLauncher
-        from autotune.trials.slurm.options import job_options
 
         return SlurmLauncher(job_options(partition, account, time_limit, slurm_options))
     for_slurm = {

@@ -39,7 +39,7 @@ class RunOptions(Slurm, OwnSampler, Study):
 
     def flags_for_the_real_run(self) -> list[str]:
         """Without the time limit, which was a trial's."""
-        from autotune.trials.slurm.options import job_options
+        from autotune.trials.slurm.client import job_options
 
         return job_options(self.partition, self.account, None, self.slurm_options).flags()
 

@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 
 from autotune.jobs.serving.config import read_config
-from autotune.workloads.decoder import random_prompts
-from autotune.workloads.decoder_split import SplitDecoder
+from autotune.workloads.decoder import SplitDecoder, random_prompts
 from autotune.workloads.training.memory import PeakMemory
 
 _WARM_UP_TOKENS = 4

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from autotune.specs.models.parts.attention import CrossAttention, SelfAttention
-from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.attention import CrossAttention, LatentAttention, SelfAttention
 from autotune.specs.models.parts.linear import Linear
 from autotune.specs.models.parts.part import Part
 from autotune.specs.models.parts.recurrent import Recurrent

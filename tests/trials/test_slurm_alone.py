@@ -12,7 +12,7 @@ from autotune.trials.classify import failure
 from autotune.trials.command import Command, Resources
 from autotune.trials.launcher import launcher_for
 from autotune.trials.outcome import Status
-from autotune.trials.slurm.options import job_options
+from autotune.trials.slurm.client import job_options
 from autotune.trials.slurm.relay import Task
 from autotune.trials.slurm.reports import Reports
 

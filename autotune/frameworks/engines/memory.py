@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autotune.frameworks.engines.profile import engine
 from autotune.specs.hardware.catalogue import find_gpu
 from autotune.specs.hardware.cluster import Cluster
-from autotune.specs.models.parts.latent_attention import LatentAttention
+from autotune.specs.models.parts.attention import LatentAttention
 from autotune.specs.settings.serving import Job, Sharding
 
 # These come from the start-up logs of vLLM 0.19 on H100s (llm-d-incubation/llm-d-planner, pull

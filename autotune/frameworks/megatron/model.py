@@ -16,9 +16,8 @@ from autotune.frameworks.hyperparameters import (
 )
 from autotune.frameworks.traits import key_heads
 from autotune.specs.models.architecture import Block
-from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.settings.training import Job
 

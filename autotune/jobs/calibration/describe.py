@@ -5,7 +5,7 @@ from math import log
 from pathlib import PurePath
 from typing import Any
 
-from autotune.jobs.calibration.kernels_scores import describe_kernels
+from autotune.jobs.calibration.kernels_fit import describe_kernels
 from autotune.reports.description import Description, Note, Paste, Row, Section, Table
 from autotune.specs.inputs.shell import shell_line
 

@@ -1,23 +1,35 @@
 """Read tables of timed kernels. docs/kernels.md lists their columns."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import log, sqrt
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from autotune.costs import collectives
+from autotune.costs.constants import Constants
 from autotune.costs.families import ENGINES
-from autotune.costs.model import KernelCosts
+from autotune.costs.model import Derating, KernelCosts
 from autotune.errors import InvalidInput
 from autotune.specs.hardware.catalogue import find_gpu
 from autotune.specs.hardware.cluster import MAX_GPUS, NETWORKS, Cluster, Gpu
 from autotune.specs.inputs.files import AnyPath, read_text
 from autotune.specs.inputs.tables import Row, read_table
 from autotune.specs.inputs.values import boolean, choice, fold, integer, number
-from autotune.specs.operations import FORMATS, Attention, Elementwise, Experts, Matmul, Operation
+from autotune.specs.operations import (
+    FORMATS,
+    PRECISION_BYTES,
+    Attention,
+    Elementwise,
+    Experts,
+    Matmul,
+    Operation,
+)
 
 _TIME_COLUMNS = ("microseconds", "dispatch_microseconds", "combine_microseconds", "gb_per_second")
 _HEADER_LINES = 50
@@ -28,6 +40,8 @@ _FLASH_ATTENTION_2 = ("fa2", "flash-attention-2", "sdpa", "torch-sdpa")
 _LATENT_SHARE = 1.25  # one KV head whose keys are a little wider than its values is a latent
 _LEAST_LATENT_WIDTH = 256
 _DEEPEP_GBPS_PER_GPU = 400  # its tables do not state the network; DeepEP's own tests use this
+
+_BURST_SECONDS = 2e-3  # a kernel this long keeps half of the gain in clock
 
 
 @dataclass(frozen=True)
@@ -317,3 +331,50 @@ def _dtype(row: Row, column: str) -> str:
 
 def _seconds(row: Row, column: str = "microseconds") -> float:
     return number(column, _text(row, column), low=1e-3, high=1e12) * 1e-6
+
+
+class _Bench:
+    def __init__(self, gpu: Gpu, engine: str, constants: Constants) -> None:
+        self.costs = costs = KernelCosts(gpu, constants, engine=engine)
+        boosted = Derating(clock=1 + costs.kernels.burst_clock_gain)
+        cached = Derating(clock=boosted.clock, memory=costs.kernels.burst_cache_gain)
+        self.boosted, self.cached = (
+            KernelCosts(gpu, constants, derating=each, engine=engine) for each in (boosted, cached)
+        )
+
+    def seconds(self, timing: Timing) -> float:
+        work, kernels = timing.work, self.costs.kernels
+        if not isinstance(work, tuple):
+            return work.seconds(self.costs)
+        sustained = self.costs.price(work)[0]
+        if not timing.burst or isinstance(work, Elementwise):
+            return sustained
+        burst = self.boosted.price(work)[0]
+        if not isinstance(work, Experts):
+            room = kernels.burst_matmul_mib if isinstance(work, Matmul) else kernels.burst_cache_mib
+            if (filled := footprint(work) / (room * 2**20)) < 4:
+                burst += (self.cached.price(work)[0] - burst) / (1 + filled**4)
+        return burst + (sustained - burst) * sustained / (sustained + _BURST_SECONDS)
+
+
+def predictions(timings: Sequence[Timing], kernels: Constants) -> NDArray[np.float64]:
+    benches: dict[tuple[int, str], _Bench] = {}
+    carrier, seconds = Constants({}, kernels=kernels), []
+    for each in timings:
+        key = id(each.gpu), each.engine
+        if key not in benches:
+            benches[key] = _Bench(each.gpu, each.engine, carrier)
+        seconds.append(benches[key].seconds(each))
+    return np.array(seconds)
+
+
+def footprint(work: Matmul | Attention) -> float:
+    """Returns the bytes that one call touches."""
+    if isinstance(work, Matmul):
+        weights = work.n * work.k * PRECISION_BYTES[work.precision]
+        return work.copies * (weights + 2 * work.m * (work.n + work.k))
+    widths = work.head_dim + (0 if work.latent else work.value_dim or work.head_dim)
+    cache = work.queries * (work.kv_heads or work.heads) * widths * PRECISION_BYTES[work.precision]
+    if work.phase == "decode":
+        return cache * work.keys
+    return cache + 2 * work.queries * work.heads * widths

@@ -9,10 +9,8 @@ from typing import Any
 from autotune.costs.constants import Constants, Values
 from autotune.costs.profile import KERNELS, Section
 from autotune.errors import InvalidInput, NothingFits
-from autotune.jobs.calibration.kernels import Collective, HostTransfer, Timing, Work
-from autotune.jobs.calibration.kernels_bursts import footprint
-from autotune.jobs.calibration.kernels_fit import fit_kernels
-from autotune.jobs.calibration.kernels_scores import changes_of, section_of
+from autotune.jobs.calibration.kernels import Collective, HostTransfer, Timing, Work, footprint
+from autotune.jobs.calibration.kernels_fit import changes_of, fit_kernels, section_of
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.layout import cores_per_rank
 from autotune.specs.hardware.cluster import Cluster

@@ -14,8 +14,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.secrets import without_secrets
-from autotune.specs.inputs.spans import span
-from autotune.specs.inputs.values import boolean, number, reject_unknown
+from autotune.specs.inputs.values import boolean, number, reject_unknown, span
 from autotune.specs.settings.threads import variable_name
 from autotune.trials.placeholders import as_text
 

@@ -22,6 +22,9 @@ _MOST_CHOICES_LISTED = 12
 _TYPO_LIKENESS = 0.7  # below it, a suggestion is more often another thing than a misspelling
 _SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([km])")
 
+_END = r"(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)"
+_SPAN = re.compile(rf"{_END}\s*(?:-|\.\.)\s*{_END}")
+
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
     """Without the entries that mean "not given": None, an empty cell, and pandas' NaN."""
@@ -139,3 +142,9 @@ def suggestion(value: str, choices: Collection[str]) -> str:
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def span(given: Any) -> list[str] | None:
+    """The two ends, the lower first. None for anything but a span."""
+    match = _SPAN.fullmatch(given.strip()) if isinstance(given, str) else None
+    return sorted(match.groups(), key=float) if match else None

@@ -20,9 +20,8 @@ from autotune.errors import InvalidInput
 from autotune.specs.inputs.values import integer
 from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.gguf_types import types_table
-from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.models.parts.norm import Norm
 from autotune.specs.models.parts.part import Part
 from autotune.specs.models.parts.recurrent import Recurrent

@@ -8,12 +8,12 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import package_data
 from autotune.specs.models.architecture import Architecture
-from autotune.specs.models.config_blocks import architecture_of
-from autotune.specs.models.config_keys import (
+from autotune.specs.models.config_blocks import (
     LENGTH_KEYS,
     PREDICTION_KEYS,
     BeyondTheTable,
     Keys,
+    architecture_of,
     first_size,
     table_entry,
     unread_keys,
@@ -26,7 +26,7 @@ from autotune.specs.models.inspection import (
     transformers_has,
 )
 from autotune.specs.models.parts.recurrent import Recurrent
-from autotune.specs.models.quantisation_config import read_quantisation
+from autotune.specs.models.quantisation import read_quantisation
 from autotune.specs.models.shape import Model
 from autotune.specs.models.summary import shape_of
 from autotune.specs.models.towers import tower_parameters

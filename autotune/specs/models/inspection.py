@@ -15,9 +15,8 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import read_cache, write_cache
 from autotune.specs.models.architecture import Architecture, Block, Stack
-from autotune.specs.models.parts.attention import CrossAttention, SelfAttention
+from autotune.specs.models.parts.attention import CrossAttention, LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.models.parts.linear import Linear
 from autotune.specs.models.parts.norm import Norm
 from autotune.specs.models.parts.projection import Projection

@@ -16,9 +16,8 @@ from autotune.specs.models.hub import download_config, download_quant_config
 from autotune.specs.models.hugging_face import model_from_config
 from autotune.specs.models.inspection import Reading
 from autotune.specs.models.quantisation import Quantisation, Scheme
-from autotune.specs.models.reshaping import reshaped
 from autotune.specs.models.shape import SHAPE_KEYS, Model, ModelName, Shape, json_ready
-from autotune.specs.models.shape_keys import shape_from_keys
+from autotune.specs.models.shape_keys import reshaped, shape_from_keys
 from autotune.specs.models.summary import shape_of
 from autotune.specs.operations import PRECISION_BYTES
 

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.settings import stated
 from autotune.specs.models.architecture import Architecture
-from autotune.specs.models.parts.attention import SelfAttention
+from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.latent_attention import LatentAttention
 from autotune.specs.models.parts.part import Part
 from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.models.shape import Shape

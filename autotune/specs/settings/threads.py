@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.settings import setting
-from autotune.specs.inputs.spans import span
-from autotune.specs.inputs.values import choice, integer, several
+from autotune.specs.inputs.values import choice, integer, several, span
 
 ENGINES = ("torch", "transformers", "llama2c", "llama.cpp", "onnxruntime", "command")
 UNTOUCHED = "default"

@@ -1,4 +1,4 @@
-"""One trial as a batch job: submit it, follow its output file, and see it out of the queue."""
+"""One trial as a batch job, or as a step of the allocation that the tuner already runs in."""
 
 import re
 import secrets
@@ -6,13 +6,14 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.trials import guardian
-from autotune.trials.command import Ending, Finished
-from autotune.trials.context import TrialContext
-from autotune.trials.output import KEPT_BYTES, LineSplitter, plain_text
-from autotune.trials.process import POLL_SECONDS
+from autotune.trials.command import Command, Ending, Finished
+from autotune.trials.context import Slot, TrialContext
+from autotune.trials.output import KEPT_BYTES, LineSplitter, Log, plain_text
+from autotune.trials.process import POLL_SECONDS, CannotStart, Overdue, Process
 from autotune.trials.slurm import client
 from autotune.trials.slurm.reports import Reports
 
@@ -26,6 +27,8 @@ _HOPELESS = re.compile(
     r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid(Account|QOS)"
     r"|DependencyNeverSatisfied|(QOS|Assoc)(Max\w+Per(Job|Node)|Min)|AccountNotAllowed|QOSNotAllowed"
 )
+
+_LOOK_SECONDS = 0.25
 
 
 def run_job(
@@ -138,3 +141,25 @@ class _Output:
             file.seek(max(0, self._position - KEPT_BYTES))
             return plain_text(file.read())
         return ""
+
+
+def run_step(argv: list[str], context: TrialContext, reports: Reports) -> Finished:
+    """The step ends with its `srun`, which is a local process and so never outlives the tuner."""
+    with Log(context.folder / "srun.out") as log:
+        try:
+            srun = Process(Command(argv), Slot())
+        except CannotStart as error:
+            return Finished(ending=Ending.NOT_STARTED, detail=str(error))
+        try:
+            exited = False
+            while not (exited or reports.stopped or reports.overdue):
+                began_at = time.monotonic()
+                with suppress(Overdue):
+                    for line, _ in srun.lines(log, replace(context, timeout_seconds=_LOOK_SECONDS)):
+                        reports.read(line)
+                    exited = True
+                if reports.started_at is None:  # it waits for other steps to free the nodes
+                    context.queued(time.monotonic() - began_at)
+        finally:
+            srun.end()
+        return reports.result("", log.text, log.path)

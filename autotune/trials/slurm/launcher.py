@@ -23,11 +23,10 @@ from autotune.trials.command import (
 )
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.slurm import client
-from autotune.trials.slurm.batch import HANDLE_PREFIX, run_job
-from autotune.trials.slurm.options import JobOptions
+from autotune.trials.slurm.batch import HANDLE_PREFIX, run_job, run_step
+from autotune.trials.slurm.client import JobOptions
 from autotune.trials.slurm.relay import Task
 from autotune.trials.slurm.reports import Reports
-from autotune.trials.slurm.step import run_step
 
 _SPREADING_PROGRAMS = ("srun", "mpirun", "mpiexec")  # these reach the other nodes by themselves
 _PORTS = range(20000, 29500)  # below both torchrun's default and Linux's ephemeral ports

@@ -15,7 +15,8 @@ from autotune.jobs.training.tracing.record import STEPS, Trace
 from autotune.specs.hardware.cluster import GIB, Cluster
 from autotune.specs.settings.training import Job
 from autotune.workloads import train
-from autotune.workloads.tracing import gpu, internals, stand_ins
+from autotune.workloads.tracing import gpu, internals
+from autotune.workloads.tracing import gpu as stand_ins
 from autotune.workloads.tracing.hollow import Hollow
 from autotune.workloads.tracing.recorder import Recorder
 from autotune.workloads.training.grid import Grid

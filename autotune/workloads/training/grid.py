@@ -1,4 +1,4 @@
-"""This rank's place in the job: its process groups, and its share of each tensor.
+"""This rank's process groups, their collectives, and its share of each tensor.
 
 Ranks are ordered (pp, dp, cp, tp), the last varying fastest, as in Megatron, torchtitan and
 DeepSpeed. Activations are (batch, sequence, features).
@@ -15,9 +15,11 @@ fewer messages. Sources: arXiv 1909.08053 and 2205.05198 (1d), 2104.05343 (2d), 
 and 2105.14450 (3d).
 """
 
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,11 +29,136 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotune.frameworks.builtin import own_loss
 from autotune.frameworks.software import expert_tp, shard_groups
 from autotune.specs.settings.training import Job, Layout
-from autotune.workloads.training.collectives import ALONE, WHOLE, Axis, Split
-from autotune.workloads.training.pace import Pace
+
+_T = TypeVar("_T")
 
 BATCH, SEQUENCE, FEATURES = 0, 1, 2
 OUTPUTS, INPUTS = 0, 1  # the dimensions of a weight
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one in a single coordinate."""
+
+    size: int = 1
+    index: int = 0
+    group: Any = None
+    stride: int = 1  # between the numbers of neighbouring ranks
+
+    def part(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.tensor_split(self.size, dim)[self.index]
+
+
+ALONE = Axis()
+
+
+@dataclass(frozen=True)
+class Split:
+    """A tensor is cut along `dim` over `axis`. With no `dim`, each rank holds all of it.
+
+    `gather` and `reduce` are adjoint: the gradient of each is the other.
+    """
+
+    axis: Axis = ALONE
+    dim: int | None = None
+
+    @property
+    def moves(self) -> bool:
+        return self.axis.size > 1
+
+    def part(self, tensor: Tensor) -> Tensor:
+        return tensor if self.dim is None else self.axis.part(tensor, self.dim)
+
+    def gather(self, shard: Tensor) -> Tensor:
+        """The whole tensor, for ranks that each go on to do a different part of the work."""
+        return _Adjoint.apply(shard, self.all_gather, self.reduce_scatter) if self.moves else shard
+
+    def reduce(self, term: Tensor) -> Tensor:
+        """This rank's part of the sum of the ranks' terms."""
+        return _Adjoint.apply(term, self.reduce_scatter, self.all_gather) if self.moves else term
+
+    def all_gather(self, shard: Tensor) -> Tensor:
+        if self.dim is None or not self.moves:
+            return shard
+        stacked = shard.new_empty(self.axis.size, *shard.shape)
+        dist.all_gather_single(stacked.flatten(0, 1), shard.contiguous(), self.axis.group)
+        return stacked.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+
+    def reduce_scatter(self, term: Tensor) -> Tensor:
+        if not self.moves:
+            return term
+        if self.dim is None:
+            # Autograd or a recomputation policy may still hold `term`.
+            total = term.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=self.axis.group)
+            return total
+        stacked = term.unflatten(self.dim, (self.axis.size, -1)).movedim(self.dim, 0).contiguous()
+        shard = term.new_empty(stacked.shape[1:])
+        dist.reduce_scatter_single(shard, stacked.flatten(0, 1), group=self.axis.group)
+        return shard
+
+
+WHOLE = Split()
+
+
+def exchange(rows: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    """All-to-all: `sent[i]` rows go to rank i, and `received[i]` come from it."""
+
+    def swap(tensor: Tensor, going: list[int], coming: list[int]) -> Tensor:
+        result = tensor.new_empty(sum(coming), *tensor.shape[1:])
+        dist.all_to_all_single(result, tensor.contiguous(), coming, going, axis.group)
+        return result
+
+    return _Adjoint.apply(
+        rows, lambda x: swap(x, sent, received), lambda grad: swap(grad, received, sent)
+    )
+
+
+class _Adjoint(torch.autograd.Function):
+    """A linear map, given with its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, apply: Any, transpose: Any) -> Tensor:
+        ctx.transpose = transpose
+        return apply(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(grad), None, None
+
+
+class Pace:
+    """Notes when each micro-batch enters the first stage. On a GPU, that waits for nothing."""
+
+    def __init__(self, device: torch.device, pp: int) -> None:
+        self._on_gpu, self._pp = device.type == "cuda", pp
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._on_gpu:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def marking(self, batches: Iterable[_T]) -> Iterator[_T]:
+        for batch in batches:
+            self.mark()
+            yield batch
+
+    def take_seconds(self) -> float:
+        """Call once the device has finished the step. It is 0 for a step with no steady state.
+
+        What happens once a step lies outside the marks that are used: the first gather and the
+        filling of a pipeline come before them, and its draining, the reduction of the gradients
+        and the optimizer after them. A pipeline's pace repeats every `pp` micro-batches.
+        """
+        steady, self._marks = self._marks[2 * self._pp - 1 :], []
+        count = (len(steady) - 1) // self._pp * self._pp
+        if count < 1:
+            return 0.0
+        first, last = steady[-1 - count], steady[-1]
+        return (first.elapsed_time(last) / 1000 if self._on_gpu else last - first) / count
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from autotune.frameworks.software import shard_groups
 from autotune.workloads.training import replicas
-from autotune.workloads.training.feed_forward import Experts
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable, token_shards
-from autotune.workloads.training.model import Stage, build_stage, own_model_loss
+from autotune.workloads.training.model import Experts, Stage, build_stage, own_model_loss
 from autotune.workloads.training.pipeline import Pipeline
 from autotune.workloads.training.update import StepResult, Trained, Updater, sum_gradients
 from autotune.workloads.training.weights import Sharded

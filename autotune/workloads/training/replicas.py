@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from autotune.workloads.training.collectives import Axis
 from autotune.workloads.training.data import micro_batches
-from autotune.workloads.training.grid import Grid
+from autotune.workloads.training.grid import Axis, Grid
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]  # of (model, inputs, targets)
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
-from autotune.workloads.training.collectives import Axis
-from autotune.workloads.training.grid import Grid
+from autotune.workloads.training.grid import Axis, Grid
 
 FIRST_LOSS_SCALE = 2.0**12  # below the usual 2**16, which would spend the first steps overflowing
 BUCKET_ELEMENTS = 2**24

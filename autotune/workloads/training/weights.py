@@ -8,8 +8,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from autotune.workloads.training.collectives import Axis, Split
-from autotune.workloads.training.grid import Grid
+from autotune.workloads.training.grid import Axis, Grid, Split
 
 STANDARD_DEVIATION = 0.02
 

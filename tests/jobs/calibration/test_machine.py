@@ -5,7 +5,7 @@ import pytest
 
 from autotune.costs.profile import KERNELS, write_sections
 from autotune.jobs.calibration import machine
-from autotune.jobs.calibration.kernels_bursts import predictions
+from autotune.jobs.calibration.kernels import predictions
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.specs.hardware.resolve import resolve_cluster
 

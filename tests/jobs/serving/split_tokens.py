@@ -3,8 +3,7 @@
 import torch
 
 from autotune.specs.models.shape import Shape
-from autotune.workloads.decoder import Decoder, random_prompts
-from autotune.workloads.decoder_split import SplitDecoder
+from autotune.workloads.decoder import Decoder, SplitDecoder, random_prompts
 
 CPU = torch.device("cpu")
 
