@@ -98,7 +98,7 @@ def run_measured(
         place = studies.place_for(problem, options.study, options.storage)
         store = TrialStore(place, problem, sampler, runner.cancel)
         if predictions is not None:
-            place.storage.patiently(lambda: _store_predictions(place, predictions))
+            place.storage.retry_during_outage(lambda: _store_predictions(place, predictions))
         budget = Budget(
             trials=options.trials, seconds=options.timeout, trial_seconds=options.trial_timeout
         )
@@ -121,7 +121,9 @@ def run_measured(
                     f"Trials ran {len(slots)} at a time, not {options.jobs}: "
                     "more would have disturbed each other's timing."
                 )
-            return place.storage.patiently(lambda: _store(place, problem.kind, "measured", config))
+            return place.storage.retry_during_outage(
+                lambda: _store(place, problem.kind, "measured", config)
+            )
 
         try:
             loop = Loop(store, sampler, runner, budget, listener, secrets_of(problem.job))

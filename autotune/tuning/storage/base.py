@@ -65,7 +65,7 @@ class Storage(ABC):
                 "trials stored so far are kept; the same command, with its --study, resumes."
             ) from None
 
-    def patiently(self, action: Callable[[], _T]) -> _T:
+    def retry_during_outage(self, action: Callable[[], _T]) -> _T:
         """Repeats `action` until the storage can be reached again."""
         began_at = None
         while True:

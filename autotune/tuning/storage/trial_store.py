@@ -49,7 +49,7 @@ class TrialStore:
         self._storage = place.storage
         self._cancel = cancel
         self._sampler = sampler
-        self._study = self._storage.patiently(lambda: open_measured(place, problem))
+        self._study = self._storage.retry_during_outage(lambda: open_measured(place, problem))
         self._study.sampler = sampler
         self._study.pruner = CannotWinPruner()
         self._distributions = distributions(problem.dimensions)
@@ -69,11 +69,11 @@ class TrialStore:
         return self._place.folder / f"trial-{number:03}"
 
     def runs(self) -> list[Run]:
-        return self._storage.patiently(lambda: self._runs(self._trials()))
+        return self._storage.retry_during_outage(lambda: self._runs(self._trials()))
 
     def claim(self, choose: Chooser) -> tuple[optuna.Trial, Proposal] | Stop:
         """Starts the trial that `choose` picks, given the runs and the interrupted proposals."""
-        return self._storage.patiently(lambda: self._claim(choose))
+        return self._storage.retry_during_outage(lambda: self._claim(choose))
 
     def _claim(self, choose: Chooser) -> tuple[optuna.Trial, Proposal] | Stop:
         with self._storage.lock():
@@ -126,7 +126,7 @@ class TrialStore:
         if self._storage.can_be_unreachable:
             kept = json.dumps({"worker": self._signature, "outcome": attributes})
             write_text(unsent, kept)
-        self._storage.patiently(lambda: self._close(trial.number, attributes))
+        self._storage.retry_during_outage(lambda: self._close(trial.number, attributes))
         unsent.unlink(missing_ok=True)
         self._mine.pop(trial.number, None)
 
