@@ -99,6 +99,9 @@ if __name__ == "__main__":
     print_scores(runs, held, estimate_all(runs, constants))
     if arguments.write:
         priors = KIND.constants.priors
-        moved = {k: v for k, v in constants.values.items() if v != priors[k].values}
+        # local_serving.py fits llama.cpp's own, to more runs than these.
+        kept = {k: v for k, v in KIND.constants.shipped.values.items() if k.startswith("gguf_")}
+        moved = {k: v for k, v in (constants.values | kept).items() if v != priors[k].values}
         path = Path(autotune.jobs.serving.__file__).with_name("fitted.yaml")
+        path.unlink()
         write_sections(path, {"serving": (moved, constants.fitted_on)})

@@ -7,13 +7,15 @@ from autotune.api.signatures import Estimate, EstimateSettings
 from autotune.specs.inputs.builder import names_builder
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import AnyPath, given, python_values, reject_unknown
+from autotune.specs.models.gguf import is_gguf
+from autotune.specs.models.gguf_types import is_gguf_type
 from autotune.specs.settings import serving as serving_settings
 from autotune.specs.settings import training as training_settings
 
 _SURELY_SERVING = ("input_tokens", "output_tokens", "engine")
 _SERVING_ONLY_KEYS = tuple(
     key
-    for key in declared(serving_settings.Job, serving_settings.Layout)
+    for key in declared(serving_settings.Job, serving_settings.Layout, serving_settings.Synonyms)
     if key not in declared(training_settings.Job, training_settings.Layout)
 )
 
@@ -100,4 +102,5 @@ def estimate_table(
 def _is_serving(values: Mapping[str, Any]) -> bool:
     if values.keys() & {"framework", "global_batch", "seq_len"}:  # a stray key does not decide
         return bool(values.keys() & _SURELY_SERVING)
-    return any(key in values for key in _SERVING_ONLY_KEYS)
+    gguf = is_gguf(values.get("model")) or is_gguf_type(values.get("precision"))
+    return gguf or any(key in values for key in _SERVING_ONLY_KEYS)

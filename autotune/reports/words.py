@@ -12,7 +12,9 @@ def model_and_hardware(config: Mapping[str, Any]) -> str:
     name = name or f"{config['layers']} layers x {config['hidden']}"
     ranks = "CPU ranks" if config["device"] == "cpu" else f"x {config['gpu']}"
     parameters = config.get("parameters") or config["evidence"]["figures"]["parameters"]
-    return f"{name} ({count(parameters)}) on {config['gpus']:,} {ranks}"
+    one_cpu = config["device"] == "cpu" and config.get("engine") == "llamacpp"
+    where = "the CPU" if one_cpu else f"{config['gpus']:,} {ranks}"
+    return f"{name} ({count(parameters)}) on {where}"
 
 
 def key_values(settings: Mapping[str, Any]) -> str:

@@ -82,6 +82,7 @@ class PlacedMemory(Memory):
             "context_tokens": self.context,
             "kv_tokens": self.context,
             "tensor_split": list(self.tensor_split),
+            "gpu_memory_gib": self.gpu_gib if self.tensor_split else 0.0,
             "host_memory_gib": sum(self.host) / GIB,
             "host_buffers_mib": {name: size / _MIB for name, size in self.host._asdict().items()},
         }

@@ -1,6 +1,6 @@
 """Read tables of measured runs, of any kind."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -10,15 +10,20 @@ from autotune.costs.fitting.predictor import Measurement, grouped_by
 from autotune.errors import InvalidInput
 from autotune.jobs.calibration import serving, training
 from autotune.jobs.calibration.kind import Kind
+from autotune.jobs.serving.local.job import FULL_CONTEXT
 from autotune.specs.inputs.columns import IGNORED_KEYS, LABELS, check_columns
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.tables import Row, read_table
 from autotune.specs.inputs.values import choice, number
 
-STATUSES = ("ok", "oom", "failed")
+STATUSES = ("ok", "oom", "failed", "suspect", FULL_CONTEXT)
 _OWN_COLUMNS = ("source", "sweep", "status")
 _MEMORY_COLUMNS = ("peak_memory_gib", "memory_kind")
-_SERVING_COLUMN = "input_tokens"  # a table without it holds training runs
+_SERVING_COLUMNS = (
+    "input_tokens",
+    "gguf_type",
+    "gpu_layers",
+)  # a table without any holds training runs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +34,7 @@ class Run(Measurement):
     refusal: str | None  # why there is no case to predict
 
 
-def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
+def read_runs(paths: Sequence[AnyPath], warn: Callable[[str], None] = lambda _: None) -> list[Run]:
     columns = {*_OWN_COLUMNS, *LABELS, *serving.KIND.columns, *training.KIND.columns}
     runs = []
     spellings: dict[str, str] = {}
@@ -38,17 +43,22 @@ def read_runs(paths: Iterable[AnyPath], warn: Callable[[str], None] = lambda _: 
         for row in rows:  # labels that differ only as typed are one label
             for key in row.keys() & {"source", "sweep"}:
                 row[key] = spellings.setdefault(normalize("NFKC", row[key]).casefold(), row[key])
-        kind = serving.KIND if any(_SERVING_COLUMN in row for row in rows) else training.KIND
-        check_columns(path, rows, (*_OWN_COLUMNS, *kind.columns, _SERVING_COLUMN), warn, LABELS)
+        serves = any(column in row for row in rows for column in _SERVING_COLUMNS)
+        kind = serving.KIND if serves else training.KIND
+        check_columns(path, rows, (*_OWN_COLUMNS, *kind.columns, _SERVING_COLUMNS[0]), warn, LABELS)
         if unknown := sum("peak_memory_gib" in row and "memory_kind" not in row for row in rows):
             warn(
                 f"The peak_memory_gib of {unknown} row(s) of {path} is not used. Give it a "
                 "memory_kind: allocated, reserved or device."
             )
         table = [_run(kind, row, Path(path).stem) for row in rows]
+        if suspect := sum(run.status == "suspect" for run in table):
+            warn(f"{suspect} row(s) of {path} are marked as suspect, and are left out.")
         if not any(run.case for run in table):
             raise InvalidInput(f"{table[0].where}: {table[0].refusal}")
-        runs += table
+        runs += [run for run in table if run.status != "suspect"]
+    if not runs and paths:
+        raise InvalidInput("Every row is marked as suspect, so there is nothing to score.")
     return runs
 
 
@@ -86,6 +96,7 @@ def _asked_for(kind: Kind, row: Row) -> dict[str, float]:
 def _run(kind: Kind, row: Row, file_name: str) -> Run:
     with row.blamed():
         status = choice("status", row.get("status", "ok"), STATUSES)
+        status = "ok" if status == FULL_CONTEXT else status
         measured = kind.measured(row) if status == "ok" else {}
         if status == "ok" and not measured:
             raise InvalidInput(
@@ -94,9 +105,7 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
             )
     case, refusal = None, None
     try:
-        case = kind.case(
-            {key: value for key, value in row.items() if key not in (*LABELS, "status")}
-        )
+        case = kind.case({key: value for key, value in row.items() if key not in LABELS})
     except InvalidInput as error:
         refusal = str(error)
     return Run(
@@ -107,7 +116,9 @@ def _run(kind: Kind, row: Row, file_name: str) -> Run:
         status=status,
         measured=measured,
         at_least=_asked_for(kind, row) if status == "oom" else {},
-        repeats=frozenset(item for item in row.items() if item[0] not in IGNORED_KEYS),
+        repeats=frozenset(
+            item for item in row.items() if item[0] not in IGNORED_KEYS or item[0] == "status"
+        ),
         case=case,
         refusal=refusal,
     )

@@ -8,12 +8,13 @@ from autotune.jobs.calibration.kind import Kind
 from autotune.jobs.serving.confidence import likely_range, unvalidated
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.estimate import KEYS, OUTCOME_KEYS, read_row
-from autotune.jobs.serving.predict import predict
+from autotune.jobs.serving.predict import placed_figures, predict
 from autotune.jobs.serving.words import describe
 from autotune.specs.inputs.values import number
 from autotune.specs.settings.serving import Job, Layout
 
 _COLUMNS = dict(zip(("throughput", "first token", "later tokens"), OUTCOME_KEYS, strict=True))
+_COLUMNS |= {"prompt": "prompt_tokens_per_second", "GPU memory": "gpu_memory_gib"}  # llama.cpp's
 
 
 def _case(row: Mapping[str, str]) -> Case:
@@ -35,8 +36,9 @@ def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
     prediction = predict(job, layout, constants, job.request_rate)
     throughput = prediction.served_per_second * job.output_tokens
     figures = {"output_tokens_per_second": throughput, **prediction.latencies}
+    figures |= placed_figures(job, layout, prediction, constants)
     return Estimate(
-        values={name: figures[key] for name, key in _COLUMNS.items()},
+        values={name: figures[key] for name, key in _COLUMNS.items() if key in figures},
         memory_share=prediction.memory_share,
         range=likely_range(job, constants, throughput, len(unvalidated(job, layout, constants))),
     )
@@ -44,12 +46,15 @@ def _estimate(subject: tuple[Job, Layout], constants: Constants) -> Estimate:
 
 KIND = Kind(
     constants=CONSTANTS,
-    columns=(*KEYS, *OUTCOME_KEYS),
+    columns=(*KEYS, *_COLUMNS.values()),
     quantities={
         "throughput": Quantity(unit="tokens/s", noise=0.08, site_noise=0.05),
         # The wait for a first token depends on how the benchmark's requests arrive.
         "first token": Quantity(unit="ms", noise=0.2, weight=0.7, site_noise=0.05),
         "later tokens": Quantity(unit="ms", noise=0.1, weight=0.3, site_noise=0.05),
+        # Tables seldom state the micro-batch, on which it depends.
+        "prompt": Quantity(unit="tokens/s", noise=0.15, weight=0.5, site_noise=0.1),
+        "GPU memory": Quantity(unit="GiB", noise=0.05, affects="memory"),
     },
     higher_is_better=True,
     case=_case,

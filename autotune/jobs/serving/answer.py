@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
+from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.plan import best_of_each
 from autotune.jobs.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
+from autotune.jobs.serving.advice import what_would_help
 from autotune.jobs.serving.estimate import assumptions
 from autotune.jobs.serving.explain import (
     against_runner_up,
@@ -81,7 +83,8 @@ def _answer(
     winner, planner, space = ranking.winner, plan.planner, plan.request.space
     alternatives = [_described(ranking, entry) for entry in others]
     table = planner.steady.one_replica_table(space, plan.group(winner.option))
-    teaching = lesson(planner.steady, table)
+    offloads = engine(plan.job.engine).offloads
+    teaching = [] if offloads else lesson(planner.steady, table)
     why = [where_time_goes(winner.option, "A request")]
     if winner.measured is not None:
         why, teaching = ([f"Predicted: {each}" for each in text] for text in (why, teaching))
@@ -90,6 +93,8 @@ def _answer(
         why.append(
             against_runner_up(winner.option, others[0].option, ratio, alternatives[0]["why"])
         )
+    if offloads:
+        why += what_would_help(plan, winner.option)
     more: dict[str, Any] = {"lesson": teaching, "compares_pp": _compares_pp(plan)}
     if more["compares_pp"]:
         why += teaching[1:]

@@ -264,11 +264,19 @@ gguf_cpu_block_us:
   spread: 0.6
   source: The hand-overs and barriers of a block that has weights in RAM. An estimate.
 gguf_ram_share:
-  value: 0.8
+  value: 0.85
   by: generation
   spread: 0.12
   most: 1.0
-  source: Of the RAM's rated bandwidth. Three published readings were 0.65, 0.88 and 0.92.
+  source: Of the bandwidth of RAM that is rated 50 GB/s. Published readings were 0.65, 0.88 and 0.92.
+gguf_ram_falloff:
+  value: 0.15
+  by: generation
+  spread: 0.5
+  most: 0.5
+  source: >-
+    The power by which that share falls as the rating rises, since the links between the cores and
+    the memory keep up less and less. An estimate.
 gguf_thread_gflops:
   value: 55
   by: generation

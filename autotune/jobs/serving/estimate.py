@@ -7,7 +7,7 @@ from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.explain import queueing
 from autotune.jobs.serving.job import JOB_KEYS, length_warning, resolve_job
 from autotune.jobs.serving.layout import layout_from
-from autotune.jobs.serving.local.job import as_benchmarked, implies_llamacpp
+from autotune.jobs.serving.local.job import ENGINE, as_benchmarked, implies_llamacpp
 from autotune.jobs.serving.planner import Planner
 from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.files import AnyPath
@@ -37,6 +37,9 @@ def estimate(
     refused, fits = refusal(job, layout.sharding), option.prediction.fits
     warnings = [
         length_warning(job),
+        "+" in str(values.get("gpu"))
+        and job.engine == ENGINE
+        and f"The cards differ, and all are taken to be {job.cluster.gpu.name}.",
         refused and f"An engine may refuse this layout: {refused}.",
         fits and option.refusal and f"It misses what was asked: {option.refusal}.",
         fits and not job.request_rate and queueing(option),

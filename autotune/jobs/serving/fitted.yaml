@@ -2,8 +2,8 @@
 format: 2
 serving:
   fitted_on: [ada/llamacpp, ada/trtllm, ampere/fastertransformer, ampere/llamacpp, ampere/trtllm, ampere/vllm,
-    blackwell/trtllm, blackwell/vllm, cdna3/sglang, cdna3/vllm, hopper/llamacpp, hopper/sglang, hopper/trtllm,
-    hopper/vllm]
+    apple/llamacpp, blackwell/trtllm, blackwell/vllm, cdna3/sglang, cdna3/vllm, cpu/llamacpp, hopper/llamacpp,
+    hopper/sglang, hopper/trtllm, hopper/vllm, turing/llamacpp]
   constants:
     sustained_clock: {default: 1.091, cdna2: 0.9271, cdna3: 0.9225, cdna4: 0.9816, ada: 1.107, ampere: 1.072,
       blackwell: 1.119, hopper: 1.082}
@@ -19,16 +19,16 @@ serving:
       vllm: 0.9969}
     read_share: {default: 1.006, llamacpp: 1.054, fastertransformer: 1.011, sglang: 1.006, trtllm: 1.016,
       vllm: 1.005}
-    kv_read_share: {default: 1.007, llamacpp: 0.7059, builtin: 0.7048, fastertransformer: 1.01, sglang: 1.007,
+    kv_read_share: {default: 1.007, builtin: 0.7048, llamacpp: 0.7059, fastertransformer: 1.01, sglang: 1.007,
       trtllm: 1.013, vllm: 1.0}
     expert_share: {default: 0.9234, sglang: 0.9045, trtllm: 0.9195, vllm: 0.9217}
     unpacked_expert_share: {default: 1.014, trtllm: 1.374, vllm: 1.01}
     expert_skew: {default: 1.502}
     collective_share: {default: 0.8408, fastertransformer: 0.8384, sglang: 0.8521, trtllm: 0.8168, vllm: 0.8109}
-    layer_kernels: {default: 4.656, fastertransformer: 10.87, llamacpp: 13.77, builtin: 18.63, sglang: 4.61,
+    layer_kernels: {default: 4.656, fastertransformer: 10.87, builtin: 18.63, llamacpp: 13.77, sglang: 4.61,
       trtllm: 4.651, vllm: 4.85}
     routing_kernels: {default: 2.086, sglang: 2.119, trtllm: 2.123, vllm: 2.167}
-    activation_passes: {default: 1.021, llamacpp: 2.077, builtin: 2.042, fastertransformer: 1.06, sglang: 0.9767,
+    activation_passes: {default: 1.021, builtin: 2.042, llamacpp: 2.077, fastertransformer: 1.06, sglang: 0.9767,
       trtllm: 1.031, vllm: 1.008}
     logit_passes: {default: 4.025}
     eager_layer_us: {default: 243.3, fastertransformer: 78.01, llamacpp: 97.3, sglang: 243.5, trtllm: 220.8,
@@ -49,5 +49,19 @@ serving:
     first_token_passes: {default: 1.652}
     first_token_prompts: {default: 0.8596, sglang: 0.9517, trtllm: 0.8953, vllm: 0.857}
     burst_share: {default: 0.06298, sglang: 0.3858, trtllm: 0.04736, vllm: 0.05787}
-    runtime_gib: {default: 2.5, vllm: 1.888, llamacpp: 0.7545, builtin: 1.2, fastertransformer: 2.596,
+    runtime_gib: {default: 2.5, vllm: 1.888, builtin: 1.2, llamacpp: 0.7545, fastertransformer: 2.596,
       trtllm: 2.4}
+    gguf_read_share: {default: 0.8269, ada: 0.8247, ampere: 0.8277, apple: 0.8653, cpu: 0.8269, hopper: 0.8249,
+      turing: 0.7815}
+    gguf_matmul_share: {default: 0.7384, ada: 0.772, ampere: 0.7927, apple: 0.703, cpu: 0.7384, hopper: 0.7782,
+      turing: 0.65}
+    gguf_unpack_flops: {default: 6.638}
+    gguf_expert_idle_tokens: {default: 41.46}
+    gguf_block_us: {default: 53.22, apple: 107.5, ada: 55.69, ampere: 49.88, cpu: 53.22, hopper: 53.87,
+      turing: 55.38}
+    gguf_routing_us: {default: 22.25, apple: 44.49}
+    gguf_cpu_block_us: {default: 60.91}
+    gguf_ram_share: {default: 0.8307}
+    gguf_ram_falloff: {default: 0.2638}
+    gguf_thread_gflops: {default: 44.52}
+    gguf_link_share: {default: 0.5786}

@@ -122,10 +122,6 @@ def figures(
     throughput = prediction.requests_per_second * job.output_tokens
     unchecked = unvalidated(job, layout, constants)
     sequences = memory.copies * memory.kv_pool_gib / memory.sequence_gib
-    placed = {}
-    if isinstance(memory, PlacedMemory):
-        prompt = prompt_tokens_per_second(replica_of(job, layout.sharding, constants))
-        placed = memory.figures() | {"prompt_tokens_per_second": prompt}
     return {
         "fits": prediction.fits,
         "output_tokens_per_second": throughput,
@@ -148,7 +144,17 @@ def figures(
         "time": dict(prediction.timing.parts),
         "memory": parts,
         "unvalidated": unchecked,
-    } | placed
+    } | placed_figures(job, layout, prediction, constants)
+
+
+def placed_figures(
+    job: Job, layout: Layout, prediction: Prediction, constants: Constants
+) -> dict[str, Any]:
+    """Returns those that only llama.cpp has."""
+    if not isinstance(memory := prediction.memory, PlacedMemory):
+        return {}
+    prompt = prompt_tokens_per_second(replica_of(job, layout.sharding, constants))
+    return memory.figures() | {"prompt_tokens_per_second": prompt}
 
 
 def _lack(job: Job, memory: Memory, sequences: int) -> str:

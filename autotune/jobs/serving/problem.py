@@ -20,7 +20,7 @@ def problem_for(plan: Plan) -> Problem:
     listed = stored[: len(plan.options)]
     whole = [plan.settings(option) for option in options]
     asked: dict[str, Any] = {
-        "space": request.space,
+        "space": request.pins,
         "layouts": sorted(list(each.values()) for each in listed) if request.listed else None,
     }
     # These enter a study only where they are in use, so that older studies still resume.

@@ -9,7 +9,7 @@ from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.tables import Row
 
-LABELS = ("source", "sweep", "name", "year", "software", "engine_version", "requests")
+LABELS = ("source", "sweep", "name", "year", "software", "engine_version", "requests", "cpu")
 _OUTCOMES = (
     "status",
     "step_seconds",
@@ -18,6 +18,8 @@ _OUTCOMES = (
     "output_tokens_per_second",
     "ttft_ms",
     "tpot_ms",
+    "prompt_tokens_per_second",
+    "gpu_memory_gib",
 )
 # With these ignored, a row of measured runs or an earlier answer may be handed back whole.
 IGNORED_KEYS = (*LABELS, *_OUTCOMES, "evidence")

@@ -1,5 +1,6 @@
 """The types in which GGUF files store their weights."""
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ class FileType(NamedTuple):
 
 def types_table() -> dict[str, Any]:
     return package_data("specs/models", "gguf_types.yaml")
+
+
+def is_gguf_type(precision: Any) -> bool:
+    """Returns whether it is spelt like one of the types that only GGUF has."""
+    return bool(re.match(rf"{DYNAMIC}|[it]?q\d", fold(str(precision))))
 
 
 def precision_name(value: Any, others: Collection[str]) -> str:

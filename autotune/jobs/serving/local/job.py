@@ -9,7 +9,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.serving.constants import CONSTANTS
-from autotune.jobs.serving.local.passes import BENCHMARK_PROMPT_TOKENS
+from autotune.jobs.serving.local.passes import BENCHMARK_PROMPT_TOKENS, USUAL_RAM_GB_PER_SECOND
 from autotune.jobs.serving.local.space import default_context
 from autotune.specs.hardware import topology
 from autotune.specs.hardware.apple import is_apple, this_chip
@@ -26,6 +26,7 @@ from autotune.specs.models.shape import Model
 from autotune.specs.settings.serving import GGUF_CACHE_TYPES, PRECISIONS, Job, Layout, Synonyms
 
 ENGINE = "llamacpp"
+FULL_CONTEXT = "ok_context_filled"  # the status of a run that was timed with its cache full
 DESKTOP_RAM_GB_PER_SECOND = 70.0  # two channels, between DDR4-3200's 51 and DDR5-5600's 90
 _BENCHMARK_OUTPUT_TOKENS = 128  # llama-bench's
 _DESKTOP_CORES = 8
@@ -150,8 +151,10 @@ def _ram_gb_per_second(cluster: Cluster) -> tuple[float, str | None]:
         rated = DESKTOP_RAM_GB_PER_SECOND
         return rated, f"RAM of {rated:g} GB/s, as in a desktop (--ram-gb-per-second)."
     read = measure_ram_gb_per_second()
-    rated = round(read / CONSTANTS.shipped.get("gguf_ram_share"), 1)
-    return rated, f"This machine's RAM was read at {read:.3g} GB/s, as is RAM rated {rated:.3g}."
+    share, falloff = map(CONSTANTS.shipped.get, ("gguf_ram_share", "gguf_ram_falloff"))
+    relative = (read / share / USUAL_RAM_GB_PER_SECOND) ** (1 / (1 - falloff))
+    rated = round(max(read, relative * USUAL_RAM_GB_PER_SECOND), 1)
+    return rated, f"This machine's RAM was read at {read:.3g} GB/s, like RAM rated {rated:.3g}."
 
 
 def _ram_as_described(values: Mapping[str, Any]) -> dict[str, float]:
@@ -171,9 +174,11 @@ def as_benchmarked(row: Mapping[str, Any]) -> dict[str, Any]:
     """Completes a row that only llama.cpp could have run, as llama-bench would run it.
 
     That is one request, over all the cards. Without lengths it times 128 tokens from an empty
-    cache, or from a full one where the row's status is `ok_context_filled`.
+    cache, or from a full one where the row's status says so.
     """
     values = with_engine(row)
+    if mixed := re.fullmatch(r"(?:\d+ ?x )?(.+?) \+ .+", str(values.get("gpu"))):
+        values["gpu"] = mixed[1]  # of "2x RTX 3090 + GTX 1660"
     usual: dict[str, Any] = {}
     if not values.keys() & {"concurrency", "request_rate"}:
         usual["max_batch"] = 1
@@ -183,6 +188,6 @@ def as_benchmarked(row: Mapping[str, Any]) -> dict[str, Any]:
         context = stated(Job, values).get("max_model_len", BENCHMARK_PROMPT_TOKENS)
         output = min(_BENCHMARK_OUTPUT_TOKENS, context - 1)
         usual |= {"input_tokens": 1, "output_tokens": output, "max_model_len": context}
-        if str(values.get("status")).lower() == "ok_context_filled":
+        if str(values.get("status")).lower() == FULL_CONTEXT:
             usual |= {"input_tokens": context - output, "prefix_hit_rate": 1}
     return usual | values

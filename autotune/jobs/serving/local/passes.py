@@ -16,6 +16,7 @@ from autotune.specs.settings.serving import Job, Sharding
 
 BENCHMARK_PROMPT_TOKENS = 512  # llama-bench's
 _LEAST_PROMPT_TOKENS = 32  # from so many in a pass, the weights in RAM are copied to the GPU
+USUAL_RAM_GB_PER_SECOND = 50  # where the share of it that is reached is `gguf_ram_share`
 _OVERLAP_ORDER = 3.0  # of reading beside arithmetic
 _SHARED_CORE_FACTOR = 1.1  # published runs lose a tenth with two threads on each core
 
@@ -145,4 +146,6 @@ class PlacedReplica(Replica):
     @property
     def _ram_bytes_per_second(self) -> float:
         assert self.job.ram_gb_per_second
-        return self.job.ram_gb_per_second * 1e9 * self.rates.gguf_ram_share
+        rated, rates = self.job.ram_gb_per_second, self.rates
+        share = rates.gguf_ram_share * (USUAL_RAM_GB_PER_SECOND / rated) ** rates.gguf_ram_falloff
+        return 1e9 * rated * min(1.0, share)
