@@ -143,17 +143,17 @@ class MegatronBridge(Reader):
 
 
 class ProgressBar(Reader):
-    """Reads a saved log of the Trainer, Axolotl or LLaMA-Factory by the times that it states."""
+    """Reads a saved log of the Trainer, Axolotl or LLaMA-Factory by the times that it states.
+
+    It must be given no bar but that of training.
+    """
 
     hints = (r"%\|", "train_samples_per_second", "Total train batch", "memory/", "current_steps")
-    # The Trainer's bar has no title, unlike those for loading weights and mapping data.
-    _BAR = re.compile(
-        r"(?:^|: |\]:?|\})(?<![a-z]: )(?<!\): ) *\d+%\|[^|]*\| *(\d+)/(\d+) "
-        r"\[[^\]]*?([\d.]+)(s/it|it/s)"
-    )
+    _BAR = re.compile(r"\d+%\|[^|]*\| *(\d+)/\d+ \[[^\]]*?([\d.]+)(s/it|it/s)")
     _CLOCK = re.compile(r"\[(?:(\d+):)?(\d\d):(\d\d)<")
     _RECORD = re.compile(r'"current_steps": (\d+),.*"elapsed_time": "(\d+):(\d\d):(\d\d)"')
-    _total: str | None = None
+    _DECAY = 0.7  # of tqdm's moving average
+    _average = (0, 0.0)  # the last step, and the average after it
 
     def read(self, line: Line) -> Step | None:
         self.global_batch = count_after(r"Total train batch size .*= ", line) or self.global_batch
@@ -167,17 +167,20 @@ class ProgressBar(Reader):
             count, each = self._since_last(number, 3600 * hours + 60 * minutes + seconds)
             return Step(number=number, seconds=each, count=count)
         bar = self._BAR.search(line)
-        if bar is None or self._total not in (None, bar[2]) or not (speed := _parsed(bar[3])):
-            return None  # such as an evaluation's bar
-        self._total = bar[2]
-        number, smoothed = int(bar[1]), speed if bar[4] == "s/it" else 1 / speed
-        # A resumed run's jump to its step inflates the smoothed rate for some twenty steps. The
-        # bar's own clock is right, though only to a second.
+        if bar is None or not (speed := _parsed(bar[2])) or int(bar[1]) == self._average[0]:
+            return None
+        number, average = int(bar[1]), speed if bar[3] == "s/it" else 1 / speed
+        (last, before), self._average = self._average, (number, average)
+        # The bar shows a moving average, in which a slow step lingers. Two in a row give the step.
+        now, then = (1 - self._DECAY**n for n in (number, last))
+        own = (average * now - self._DECAY * before * then) / (1 - self._DECAY)
+        step = own if number == last + 1 and own > average / 4 else average
+        # A resumed run's jump to its step inflates the rate for some twenty steps. The bar's own
+        # clock is right, though only to a second.
         clock = self._CLOCK.search(bar[0])
         at = clock and 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + int(clock[3])
         waited = None if at is None else self._since_last(number, at)[1]
-        is_inflated = waited and waited > 1 + 1.5 * smoothed
-        return Step(number=number, seconds=waited if is_inflated else smoothed)
+        return Step(number=number, seconds=waited if waited and waited > 1 + 1.5 * step else step)
 
 
 # The formats of programs that we export nothing for, by `log_format`.

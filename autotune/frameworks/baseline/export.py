@@ -7,7 +7,8 @@ script gives every other program what it did before. A layout is written whole o
 import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, zip_longest
@@ -23,10 +24,14 @@ from autotune.frameworks.user_files.keys import AUTO, Config, Key, Tool, word
 from autotune.frameworks.user_files.sections import Flags, Raw, Value, spelt
 from autotune.frameworks.user_files.text import UNKNOWN, Edit, edited
 from autotune.specs.inputs.secrets import without_secrets
+from autotune.specs.inputs.settings import declared
+from autotune.specs.inputs.values import given
+from autotune.specs.settings.training import Layout
 from autotune.trials.placeholders import as_text
 
 _KeyPlace = tuple[str, Tool, str]  # its file, its tool and its name
 
+_SHARDING = ("zero", "offload", "dp_overlap")  # a preset, or one key, may hold several of these
 _MOST_EDITS_TRIED = 40  # for one key
 _STANDS_FOR_A_SECRET = re.compile(r"\$\{?(\w*(?:TOKEN|KEY|SECRET|PASS\w*D))\b")
 
@@ -75,28 +80,59 @@ def changed_files(config: Config) -> ChangedFiles:
 
 
 def writability(record: Mapping[str, Any]) -> Callable[[Config], bool]:
-    """Returns a test of whether the files can hold a config. Each new kind takes milliseconds."""
+    """Returns a test of whether the files can hold a config, to be asked of the best one first.
+
+    A rewrite takes many milliseconds. So after the first that works, one is tried only for a
+    config with a kind of change that none before it had.
+    """
     files = _reopened(record)
-    failures: dict[str, set[tuple[str, ...]]] = {}
+    present: dict[str, Any] = {}
+    verdicts: dict[Hashable, bool] = {}
 
     def can_hold(config: Config) -> bool:
-        writer = _writer(files, record, config)
-
-        def kind(setting: str) -> tuple[str, ...]:
-            return tuple(as_text(writer.wanted.get(key)) for key in (setting, "zero", "offload"))
-
-        if any(kind(setting) in failed for setting, failed in failures.items()):
-            return False
+        present.update(present or _writer(files, record, config).old)
+        sharding = (*(config.get(key) for key in _SHARDING), config["accumulation"] > 1)
+        changes = {
+            key: sharding if key in _SHARDING else (key, config.get(key) in (None, 1, "none"))
+            for key in declared(Layout)
+            if key in _SHARDING or config.get(key) != present.get(key, config.get(key))
+        }
+        known = [verdicts.get(change) for change in changes.values()]
+        if False in known or None not in known:
+            return False not in known
         try:
-            writer.write_layout(record["asked"])
-        except Unwritable as error:
-            failures.setdefault(error.setting, set()).add(kind(error.setting))
+            _writer(files, record, config).write_layout(record["asked"])
+        except InvalidInput as error:
+            setting = error.setting if isinstance(error, Unwritable) else ""
+            verdicts[changes.get(setting, sharding)] = False
             return False
-        except InvalidInput:
-            return False
+        verdicts.update(dict.fromkeys(changes.values(), True))
         return True
 
     return can_hold
+
+
+def with_changes(
+    command: Sequence[str], before: Config, after: Config, keys: Mapping[str, Value]
+) -> ChangedFiles:
+    """Returns the files of a command that was observed with the settings `before`, at `after`.
+
+    `keys` are further ones by the tool's own names. They go where the batch is set.
+    """
+    texts = {LINE: shlex.join(command) + "\n"}
+    files = Files(given=[LINE], texts=texts, folder=Path.cwd(), kind="search").opened()
+    config = training.PLAIN | {"gpus_per_node": before["gpus"], "threads": 1, **before, **after}
+    writer = _Writer(files, given(before), config)
+    changed = [key for key in after if as_text(after[key]) != as_text(before.get(key))]
+    writer.write(
+        [
+            key
+            for key in training.written_settings(writer.reading, config, changed)
+            if key in changed
+        ],
+        keys,
+    )
+    return _result(files, writer, [])
 
 
 def _writer(files: Files, record: Mapping[str, Any], config: Config) -> "_Writer":
@@ -194,16 +230,29 @@ class _Writer:
     def write_layout(self, asked: Sequence[str]) -> list[str]:
         """Returns the settings that the files now hold as wanted, or raises InvalidInput."""
         self.job.check_expressible(self.reading, self._config)
-        originals = self.reading.files.texts
-        settings = [*self.job.written_settings(self.reading, self._config, asked), *self._needs]
+        settings = self.job.written_settings(self.reading, self._config, asked)
+        self.write(settings, {})
+        return settings
+
+    def write(self, settings: Sequence[str], keys: Mapping[str, Value]) -> None:
+        """Writes our settings, with what the tools need for them, and then a tool's own keys."""
+        originals, settings = self.reading.files.texts, [*settings, *self._needs]
         for setting in (each for each in settings if each not in self.fixed):
             changes = as_text(self.old.get(setting)) != as_text(self.wanted.get(setting))
             if changes or self._differs(setting):
                 self._write_setting(setting)
+        for name, value in keys.items():
+            parts = self.reading.files.parts
+            holders = (part for part in reversed(parts) if name in part.raws)
+            part = next(holders, None) or self.reading.sources.get("micro_batch", parts[-1])
+            key = _own_key(name)
+            self.wanted[name] = value
+            self._write(part, key, name, add=True)
+            if not _holds(self.reading.raws(part.tool).get(name), value, key):
+                raise Unwritable(name, value)
         self._copy_shared_files(originals)
         if unwritten := next(filter(self._differs, settings), None):
             raise Unwritable(unwritten, self.wanted.get(unwritten))
-        return settings
 
     def _differs(self, setting: str) -> bool:
         now = self.job.present(self.reading, self._config)
@@ -304,10 +353,10 @@ class _Writer:
 
     def _copy(self, reference: FileReference, file: str, original: str) -> None:
         files, path = self.reading.files, Path(file)
-        names = (path.with_stem(f"{path.stem}.tuned{number or ''}") for number in count())
-        copy = next(str(each) for each in names if not each.exists())
+        paths = (path.with_stem(f"{path.stem}.tuned{number or ''}") for number in count())
+        copy = next(str(each) for each in paths if not each.exists())
         texts = files.texts | {file: original, copy: files.texts[file]}
-        given = [copy if each == file else each for each in files.given]
+        names = [copy if each == file else each for each in files.given]
         value = reference.path
         folder = value.string.removesuffix(path.name)
         edits = [[(place, Path(copy).name)] for place in value[len(folder) :].places()]
@@ -316,7 +365,7 @@ class _Writer:
         ]
         for edit in edits:
             with suppress(InvalidInput):
-                after = files.edited(edited(texts, edit), given)
+                after = files.edited(edited(texts, edit), names)
                 reading, found = read(after, self._known), [each.file for each in after.references]
                 is_same = (
                     reading.found == self.reading.found
@@ -330,6 +379,10 @@ class _Writer:
                     self.reading, self.copies[copy] = reading, file
                     return
         raise Unwritable("zero", self.wanted.get("zero"))
+
+
+def _own_key(name: str) -> Key:
+    return Key(name, name, word, lambda config, raws: config[name])
 
 
 def _is_shared(files: Files, reference: FileReference) -> bool:

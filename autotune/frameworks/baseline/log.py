@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
@@ -20,7 +21,15 @@ _WARMUP_STEPS = 2
 _MOST_SAMPLES = 200
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _LACKS_MEMORY = re.compile(r"(?i)memory|alloc|oom")
-_SIZE = r"([\d.]+) (bytes|[KMG]iB)"
+_QUOTED = re.compile(r"""(?<!\w)(?:'[^']{20,}'|"[^"]{20,}")""")
+_BAR = re.compile(r"(?:([A-Za-z)]): +)?\d+%\|[^|]*\| *(\d+)/(\d+) \[")
+_TRAINING_TITLE = re.compile(r"(?i)(?:^|\] )\W*(train(ing)?|epoch|steps?)\b[^:]*:")
+_TRAINING_RECORD = re.compile(r"""['"](loss|train_runtime)['"]:""")
+_STEP = re.compile(r""""(?:step|global_step|current_steps)": (\d+)""")
+_TOKENS = re.compile(
+    r"""['"](?:num_input_tokens_seen|num_tokens|total_tokens)['"]: '?(\d[\d.e+]*)"""
+)
+_SIZE = r"(\d+(?:\.\d+)?) (bytes|[KMG]iB)"
 _GIB = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
 # As c10/cuda/CUDACachingAllocator.cpp words them, today and before torch 2.1.
 _OOM_SIZES = {
@@ -31,36 +40,42 @@ _OOM_SIZES = {
 }
 
 
+@dataclass
+class _Run:
+    """What a log shows of its last run."""
+
+    steps: dict[Reader, dict[int, Step]]
+    start: int = 0  # the line after the last step of the run before it
+    out_of_memory: str | None = None
+    tokens_per_step: float | None = None
+
+
+@dataclass(eq=False)
+class _Bar:
+    total: int
+    count: int = 0
+    lines: list[int] = field(default_factory=list)
+    has_losses: bool = False
+
+
 def logged_outcome(path: AnyPath, job: Job, trials: Trials | None = None) -> Outcome:
     """Returns the seconds of a step and the peak memory, or else the OOM with its sizes.
 
     Raises InvalidInput where the log shows neither, or is of another batch or number of GPUs.
     """
-    readers = _readers(job, trials or Trials())
-    steps: dict[Reader, dict[int, Step]] = {reader: {} for reader in readers}
-    hints = {reader: re.compile("|".join(reader.hints)) for reader in readers}
-    out_of_memory = None
-    for line in _lines(path):
-        if _LACKS_MEMORY.search(line) and memory_error([_message(line)]):
-            has_sizes = out_of_memory and _oom_sizes(out_of_memory)
-            out_of_memory = out_of_memory if has_sizes else _message(line)
-        for reader in readers:
-            step = reader.read(line) if hints[reader].search(line) else None
-            if step and step.seconds and not step.skipped and step.count:
-                # A run that goes on after an OOM was started again. Ranks may lag by one step.
-                lags = (
-                    out_of_memory
-                    and step.number - 1 in steps[reader]
-                    and step.number not in steps[reader]
-                )
-                out_of_memory = out_of_memory if lags else None
-                steps[reader][step.number] = step
+    lines = _with_only_the_training_bar(_lines(path))
+    run = _read(lines, _readers(job, trials or Trials()))
+    if run.start:  # nothing that an earlier run logged counts
+        run = _read(lines[run.start :], _readers(job, trials or Trials()))
+    steps, readers, out_of_memory = run.steps, [*run.steps], run.out_of_memory
     log = os.fspath(path)
     _check_job(log, job, readers)
     if out_of_memory:
         figures = _oom_sizes(out_of_memory)
         return Outcome(status=Status.OOM, reason=shortened(out_of_memory), figures=figures, log=log)
     figures = _memory(readers)
+    if run.tokens_per_step:
+        figures["tokens_per_sample"] = run.tokens_per_step / job.global_batch
     timed = next(([*found.values()] for found in steps.values() if found), [])
     settled = [step for step in timed[1:] if step.number > timed[0].number + _WARMUP_STEPS - 1]
     samples = [step.seconds or 0.0 for step in settled or timed[-1:]]
@@ -86,6 +101,71 @@ def logged_outcome(path: AnyPath, job: Job, trials: Trials | None = None) -> Out
     )
 
 
+def _read(lines: list[Line], readers: list[Reader]) -> _Run:
+    run = _Run({reader: {} for reader in readers})
+    hints = {reader: re.compile("|".join(reader.hints)) for reader in readers}
+    latest: dict[Reader, tuple[int, int]] = {}  # its last step, and the line of that
+    number = failed_at = 0
+    for index, line in enumerate(lines):
+        # A sample of the data may quote such an error.
+        if _LACKS_MEMORY.search(line) and memory_error([_QUOTED.sub("", _message(line))]):
+            if not (run.out_of_memory and _oom_sizes(run.out_of_memory)):
+                run.out_of_memory, failed_at = _message(line), number
+        elif "train_runtime" in line:
+            run.out_of_memory = None
+        for reader in readers:
+            step = reader.read(line) if hints[reader].search(line) else None
+            if step and step.seconds and not step.skipped and step.count:
+                last, at = latest.get(reader, (0, 0))
+                run.start = at + 1 if step.number < last - 1 else run.start  # ranks may lag by one
+                if not (failed_at and failed_at <= step.number <= failed_at + 1):
+                    run.out_of_memory = None  # it went on, or was started again
+                run.steps[reader][step.number] = step
+                number, latest[reader] = step.number, (step.number, index)
+        if stated := _STEP.search(line) or _BAR.search(line):
+            number = int(stated[1] if stated.re is _STEP else stated[2])
+        if number and (tokens := _TOKENS.search(line)):
+            run.tokens_per_step = float(tokens[1].rstrip(".e+")) / number
+    return run
+
+
+def _with_only_the_training_bar(texts: Iterable[str]) -> list[Line]:
+    """Drops the bars of data, weights and evaluations, and the runs before the last."""
+    lines, bars, dropped = list[Line](), list[_Bar](), set[int]()
+    nested: set[int] = set()  # the lengths of the evaluations
+    for index, text in enumerate(texts):
+        lines.append(line := Line(_COLOUR.sub("", text)))
+        line.at = 0.0
+        match = _BAR.search(line) if "%|" in line and "train_step_timing" not in line else None
+        if match and (text.endswith("\x1b[A") or (match[1] and not _TRAINING_TITLE.search(line))):
+            dropped.add(index)  # tqdm moves the cursor back up after a nested bar
+        elif match and int(match[3]) in nested and bars[-1].total != int(match[3]):
+            dropped.add(index)
+        elif match:
+            count, total = int(match[2]), int(match[3])
+            same = (bar for bar in bars[:-9:-1] if bar.total == total and count >= bar.count - 1)
+            if (bar := next(same, None)) is None or (
+                bars[-1].total == total and bar is not bars[-1]
+            ):
+                bars.append(bar := _Bar(total))
+            while bars[-1] is not bar:  # those that began while it was open were nested in it
+                nested.add(bars[-1].total)
+                dropped.update(bars.pop().lines)
+            bar.count = count
+            bar.lines.append(index)
+        if bars and _TRAINING_RECORD.search(line):
+            bars[-1].has_losses = True
+    # Without losses to tell, a bar that interrupts one of another length is an evaluation's.
+    likely = [bar for bar in bars if bar.has_losses] or [
+        bar
+        for before, bar in zip([None, *bars], bars, strict=False)
+        if not before or before.total == bar.total or before.count == before.total
+    ]
+    dropped.update(index for bar in bars if bar is not likely[-1] for index in bar.lines)
+    start = likely[-2].lines[-1] + 1 if likely[1:] and likely[-2].has_losses else 0
+    return [line for index, line in enumerate(lines) if index >= start and index not in dropped]
+
+
 def _formats() -> dict[str, type[Reader]]:
     """Returns the most exact first. A saved log has no clock to time the Trainer's bar with."""
     live = log_readers()
@@ -102,7 +182,7 @@ def _readers(job: Job, trials: Trials) -> list[Reader]:
     return [formats[name](*sizes) for name in names]
 
 
-def _lines(path: AnyPath) -> Iterable[Line]:
+def _lines(path: AnyPath) -> Iterator[str]:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(HEAD_BYTES)
@@ -116,10 +196,7 @@ def _lines(path: AnyPath) -> Iterable[Line]:
             content += file.read(TAIL_BYTES)
     except OSError as error:
         raise InvalidInput(f"baseline_log: cannot read {path}: {error.strerror}.") from None
-    for text in _COLOUR.sub("", content.decode("utf-8-sig", "replace")).splitlines():
-        line = Line(text[:4000])
-        line.at = 0.0
-        yield line
+    return (text[:4000] for text in content.decode("utf-8-sig", "replace").splitlines())
 
 
 def _message(line: str) -> str:

@@ -199,7 +199,7 @@ def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool)
         "writable": job.stays_with_the_tool(reading, values),
         "read": what_was_read(reading, job.OWN_KEYS, values),
         "warnings": warnings(reading, [*values, *own]),
-        "assumed": training.assumptions(reading, values) if kind == "search" else [],
+        "assumed": training.assumptions(reading, values) if kind == "search" else {},
     }
     return given(theirs | pins | values | {"baseline": layout, "baseline_files": record})
 

@@ -135,11 +135,11 @@ def _question(title: str, cause: str, remedy: str) -> str:
     )
 
 
-def assumptions(reading: Reading, values: Config) -> list[str]:
-    """Returns the flags that would settle what else the present layout's memory depends on."""
+def assumptions(reading: Reading, values: Config) -> dict[str, str]:
+    """Returns what else the present layout's memory depends on, with the flag that settles it."""
     flags = {"seq_len": "--seq-len N", "recompute": "--baseline recompute=none or recompute=full"}
     known = {*reading.found, *values.keys() & {"seq_len"}}
-    return [flag for key, flag in flags.items() if key not in known]
+    return {key: flag for key, flag in flags.items() if key not in known}
 
 
 def _settle_job(reading: Reading, values: Config, gpus: int) -> None:

@@ -7,6 +7,7 @@ from autotune.frameworks.export import Export, flags, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.megatron.model import hybrid_pattern, is_hybrid, model_notes, model_options
+from autotune.frameworks.megatron.reader import pipeline_options
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
@@ -158,22 +159,6 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
         cut = "|".join(pattern[chunk.start : chunk.stop] for chunk in chunks)
         return options | {"hybrid-layer-pattern": cut}
     return options | pipeline_options(layout, job.shape.layers, _prediction_layers(job))
-
-
-def pipeline_options(layout: Layout, layers: int, prediction_layers: int) -> dict[str, Any]:
-    """Returns the simplest of Megatron's three ways to say which layers are on which stage."""
-    counts = [len(chunk) for chunk in layout.chunk_layers(layers + prediction_layers)]
-    counts[-1] -= prediction_layers
-    interleaved = layout.chunks_per_rank > 1
-    if len(set(counts)) == 1:
-        return {"num-layers-per-virtual-pipeline-stage": counts[0]} if interleaved else {}
-    if not interleaved and len(set(counts[1:-1])) <= 1 and counts[-1]:
-        return {
-            "decoder-first-pipeline-num-layers": counts[0],
-            "decoder-last-pipeline-num-layers": counts[-1],
-        }
-    stages = "|".join(f"t*{count}" if count else "" for count in counts)
-    return {"pipeline-model-parallel-layout": f"E{stages}{'m' * prediction_layers}L"}
 
 
 def _prediction_layers(job: Job) -> int:

@@ -5,7 +5,6 @@ Source: megatron-core 0.21.0, training/arguments.py and core/transformer/transfo
 
 import re
 from dataclasses import replace
-from itertools import pairwise
 
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.export import present
@@ -71,23 +70,32 @@ def _settle_pipeline(found: Found) -> None:
             found["virtual_stages"] = max(1, each // size)
 
 
-def _view(config: Config) -> Config:
-    """Returns the one way of Megatron's in which a config's pipeline is written."""
-    layout = Layout(**stated(Layout, config))
-    extra = config.get("mtp_layers") or 0
-    counts = [len(chunk) for chunk in layout.chunk_layers(config["layers"] + extra)]
-    counts[-1] -= extra
-    view = dict.fromkeys(("chunk_layers", "first_layers", "last_layers", "chunks"))
+def _pipeline(layout: Layout, layers: int, prediction_layers: int) -> Found:
+    """Returns the simplest of Megatron's three ways to say which layers are on which stage."""
+    counts = [len(chunk) for chunk in layout.chunk_layers(layers + prediction_layers)]
+    counts[-1] -= prediction_layers
+    interleaved = layout.chunks_per_rank > 1
     if len(set(counts)) == 1:
-        return view | {"chunk_layers": counts[0] if layout.chunks_per_rank > 1 else None}
-    if (
-        layout.chunks_per_rank == 1
-        and counts[-1]
-        and all(a == b for a, b in pairwise(counts[1:-1]))
-    ):
-        return view | {"first_layers": counts[0], "last_layers": counts[-1]}
-    stages = "|".join(f"t*{layers}" if layers else "" for layers in counts)
-    return view | {"chunks": f"E{stages}{'m' * extra}L"}
+        return {"chunk_layers": counts[0]} if interleaved else {}
+    if not interleaved and len(set(counts[1:-1])) <= 1 and counts[-1]:
+        return {"first_layers": counts[0], "last_layers": counts[-1]}
+    stages = "|".join(f"t*{count}" if count else "" for count in counts)
+    return {"chunks": f"E{stages}{'m' * prediction_layers}L"}
+
+
+def pipeline_options(layout: Layout, layers: int, prediction_layers: int) -> Found:
+    """Returns the same by the names of its flags."""
+    flags = {key.setting: key.names.replace("_", "-") for key in LAYOUT_KEYS}
+    return {
+        flags[key]: value for key, value in _pipeline(layout, layers, prediction_layers).items()
+    }
+
+
+def _view(config: Config) -> Config:
+    own = _pipeline(
+        Layout(**stated(Layout, config)), config["layers"], config.get("mtp_layers") or 0
+    )
+    return dict.fromkeys(("chunk_layers", "first_layers", "last_layers", "chunks")) | own
 
 
 def _chunks_per_rank(config: Config, raws: Raws) -> Value:
