@@ -66,7 +66,8 @@ def completed(places: Sequence[Values], values: Values, *, sized: bool) -> list[
     """
     found = []
     for place in places:
-        cluster = resolve_cluster({**({"gpus": 1} if sized else {}), **values, **place})
+        stated = {**({"gpus": 1} if sized else {}), **values, **place}
+        cluster = resolve_cluster(stated, allow_apple=True)
         own: dict[str, Any] = {}
         if cluster.detected and cluster.device != "cpu" and not place.keys() & {"gpu", "instance"}:
             own["gpu"] = cluster.gpu.name
@@ -95,7 +96,8 @@ def _listed(key: str, value: Any) -> list[Any]:
     if not (found := several(value)):
         raise InvalidInput(f"{key} has no values. Give at least one, or leave it out.")
     if key in ("gpus", "seq_len"):
-        return sorted({integer(key, each) for each in found})
+        low = 0 if key == "gpus" else 1  # llama.cpp needs none
+        return sorted({integer(key, each, low=low) for each in found})
     return [each for index, each in enumerate(found) if each not in found[:index]]
 
 
@@ -202,7 +204,7 @@ class Comparison(ABC):
         return cell.cluster_name + (f", in {figure(days)} days" if days else "")
 
     def _cluster(self, place: Values) -> Cluster:
-        return resolve_cluster({"gpus": 1, **self.values, **place}, detect=False)
+        return resolve_cluster({"gpus": 1, **self.values, **place}, detect=False, allow_apple=True)
 
     def _cell(self, place: Values) -> Cell:
         known = self._cluster(place).config()
