@@ -9,11 +9,15 @@ FLEET = {"model": "llama-2-7b", "gpu": list(PRICES), "request_rate": 20, "max_tp
 DEEPSPEED = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
 COMMAND = ["sh", "-c", "for step in 1 2 3 4 5 6 7 8 9; do echo took 0.{micro_batch}; done"]
 OWN = {"gpus": 1, "device": "cpu", "global_batch": 4, "metric_regex": r"took ([\d.]+)"}
+GRPO = {"model": "qwen3-0.6b", "gpu": "a100-80gb", "gpus": 1, "task": "grpo", "seq_len": 1024}
+GRPO |= {"global_batch": 8, "framework": "torch", "recompute": "none", "vllm_sleep": False}
+GRPO |= {"sample_lengths": [200, 700], "completion_lengths": [150, 400], "micro_batch": [4, 8]}
 
 # These resume. The two that need torch to be made, "traced" and "module", are only opened.
 LATER_JOBS = {
     "clusters": lambda **run: autotune.search(**CLUSTERS, objective="cost", deadline="9d", **run),
     "fleet": lambda **run: autotune.inference(**FLEET, price=PRICES, **run),
+    "grpo": lambda **run: autotune.search(**GRPO, **run),
     "baseline": lambda **run: autotune.search(**TRAINING, baseline=DEEPSPEED, **run),
     "command": lambda **run: autotune.search(**OWN, command=COMMAND, **{"trials": 2} | run),
 }

@@ -103,7 +103,7 @@ def forward_bytes(job: Job, layout: Layout, length: int) -> float:
 
 @reads("framework")
 def merged_bytes(job: Job, layout: Layout) -> tuple[float, float]:
-    """Returns what is kept of experts with their adapters added, and a block's need beyond that."""
+    """Returns the size of all the experts with their adapters added, and that of one block's."""
     model, run = job.architecture, execution_of(job, layout)
     sizes = [job.value_bytes * block.merged_weights(run) for block in model.kinds]
     return weighted(model.counts, sizes), max(sizes)
@@ -111,7 +111,9 @@ def merged_bytes(job: Job, layout: Layout) -> tuple[float, float]:
 
 def _unsaved_inputs(block: Block, run: Execution) -> float:
     """Returns the inputs of its matmuls, which a frozen layer makes again though it saves none."""
-    values = sum(each.experts_per_token * each.inputs for each in block.linears)
+    merges = block.merged_weights(run)  # so those of its experts are saved
+    frozen = (each for each in block.linears if each.experts == 1 or not merges)
+    values = sum(each.experts_per_token * each.inputs for each in frozen)
     return run.value_bytes * values / run.split.tp
 
 

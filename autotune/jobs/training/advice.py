@@ -143,7 +143,10 @@ def _other_hardware(request: Request, enough: int | None) -> Iterator[str]:
 
 def _shorter_sequence(request: Request) -> Iterator[str]:
     seq_len = request.job.seq_len
-    while (seq_len := seq_len // 2) >= _SHORTEST_SEQUENCE:
+    completion = request.job.max_completion_length or 0
+    while (seq_len := seq_len // 2) >= max(
+        _SHORTEST_SEQUENCE, completion + 1, request.job.image_tokens
+    ):
         if _fits(request, replace(request.job, seq_len=seq_len)):
             yield f"a shorter sequence: --seq-len {seq_len}"
             return

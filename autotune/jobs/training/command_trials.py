@@ -65,7 +65,7 @@ class CommandTrials:
         self, job: Job, layout: Layout, resources: Resources, context: TrialContext
     ) -> Outcome:
         readers = self._readers(job.global_batch, job.seq_len, job.cluster.gpus)
-        log = _LogFollower(readers, job.global_batch, self._steps, self._warmup, context.report)
+        log = _LogFollower(readers, job, self._steps, self._warmup, context.report)
         hints = [hint for reader in readers for hint in reader.hints]
         command = self._command(job, layout, resources, context.folder)
         finished = self._launcher.run_command(command, context, resources, log.read, hints)
@@ -167,14 +167,16 @@ class _LogFollower:
     def __init__(
         self,
         readers: list[Reader],
-        global_batch: int,
+        job: Job,
         steps: int,
         warmup: int,
         report: Callable[[float], bool],
     ) -> None:
-        self._global_batch = global_batch
+        self._global_batch = job.global_batch
         self._report = report
-        self._times = {reader: StepTimes(steps, warmup, self._pass_on) for reader in readers}
+        self._times = {
+            reader: StepTimes(steps, warmup, self._pass_on, job.cycle_steps) for reader in readers
+        }
         self._hints = {reader: [re.compile(hint) for hint in reader.hints] for reader in readers}
         self._leader: Reader | None = None
         self._reading: Reader | None = None

@@ -111,7 +111,8 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
     merged = 0.0
     if job.lora_rank:
         merged, one_block = merged_bytes(job, layout)
-        working += one_block * (2 if layout.recompute == "full" else 1)
+        # The gradient of gate and up is two thirds of a block, and down's third is freed by then.
+        working += one_block * (4 / 3 if layout.recompute == "full" else 1 / 3)
     moments: list[_Bytes] = []
     state_on_host = activations_on_host = 0.0
     by_stage = bytes_by_stage(job, layout, rows)

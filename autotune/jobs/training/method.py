@@ -75,7 +75,8 @@ class Method(any_job.Method[Option]):
         return self.trials.warmup or WARMUP
 
     def work_seconds(self, option: Option) -> float:
-        return (self.warmup + self.steps) * option.prediction.step_seconds
+        steps = max(self.steps, 2 * option.job.cycle_steps)
+        return (self.warmup + steps) * option.prediction.step_seconds
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"command": None, "trial": dict(self.given)}

@@ -89,6 +89,8 @@ def identity(request: Request) -> dict[str, Any]:
     ]
     job = job_identity(request, CONSTANTS.section)
     job.pop("target", None)  # it narrows the layouts, and changes no measurement
+    if request.job.workload:  # the file may have changed under its name
+        job |= {key: request.job.config[key] for key in ("sample_lengths", "longest_sample")}
     return job | {
         "global_batch": sorted({job.global_batch for job in request.jobs}),
         **{

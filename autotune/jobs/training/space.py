@@ -43,7 +43,12 @@ WORDS: dict[str, Collection[str]] = {
     "threads": WORDS_OF_THREADS,
     "dispatcher": (DEFAULT, FASTEST),
 }
-UNSEARCHED: Space = {"expert_tp": ["tp"], "dp_shard": [ALL], "recompute_layers": [ALL]}
+UNSEARCHED: Space = {
+    "expert_tp": ["tp"],
+    "dp_shard": [ALL],
+    "recompute_layers": [ALL],
+    "dispatcher": [DEFAULT],
+}
 LEAST_TOKENS_PER_CP_RANK = 2048
 _RULES = (*GRID_RULES, *BATCH_RULES, *STATE_RULES)  # in the order of the walk
 _OF_THE_BATCH = ("micro_batch", "accumulation")
@@ -209,7 +214,10 @@ class _Walk:
         """A preset that runs through transformers may have native code too, as in torchtitan."""
         job, name = self.job, grid["framework"]
         free = job.model.source == "preset" and "implementation" not in self.space
-        free &= not job.lora_rank and job.task == "lm" and not has_own_data(job)
+        if free and has_own_data(job):  # so its published checkpoint is fine-tuned
+            loads = job.model.hub_name and frameworks()[name].runs_unported
+            return [grid | {"implementation": "transformers"}] if loads else [grid]
+        free &= not job.lora_rank and job.task == "lm"
         both = free and runs_unported(job, name) and has_native(job, name)
         return [grid, grid | {"implementation": "native"}] if both else [grid]
 

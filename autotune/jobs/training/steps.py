@@ -15,8 +15,11 @@ _STEPS_TO_SEE_DRIFT = 6  # noise alone separates two halves of three in one run 
 
 
 class StepTimes:
-    def __init__(self, steps: int, warmup: int, report: Callable[[float], bool]) -> None:
-        self._steps = steps
+    def __init__(
+        self, steps: int, warmup: int, report: Callable[[float], bool], cycle: int = 1
+    ) -> None:
+        """Where long and short steps alternate, as in GRPO, `cycle` steps make one reading."""
+        self._steps, self._cycle = steps, cycle
         self._warmup_left = warmup
         self._report = report
         self._timed: dict[int, Step] = {}
@@ -36,8 +39,19 @@ class StepTimes:
     @property
     def enough(self) -> bool:
         """A line that averages many steps counts for them all, but two are needed for a spread."""
-        covered = sum(step.count for step in self._timed.values())
-        return covered >= self._steps and len(self._timed) >= min(2, self._steps)
+        readings = self._readings()
+        covered = sum(step.count for step in readings)
+        return covered >= self._steps and len(readings) >= min(2, self._steps)
+
+    def _readings(self) -> list[Step]:
+        """Returns the mean step of each whole cycle."""
+        readings, seconds, count = [], 0.0, 0
+        for step in self._timed.values():
+            seconds, count = seconds + (step.seconds or 0.0) * step.count, count + step.count
+            if count % self._cycle == 0:
+                readings.append(Step(number=step.number, seconds=seconds / count, count=count))
+                seconds, count = 0.0, 0
+        return readings
 
     def failure(self, finished: Finished) -> Outcome | None:
         """At the time limit, any step but the first, which allocates and compiles, is a timing."""
@@ -63,12 +77,17 @@ class StepTimes:
         else:
             reported = self.enough  # further readings would only cost the storage a write each
             self._timed[step.number] = step
-            self.too_slow = self.too_slow or (not reported and self._report(step.seconds))
+            last = [] if reported or self.too_slow else self._readings()[-1:]
+            if last and last[0].number == step.number:
+                self.too_slow = self._report(last[0].seconds or 0.0)
 
     def outcome(self, figures: dict[str, Any], finished: Finished, scale: float = 1.0) -> Outcome:
         """Call when `seen_any`. `scale` converts the program's step to the job's global batch."""
         warnings = [*figures.get("warnings", ()), *self.headway.warnings(finished)]
-        steps = list(self._timed.values())
+        steps = self._readings()
+        if self._cycle > 1 and not steps:
+            reason = f"it ended before a whole cycle of {self._cycle} steps had been timed"
+            return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
         if not steps:
             assert self._last_warmup is not None
             steps = [self._last_warmup]

@@ -58,7 +58,10 @@ def tower_bytes(job: Job, run: Execution, recomputes: bool) -> TowerBytes:
     saved = [part.saved(run, tower.span(job.image_tokens)) for part in tower.block.parts]
     whole, stream = sum(each.whole for each in saved), run.stream_bytes * tower.hidden
     gradients = max(each.gradients for each in saved)
-    projector = 3 * stream if job.trains("projector") or job.trains("tower") else 0
+    # Each projector keeps its input, that input's norm, and both sides of its activation.
+    projector = (
+        4 * stream * tower.projectors if job.trains("projector") or job.trains("tower") else 0
+    )
     if not job.trains("tower"):
         return TowerBytes(patches * projector, patches * (3 * stream + 2 * gradients))
     kept = tower.layers * (stream if recomputes else whole) + projector
@@ -79,5 +82,7 @@ def _as_run(job: Job, run: Execution) -> Execution:
     """It gets no adapters, no narrow matmuls and no padding."""
     precision = "bf16" if run.precision in ("fp8", "fp4") else run.precision
     code = replace(run.code, dropout=False, attention_dropout=False, written_gelu=False)
+    # The towers that take whole images rotate q and k out of one tensor, which v keeps alive.
+    code = replace(code, keeps_unrotated=not _tower(job).image_patches)
     run = replace(run, split=Split(), code=code, precision=precision, masked=False)
     return replace(run, frozen=not job.trains("tower"), lora_rank=0, lora_targets=())

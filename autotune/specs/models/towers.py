@@ -28,7 +28,8 @@ class Tower:
     hidden: int
     patches_per_token: float
     image_patches: int  # of a tile, where images are cut into tiles of one size; else 0
-    projector: float  # parameters
+    projectors: int  # Qwen3-VL has further ones after some of its layers
+    projector: float  # the parameters of them all
 
     def span(self, image_tokens: int) -> int:
         """Returns the patches that attend to each other. Untiled, a sample has one image."""
@@ -77,6 +78,7 @@ def tower_of(config: Mapping[str, Any], model: Architecture) -> Tower:
         hidden=hidden,
         patches_per_token=pooled or side**2,
         image_patches=patches,
+        projectors=1 + len(vision.get("deepstack_visual_indexes") or ()),
         # The tower's own embeddings are small, and are counted with it.
         projector=max(hidden * model.hidden, model.tower_parameters - layers * block.parameters),
     )
