@@ -227,6 +227,7 @@ def _pins(
     pins |= {} if varies else {"recompute": ["none", "full"]}
     pins |= {key: [layout.get(key, word)] for key, word in _UNSEARCHED.items() if key not in varies}
     pins |= {} if "recompute_layers" in varies else {"recompute_layers": "all"}
+    pins["dispatcher"] = "default"  # no other is tried unasked
     for key in declared(Software):
         if key in layout:
             pins[key] = [True, False] if key in _OPTIONAL and layout[key] else [layout[key]]

@@ -82,10 +82,14 @@ def _by_the_policy(job: Job, layout: Layout, costs: KernelCosts, gathering: floa
     model, run = job.architecture, execution_of(job, layout)
     sequences, longest = max(1, job.generated // layout.dp), longest_sample(job)
     batch = _served(job, "builtin", sequences, 1, None)
-    launching = weighted(model.counts, launch_seconds(job, layout, costs.rates, "none")) / PASSES
+    # It runs the bare model: not compiled, and with FSDP's hooks but none of DeepSpeed's.
+    fsdp = framework(layout.framework).fsdp
+    bare = Layout(framework="torch", zero=layout.zero if fsdp else 0, fused_loss=layout.fused_loss)
+    launching = weighted(model.counts, launch_seconds(job, bare, costs.rates, "none"))
+    launching /= PASSES + job.scoring_passes
     token, once = max(batch["tpot_ms"] / 1e3, launching), batch["ttft_ms"] / 1e3 + gathering
     # DeepSpeed gathers the whole model for the phase. FSDP gathers it for each token, or keeps it.
-    regathers = framework(layout.framework).fsdp and layout.zero == 3
+    regathers = fsdp and layout.zero == 3
     seconds = once + longest_completion(job, job.generated) * (token + regathers * gathering)
     whole = (layout.shards_weights and not regathers) or (run.autocasts and not job.frozen)
     # The cache has the type of the residual stream, to which the rotation widens the keys.

@@ -96,6 +96,14 @@ def test_the_micro_batch_does_not_change_generation_and_reuse_shares_it_out(gene
     assert seconds(num_iterations=4) == pytest.approx(seconds() / 4, rel=0.2)
 
 
+def test_the_policy_generates_as_fast_at_any_stage_of_deepspeed():
+    stages = (estimate(**GRPO, generation="transformers", zero=zero) for zero in (1, 2, 3))
+
+    first, *others = (each["time"]["generation"] for each in stages)
+
+    assert others == pytest.approx([first, first], rel=0.02)
+
+
 def test_a_grpo_search_chooses_vllms_share_and_exports_the_generation_batch_unchanged():
     config = search(**GRPO, generation_batch=256, framework="deepspeed", zero=3, offload="none")
 
