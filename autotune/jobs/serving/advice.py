@@ -53,21 +53,23 @@ def what_would_help(plan: Plan, option: Option) -> list[str]:
         faster = replace(job, ram_gb_per_second=2 * (job.ram_gb_per_second or 0))
         changes["RAM twice as fast"] = faster
     if job.longest_tokens < _LONG_CONTEXT <= (job.model.max_seq_len or 0):
-        changes[f"a context of {_LONG_CONTEXT:,}"] = replace(job, max_model_len=_LONG_CONTEXT)
+        changes[f"a context of {_LONG_CONTEXT:,} tokens"] = replace(
+            job, max_model_len=_LONG_CONTEXT
+        )
     ratios = {
         name: other.value / option.value
         for name, changed in changes.items()
         if (other := _best(plan, changed, option))
     }
     told = [
-        f"{name} {ratio:.2f}x"
+        f"{ratio:.2f}x with {name}"
         for name, ratio in ratios.items()
         if ratio > _LEAST_GAIN or changes[name].longest_tokens > job.longest_tokens
     ]
     ram = f"It takes {memory.ram_gib:,.3g} GiB of RAM"
     ram += "." if shares_ram(job) else ", and more would buy no speed."
     sentences = [f"{_where(option)} {ram}"]
-    return sentences + ([f"Predicted speed with {', with '.join(told)}."] if told else [])
+    return sentences + ([f"Predicted speed: {'; '.join(told)}."] if told else [])
 
 
 def _what_would_fit(plan: Plan) -> str:
@@ -149,7 +151,7 @@ def _shorter(job: Job) -> dict[str, Job]:
     context = max(LEAST_CONTEXT, job.longest_request or job.sequence_tokens)
     if context >= job.longest_tokens:
         return {}
-    return {f"a context of {context:,}": replace(job, max_model_len=context)}
+    return {f"a context of {context:,} tokens": replace(job, max_model_len=context)}
 
 
 def _best(plan: Plan, job: Job, like: Option) -> Option | None:

@@ -48,7 +48,8 @@ def test_a_dense_model_leaves_whole_layers_in_ram_and_more_of_them_for_a_longer_
     assert 0 < long["gpu_layers"] < short["gpu_layers"] < 65
     assert long["cpu_moe_layers"] == 0
     assert re.search(
-        r"q3_k_m file 1\.\d+x.*context of 4,096 1\.", " ".join(long["evidence"]["why"])
+        r"1\.\d+x with a q3_k_m file; 1\.\d+x with a context of 4,096",
+        " ".join(long["evidence"]["why"]),
     )
 
 

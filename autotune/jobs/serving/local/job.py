@@ -8,16 +8,17 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import engine
+from autotune.jobs.planning.request import pinned
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.local.passes import BENCHMARK_PROMPT_TOKENS, USUAL_RAM_GB_PER_SECOND
-from autotune.jobs.serving.local.space import default_context
+from autotune.jobs.serving.local.space import LOADS, default_context
 from autotune.specs.hardware import topology
 from autotune.specs.hardware.apple import is_apple, this_chip
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.host import measure_ram_gb_per_second
 from autotune.specs.hardware.nvml import visible_devices
 from autotune.specs.hardware.resolve import resolve_cluster
-from autotune.specs.inputs.settings import stated
+from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given
 from autotune.specs.models.gguf import is_gguf
 from autotune.specs.models.gguf_types import file_type
@@ -54,7 +55,7 @@ def with_engine(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values with the engine that they imply, and with our words for its synonyms."""
     values, sign = given(values), implies_llamacpp(values)
     name = stated(Job, {"engine": values.get("engine")}).get("engine", sign and ENGINE)
-    if sign and name != ENGINE:
+    if sign and name and name != ENGINE:
         raise InvalidInput(
             f"autotune plans {sign} for llama.cpp only, and not for {engine(name).title}. "
             "Leave engine out."
@@ -94,17 +95,20 @@ def settled(job: Job, values: Mapping[str, Any], searching: bool) -> Job:
         bandwidth, note = _ram_gb_per_second(cluster)
         notes += filter(None, [note])
     if not knows_cores(cluster, values):
-        threads = str(values.get("threads", ""))
         cores = max(_DESKTOP_CORES, ceil(bandwidth / _RAM_GB_PER_SECOND_A_CORE))
-        cluster = replace(cluster, node_cores=max(cores, int(threads) if threads.isdigit() else 0))
+        cluster = replace(cluster, node_cores=max(cores, _largest(values, "threads")))
         notes.append(f"{cluster.node_cores} CPU cores (--node-cores).")
     if not (cluster.detected or values.keys() & {"node_memory_gib", "instance", "ram"}):
         notes.append(f"{cluster.node_memory_gib:g} GiB of RAM (--node-memory-gib).")
     job = replace(job, cluster=cluster, ram_gb_per_second=bandwidth)
-    if searching and not job.max_model_len:
-        cards = 1 if "pp" in values else cluster.ranks_per_node
-        job = replace(job, max_model_len=default_context(job, cards))
-        notes.append(f"A context of {job.max_model_len:,} tokens (--max-model-len).")
+    if not job.max_model_len:
+        if searching:
+            cards = 1 if "pp" in values else cluster.ranks_per_node
+            slots = _largest(values, "max_batch", "concurrency") or (
+                LOADS[-1] if _has_limits(job) else 1
+            )
+            job = replace(job, max_model_len=default_context(job, cards, slots))
+        notes.append(f"A context of {job.longest_tokens:,} tokens (--max-model-len).")
     return replace(job, notes=tuple(notes))
 
 
@@ -132,7 +136,7 @@ def default_space(job: Job, values: Mapping[str, Any], pins: Mapping[str, Any]) 
     """
     space: dict[str, list[int]] = {}
     loaded = pins.keys() & {"max_batch", "replicas"} or "layouts" in values
-    if not (loaded or job.request_rate or job.max_tpot_ms or job.max_ttft_ms):
+    if not (loaded or _has_limits(job)):
         baseline = values.get("baseline")
         slots = stated(Layout, baseline).get("max_batch") if isinstance(baseline, Mapping) else None
         space["concurrency"] = [slots or 1]
@@ -142,6 +146,16 @@ def default_space(job: Job, values: Mapping[str, Any], pins: Mapping[str, Any]) 
             cores = min(cores, len(topology.detect().performance_cores))
         space["threads"] = sorted({ceil(cores / 2), ceil(cores * 3 / 4), cores})
     return space
+
+
+def _has_limits(job: Job) -> bool:
+    return bool(job.request_rate or job.max_tpot_ms or job.max_ttft_ms)
+
+
+def _largest(values: Mapping[str, Any], *keys: str) -> int:
+    """Returns the largest value that these settings of a layout are given, or 0."""
+    listed = (pinned(declared(Layout)[key], values[key], ["any"]) for key in keys if key in values)
+    return max((each for own in listed for each in own if each != "any"), default=0)
 
 
 def _ram_gb_per_second(cluster: Cluster) -> tuple[float, str | None]:
@@ -187,7 +201,7 @@ def as_benchmarked(row: Mapping[str, Any]) -> dict[str, Any]:
     if not values.keys() & {"input_tokens", "output_tokens", "workload"}:
         context = stated(Job, values).get("max_model_len", BENCHMARK_PROMPT_TOKENS)
         output = min(_BENCHMARK_OUTPUT_TOKENS, context - 1)
-        usual |= {"input_tokens": 1, "output_tokens": output, "max_model_len": context}
+        usual |= {"input_tokens": 1, "output_tokens": output, "longest_request": context}
         if str(values.get("status")).lower() == FULL_CONTEXT:
             usual |= {"input_tokens": context - output, "prefix_hit_rate": 1}
     return usual | values

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from autotune.costs.collectives import all_reduce_seconds, group_of
+from autotune.costs.constants import Constants
 from autotune.costs.model import overlapped
 from autotune.frameworks.engines.memory import step_tokens
 from autotune.frameworks.llamacpp.placement import execution, placement, shares_ram, total
@@ -24,8 +25,8 @@ _SHARED_CORE_FACTOR = 1.1  # published runs lose a tenth with two threads on eac
 class _Work(NamedTuple):
     """What one pass does with the layers that are on one side."""
 
-    blocks: int
-    routed_blocks: int
+    blocks: float
+    routed_blocks: float
     bytes: float  # of the weights that it uses
     weights: float
     flops: float
@@ -79,6 +80,10 @@ def prompt_tokens_per_second(replica: Replica) -> float:
 
 
 class PlacedReplica(Replica):
+    def __init__(self, job: Job, sharding: Sharding, constants: Constants) -> None:
+        super().__init__(job, sharding, constants)
+        self.pp = 1  # its cards never work at the same time, so they are one stage
+
     def _through_stages(self, tokens: Tokens, total: float, sequences: float) -> Pass:
         job, rates = self.job, self.rates
         on_gpu, in_ram = _work(job, self.sharding, tokens, sequences)
@@ -94,7 +99,7 @@ class PlacedReplica(Replica):
         blocks_us = on_gpu.blocks * rates.gguf_block_us + in_ram.blocks * rates.gguf_cpu_block_us
         blocks_us += on_gpu.routed_blocks * rates.gguf_routing_us
         parts["overhead"] = (blocks_us + rates.step_us + sequences * rates.sequence_us) * 1e-6
-        parts["hand_over"] = (self.pp - 1) * rates.hand_over_us * 1e-6
+        parts["hand_over"] = (self.sharding.pp - 1) * rates.hand_over_us * 1e-6
         parts = {name: rates.site_time_factor * seconds for name, seconds in parts.items()}
         whole = sum(parts.values())
         return Pass(parts, whole, whole, parts["kv_reads"] + sequences * rates.sequence_us * 1e-6)

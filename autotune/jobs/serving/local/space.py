@@ -14,7 +14,7 @@ Space = Mapping[str, Sequence[int]]
 LEAST_CONTEXT = 4096  # llama.cpp's own --fit never goes below it
 _USUAL_MICRO_BATCH = 512
 _MICRO_BATCHES = (256, 512, 1024, 2048, 4096)
-_BATCHES = (1, 8, 64)  # where the load is left to the search
+LOADS = (1, 8, 64)  # where the load is left to the search
 _SPARE_GIB = 0.5  # of a GPU, for the error of the prediction
 _FIT_SPARE_GIB = 1.0  # what --fit leaves, and so does a context that nobody asked for
 _RAM_SHARE_FOR_CONTEXT = 0.5
@@ -25,7 +25,7 @@ def placements(job: Job, space: Space, gpus: int) -> list[Sharding]:
 
     No published run checks llama.cpp's tensor split, so `tp` is taken only where it is asked for.
     """
-    batches = space.get("max_batch") or space.get("concurrency") or _BATCHES
+    batches = space.get("max_batch") or space.get("concurrency") or LOADS
     cards = range(1, min(gpus, job.cluster.gpus_per_node, job.shape.layers) + 1)
     found = set[Sharding]()
     for tp, batch in product(space.get("tp", [1]), batches):
@@ -67,10 +67,11 @@ def _filled(
         return placed_memory(job, sharding, batch).share_with(batch) <= 1
 
     found = []
-    pins = (space.get(key) or [None] for key in ("gpu_layers", "cpu_moe_layers"))
+    free: Sequence[int | None] = [None]
+    pins = [space.get(key) or free for key in ("gpu_layers", "cpu_moe_layers")]
     for layers, moved in product(*pins):
-        counts = [layers] if layers is not None else range(every, -1, -1)
-        moves = [moved] if moved is not None else range(blocks + 1 if experts else 1)
+        counts = [min(layers, every)] if layers is not None else range(every, -1, -1)
+        moves = [min(moved, blocks)] if moved is not None else range(blocks + 1 if experts else 1)
         steps = [(counts[0], each) for each in moves] + [(each, moves[-1]) for each in counts[1:]]
         ordered = [split._replace(gpu_layers=n, cpu_moe_layers=m) for n, m in steps]
         chosen = ordered[min(len(ordered) - 1, bisect_left(ordered, True, key=has_room))]
@@ -79,7 +80,7 @@ def _filled(
     return found
 
 
-def default_context(job: Job, most_cards: int) -> int:
+def default_context(job: Job, most_cards: int, slots: int = 1) -> int:
     """Returns the longest that costs no speed, up to the model's own.
 
     It doubles while the whole model still fits on the fewest cards that hold it.
@@ -88,10 +89,10 @@ def default_context(job: Job, most_cards: int) -> int:
     context = max(job.longest_tokens, min(own, LEAST_CONTEXT))
 
     def fits(cards: int, tokens: int) -> bool:
-        memory = placed_memory(replace(job, max_model_len=tokens), Sharding(pp=cards), 1)
+        memory = placed_memory(replace(job, max_model_len=tokens), Sharding(pp=cards), slots)
         if job.on_cpu or shares_ram(job):
             share = memory.kv_pool_gib / max(1e-9, memory.limit_gib - sum(memory.held))
-            return memory.share_with(1) <= 1 and share <= _RAM_SHARE_FOR_CONTEXT
+            return memory.share_with(slots) <= 1 and share <= _RAM_SHARE_FOR_CONTEXT
         return memory.gpu_gib + _FIT_SPARE_GIB <= memory.limit_gib
 
     cards = next((n for n in range(1, most_cards + 1) if fits(n, context)), None)
