@@ -33,16 +33,16 @@ class Traffic(NamedTuple):
     decode_span: tuple[int, int]  # and a generated one. A long answer counts for each of its steps.
 
 
-def read_workload(path: AnyPath) -> tuple[Lengths, ...]:
+def read_workload(path: AnyPath, least: int = 1) -> tuple[Lengths, ...]:
     """Reads a CSV or JSON Lines file. The file's content says which, whatever its name."""
     text = read_text(path)
     if text.lstrip().startswith("["):
         raise InvalidInput(f"{path} is one JSON list. Write one request a line (JSON Lines).")
     if text.lstrip().startswith("{"):
-        return tuple(_lengths(where, row) for where, row in _json_lines(path, text))
+        return tuple(_lengths(where, row, least) for where, row in _json_lines(path, text))
     columns = [name for names in zip(*_NAMES.values(), strict=True) for name in names]
     rows = [row for row in read_table(path, columns) if not any(map(_is_total, row.values()))]
-    lengths = [_lengths(row.where, row) for row in rows]
+    lengths = [_lengths(row.where, row, least) for row in rows]
     if not lengths:
         raise InvalidInput(f"{path} has only totals, and no requests.")
     # A last row that sums all the others is a total too, whatever it is called.
@@ -96,14 +96,14 @@ def _json_lines(path: AnyPath, text: str) -> Iterator[tuple[str, Mapping[str, An
         yield where, {key.strip().lower(): value for key, value in row.items()}
 
 
-def _lengths(where: str, row: Mapping[str, Any]) -> Lengths:
+def _lengths(where: str, row: Mapping[str, Any], least: int) -> Lengths:
     counts = []
     for key, names in _NAMES.items():
         name = next((name for name in names if row.get(name) is not None), None)
         if name is None:
             raise InvalidInput(f"{where} has no {key}.")
         try:
-            counts.append(integer(name, str(row[name]), high=_MOST_TOKENS))
+            counts.append(integer(name, str(row[name]), low=least, high=_MOST_TOKENS))
         except InvalidInput as error:
             raise InvalidInput(f"{where}: {error}") from None
     return Lengths(*counts)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from math import lcm
+from operator import sub
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -66,7 +67,10 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, Any]:
     if path := values.get("workload"):
         from autotune.jobs.serving.workload import read_workload  # no other job needs it loaded
 
-        rows, generates = read_workload(path), values.get("task") == "grpo"
+        generates = values.get("task") == "grpo"
+        rows = [row for row in read_workload(path, least=1 if generates else 0) if sum(row)]
+        if not rows:
+            raise InvalidInput(f"{path} has no sample with any tokens.")
         lengths = [row.input_tokens + row.output_tokens for row in rows]
         completions = [row.output_tokens for row in rows] if generates else None
         longest = max(row.input_tokens for row in rows) if generates else max(lengths)
@@ -74,6 +78,11 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, Any]:
         found["longest_sample"] = values.get("longest_sample", longest)
     if completions and len(completions) != len(lengths or ()):
         raise InvalidInput("completion_lengths needs one count for each of sample_lengths.")
+    if lengths and completions and "max_completion_length" not in values:
+        # Where seq_len cannot hold the longest of both, the prompts keep up to half of it.
+        seq_len, prompt = values.get("seq_len", 2**24), max(map(sub, lengths, completions))
+        room = seq_len - max(1, min(prompt, seq_len // 2))
+        found["max_completion_length"] = max(1, min(max(completions), room))
     return found | summarised(lengths, completions) if lengths else found
 
 
@@ -110,9 +119,8 @@ def _task_settings(
     if task == "grpo":
         found |= _GRPO_DEFAULTS
         found["generation"] = "transformers" if cluster.device == "cpu" else "colocate"
-        written = max(values.get("completion_lengths") or [0])
-        usual = max(written, min(found["max_completion_length"], values["seq_len"] // 2))
-        found["max_completion_length"] = max(1, min(usual, values["seq_len"] - 1))
+        half = max(1, values["seq_len"] // 2)
+        found["max_completion_length"] = min(found["max_completion_length"], half)
         _check_grpo(found | dict(values), cluster)
     found = {key: value for key, value in found.items() if key not in values}
     taken = "".join(f", {key} {value}" for key, value in found.items())
@@ -170,7 +178,7 @@ def _seq_len(values: Mapping[str, Any], model: Model, notes: list[str]) -> int:
             notes.append(f"The sequence length {seq_len} is past the model's own {limit}.")
         return seq_len
     if "workload" in values and not values.get("packing"):
-        completion = values.get("max_completion_length", max(values["completion_lengths"] or [0]))
+        completion = values.get("max_completion_length", 0)
         seq_len = min(values["longest_sample"] + completion, limit or 2**24)
         notes.append(f"Sequence length {seq_len}, from the workload (--seq-len).")
         return seq_len

@@ -117,6 +117,9 @@ def waiting_share(job: Job, micro_batch: int, replicas: int, passes: int) -> flo
     if not job.sample_lengths or job.packing:
         return 0.0
     widths = _dealt_widths(job, micro_batch)
+    if job.task == "grpo":  # each rank sorts its own step, so its nth pass meets the others' nth
+        stride = max(1, job.global_batch // replicas // micro_batch)
+        widths = [width for nth in range(stride) for width in widths[nth::stride]]
     slowest = fmean(map(max, _chunks(widths, min(replicas, len(widths)))))
     return max(0.0, slowest / fmean(widths) - 1) / sqrt(passes)
 

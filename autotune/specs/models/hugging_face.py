@@ -60,9 +60,8 @@ def model_from_config(
         raise InvalidInput(f"{name}: {error}") from None
     if towers := architecture.tower_parameters:
         notes.append(
-            f"It is planned by its language model. The {towers / 1e6:,.0f}M parameters of its "
-            "vision or audio towers are counted, but their work and activations are not, unless "
-            "training is given --image-tokens."
+            f"Its vision or audio towers hold {towers / 1e6:,.0f}M parameters. Their work is "
+            "priced only in training with --image-tokens."
         )
     parts = (part for block in architecture.kinds for part in block.parts)
     if any(isinstance(part, Recurrent) and part.key_dim for part in parts):

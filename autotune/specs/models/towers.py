@@ -17,6 +17,13 @@ from autotune.specs.models.parts.norm import Norm
 
 _Size = Callable[[str, int], int]
 _GATED_TOWERS = ("qwen2_5_vl", "pixtral", "glm4v", "gemma4")
+# How each family cuts and pools its images, where its config.json does not say.
+_IMAGE_DEFAULTS: dict[str, dict[str, float]] = {
+    "gemma3": {"mm_tokens_per_image": 256},
+    "gemma4": {"pooling_kernel_size": 3},
+    "llama4": {"pixel_shuffle_ratio": 0.5, "image_size": 448, "patch_size": 14},
+    "qwen": {"spatial_merge_size": 2},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +49,10 @@ def tower_of(config: Mapping[str, Any], model: Architecture) -> Tower:
     vision = config.get("vision_config")
     if not (model.tower_parameters and isinstance(vision, Mapping)):
         raise InvalidInput("image_tokens and trained_parts need a model with a vision tower.")
-    values = given(config) | given(vision)
+    family = (
+        each for name, each in _IMAGE_DEFAULTS.items() if name in str(config.get("model_type"))
+    )
+    values = next(family, {}) | given(config) | given(vision)
 
     def size(*keys: str, default: float, among: Mapping[str, Any] = vision) -> Any:
         found = (among[key] for key in keys if isinstance(among.get(key), int | float))
@@ -54,7 +64,8 @@ def tower_of(config: Mapping[str, Any], model: Architecture) -> Tower:
     width = size("intermediate_size", "vt_intermediate_size", default=4 * hidden)
     kind = str(vision.get("model_type") or config.get("model_type"))
     tiled = "spatial_merge_size" not in values
-    patches = tiled * int(size("image_size", default=0) // size("patch_size", default=16)) ** 2
+    pixels = size("image_size", default=0, among=values) if tiled else 0
+    patches = int(pixels // size("patch_size", default=16, among=values)) ** 2
     # Neighbouring patches are joined into one token, by a side or a ratio that has many names.
     side = size(
         "spatial_merge_size", "pooling_kernel_size", "scale_factor", default=1, among=values

@@ -12,6 +12,7 @@ import pytest
 import autotune
 from autotune import InvalidInput
 from autotune.frameworks import builtin
+from autotune.specs.models.towers import tower_of
 from tests.jobs.training.plans import plan
 
 JOB = {"model": "llama-3.1-8b", "gpu": "a100-80gb", "gpus": 8, "seq_len": 1024, "global_batch": 64}
@@ -143,6 +144,18 @@ def test_time_follows_the_samples_and_memory_the_longest_of_them(workload):
     assert real["tokens_per_second"] / real["samples_per_second"] == pytest.approx(290, rel=0.05)
 
 
+def test_grpo_takes_its_limits_from_the_longest_prompt_and_completion_of_a_workload(workload):
+    found = estimate(task="grpo", workload=workload, seq_len=None)
+
+    assert (found["max_completion_length"], found["seq_len"]) == (2000, 3000)
+
+
+def test_a_sample_of_plain_text_needs_no_output_tokens(tmp_path):
+    (tmp_path / "text.csv").write_text("input_tokens,output_tokens\n300,0\n500,0\n")
+
+    assert estimate(workload=tmp_path / "text.csv")["sample_lengths"] == [300, 500]
+
+
 def test_lengths_seen_in_part_leave_the_memory_at_the_limit():
     assert estimate(sample_lengths=[100])["tensor_memory_gib"] == estimate()["tensor_memory_gib"]
 
@@ -191,6 +204,15 @@ def test_images_cost_more_the_more_of_the_model_is_trained():
     assert 2.5 < whole[0] / frozen[0] < 3.6
     assert projector[1] < 0.2e9 < 8e9 < frozen[1] < whole[1]
     assert "vision tower" not in estimate(**VISION)["time"]
+
+
+@pytest.mark.parametrize(
+    ("model", "patches"), [("gemma-3-27b", 16), ("qwen3-vl-8b", 4), ("llama-4-scout", 4)]
+)
+def test_a_towers_patches_are_pooled_as_its_family_pools_them(model, patches):
+    job, _ = plan(**RUN | {"model": model})
+
+    assert tower_of(job.model.hf_config, job.architecture).patches_per_token == patches
 
 
 @pytest.mark.parametrize(
