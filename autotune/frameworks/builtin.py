@@ -1,6 +1,7 @@
 """What the built-in training workload can run, stated where the tuner can read it."""
 
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -52,6 +53,7 @@ def refusal(job: Job, layout: Layout) -> str | None:
         _check_job(job, layout)
         _check_software(job, layout)
         _check_split(job, layout)
+        _check_release(job, layout)
         if runs_on_deepspeed(layout):
             deepspeed.checked(job, layout)
     except Refusal as refused:
@@ -137,6 +139,18 @@ def _check_job(job: Job, layout: Layout) -> None:
             "quantised weights and 8-bit Adam need the package bitsandbytes",
         ),
     )
+
+
+def _check_release(job: Job, layout: Layout) -> None:
+    if not runs_transformers(job, layout):
+        return
+    for feature, release in transformers_model.newer_features(job, layout).items():
+        if _numbers(found := version("transformers")) < _numbers(release):
+            raise Refusal(f"{feature} needs transformers {release} or later, and this is {found}")
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in release.split(".")[:2]]
 
 
 def _check_software(job: Job, layout: Layout) -> None:

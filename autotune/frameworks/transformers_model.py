@@ -63,6 +63,24 @@ def checkpointing(job: Job, layout: Layout) -> dict[str, Any]:
     return arguments
 
 
+def newer_features(job: Job, layout: Layout) -> dict[str, str]:
+    """Returns what a plan uses that transformers 5.6 lacks, and the first release that has each."""
+    is_t5 = architecture(job) in ("t5", "mt5")
+    features = [
+        (is_t5 and job.attention == "flash", "sdpa attention in T5", "5.15"),
+        (recomputed_layers(job, layout), "recompute_layers", "5.16"),
+        (layout.activation_offload, "activation_offload", "5.17"),
+    ]
+    return {feature: release for used, feature, release in features if used}
+
+
+def release_notes(job: Job, layout: Layout) -> tuple[str, ...]:
+    needs = newer_features(job, layout).items()
+    return tuple(
+        f"With {what}, it needs transformers {release} or later." for what, release in needs
+    )
+
+
 def task_arguments(job: Job, layout: Layout) -> dict[str, Any]:
     """Returns what TRL 1.21's DPOConfig or GRPOConfig takes beyond `TrainingArguments`."""
     if job.task == "lm":
@@ -180,6 +198,7 @@ def model_notes(job: Job, layout: Layout, *, recomputes: bool = False) -> tuple[
         liger is not None
         and f"Call transformers.integrations.liger.apply_liger_kernel(model, {liger}), which "
         "needs the package liger-kernel.",
+        *release_notes(job, layout),
     ]
     return (*present(notes), *adapter_notes(job, layout))
 

@@ -132,6 +132,14 @@ def test_megatron_deepspeed_flags_agree_with_their_json():
     assert "tensor_parallel" not in settings
 
 
+def test_prediction_layers_follow_the_last_stages_own_layers():
+    layout = {"pp": 4, "stage_layers": [14, 16, 15, 16], "ep": 8, "mtp_layers": 1}
+
+    words = autotune.export(config_of(model="deepseek-v3", gpus=32, framework="megatron", **layout))
+
+    assert options_of(words)["pipeline_model_parallel_layout"] == "Et*14|t*16|t*15|t*16mL"
+
+
 def test_tp_above_the_kv_heads_keeps_the_models_own_kv_heads():
     config = config_of(model="qwen3-32b", gpus=16, framework="megatron", tp=16)
 

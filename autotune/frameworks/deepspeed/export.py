@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.frameworks import transformers_model
 from autotune.frameworks.adapters import adapter_files
+from autotune.frameworks.deepspeed.reader import TOOL
 from autotune.frameworks.export import Export, json_text, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
@@ -81,8 +82,7 @@ def engine_settings(job: Job, layout: Layout) -> dict[str, Any]:
     """All but the optimizer and the model's split."""
     content: dict[str, Any] = {
         "train_batch_size": job.global_batch,
-        "train_micro_batch_size_per_gpu": layout.micro_batch,
-        "gradient_accumulation_steps": layout.accumulation,
+        **TOOL.written(layout.settings(), "micro_batch", "accumulation"),
         "gradient_clipping": MAX_GRAD_NORM,
         "bf16": {"enabled": job.precision == "bf16"},
         "fp16": {"enabled": job.precision == "fp16"},

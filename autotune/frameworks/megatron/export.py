@@ -7,7 +7,7 @@ from autotune.frameworks.export import Export, flags, present
 from autotune.frameworks.hyperparameters import LEARNING_RATE
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.megatron.model import hybrid_pattern, is_hybrid, model_notes, model_options
-from autotune.frameworks.megatron.reader import pipeline_options
+from autotune.frameworks.megatron.reader import PIPELINE_WAYS, TOOL, pipeline
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
@@ -82,12 +82,8 @@ def check_model(job: Job) -> None:
 
 def shared_options(job: Job, layout: Layout) -> dict[str, Any]:
     """Those that Megatron-DeepSpeed, its fork, spells in the same way."""
-    return {
-        "tensor-model-parallel-size": layout.tp,
-        "pipeline-model-parallel-size": layout.pp,
-        "sequence-parallel": layout.splits_sequence,
-        "micro-batch-size": layout.micro_batch,
-        "global-batch-size": job.global_batch,
+    values = layout.settings() | {"global_batch": job.global_batch}
+    return TOOL.written(values, "tp", "pp", "sequence_parallel", "micro_batch", "global_batch") | {
         "bf16": job.precision in ("bf16", "fp8", "fp4"),
         "fp16": job.precision == "fp16",
     }
@@ -158,12 +154,9 @@ def _parallelism(job: Job, layout: Layout) -> dict[str, Any]:
         chunks = layout.chunk_layers(job.architecture.layers)
         cut = "|".join(pattern[chunk.start : chunk.stop] for chunk in chunks)
         return options | {"hybrid-layer-pattern": cut}
-    return options | pipeline_options(layout, job.shape.layers, _prediction_layers(job))
-
-
-def _prediction_layers(job: Job) -> int:
-    """Those among the layers that the stages share out. Megatron counts them apart."""
-    return job.architecture.layers - job.shape.layers
+    return options | TOOL.written(
+        pipeline(layout, job.shape.layers, job.mtp_layers), *PIPELINE_WAYS
+    )
 
 
 def _optimizer(job: Job, layout: Layout) -> dict[str, Any]:
@@ -173,13 +166,12 @@ def _optimizer(job: Job, layout: Layout) -> dict[str, Any]:
     wide = software.grad_precision == "fp32"
     return {
         "optimizer": "muon" if job.optimizer == "muon" else None,
-        "use-distributed-optimizer": layout.zero == 1,
+        **TOOL.written(layout.settings(), "zero", "offload"),
         "num-distributed-optimizer-instances": groups if groups > 1 else None,
         "overlap-grad-reduce": overlaps,
         "overlap-param-gather": overlaps and layout.zero == 1,
         "grad-reduce-in-bf16": not wide and job.precision != "fp16",
         "accumulate-allreduce-grads-in-fp32": wide and job.precision == "fp16",
-        "optimizer-cpu-offload": offloaded,
         "use-precision-aware-optimizer": offloaded or narrow,
         "exp-avg-dtype": "bf16" if narrow else None,
         "exp-avg-sq-dtype": "bf16" if narrow else None,
@@ -187,15 +179,9 @@ def _optimizer(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def _activations(job: Job, layout: Layout) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if layout.recompute != "none":
-        options["recompute-granularity"] = layout.recompute
-    if layout.recompute == "full":
-        some = recomputed_layers(job, layout)
-        options["recompute-method"] = "block" if some else "uniform"
-        options["recompute-num-layers"] = some or 1
-    elif layout.recompute == "selective" and layout.recompute_modules:
-        options["recompute-modules"] = list(layout.recompute_modules)
+    values = layout.settings() | {"recompute_layers": recomputed_layers(job, layout)}
+    recomputation = ("recompute", "recompute_method", "recompute_layers", "recompute_modules")
+    options = TOOL.written(values, *recomputation)
     if layout.activation_offload:
         routed = ["expert_fc1", "moe_act"] if job.architecture.experts > 1 else []
         options["fine-grained-activation-offloading"] = True
@@ -212,9 +198,6 @@ def _grid_refusal(job: Job, layout: Layout) -> str | None:
         return reason
     if traits(job).expert_bias and expert_tp(layout) > 1:
         return "Megatron's experts have biases only at expert_tp 1"
-    extra = _prediction_layers(job)
-    if extra > 1 and len(layout.chunk_layers(job.architecture.layers)[-1]) < extra:
-        return f"Megatron keeps all {extra} prediction layers on the last stage"
     if layout.ep_overlap and layout.ep > 1:
         if layout.pp > 1 and layout.virtual_stages == 1:
             return "Megatron's ep_overlap needs virtual stages in a pipeline"

@@ -30,6 +30,7 @@ from autotune.specs.inputs.settings import stated
 from autotune.specs.settings.training import Layout
 
 _PIPELINE = "pp virtual_stages stage_layers"
+PIPELINE_WAYS = ("chunk_layers", "first_layers", "last_layers", "chunks")
 _GROUP = re.compile(r"\(([^()]*)\)\*(\d{1,3})|(\w)\*(\d{1,3})")
 _SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 _RECIPES = ("tensorwise", "delayed", "blockwise", "mxfp8")
@@ -53,9 +54,7 @@ def _chunks(raw: Raw) -> list[int]:
 
 def _settle_pipeline(found: Found) -> None:
     layers, pp = found.get("layers"), found.get("pp", 1)
-    extra = found.get("mtp_layers", 0)  # we count them among the stages' layers
     if "chunks" in found:
-        found["chunks"] = [*found["chunks"][:-1], found["chunks"][-1] + extra]
         settle_chunks(found)
     elif layers and pp > 1:
         # The embedding and the loss may each take the place of a layer.
@@ -64,38 +63,28 @@ def _settle_pipeline(found: Found) -> None:
         others = pp - sum(end is not None for end in ends)
         each = (layers + sum(spare) - sum(filter(None, ends))) // max(1, others)
         first, last = (end or each - less for end, less in zip(ends, spare, strict=True))
-        split = [first, *[each] * (pp - 2), last + extra]
+        split = [first, *[each] * (pp - 2), last]
         found["stage_layers"] = split if len(set(split)) > 1 else None
         if size := found.get("chunk_layers"):
             found["virtual_stages"] = max(1, each // size)
 
 
-def _pipeline(layout: Layout, layers: int, prediction_layers: int) -> Found:
+def pipeline(layout: Layout, layers: int, prediction_layers: int) -> Found:
     """Returns the simplest of Megatron's three ways to say which layers are on which stage."""
-    counts = [len(chunk) for chunk in layout.chunk_layers(layers + prediction_layers)]
-    counts[-1] -= prediction_layers
+    counts = [len(chunk) for chunk in layout.chunk_layers(layers)]
     interleaved = layout.chunks_per_rank > 1
+    unused = dict.fromkeys(PIPELINE_WAYS)
     if len(set(counts)) == 1:
-        return {"chunk_layers": counts[0]} if interleaved else {}
-    if not interleaved and len(set(counts[1:-1])) <= 1 and counts[-1]:
-        return {"first_layers": counts[0], "last_layers": counts[-1]}
+        return unused | {"chunk_layers": counts[0] if interleaved else None}
+    if not interleaved and len(set(counts[1:-1])) <= 1:
+        return unused | {"first_layers": counts[0], "last_layers": counts[-1]}
     stages = "|".join(f"t*{count}" if count else "" for count in counts)
-    return {"chunks": f"E{stages}{'m' * prediction_layers}L"}
-
-
-def pipeline_options(layout: Layout, layers: int, prediction_layers: int) -> Found:
-    """Returns the same by the names of its flags."""
-    flags = {key.setting: key.names.replace("_", "-") for key in LAYOUT_KEYS}
-    return {
-        flags[key]: value for key, value in _pipeline(layout, layers, prediction_layers).items()
-    }
+    return unused | {"chunks": f"E{stages}{'m' * prediction_layers}L"}
 
 
 def _view(config: Config) -> Config:
-    own = _pipeline(
-        Layout(**stated(Layout, config)), config["layers"], config.get("mtp_layers") or 0
-    )
-    return dict.fromkeys(("chunk_layers", "first_layers", "last_layers", "chunks")) | own
+    layout = Layout(**stated(Layout, config))
+    return pipeline(layout, config["layers"], config.get("mtp_layers") or 0)
 
 
 def _chunks_per_rank(config: Config, raws: Raws) -> Value:

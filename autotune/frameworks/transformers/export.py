@@ -26,6 +26,7 @@ from autotune.frameworks.torchrun import (
     torchrun,
 )
 from autotune.frameworks.traits import traits
+from autotune.frameworks.transformers.reader import TOOL
 from autotune.frameworks.transformers_model import adapter_notes, loading_arguments, script_notes
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
@@ -34,7 +35,7 @@ FILE = "training_args.json"
 NESTED_FILES = {"deepspeed": "deepspeed_trainer.json", "fsdp_config": "fsdp_config.json"}
 _OPTIMIZERS = {"adamw-8bit": "adamw_bnb_8bit", "adafactor": "adafactor"}
 # TRL turns these on unless it is told otherwise, and the Trainer does not.
-OFF_IN_TRL = {"bf16": False, "gradient_checkpointing": False}
+_OFF_IN_TRL = {"bf16": False, "gradient_checkpointing": False}
 
 
 def _write(job: Job, layout: Layout) -> Export:
@@ -56,9 +57,9 @@ def argument_files(arguments: dict[str, Any]) -> dict[str, str]:
 
 
 def argument_flags(arguments: dict[str, Any]) -> list[str]:
-    """Returns them for HfArgumentParser, which needs a false setting to be spelt out."""
+    """Returns them for HfArgumentParser. Switches get a value, since TRL takes no bare --bf16."""
     spelt = {
-        key: json.dumps(value) if value is False or isinstance(value, dict) else value
+        key: json.dumps(value) if isinstance(value, bool | dict) else value
         for key, value in arguments.items()
     }
     return flags(spelt | {key: name for key, name in NESTED_FILES.items() if key in arguments})
@@ -66,11 +67,8 @@ def argument_flags(arguments: dict[str, Any]) -> list[str]:
 
 def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
     """All but those that set up DDP, FSDP or DeepSpeed, which accelerate's YAML can do instead."""
-    arguments: dict[str, Any] = {
-        "per_device_train_batch_size": layout.micro_batch,
-        "gradient_accumulation_steps": layout.accumulation,
-        "optim": _optimizer(job, layout),
-    }
+    arguments = TOOL.written(layout.settings(), "micro_batch", "accumulation")
+    arguments["optim"] = _optimizer(job, layout)
     if precision := mixed_precision(job, layout):
         arguments["bf16" if precision == "fp8" else precision] = True
     if job.on_cpu:
@@ -92,16 +90,18 @@ def training_arguments(job: Job, layout: Layout) -> dict[str, Any]:
         arguments["accelerator_config"] = syncing
     if job.group_by_length:
         arguments["train_sampling_strategy"] = "group_by_length"
-    if job.task != "lm":
-        arguments = OFF_IN_TRL | arguments | transformers_model.task_arguments(job, layout)
-    return arguments
+    arguments |= {key: off for key, off in _OFF_IN_TRL.items() if key not in arguments}
+    return arguments | transformers_model.task_arguments(job, layout)
 
 
 def distribution(job: Job, layout: Layout) -> dict[str, Any]:
     if uses_deepspeed(layout):
         return {"deepspeed": _deepspeed(job, layout)}
     if uses_fsdp(layout):
-        return {"fsdp": True, "fsdp_config": _fsdp(job, layout)}
+        # Before transformers 5.10, only these words wrap the layers and turn on offload.
+        words = "full_shard auto_wrap" if layout.zero == 3 else "shard_grad_op auto_wrap"
+        words += "" if layout.offload == "none" else " offload"
+        return {"fsdp": words, "fsdp_config": _fsdp(job, layout)}
     return {"ddp_find_unused_parameters": False} if job.cluster.gpus > 1 else {}
 
 
@@ -223,6 +223,7 @@ def package_notes(job: Job, layout: Layout) -> tuple[str, ...]:
             _optimizer(job, layout) == "adamw_bnb_8bit" and "adamw_bnb_8bit needs bitsandbytes.",
             transformers_model.liger_kernels(job, layout) is not None
             and "The fused loss needs the package liger-kernel.",
+            *transformers_model.release_notes(job, layout),
             "flash" in attention and f"{attention} needs FlashAttention {attention[-1]} installed.",
         ]
     )

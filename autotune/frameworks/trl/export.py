@@ -17,7 +17,6 @@ _RENAMED = {"bnb_4bit_use_double_quant": "use_bnb_nested_quant"}
 
 def _write(job: Job, layout: Layout) -> Export:
     content = transformers.training_arguments(job, layout) | transformers.distribution(job, layout)
-    content = transformers.OFF_IN_TRL | content
     model, script = job.model.hub_name, "sft" if job.task == "lm" else job.task
     line = ["--model_name_or_path", model or Variable("$MODEL")]
     line += ["--dataset_name", Variable("$DATASET")]

@@ -73,6 +73,14 @@ class Tool:
     switches: bool = False  # whether a true flag takes no value
     separator: str = "_"  # between the words of a key's name
 
+    def written(self, values: Config, *settings: str) -> dict[str, Any]:
+        """Returns the keys that give these settings in a new file, as in an export."""
+        return {
+            key.names.split()[0].replace("_", self.separator): key.write(values, {})
+            for key in self.keys
+            if key.setting in settings and key.write and key.adds and key.when({})
+        }
+
 
 def unplanned(what: str) -> InvalidInput:
     return InvalidInput(

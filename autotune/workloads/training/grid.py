@@ -29,6 +29,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotune.frameworks.builtin import own_loss
 from autotune.frameworks.software import expert_tp, shard_groups
 from autotune.specs.settings.training import Job, Layout
+from autotune.workloads.torch_releases import all_gather_single, reduce_scatter_single
 
 _T = TypeVar("_T")
 
@@ -81,7 +82,7 @@ class Split:
         if self.dim is None or not self.moves:
             return shard
         stacked = shard.new_empty(self.axis.size, *shard.shape)
-        dist.all_gather_single(stacked.flatten(0, 1), shard.contiguous(), self.axis.group)
+        all_gather_single(stacked.flatten(0, 1), shard.contiguous(), self.axis.group)
         return stacked.movedim(0, self.dim).flatten(self.dim, self.dim + 1)
 
     def reduce_scatter(self, term: Tensor) -> Tensor:
@@ -94,7 +95,7 @@ class Split:
             return total
         stacked = term.unflatten(self.dim, (self.axis.size, -1)).movedim(self.dim, 0).contiguous()
         shard = term.new_empty(stacked.shape[1:])
-        dist.reduce_scatter_single(shard, stacked.flatten(0, 1), group=self.axis.group)
+        reduce_scatter_single(shard, stacked.flatten(0, 1), group=self.axis.group)
         return shard
 
 

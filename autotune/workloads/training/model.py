@@ -19,6 +19,7 @@ from torch.utils.checkpoint import (
 )
 
 from autotune.workloads.rotary import rotary_tables, rotate
+from autotune.workloads.torch_releases import grouped_mm
 from autotune.workloads.training.grid import ALONE, FEATURES, Grid, Split, exchange
 from autotune.workloads.training.layers import (
     Linear,
@@ -247,7 +248,7 @@ class _ExpertLinear(Sharded):
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         weights = self.use("weight").to(rows.dtype).unflatten(0, (len(counts), -1))
         if _can_group(rows, weights):
-            results = F.grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+            results = grouped_mm(rows, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
         else:
             pairs = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
             results = torch.cat([F.linear(own, weight) for own, weight in pairs])

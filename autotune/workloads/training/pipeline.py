@@ -1,17 +1,23 @@
 """Pipeline parallelism through torch.distributed.pipelining."""
 
 from collections.abc import Mapping
+from inspect import signature
 from itertools import cycle
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.pipelining.schedules import get_schedule_class
 
 from autotune.frameworks.torch.export import pipeline_schedule
 from autotune.workloads.training.data import replica_batch
 from autotune.workloads.training.grid import Grid, Sharding
 from autotune.workloads.training.layers import cross_entropy
+
+# torch 2.9 lacks this keyword, so there the last stage keeps every output until the step ends.
+_WITHOUT_OUTPUTS = dict.fromkeys(
+    {"return_outputs"} & {*signature(ScheduleGPipe.step).parameters}, False
+)
 
 
 class Pipeline:
@@ -55,7 +61,7 @@ class Pipeline:
             *([self.inputs] if self.is_first else []),
             target=self.targets if self.is_last else None,
             losses=losses if self.is_last else None,
-            return_outputs=False,
+            **_WITHOUT_OUTPUTS,
         )
         return torch.stack(losses).detach().sum() / loss_scale if losses else None
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from autotune.workloads.torch_releases import WITHOUT_BUFFER_SYNC
 from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Axis, Grid
 
@@ -48,9 +49,9 @@ def replicate(
         model,
         process_group=grid.replicas.group,
         init_sync=False,  # every replica drew the same weights
-        forward_sync_buffers=False,
         find_unused_parameters=bool(grid.job.architecture.tower_parameters),  # text skips them
         gradient_as_bucket_view=bucket_views,
+        **WITHOUT_BUFFER_SYNC,
     )
 
 
