@@ -94,7 +94,7 @@ def threads(
 
     Args:
         model: A preset, a Hub name or a config.json. Shape keys may stand in for it.
-        engine: torch (the built-in decoder), transformers, llama2c or llama.cpp.
+        engine: torch (the built-in decoder), transformers, onnxruntime, llama2c or llama.cpp.
         command: The words of your own program, in place of a model and an engine.
         **settings: Settings to pin or narrow (`threads`, `batch`, ...), the engine's own
             (`binary`, ...), a command's (`metric`, ...) and how to run (`trials`, `study`, ...).
