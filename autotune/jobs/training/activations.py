@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.jobs.training.caching import reads
-from autotune.jobs.training.lengths import Batch
+from autotune.jobs.training.lengths import Rows
 from autotune.jobs.training.stages import (
     GRID,
     PIPELINE,
@@ -21,7 +21,7 @@ from autotune.specs.models.execution import Execution
 from autotune.specs.models.parts.part import Saved
 from autotune.specs.settings.training import Job, Layout
 
-_SETTINGS = (*GRID, "cp", "sequence_parallel", "recompute", "zero")
+_SETTINGS = (*GRID, "cp", "sequence_parallel", "recompute", "recompute_modules", "zero")
 _NARROW_BYTES = {"fp8": 1.0, "fp4": 0.5625}
 # Offloading checkpoints moves them all. Without them, Megatron's recipes move over half of what
 # the layers keep, since the link to the host carries no more during a forward pass.
@@ -54,8 +54,7 @@ class StageBytes(NamedTuple):
 
 
 @reads(*_SETTINGS)
-def token_bytes(job: Job, layout: Layout, rows: Batch) -> TokenBytes:
-    """The count of tokens in `rows` is not read."""
+def token_bytes(job: Job, layout: Layout, rows: Rows) -> TokenBytes:
     model, (run, length) = job.architecture, attended(job, execution_of(job, layout), rows)
     boundary = run.stream_bytes * model.hidden / run.split.stream_parts
     modules = software_of(job, layout).recompute_modules or ()
@@ -139,7 +138,7 @@ def _narrowed_bytes(block: Block, run: Execution) -> float:
 
 
 @reads(*_SETTINGS, *PIPELINE, "recompute_layers")
-def bytes_by_stage(job: Job, layout: Layout, rows: Batch) -> list[StageBytes]:
+def bytes_by_stage(job: Job, layout: Layout, rows: Rows) -> list[StageBytes]:
     """In the order of `stages_of`."""
     each, software, found = token_bytes(job, layout, rows), software_of(job, layout), []
     # Under FSDP1, the hook that reshards a frozen layer holds its input and that input's gradient.

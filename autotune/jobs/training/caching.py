@@ -5,10 +5,14 @@ from functools import wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
-from autotune.frameworks.software import named_software
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import Software
 
 _Formula = TypeVar("_Formula", bound=Callable[..., Any])
 _MOST_RESULTS = 20_000
+# A search of experts varies these by default, and few formulas read them.
+BLOCK_SOFTWARE = ("dispatcher", "ep_overlap", "cuda_graphs", "recompute_modules")
+_other_software = attrgetter(*(key for key in declared(Software) if key not in BLOCK_SOFTWARE))
 
 # One prediction asks many formulas about one layout, so its software is looked up only once.
 _software_numbers: dict[tuple[Any, ...], int] = {}
@@ -18,8 +22,8 @@ _latest: tuple[Any, int] = (None, 0)
 def reads(*settings: str) -> Callable[[_Formula], _Formula]:
     """For `formula(job, layout, *hashable)`, which may read only these settings of the layout.
 
-    The software that the layout names always counts among them. A default of `software_of` does
-    not, so list the settings that it follows from.
+    The software that the layout names counts among them, but for `BLOCK_SOFTWARE`. A default of
+    `software_of` does not, so list the settings that it follows from.
     """
     pick = attrgetter(*dict.fromkeys(settings))
 
@@ -44,6 +48,6 @@ def reads(*settings: str) -> Callable[[_Formula], _Formula]:
 
 def _number(layout: Any) -> int:
     global _latest
-    number = _software_numbers.setdefault(named_software(layout), len(_software_numbers))
+    number = _software_numbers.setdefault(_other_software(layout), len(_software_numbers))
     _latest = (layout, number)
     return number

@@ -20,7 +20,7 @@ from autotune.costs.collectives import (
 from autotune.costs.model import KernelCosts, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
-from autotune.jobs.training.caching import reads
+from autotune.jobs.training.caching import BLOCK_SOFTWARE, reads
 from autotune.jobs.training.kernels import has_expert_modules, imbalance
 from autotune.jobs.training.stages import (
     GRID,
@@ -71,7 +71,7 @@ def _group(job: Job, costs: KernelCosts, ranks: int, stride: int) -> Group:
     return group_of(job.cluster, ranks, stride, costs.links)
 
 
-@reads(*GRID, "cp", "micro_batch", "sequence_parallel")
+@reads(*GRID, *BLOCK_SOFTWARE, "cp", "micro_batch", "sequence_parallel")
 def block_communication(
     job: Job, layout: Layout, costs: KernelCosts, recompute: str
 ) -> list[Communication]:

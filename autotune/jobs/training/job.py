@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.training.lengths import longest_sample, summarised
+from autotune.jobs.training.rules import has_own_data
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import declared, stated
@@ -88,10 +89,9 @@ def _lengths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _lengths_notes(job: Job) -> list[str]:
     if not job.sample_lengths:
-        # A preset or a bare shape is taken to be pretrained, which fills its rows.
-        fine_tunes = job.model.is_hugging_face or job.lora_rank or job.task != "lm"
-        fine_tunes = fine_tunes or job.joins_samples or job.group_by_length
-        return ["Every sample is as long as the limit (--workload)."] if fine_tunes else []
+        # A model without a checkpoint is pretrained, which fills its rows.
+        may_vary = job.model.hub_name or job.runs_transformers or has_own_data(job)
+        return ["Every sample is as long as the limit (--workload)."] if may_vary else []
     mean = sum(job.sample_lengths) / len(job.sample_lengths)
     if job.packing:
         return [f"Samples of {mean:,.0f} tokens on average are packed into full sequences."]

@@ -10,7 +10,7 @@ from autotune.costs.model import KernelCosts, total
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import software_of
 from autotune.jobs.training.activations import loss_of
-from autotune.jobs.training.caching import reads
+from autotune.jobs.training.caching import BLOCK_SOFTWARE, reads
 from autotune.jobs.training.lengths import mean_batch, samples_of
 from autotune.jobs.training.stages import GRID, attended, execution_of, share_of, tokens_of
 from autotune.jobs.training.states import (
@@ -83,7 +83,7 @@ def imbalance(job: Job, layout: Layout, costs: KernelCosts) -> float:
 @reads(*SETTINGS, "zero")
 def block_passes(job: Job, layout: Layout, costs: KernelCosts) -> list[Passes]:
     """Returns those of a block of each kind, apart from the summing of its gradients."""
-    run, length = attended(job, execution_of(job, layout), mean_batch(job, layout.micro_batch))
+    run, length = attended(job, execution_of(job, layout), mean_batch(job, layout.micro_batch).rows)
     return _block_passes(
         job, run, tokens_of(job, layout), length, imbalance(job, layout, costs), costs
     )
@@ -192,7 +192,7 @@ def _summing(job: Job, layout: Layout, parameters: float) -> Elementwise:
     return Elementwise(parameters * (job.value_bytes + 2 * held), "summing")
 
 
-@reads("framework")
+@reads("framework", "recompute_modules")
 def recomputed(job: Job, layout: Layout, recompute: str) -> list[Seconds]:
     """Returns the shares of each kind of block's forward pass that run twice, by cause."""
     shares = (_recomputed(job, layout, block, recompute) for block in job.architecture.kinds)
@@ -231,7 +231,7 @@ def _module_of(linear: Linear, block: Block) -> str | None:
     )
 
 
-@reads(*GRID, "zero", "pipelined", "offload")
+@reads(*GRID, *BLOCK_SOFTWARE, "zero", "pipelined", "offload")
 def launch_seconds(job: Job, layout: Layout, rates: Rates, recompute: str) -> tuple[float, ...]:
     """Returns those of a block of each kind, apart from its calls to collectives."""
     kinds = zip(job.architecture.kinds, recomputed(job, layout, recompute), strict=True)

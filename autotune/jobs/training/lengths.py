@@ -20,13 +20,19 @@ _STEPS_SORTED_TOGETHER = 50  # by LengthGroupedSampler
 _CUDNN_MULTIPLE = 128  # TRL pads to it on Hopper and Blackwell, where SDPA runs on cuDNN
 
 
+class Rows(NamedTuple):
+    """The sequences of a micro-batch, as attention sees them."""
+
+    length: int
+    document: int  # the length of the sample that a token belongs to, where a row joins several
+    padded: bool
+
+
 class Batch(NamedTuple):
     """One micro-batch of one replica."""
 
     tokens: float  # with the padding
-    row: int  # the length of a sequence as the model sees it
-    document: int  # that of the sample which a token belongs to, where rows join several
-    padded: bool  # so attention needs a mask
+    rows: Rows
 
 
 def summarised(lengths: Sequence[int], completions: Sequence[int] | None) -> dict[str, object]:
@@ -78,7 +84,9 @@ def longest_sample(job: Job) -> Sample:
 @lru_cache(maxsize=64)
 def real_tokens(job: Job) -> float:
     """Returns the mean tokens, without padding, of one of the global batch's sequences or pairs."""
-    return job.seq_len if job.packing else _rows(job) * fmean(map(sum, samples_of(job)))
+    return (
+        job.seq_len if job.packing else sequences_per_sample(job) * fmean(map(sum, samples_of(job)))
+    )
 
 
 @lru_cache(maxsize=64)
@@ -92,8 +100,9 @@ def document_length(job: Job) -> int:
 def longest_batch(job: Job, micro_batch: int) -> Batch:
     """Returns the largest that the data can produce, which decides the memory."""
     length = sum(_padded(job, part) for part in longest_sample(job))
-    tokens = _rows(job) * micro_batch * length
-    return Batch(tokens, tokens if job.padding_free else length, length, _pads(job, micro_batch))
+    tokens = sequences_per_sample(job) * micro_batch * length
+    row = tokens if job.padding_free else length
+    return Batch(tokens, Rows(row, length, _pads(job, micro_batch)))
 
 
 @lru_cache(maxsize=1024)
@@ -102,13 +111,15 @@ def mean_batch(job: Job, micro_batch: int) -> Batch:
     if not job.sample_lengths:
         return longest_batch(job, micro_batch)
     if job.packing:
-        return longest_batch(job, micro_batch)._replace(document=document_length(job))
+        return Batch(
+            micro_batch * job.seq_len, Rows(job.seq_len, document_length(job), padded=False)
+        )
     widths = _dealt_widths(job, micro_batch)
-    tokens = _rows(job) * micro_batch * fmean(widths)
+    tokens = sequences_per_sample(job) * micro_batch * fmean(widths)
     if job.padding_free:
-        return Batch(tokens, round(tokens), document_length(job), padded=False)
+        return Batch(tokens, Rows(round(tokens), document_length(job), padded=False))
     row = round(fmean(widths, widths))  # attention's work grows with the square of a length
-    return Batch(tokens, row, row, _pads(job, micro_batch))
+    return Batch(tokens, Rows(row, row, _pads(job, micro_batch)))
 
 
 @lru_cache(maxsize=1024)
@@ -163,7 +174,7 @@ def _chunks(values: Sequence[float], size: int) -> Iterator[Sequence[float]]:
     return (values[start : start + size] for start in range(0, len(values) - size + 1, size))
 
 
-def _rows(job: Job) -> int:
+def sequences_per_sample(job: Job) -> int:
     return 2 if job.task == "dpo" else 1
 
 

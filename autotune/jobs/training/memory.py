@@ -12,7 +12,7 @@ from autotune.jobs.training.activations import (
     token_bytes,
 )
 from autotune.jobs.training.generation import Generation
-from autotune.jobs.training.lengths import Batch, longest_batch
+from autotune.jobs.training.lengths import longest_batch
 from autotune.jobs.training.stages import execution_of, passes_in_flight, recomputed_share
 from autotune.jobs.training.states import reference_bytes, states_of
 from autotune.jobs.training.vision import tower_bytes
@@ -105,7 +105,7 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
     With it come the most bytes of state, and of activations, that a rank keeps on the host.
     """
     batch = longest_batch(job, layout.micro_batch)
-    rows, tokens = Batch(0, *batch[1:]), batch.tokens / layout.cp
+    rows, tokens = batch.rows, batch.tokens / layout.cp
     each, piped = token_bytes(job, layout, rows), layout.pp > 1
     working, one_layer = tokens * each.working, tokens * each.most_kept
     merged = 0.0
@@ -120,14 +120,13 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
         in_flight = tokens * passes_in_flight(layout, states.stage.rank)
         kept = in_flight * held.kept
         if merged:
-            kept += merged * (
-                1 - (layout.recompute == "full") * recomputed_share(layout, states.stage)
-            )
+            dropped = recomputed_share(layout, states.stage) if layout.recompute == "full" else 0
+            kept += merged * (1 - dropped)
         weights, gradients, optimizer = states.weights, states.gradients, states.optimizer
         early = 0.0 if states.lazy_gradients and layout.accumulation == 1 else gradients
         if job.image_tokens and states.stage.first:
             tower = tower_bytes(job, execution_of(job, layout), layout.recompute == "full")
-            images = batch.tokens / batch.document
+            images = batch.tokens / rows.document
             kept += images * tower.kept * in_flight / tokens
             in_tower = images * sum(tower) + piped * kept
             moments.append((weights, gradients, optimizer, in_tower, 0.0, states.at_last_layer))
@@ -151,7 +150,7 @@ def _moments(job: Job, layout: Layout) -> tuple[list[_Bytes], float, float]:
         if states.stage.last:
             at_loss, logits = kept + tokens * each.head, loss_of(job, layout, tokens).peak_bytes
             if job.task == "dpo" and job.scoring_passes:  # the policy's activations wait meanwhile
-                logits = max(logits, tokens * forward_bytes(job, layout, batch.row))
+                logits = max(logits, tokens * forward_bytes(job, layout, rows.length))
             moments.append((weights, early, optimizer, at_loss, logits, states.at_loss + casts))
         if states.host > state_on_host:
             state_on_host = states.host

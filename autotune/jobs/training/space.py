@@ -260,7 +260,9 @@ class _Walk:
                     continue
                 left = gpus // (tp * pp)
                 for cp in self._counts("cp", left, f"the {left} GPU(s) left by tp {tp} x pp {pp}"):
-                    short = cp > 1 and longest_batch(job, 1).row < cp * LEAST_TOKENS_PER_CP_RANK
+                    short = (
+                        cp > 1 and longest_batch(job, 1).rows.length < cp * LEAST_TOKENS_PER_CP_RANK
+                    )
                     if short and "cp" not in self.pinned:
                         continue
                     allowed = self.space.get("dp", [ANY])

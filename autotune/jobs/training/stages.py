@@ -9,7 +9,7 @@ from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
 from autotune.frameworks.transformers_model import architectures
 from autotune.jobs.training.caching import reads
-from autotune.jobs.training.lengths import Batch, mean_batch
+from autotune.jobs.training.lengths import Rows, mean_batch
 from autotune.jobs.training.vision import trained_tower_parameters
 from autotune.specs.models.architecture import Counts, weighted
 from autotune.specs.models.execution import Execution, Split, Tokens
@@ -104,16 +104,16 @@ def tokens_of(job: Job, layout: Layout) -> float:
     return mean_batch(job, layout.micro_batch).tokens / layout.cp
 
 
-def attended(job: Job, run: Execution, batch: Batch) -> tuple[Execution, int]:
-    """Returns how a batch is run, and the length of the sequences that attention sees.
+def attended(job: Job, run: Execution, rows: Rows) -> tuple[Execution, int]:
+    """Returns how these rows are run, and the length of the sequences that attention sees.
 
     FlashAttention keeps joined samples apart at no cost. Other kernels mask the whole row.
     """
     if not job.joins_samples:
-        return replace(run, masked=True) if batch.padded else run, batch.row
+        return replace(run, masked=True) if rows.padded else run, rows.length
     if run.flash and run.attention_kernel != "sdpa":
-        return run, batch.document
-    return replace(run, masked=True), batch.row
+        return run, rows.document
+    return replace(run, masked=True), rows.length
 
 
 def adapter_parameters(job: Job) -> list[int]:
@@ -226,7 +226,7 @@ def balanced_stage_layers(job: Job, pp: int) -> tuple[int, ...] | None:
     The last stage also has the output layer and any prediction layers. Among equal splits the
     first stages, which hold the most micro-batches, get the fewest layers. None means even stages.
     """
-    model, token = job.architecture, Tokens(1, 0, mean_batch(job, 1).document)
+    model, token = job.architecture, Tokens(1, 0, mean_batch(job, 1).rows.document)
     if not 1 < pp <= model.layers:
         return None
     flops = {b: sum(e.flops for e in b.operations(Execution(), token)) for b in model.kinds}

@@ -7,7 +7,7 @@ from autotune.costs.model import KernelCosts, overlapped, total
 from autotune.frameworks.profile import framework
 from autotune.jobs.training import states
 from autotune.jobs.training.activations import bytes_by_stage
-from autotune.jobs.training.caching import reads
+from autotune.jobs.training.caching import BLOCK_SOFTWARE, reads
 from autotune.jobs.training.communication import (
     Reduction,
     block_communication,
@@ -27,7 +27,7 @@ from autotune.jobs.training.kernels import (
     waits_for_routing,
 )
 from autotune.jobs.training.layout import cores_per_rank
-from autotune.jobs.training.lengths import Batch, mean_batch, waiting_share
+from autotune.jobs.training.lengths import mean_batch, sequences_per_sample, waiting_share
 from autotune.jobs.training.memory import Memory
 from autotune.jobs.training.stages import (
     Stage,
@@ -148,7 +148,7 @@ def time_of(
 
 
 def _tower_seconds(job: Job, layout: Layout, costs: KernelCosts) -> float:
-    rows = layout.micro_batch * (2 if job.task == "dpo" else 1)
+    rows = layout.micro_batch * sequences_per_sample(job)
     run, recomputes = execution_of(job, layout), layout.recompute == "full"
     return tower_seconds(job, run, recomputes, rows, costs)
 
@@ -159,7 +159,7 @@ def _between_passes(job: Job, layout: Layout, costs: KernelCosts) -> tuple[list[
     return reductions, update_of(job, layout, costs)
 
 
-@reads(*SETTINGS, *STATES, "pipelined")
+@reads(*SETTINGS, *BLOCK_SOFTWARE, *STATES, "pipelined")
 def _micro_batch(
     job: Job, layout: Layout, costs: KernelCosts, recompute: str
 ) -> tuple[BlockTimes, float, float]:
@@ -171,7 +171,7 @@ def _micro_batch(
     return blocks, embedding_seconds(job, layout, costs), output_layer_seconds(job, layout, costs)
 
 
-@reads(*SETTINGS, "zero")
+@reads(*SETTINGS, *BLOCK_SOFTWARE, "zero")
 def _block_times(
     job: Job,
     layout: Layout,
@@ -266,7 +266,7 @@ def _offloading_seconds(
     job: Job, layout: Layout, costs: KernelCosts, stage: int, pace: float
 ) -> float:
     """Checkpoints are copied in line with the layers. Transformer Engine copies beside them."""
-    rows = Batch(0, *mean_batch(job, layout.micro_batch)[1:])
+    rows = mean_batch(job, layout.micro_batch).rows
     moved = 2 * tokens_of(job, layout) * bytes_by_stage(job, layout, rows)[stage].offloaded
     seconds = moved / host_bytes_per_second(job, costs)
     in_line = framework(layout.framework).runs_unported

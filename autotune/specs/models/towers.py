@@ -48,7 +48,10 @@ def tower_of(config: Mapping[str, Any], model: Architecture) -> Tower:
     """Reads a multimodal model's config.json. What it leaves out is as in SigLIP's base model."""
     vision = config.get("vision_config")
     if not (model.tower_parameters and isinstance(vision, Mapping)):
-        raise InvalidInput("image_tokens and trained_parts need a model with a vision tower.")
+        raise InvalidInput(
+            "image_tokens and trained_parts need a model with a vision tower, which its "
+            "config.json describes in vision_config."
+        )
     family = (
         each for name, each in _IMAGE_DEFAULTS.items() if name in str(config.get("model_type"))
     )

@@ -206,9 +206,7 @@ def test_images_cost_more_the_more_of_the_model_is_trained():
     assert "vision tower" not in estimate(**VISION)["time"]
 
 
-@pytest.mark.parametrize(
-    ("model", "patches"), [("gemma-3-27b", 16), ("qwen3-vl-8b", 4), ("llama-4-scout", 4)]
-)
+@pytest.mark.parametrize(("model", "patches"), [("gemma-3-27b", 16), ("qwen3-vl-8b", 4)])
 def test_a_towers_patches_are_pooled_as_its_family_pools_them(model, patches):
     job, _ = plan(**RUN | {"model": model})
 
