@@ -215,6 +215,11 @@ def split_at_secrets(word: str) -> list[str]:
     return [word] if "$(" in word or "`" in word else _OUR_VARIABLE.split(word)
 
 
+def secret_variables(text: str) -> list[str]:
+    """Returns the names of the variables that stand for secrets in a scrubbed text."""
+    return list(dict.fromkeys(_OUR_VARIABLE.findall(text.replace("${", "$"))))
+
+
 def with_secrets(value: Any) -> Any:
     """Returns stored data with each secret put back, from the variable that stands for it."""
     if isinstance(value, Mapping):
