@@ -135,7 +135,7 @@ def script_notes(job: Job, *, groups: bool = False) -> tuple[str, ...]:
         and f"Join the samples into {'full rows' if job.packing else 'one row'}, with "
         "position_ids that start afresh in each, and no attention mask.",
         job.group_by_length and not groups and "Put samples of like length into a micro-batch.",
-        job.trained_parts
+        job.trained_parts is not None
         and f"Train only these parts of the model: {', '.join(job.trained_parts)}.",
         job.transformers_release < 5
         and "The plan is for transformers 4, but these files are for 5.",

@@ -121,7 +121,7 @@ def _served(job: Job, engine: str, sequences: int, tp: int, share: float | None)
         cluster=replace(job.cluster, gpus=max(tp, job.cluster.gpus)),
         engine=engine,
         precision=precision,
-        kv_precision=precision,  # type: ignore[arg-type]
+        kv_precision=precision,
         input_tokens=prompt,
         output_tokens=completion,
         prefix_hit_rate=1 - 1 / copies,
