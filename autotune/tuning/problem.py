@@ -25,6 +25,8 @@ class Problem:
     name: str  # the stem of an unnamed study's name, such as the model's
     job: dict[str, Any]  # JSON-ready. A study resumes only with an equal one
     hardware: dict[str, Any] = field(default_factory=dict)  # likewise
+    # The digest of each file that its trials load. A study does not resume once one has changed.
+    files: Mapping[str, str] = field(default_factory=dict)
     metric: str
     direction: Direction
     dimensions: Mapping[str, Sequence[Any]]  # every value that each setting can take

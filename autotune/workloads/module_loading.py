@@ -102,14 +102,21 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def is_the_users(frame: traceback.FrameSummary) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(Path(frame.filename).parts)
-    return not (installed or frame.filename.startswith(_NOT_THE_USERS))
+def is_the_users(file: str) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not (installed or file.startswith(_NOT_THE_USERS))
+
+
+def users_files() -> list[str]:
+    """Returns the files of the user's own that this process has imported."""
+    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    files = {file for space in spaces if isinstance(file := space.get("__file__"), str)}
+    return sorted(os.path.abspath(f) for f in files if is_the_users(f) and os.path.isfile(f))
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
     """Returns the innermost line of the user's own code as Python shows it, or nothing."""
-    own = [frame for frame in frames if is_the_users(frame)]
+    own = [frame for frame in frames if is_the_users(frame.filename)]
     return "".join(
         f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
         for frame in own[-1:]

@@ -202,7 +202,7 @@ def _why_slower(option: Option, winner: Option, plan: Plan) -> str:
     ours, theirs = _seconds_per_sample(winner), _seconds_per_sample(option)
     cause = max(theirs, key=lambda part: theirs[part] - ours.get(part, 0))
     extra = (theirs[cause] - ours.get(cause, 0)) * option.job.global_batch
-    return f"{loss:.0%} slower, with {extra:.2g} s more a step in {part_name(cause)}"
+    return f"{loss:.0%} slower, with {float(f'{extra:.2g}'):g} s more a step in {part_name(cause)}"
 
 
 def _best_different_split(ranked: Iterable[Option], winner: Option) -> Option | None:

@@ -67,6 +67,8 @@ _COLUMNS = (
     Column("TFLOP/s", "tflops_per_gpu"),
     Column("MFU", "mfu", "{:.0%}".format),
 )
+_WITHOUT_TOKENS = (_COLUMNS[0], Column("s a step", "step_seconds"))
+_BEYOND_A_GPU = 0.9  # as an MFU
 _MARKS = {"*": "unmaintained", "+": "needs porting", "!": _TIGHT, "~": "scaled from other traces"}
 
 
@@ -193,8 +195,10 @@ def _table(answer: Answer) -> Table:
     legend = [f"{word} {text}" for word, text in (ABBREVIATIONS | _MARKS).items() if word in used]
     columns: Sequence[Column] = _COLUMNS
     if "layers" not in config:
-        columns = (_COLUMNS[0], Column("s a step", "step_seconds"), _COLUMNS[1])
-    units = "TFLOP/s and GiB per GPU" if "layers" in config else "GiB per rank"
+        columns = (*_WITHOUT_TOKENS, _COLUMNS[1])
+    elif answer.kept and answer.winner.figures["mfu"] > _BEYOND_A_GPU:
+        columns = _WITHOUT_TOKENS  # its log is of samples of an unknown, shorter length
+    units = "TFLOP/s and GiB per GPU" if columns is _COLUMNS else "GiB per rank"
     return results_table(answer, columns, name, memory, ", ".join([units, *legend]))
 
 

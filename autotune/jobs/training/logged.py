@@ -7,7 +7,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.log import logged_outcome
 from autotune.jobs.training.learning import learn, with_learned
-from autotune.jobs.training.option import Option, predicting
+from autotune.jobs.training.option import Option, predicting, with_memory_times, with_time_times
 from autotune.jobs.training.plan import Plan
 from autotune.jobs.training.predict import predict, throughput
 from autotune.jobs.training.request import Request, baseline_layout
@@ -85,17 +85,11 @@ def anchored_to_log(plan: Plan) -> Plan:
     own, seconds = baseline.prediction, baseline.job.global_batch / logged.value
     extra = max(0.0, seconds - own.step_seconds) / baseline.job.global_batch
     now = {option: with_unexplained(option, extra) for option in (*plan.options, baseline)}
-    scale = min(1.0, seconds / own.step_seconds)
-    low, high = now[baseline].prediction.step_seconds_range
-    ran = replace(
-        now[baseline].prediction,
-        fits=True,
-        tight=False,
-        reason=None,
-        step_seconds=seconds,
-        step_seconds_range=(low * scale, high * scale),
-        time={cause: part * scale for cause, part in now[baseline].prediction.time.items()},
-    )
+    ran = with_time_times(now[baseline].prediction, min(1.0, seconds / own.step_seconds))
+    ran = replace(ran, fits=True, tight=False, reason=None, memory_share=min(1, own.memory_share))
+    if not own.fits:  # it did run, so it holds no more than its GPU has
+        share = min(1.0, baseline.job.cluster.gpu.memory_gib / own.peak_memory_gib)
+        ran = with_memory_times(ran, share)
     now[baseline] = predicting(baseline, ran)
     return replace(
         plan,

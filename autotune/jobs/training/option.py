@@ -1,22 +1,30 @@
 """A training layout with its prediction, and how much we would like to recommend it."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks.profile import framework, unmaintained
 from autotune.frameworks.software import software_of
-from autotune.jobs.planning.plan import BaseOption
+from autotune.jobs.planning.plan import BaseOption, best_of_each
 from autotune.jobs.training.learning import with_learned
 from autotune.jobs.training.predict import Prediction, figures, predict, throughput
 from autotune.jobs.training.request import Request
 from autotune.jobs.training.rules import needs_porting
 from autotune.specs.inputs.settings import plain
 from autotune.specs.settings.training import Job, Layout
+from autotune.tuning.standings import TIE_TOLERANCE
 
 # How much faster than a safe layout a tight one must be: where tight begins, and at the limit.
 _TIGHT_MUST_GAIN = (0.05, 0.25)
 _OFFLOAD_MUST_GAIN = 0.1  # its speed depends on the host, which we only assume
 # For a library beside torch, and again for a trainer that needs its own model code and data format.
 _SETUP_MUST_GAIN = 0.02
+_PLAIN_SETTINGS = {
+    **dict.fromkeys(("tp", "pp", "virtual_stages", "cp", "ep"), 1),
+    **dict.fromkeys(("stage_layers", "expert_tp", "dp_shard", "recompute_layers")),
+    **dict.fromkeys(("offload", "recompute"), "none"),
+}
 
 
 class Option(BaseOption[Job, Layout, Prediction]):
@@ -71,6 +79,27 @@ def bare_prediction(step_seconds: float) -> Prediction:
     )
 
 
+def with_memory_times(prediction: Prediction, factor: float) -> Prediction:
+    least, most = prediction.peak_memory_gib_range
+    return replace(
+        prediction,
+        peak_memory_gib=prediction.peak_memory_gib * factor,
+        peak_memory_gib_range=(least * factor, most * factor),
+        tensor_memory_gib=prediction.tensor_memory_gib * factor,
+        memory={part: gib * factor for part, gib in prediction.memory.items()},
+    )
+
+
+def with_time_times(prediction: Prediction, factor: float) -> Prediction:
+    low, high = prediction.step_seconds_range
+    return replace(
+        prediction,
+        step_seconds=prediction.step_seconds * factor,
+        step_seconds_range=(low * factor, high * factor),
+        time={cause: seconds * factor for cause, seconds in prediction.time.items()},
+    )
+
+
 def predicting(option: Option, prediction: Prediction) -> Option:
     return type(option)(option.job, option.layout, prediction, option.refusal, option.profile)
 
@@ -93,6 +122,26 @@ def option_of(request: Request, job: Job, layout: Layout, refusal: str | None = 
 def preference(option: Option) -> tuple[float, float]:
     """Those that fit come first, the best leading, and then the rest, the smallest leading."""
     return -option.merit if option.prediction.fits else 0, option.prediction.memory_share
+
+
+def in_order_of_choice(options: Iterable[Option]) -> list[Option]:
+    """As `preference`, but among those within 1% of the best, the plainest and roomiest leads."""
+    ranked = sorted(options, key=preference)
+    for best in best_of_each((o for o in ranked if o.can_win), lambda option: option.job):
+        least = best.merit * (1 - TIE_TOLERANCE)
+        level = [o for o in ranked if o.job is best.job and o.can_win and o.merit >= least]
+        chosen, place = min(level, key=_burden), ranked.index(best)
+        ranked.remove(chosen)
+        ranked.insert(place, chosen)
+    return ranked
+
+
+def _burden(option: Option) -> tuple[int, float]:
+    """Returns how many special settings it uses, and then its share of the memory."""
+    layout = option.layout
+    special = sum(getattr(layout, key) != plain for key, plain in _PLAIN_SETTINGS.items())
+    special += setup_steps(layout.framework) + (layout.zero > 2)
+    return special, option.prediction.memory_share
 
 
 def must_be_ported(job: Job, name: str) -> bool:

@@ -8,7 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.jobs.planning.plan import BasePlan
 from autotune.jobs.training.layout import needs_more_memory
 from autotune.jobs.training.option import Option as Option
-from autotune.jobs.training.option import not_recommended, option_of, preference
+from autotune.jobs.training.option import in_order_of_choice, not_recommended, option_of, preference
 from autotune.jobs.training.pruning import Pruner
 from autotune.jobs.training.refining import with_balanced_stages, with_fewer_recomputed
 from autotune.jobs.training.request import Request, baseline_layout
@@ -49,7 +49,7 @@ def plan_of(request: Request, options: Iterable[Option], baseline: Option | None
     if baseline:
         own = baseline.job, baseline.layout
         options = [baseline if (o.job, o.layout) == own else o for o in options]
-    ranked = sorted(options, key=preference)
+    ranked = in_order_of_choice(options)
     configs = [job.config for job in dict.fromkeys(option.job for option in ranked)]
     varied = tuple(key for key in configs[0] if any(c[key] != configs[0][key] for c in configs))
     return BasePlan(request=request, options=ranked, varied_job_keys=varied, baseline=baseline)

@@ -1,7 +1,7 @@
 """Training as a problem for the search loop: its candidates, and its metric of samples a second."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -34,6 +34,7 @@ _RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, 
 class Identity:
     name: str  # the stem of an unnamed study's name
     settings: dict[str, Any]  # of the job and its cluster. A study resumes only with equal ones
+    files: Mapping[str, str] = field(default_factory=dict)  # the digests of the user's code
 
 
 def problem_for(plan: Plan, options: Sequence[Option], identity: Identity) -> Problem:
@@ -53,6 +54,7 @@ def problem_for(plan: Plan, options: Sequence[Option], identity: Identity) -> Pr
         name=identity.name,
         job={key: value for key, value in asked.items() if key not in CLUSTER_KEYS},
         hardware={key: asked[key] for key in CLUSTER_KEYS if key in asked},
+        files=identity.files,
         metric=METRIC,
         direction="maximize",
         dimensions={k: v for k, v in dimensions.items() if v != [_RARE_SETTINGS.get(k)]},

@@ -7,7 +7,13 @@ from math import exp, log
 from operator import attrgetter
 
 from autotune.jobs.planning.plan import best_of_each
-from autotune.jobs.training.option import predicting, preference
+from autotune.jobs.training.option import (
+    in_order_of_choice,
+    predicting,
+    preference,
+    with_memory_times,
+    with_time_times,
+)
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.predict import Prediction
 from autotune.jobs.training.traced_prediction import (
@@ -90,7 +96,8 @@ class _Traces:
     def corrected_plan(self) -> Plan:
         plan = self._plan
         now = {o: self._corrected(o) for o in (*plan.options, *filter(None, [plan.baseline]))}
-        ranked = sorted(plan.options, key=lambda option: preference(now[option]))
+        before = {now[option]: option for option in plan.options}
+        ranked = [before[option] for option in in_order_of_choice(before)]
         dropped = [o for o in (*self._traced, *self._untraced) if self._is_dropped(o)]
         leaders = [option for option in ranked if now[option].can_win][:FINALISTS]
         reasons = {o: self._why_not(o.job, o.layout) for o in leaders} | self._untraced
@@ -152,21 +159,9 @@ def _geometric_mean(weighted: Sequence[tuple[float, float]]) -> float:
 
 
 def _scaled(job: Job, prediction: Prediction, time: float, memory: float) -> Prediction:
-    share, (low, high) = prediction.memory_share * memory, prediction.step_seconds_range
-    peak = prediction.peak_memory_gib
+    share, peak = prediction.memory_share * memory, prediction.peak_memory_gib
     if share <= 1:  # the allocator's cache gives way before the GPU is full
         memory = min(memory, job.cluster.gpu.memory_gib / peak)
     reason = prediction.reason or f"needs {share:.0%} of the memory, going by traces of its like"
     changes = {} if memory == 1 else verdict(share, reason)
-    least, most = prediction.peak_memory_gib_range
-    return replace(
-        prediction,
-        **changes,
-        peak_memory_gib_range=(least * memory, most * memory),
-        step_seconds=prediction.step_seconds * time,
-        step_seconds_range=(low * time, high * time),
-        peak_memory_gib=peak * memory,
-        tensor_memory_gib=prediction.tensor_memory_gib * memory,
-        time={cause: seconds * time for cause, seconds in prediction.time.items()},
-        memory={part: gib * memory for part, gib in prediction.memory.items()},
-    )
+    return replace(with_time_times(with_memory_times(prediction, memory), time), **changes)

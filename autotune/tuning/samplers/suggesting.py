@@ -38,21 +38,39 @@ def suggest_among(trial: BaseTrial, candidates: Sequence[Settings], known: Distr
     """Returns the place of the candidate that the trial's sampler chooses, setting by setting.
 
     A value that no remaining candidate has is moved to the nearest that one has. It is moved before
-    the trial records it, so the trial's parameters are those of the candidate.
+    the trial records it, so the trial's parameters are those of the candidate. What a grid leaves
+    out is chosen last, as the first remaining candidate has it.
     """
     left = list(range(len(candidates)))
-    for key, distribution in known.items():
+    pending = dict.fromkeys(known, True)  # whether the sampler may have a value for it
+    while pending:
+        key = next(iter(pending))
+        asks = pending.pop(key)
         allowed = list(dict.fromkeys(candidates[index].get(key) for index in left))
-        value = _suggest_one_of(trial, key, distribution, allowed)
+        try:
+            value = _suggest_one_of(trial, key, known[key], allowed, asks=asks)
+        except _NotInGrid:
+            pending[key] = False
+            continue
         if value not in allowed:  # it was enqueued, or suggested before
             raise optuna.TrialPruned(f"No layout that fits has {key} {value} beside the others.")
         left = [index for index in left if candidates[index].get(key) == value]
     return left[0]
 
 
+class _NotInGrid(Exception):
+    """The study's GridSampler has no values for a setting."""
+
+
 def _suggest_one_of(
-    trial: BaseTrial, key: str, distribution: BaseDistribution, allowed: Sequence[Any]
+    trial: BaseTrial,
+    key: str,
+    distribution: BaseDistribution,
+    allowed: Sequence[Any],
+    *,
+    asks: bool = True,
 ) -> Any:
+    """Unless it `asks` the sampler, it takes the first value that is allowed."""
     if not isinstance(trial, optuna.Trial):  # a finished or a fixed trial has its values already
         return _suggest(trial, key, distribution)
 
@@ -67,7 +85,7 @@ def _suggest_one_of(
         trial.relative_params[key] = nearest(trial.relative_params[key])
     study = trial.study
     trial.study = copy.copy(study)  # other threads go on using the study's own sampler
-    trial.study.sampler = _Moving(study, nearest)
+    trial.study.sampler = _Moving(study, nearest) if asks else _Fixed(allowed[0])
     try:
         return _suggest(trial, key, distribution)
     finally:
@@ -88,7 +106,22 @@ class _Moving(optuna.samplers.RandomSampler):
         self._study, self._move = study, move
 
     def sample_independent(self, study: Any, trial: Any, *parameter: Any) -> Any:
-        return self._move(self._study.sampler.sample_independent(self._study, trial, *parameter))
+        sampler = self._study.sampler
+        try:
+            value = sampler.sample_independent(self._study, trial, *parameter)
+        except ValueError:
+            if isinstance(sampler, optuna.samplers.GridSampler):
+                raise _NotInGrid from None
+            raise
+        return self._move(value)
+
+
+class _Fixed(optuna.samplers.RandomSampler):
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def sample_independent(self, *parameter: Any) -> Any:
+        return self._value
 
 
 class Asker:
@@ -156,11 +189,14 @@ def sample_knobs(
         for key, values in plain.items()
     }
 
+    def value_of(trial: optuna.Trial, key: str) -> Any:
+        try:
+            return _suggest_one_of(trial, key, known[key], knobs[key])
+        except _NotInGrid:
+            return _suggest_one_of(trial, key, known[key], knobs[key], asks=False)
+
     def suggest(trial: optuna.Trial) -> Settings:
-        return {
-            key: _suggest_one_of(trial, key, known[key], values) if key in known else values[0]
-            for key, values in knobs.items()
-        }
+        return {key: value_of(trial, key) if key in known else knobs[key][0] for key in knobs}
 
     return known, suggest
 

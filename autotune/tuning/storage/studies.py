@@ -209,6 +209,7 @@ def _open(place: Place, problem: Problem, basis: str) -> optuna.Study:
         "metric": problem.metric,
         "job": without_secrets(problem.job),
         "hardware": problem.hardware,
+        **({"files": dict(problem.files)} if problem.files else {}),
         "environment": fingerprint(),
         "format_version": FORMAT_VERSION,  # last: it marks the description as whole
     }
@@ -240,6 +241,8 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
             json.dumps({"direction": problem.direction, **problem.job, **problem.hardware})
         )
         differences = list(_differences("", without_secrets(before), without_secrets(now)))
+        files = stored.get("files", {})
+        differences += [f"{f} has changed" for f in files if files[f] != problem.files.get(f)]
     if differences:
         name = study.study_name.removesuffix(PREDICTED_SUFFIX)
         raise InvalidInput(

@@ -69,6 +69,7 @@ def _trace(spec: dict[str, Any]) -> Trace:
 
     recorded = run.record(hollow, build_trainer)
     facts["has_unused_parameters"] = len(reached) < facts.pop("trained_tensors")
+    facts["imported"] = module_loading.users_files()
     return replace(recorded, facts=facts)
 
 
@@ -97,7 +98,7 @@ def _refuse_reading_values(hollow: Hollow) -> None:
             traceback.walk_stack(None), limit=12, lookup_lines=False
         )
         reader = next((f for f in stack if not f.filename.startswith(_SKIPPED_FRAMES)), None)
-        if reader and module_loading.is_the_users(reader):
+        if reader and module_loading.is_the_users(reader.filename):
             raise Untraceable(_BY_VALUES)
 
     def checked(name: str) -> Any:

@@ -1,5 +1,7 @@
 """The source for a user's own PyTorch module, whose layouts are predicted from traces of it."""
 
+import hashlib
+import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import product
@@ -39,7 +41,7 @@ from autotune.jobs.training.tracing.record import NoTrace
 from autotune.jobs.training.words import describe_layout
 from autotune.specs.inputs.builder import resolve_builder
 from autotune.specs.inputs.columns import IGNORED_KEYS
-from autotune.specs.inputs.files import AnyPath
+from autotune.specs.inputs.files import AnyPath, read_bytes
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import reject_unknown
 from autotune.specs.settings.budget import Budget
@@ -121,7 +123,12 @@ class TracedModule(Source):
         builder = job.module.builder
         asked = {"source_digest": builder.digest, "pins": dict(plan.request.pins)}
         asked["layouts"] = digest(sorted(str(plan.trial_settings(o)) for o in plan.options))
-        return Identity(Path(builder.file).stem.strip("<>"), job.config | asked)
+        folder = Path(builder.file).parent
+        files = {
+            os.path.relpath(file, folder): hashlib.sha256(read_bytes(file)).hexdigest()[:12]
+            for file in job.module.imported
+        }
+        return Identity(Path(builder.file).stem.strip("<>"), job.config | asked, files)
 
     def evidence(self, ranking: Ranking[Option]) -> dict[str, Any]:
         job = _module_job(ranking.plan.job)

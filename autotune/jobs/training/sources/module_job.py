@@ -1,6 +1,6 @@
 """The training job of a user's own module, and its layouts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,7 @@ class UserModule:
     has_batch_norm: bool = False
     has_unused_parameters: bool = False
     flops_per_sample: float = 0.0  # forward and backward
+    imported: Sequence[str] = ()  # the user's own files that building and running it loads
 
     @property
     def name(self) -> str:
@@ -47,7 +48,9 @@ class UserModule:
 
     def evidence(self) -> dict[str, Any]:
         """JSON-ready. With this, a stored answer is read without the user's file."""
-        facts = {key: value for key, value in vars(self).items() if key != "builder"}
+        facts = {
+            key: value for key, value in vars(self).items() if key not in ("builder", "imported")
+        }
         return facts | {"block_classes": list(self.block_classes), "file": self.builder.file}
 
 

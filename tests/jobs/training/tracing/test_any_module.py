@@ -95,6 +95,25 @@ def test_opening_a_study_never_runs_its_file(cli):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="multi-rank trials need Linux")
+def test_study_does_not_resume_after_an_imported_file_has_changed():
+    Path("widths.py").write_text("WIDTH = 8\n")
+    Path("net.py").write_text(
+        "import torch\nfrom widths import WIDTH\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x): return super().forward(x).sum()\n"
+        "def build(micro_batch): return Net(WIDTH, 1), {'x': torch.ones(micro_batch, WIDTH)}\n"
+    )
+    job = {"gpus": 1, "device": "cpu", "global_batch": 2, "micro_batch": 2, "recompute": "none"}
+    job |= {"trace": False, "measure": lambda config: 1.0, "trials": 1, "study": "s"}
+    autotune.search("net.py", **job)
+    assert autotune.search("net.py", **job)["evidence"]["trials"] == {"ok": 1}
+
+    Path("widths.py").write_text("WIDTH = 128\n")
+
+    with pytest.raises(autotune.InvalidInput, match=r"hardware: widths\.py has changed"):
+        autotune.search("net.py", **job)
+
+
 def test_trials_skip_what_cannot_start_and_the_export_launches(cli, scripts_on_path):
     """Batch normalisation refuses a micro-batch of 1, and plain DDP an unused parameter."""
     job = {"device": "cpu", "gpus": 2, "global_batch": 4, "zero": 0, "recompute": "none"}
