@@ -111,7 +111,9 @@ def launches_of(
     others = [_line(each.words) for each in rest if each.words[0].string not in _PRINTERS]
     others += [word.string for word in launch.command.words if id(word) not in read]
     asides = [_line(each.words) for each in rest if each.words[0].string in _PRINTERS]
-    asides += map(repr, trace.exports[: max((each.exports for each in programs), default=0)])
+    others += [value.string for each in programs for value in each.environment.values()]
+    # Each counts twice, since to change one is worse than to change a message.
+    asides += map(repr, 2 * trace.exports[: max((each.exports for each in programs), default=0)])
     _add_surroundings(launch, directives)
     return Launches(
         chosen=launch,

@@ -23,7 +23,7 @@ from autotune.frameworks.baseline.reading import read
 from autotune.frameworks.user_files.keys import AUTO, Config, Key, Tool, word
 from autotune.frameworks.user_files.sections import Flags, Raw, Value, spelt
 from autotune.frameworks.user_files.text import UNKNOWN, Edit, edited
-from autotune.specs.inputs.secrets import without_secrets
+from autotune.specs.inputs.secrets import secret_variables, without_secrets
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Layout
@@ -33,7 +33,6 @@ _KeyPlace = tuple[str, Tool, str]  # its file, its tool and its name
 
 _SHARDING = ("zero", "offload", "dp_overlap")  # a preset, or one key, may hold several of these
 _MOST_EDITS_TRIED = 40  # for one key
-_STANDS_FOR_A_SECRET = re.compile(r"\$\{?(\w*(?:TOKEN|KEY|SECRET|PASS\w*D))\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +66,8 @@ def changed_files(config: Config) -> ChangedFiles:
     files = _reopened(record)
     writer = _writer(files, record, config)
     if (evidence.get("baseline") or {}).get("kept") and not record["overridden"]:
+        held = writer.job.written_settings(writer.reading, config, record["asked"])
+        writer.write([setting for setting in held if setting in record["asked"]], {})
         return _result(files, writer, [])
     settings, old = writer.write_layout(record["asked"]), writer.old
     notes = writer.job.notes(writer.reading, old, writer.wanted, [])
@@ -74,8 +75,8 @@ def changed_files(config: Config) -> ChangedFiles:
         notes.append(
             f"The search had another {', '.join(left)} than your files, which keep theirs."
         )
-    if variables := _STANDS_FOR_A_SECRET.findall(" ".join(record["texts"].values())):
-        notes.append(f"The study holds no secrets, so supply {' and '.join(variables)}.")
+    if variables := secret_variables(" ".join(record["texts"].values())):
+        notes.append(f"The study holds no secrets, so supply {', '.join(variables)}.")
     return _result(files, writer, notes)
 
 
@@ -318,7 +319,7 @@ class _Writer:
                 changed = [
                     k for k in {*before, *now} if before.get(k) != now.get(k) and k[2] != place[2]
                 ]
-                if new_others != others or not _holds(now.get(place), value, key):
+                if not (_is_within(new_others, others) and _holds(now.get(place), value, key)):
                     continue
                 if not all(self._is_meant(*each[1:], now.get(each)) for each in changed):
                     continue
@@ -379,6 +380,12 @@ class _Writer:
                     self.reading, self.copies[copy] = reading, file
                     return
         raise Unwritable("zero", self.wanted.get("zero"))
+
+
+def _is_within(some: Iterable[str], others: Iterable[str]) -> bool:
+    """An edit may replace a computed value, and so take away what went into it."""
+    rest = iter(others)
+    return all(each in rest for each in some)
 
 
 def _own_key(name: str) -> Key:

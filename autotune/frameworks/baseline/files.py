@@ -54,6 +54,7 @@ class FileReference:
     named_in: str
     path: Text
     tool: Tool | None  # None for a file of the launch's program
+    prefix: str = ""  # under which its keys stand, where it holds a part of another's
     file: str | None = None
 
 
@@ -161,7 +162,7 @@ class Files:
                 f"{self.texts[at.file].count(chr(10), 0, at.start) + 1} was read."
             )
         for path in launch.documents if launch.tool not in UNPLANNED else ():
-            self._follow(FileReference(file, path, None if launch.program else launch.tool), "")
+            self._follow(FileReference(file, path, None if launch.program else launch.tool))
         for position, (tool, section) in enumerate(launch.sections):
             self._add(Part(tool, section, file, position=position))
         self._script = None
@@ -194,12 +195,12 @@ class Files:
             "false",
             *link.presets,
         ):
-            self._follow(FileReference(part.file, value, tool), link.prefix)
+            self._follow(FileReference(part.file, value, tool, link.prefix))
 
-    def _follow(self, reference: FileReference, prefix: str) -> None:
+    def _follow(self, reference: FileReference) -> None:
         name, named_in, tool = reference.path.string, reference.named_in, reference.tool
         written = self._script.trace.written.get(name) if self._script else None
-        file = named_in if written else self.find(name, named_in)
+        file = self.find(name, named_in) if written is None else named_in if written else None
         if not file or os.path.isdir(file):
             self.references.append(reference)
             return
@@ -215,11 +216,11 @@ class Files:
             ):
                 return
             self.parts = [part for part in self.parts if part.file != file]
-        self.references.append(FileReference(named_in, reference.path, tool, file))
+        self.references.append(replace(reference, file=file))
         text = written or self._text(file)
         with self._reading(file):
             if tool:
-                self._add(Part(tool, parse_tree(text), file, prefix), first=True)
+                self._add(Part(tool, parse_tree(text), file, reference.prefix), first=True)
                 return
             try:
                 tree = _document(name, text)

@@ -1,5 +1,6 @@
 """Gather our settings from the parts of the user's files, and say what was and was not read."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -32,10 +33,17 @@ from autotune.trials.placeholders import as_text
 BATCHES = ("global_batch", "micro_batch", "accumulation")
 _SHORT_VALUE = re.compile(r"[\w.+:, -]{1,24}")
 _TASK_IN_A_NAME = re.compile(
-    r"(?<![a-z])([a-z]{1,3}po|kto|rloo|gkd|rlhf|rm|reward|distil+)(?![a-z])"
+    r"(?<![a-z])([cdip]po|[go]rpo|simpo|kto|rloo|gkd|rlhf|rm|reward|distil+\w*)(?![a-z])"
 )
 # What flags or a file that we cannot see may set, where the rest leaves it to a default.
 _MAY_BE_HIDDEN = (*BATCHES[1:], "precision", "zero", "recompute", "seq_len")
+_HELD_BY: dict[Tool | None, Sequence[str]] = {
+    deepspeed.TOOL: ["zero"],
+    accelerate.TOOL: ["zero", "precision"],
+}
+# Settings of the tools' own, each with the one of ours that it decides.
+_DECIDES = dict.fromkeys(("uses_lora", "finetuning_type", "tuner", "adapter"), "lora_rank")
+_DECIDES |= {"stage": "task", "rl": "task", "weights_dtype": "precision"}
 _HINTS = ("has_reference",)  # whose key does not say which task it belongs to
 _COUNTS = {"nodes": "node(s)", "ranks_per_node": "GPUs a node", "visible_gpus": "visible GPUs"}
 _COUNTS |= {"gpus": "GPUs", "data_parallel": "data-parallel ranks", "node_gpus": "GPUs of a node"}
@@ -119,10 +127,11 @@ def read(files: Files, known: Config) -> Reading:
         } | weak
     _doubt_what_is_unseen(reading)
     _settle_launch(reading)
+    for setting in reading.sources.keys() & {"precision", "weight_bits", "lora_rank"}:
+        if setting != "lora_rank" or setting not in reading.unresolved:
+            reading.doubts.pop(setting, None)
     for setting in reading.sources.keys() & reading.unresolved.keys():
         del reading.unresolved[setting]
-    for setting in reading.sources.keys() & {"precision", "weight_bits", "lora_rank"}:
-        reading.doubts.pop(setting, None)
     assumed = {k: v for k, v in assumed.items() if k not in (*reading.unresolved, *reading.doubts)}
     reading.found = given(assumed) | dict(known) | reading.found
     for tool in reading.tools:
@@ -140,6 +149,8 @@ def _read_tool(reading: Reading, tool: Tool, weak: Found) -> set[str]:
         part, name = next(((p, n) for p, own in parts if (n := key.name_in(own))), (None, ""))
         if part is None or not key.setting or not key.when(raws):
             continue
+        if key.usual is False:  # of a switch's spellings, one that is on counts
+            name = next((each for each in key.names.split() if is_on(part.raws, each)), name)
         value, other = _value(reading, part, key, name), reading.sources.get(key.setting)
         if value is not None:
             if key.setting in BATCHES and other and value != reading.found[key.setting]:
@@ -174,7 +185,11 @@ def _value(reading: Reading, part: Part, key: Key, name: str) -> Any:
     if unknown := UNKNOWN.search(word(raw)):
         if key.setting == "model" and (path := reading.files.find(word(raw), part.file)):
             return path
-        reading.unresolved[key.setting] = f"{_spelling(part, name)} ({readable(unknown[0])})"
+        if not any(name in link.names.split() for link in part.tool.links):
+            setting = _DECIDES.get(key.setting, key.setting)
+            reading.unresolved[setting] = f"{_spelling(part, name)} ({readable(unknown[0])})"
+            if setting != key.setting:
+                reading.doubts[setting] = f"{reading.unresolved[setting]} could not be resolved"
     elif word(raw).lower() != AUTO:
         try:
             return key.read(raw)
@@ -190,7 +205,9 @@ def _value(reading: Reading, part: Part, key: Key, name: str) -> Any:
 def _suspect(reading: Reading, part: Part, name: str) -> None:
     is_one = word(part.raws[name]) == "1"  # no degree of parallelism, and no second node
     for setting, pattern in part.tool.suspects.items():
-        if re.fullmatch(pattern, name) and not (is_one and setting in ("gpus", "zero")):
+        if re.fullmatch(pattern, name) and not (
+            is_one and setting in ("gpus", "processes", "zero")
+        ):
             reading.doubts.setdefault(setting, f"{_as_written(part, name)} is not read")
 
 
@@ -207,8 +224,10 @@ def _doubt_what_is_unseen(reading: Reading) -> None:
         cause = f"{readable(each.path.string)} was not found (give it with another --baseline)"
         if each.tool is deepspeed.TOOL:
             reading.found.setdefault("framework", "deepspeed")
-        hide(["zero"] if each.tool in (deepspeed.TOOL, accelerate.TOOL) else _MAY_BE_HIDDEN, cause)
-        hide(["precision"] if each.tool is accelerate.TOOL else [], cause)
+        hide(["recompute"] if each.prefix else _HELD_BY.get(each.tool, _MAY_BE_HIDDEN), cause)
+    has_deepspeed = deepspeed.TOOL in reading.tools or reading.found.get("framework") == "deepspeed"
+    if reading.found.get("asks_for_deepspeed") and not has_deepspeed:
+        reading.doubts.setdefault("zero", "the program sets up DeepSpeed itself")
     for part in files.parts:
         for each in part.section.positional if isinstance(part.section, Flags) else ():
             if not (unknown := UNKNOWN.fullmatch(each.string)) or part.tool.kind is None:
@@ -241,7 +260,9 @@ def _settle_launch(reading: Reading) -> None:
     has_script = any(script.chosen.program for script in reading.files.scripts.values())
     tasks = found.get("tasks") or found.get("tasks_per_node", 0) * found.get("nodes", 1)
     by_slurm = tasks > 1 or (tasks == 1 == found.get("node_gpus", found.get("job_gpus")))
-    is_alone = has_script and not has_launcher
+    if (starts_ranks := reading.doubts.pop("processes", None)) and not has_launcher:
+        reading.doubts["gpus"] = starts_ranks
+    is_alone = has_script and not (has_launcher or starts_ranks)
     found["started_by"] = ("slurm" if by_slurm else "python") if is_alone else "launcher"
     if (
         accelerate.TOOL in tools
@@ -259,10 +280,12 @@ def _doubt_the_task(reading: Reading) -> None:
     if task not in (None, "lm"):
         reading.doubts.pop("task", None)
     for script in reading.files.scripts.values():
-        name, tool = script.chosen.program, script.chosen.tool
-        hint = _TASK_IN_A_NAME.search(name.lower())
-        if hint and hint[1] not in (task, "repo") and tool in TRAINERS[:3]:
-            reading.doubts["task"] = f"the program is called {readable(name)}"
+        launch = script.chosen
+        files = (each.string for each in launch.command.words if each.string.endswith(".py"))
+        for name in map(os.path.basename, (launch.program, *files)):
+            hint = _TASK_IN_A_NAME.search(name.lower())
+            if hint and hint[1] != task and launch.tool in TRAINERS[:3]:
+                reading.doubts["task"] = f"the program is called {readable(name)}"
 
 
 def _spelling(part: Part, name: str) -> str:

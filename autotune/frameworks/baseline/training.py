@@ -33,9 +33,10 @@ _QUESTIONS = {
     "global_batch": ("batch", "--global-batch N"),
     "seq_len": ("length", "--seq-len N"),
     "precision": ("precision", "--precision bf16, or fp16 or fp32"),
-    "zero": ("sharding", "--baseline zero=N, with 0 for none, and with any tp, pp or offload"),
+    "zero": ("sharding", "--baseline zero=N (0 for none), with any tp, pp or offload"),
     "weight_bits": ("quantisation", "--weight-bits 4, or 8 or 16"),
     "lora_rank": ("LoRA rank", "--lora-rank N, with 0 for full training"),
+    "recompute": ("recomputation", "--baseline recompute=none or recompute=full"),
     **{key: (key, f"--baseline {key}=VALUE") for key in ("tp", "pp", "cp", "ep", "offload")},
 }
 
@@ -126,7 +127,9 @@ def _ask(reading: Reading, values: Config, own: Config, gpus: int | None) -> Non
                 _question(title, doubt or (keys and f"{keys} could not be resolved"), remedy)
             )
     if questions:
-        raise InvalidInput(" ".join([*questions, *what_was_read(reading, OWN_KEYS, values)]))
+        raise InvalidInput(
+            "\n".join([*questions, " ".join(what_was_read(reading, OWN_KEYS, values))])
+        )
 
 
 def _question(title: str, cause: str, remedy: str) -> str:
@@ -137,7 +140,7 @@ def _question(title: str, cause: str, remedy: str) -> str:
 
 def assumptions(reading: Reading, values: Config) -> dict[str, str]:
     """Returns what else the present layout's memory depends on, with the flag that settles it."""
-    flags = {"seq_len": "--seq-len N", "recompute": "--baseline recompute=none or recompute=full"}
+    flags = {"seq_len": "--seq-len N", "recompute": _QUESTIONS["recompute"][1]}
     known = {*reading.found, *values.keys() & {"seq_len"}}
     return {key: flag for key, flag in flags.items() if key not in known}
 
@@ -282,7 +285,8 @@ def present(reading: Reading, config: Config) -> Found:
     found |= reading.found | reading.batches(reading.gpus or config["gpus"])
     found["gpus"] = reading.gpus or config["gpus"]
     launch = launch_settings(config)
-    found |= {key: launch[key] for key in ("nodes", "ranks_per_node") if key not in reading.found}
+    unstated = {"nodes", "ranks_per_node"} - {*reading.found, *reading.unresolved}
+    found |= {key: launch[key] for key in unstated}
     found["gpus_per_node"] = config["gpus_per_node"] if launch["nodes"] > 1 else None
     _settle_shards(found, found["gpus"])
     if found.get("expert_tp") == found.get("tp") and not config.get("expert_tp"):

@@ -124,6 +124,19 @@ def _settle(found: Found) -> list[str]:
     return [] if found.get("model_is_named") else _shape_notes(found)
 
 
+def _settle_fork(found: Found) -> list[str]:
+    """BigScience's fork can weigh each embedding as a layer. Our rules for the fork cannot."""
+    notes = _settle(found)
+    if found.get("embedding_is_layer") and found.get("stage_layers"):
+        ranks = found.get("ranks_per_node", 0) * found.get("nodes", 1)
+        dp = ranks // (found.get("tp", 1) * found["pp"])
+        found["unplanned"] = (
+            f"its {found['layers']} layers and two embeddings fill {found['pp']} stages"
+            f"{f', at dp {dp}' if dp else ''}. On Megatron-DeepSpeed, such uneven stages"
+        )
+    return notes
+
+
 def _shape_notes(found: Found) -> list[str]:
     notes = [
         "vocab" not in found
@@ -435,6 +448,7 @@ WITH_DEEPSPEED = replace(
         ),
     ),
     varies=("tp", "pp", "sequence_parallel"),
+    settle=_settle_fork,
     links=(Link("deepspeed_config", deepspeed.TOOL),),
     view=lambda config: {"host_optimizer": config["offload"] != "none"},
 )

@@ -35,7 +35,7 @@ _ZERO: dict[str, Config] = {
 _FSDP: dict[str, Config] = {"fsdp2": {"framework": "torch", "zero": 3, "recompute": "full"}}
 _KERNELS = {"flash_attn": "fa2", "sdpa": "sdpa", "eager": None}
 _KERNELS |= {f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}
-_TUNER = "tuner_type train_type"
+_TUNER = "tuner_type train_type sft_type"
 _COMMON_KEYS = (
     text("model", "model"),  # --model_name is what the trained model is to call itself
     count("max_length", "seq_len"),
@@ -51,7 +51,7 @@ _COMMON_KEYS = (
 
 
 def _uses_lora(raws: Raws) -> bool:
-    return word(raws.get("tuner_type", raws.get("train_type", "lora"))) == "lora"
+    return all(word(raws.get(name, "lora")) == "lora" for name in _TUNER.split())
 
 
 def _settle(found: Found) -> list[str]:
@@ -100,7 +100,7 @@ TOOL = Tool(
         switch("gradient_checkpointing", "recompute", "full", otherwise="none", usual=True),
         count("lora_rank", "lora_rank", when=_uses_lora),
         peft.targets("target_modules", when=_uses_lora),
-        choice("quant_bits", "weight_bits", {"4": 4, "8": 8}),
+        choice("quant_bits quantization_bit", "weight_bits", {"0": None, "4": 4, "8": 8}),
         choice("attn_impl", "attention_kernel", _KERNELS),
         switch("use_liger_kernel", "fused_loss", "linear_cross_entropy"),
         count("sequence_parallel_size", "cp", usual=1),
@@ -117,6 +117,7 @@ TOOL = Tool(
     unmodelled=r"freeze_\w+|trainable_parameters\w*|modules_to_save|use_dora|zero_hpz_partition_size"
     r"|max_pixels|optimizer|tuner_backend",
     unplanned="use_galore|lisa_activated_layers|device_map",
+    suspects={"global_batch": "batch_size", "precision": "dtype"},  # the names of its 2.x
     limits=trainer.limits,
     settle=_settle,
     needs=trainer.needs,

@@ -210,7 +210,10 @@ _LENGTH = (
     "sequence_length context_length cutoff_len max_len"
 )
 _RECOMPUTE = switch(
-    "gradient_checkpointing activation_checkpointing", "recompute", "full", otherwise="none"
+    "gradient_checkpointing activation_checkpointing use_gradient_checkpointing grad_checkpoint",
+    "recompute",
+    "full",
+    otherwise="none",
 )
 # These mean the same in any script that has them.
 _COMMON_KEYS = (
@@ -228,6 +231,7 @@ _COMMON_KEYS = (
         for name in _LORA_SWITCHES.split()
     ),
     switch("use_peft", "has_trls_lora"),
+    Key("deepspeed use_deepspeed", "asks_for_deepspeed", lambda raw: word(raw).lower() == "true"),
     count("lora_r lora_rank lora_dim", "lora_rank", when=_uses_lora),
     switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
     peft.targets("lora_target_modules target_modules", when=_uses_lora),
@@ -251,16 +255,18 @@ _COMMON_KEYS = (
     ),
 )
 _WORD = r"(.*[._])?({})([._].*)?"
-_SUSPECTS = {
+SUSPECTS = {
     "global_batch": r"(?!.*(val|test|infer|predict|process|encod|dataset|ref_|generation))"
     + _WORD.format(r"batch(_?size)?|bsz?|[mg]bs|micro_?batch|accum\w*|grad_?acc|gas|update_freq"),
     "precision": r"(?!.*(bnb|compute|eval|save))(.*[._])?(precision|dtype|amp|fp8|half|[fb][pf]16)",
     "zero": r"strategy|plugin|device_map|parallelism_config.*|(.*[._])?("
-    r"zero_?(\d|stage)?|fsdp|use_deepspeed|shard(ing|ed)_\w+|offload(_(optim|param|adam)\w*)?"
+    r"zero_?(\d|stage)?|fsdp|shard(ing|ed)_\w+|offload(_(optim|param|adam)\w*)?"
     r"|(tensor|pipeline|sequence|seq|context|model)_parallel\w*|[tpsc]p(_size|_degree)?"
     r"|ulysses\w*)",
     "weight_bits": r"(?!.*(double|nested|type|storage|optim|adam))"
     r".*(quant|[48]_?bit|nf4|int[48]|gptq|awq).*",
+    "recompute": r"(.*[._])?(recomput\w*|(grad\w*|act\w*)_(checkpoint(ing)?|ckpt)(_enable)?)",
+    "processes": r"world_size|(n|num)_?(gpus?|nodes|devices)|gpus|devices",
     "lora_rank": _WORD.format("lora|peft"),
     "task": r"(dpo_|pref_)?beta|ref_model\w*|reward_(model|funcs)\w*",
 }
@@ -287,7 +293,7 @@ TOOL = Tool(
     ),
     links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
     unmodelled=UNMODELLED,
-    suspects=_SUSPECTS,
+    suspects=SUSPECTS,
     limits=limits,
     settle=settle,
     needs=needs,
@@ -310,6 +316,6 @@ OWN_PROGRAM = Tool(
         )
     ),
     links=(Link("deepspeed_config ds_config deepspeed", deepspeed.TOOL),),
-    suspects=_SUSPECTS,
+    suspects=SUSPECTS,
     settle=settle,
 )

@@ -135,7 +135,7 @@ _KEYS = (*grpo_keys(), switch("precompute_ref_log_probs", "reference", "precompu
 # A script of the user's own that has TRL's arguments. Which defaults it has is not known.
 OWN_SCRIPT = replace(
     trainer.TOOL,
-    marks="use_peft|num_generations|max_(prompt|completion)_length|beta|dataset_text_field",
+    marks="use_peft|num_generations|max_(prompt|completion)_length|beta|dataset_text_field|packing",
     defaults={k: v for k, v in trainer.TOOL.defaults.items() if k != "precision"},
     keys=(*trainer.TOOL.keys, *_KEYS),
     settle=_settle,

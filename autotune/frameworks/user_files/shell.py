@@ -52,7 +52,7 @@ class Trace:
     """All that a script does which anything outside it could notice."""
 
     commands: list[Command] = field(default_factory=list)
-    written: dict[str, Text] = field(default_factory=dict)  # files that it makes, by their names
+    written: dict[str, Text] = field(default_factory=dict)  # files that it makes; empty if unknown
     exports: list[tuple[str, str]] = field(default_factory=list)
     uses: list[str] = field(default_factory=list)  # text that goes anywhere else
     statements: int = 0
@@ -348,6 +348,7 @@ class Script:
             self.trace.written[targets[0].string] = content or Text.joined(words[1:], " ")
             return
         self.trace.uses += [content.string] if content else []
+        self.trace.written |= {each.string: Text() for each in targets}
         exported = (name for name in self.watched if {name, _EXPORTED + name} <= values.keys())
         command = Command(
             words=[*self.wrapper, *words],
@@ -415,6 +416,8 @@ def _test(words: list[str]) -> bool | None:
             return None if (result := _test(rest)) is None else not result
         case ["-z" | "-n" as sign, value] if (empty := is_empty(value)) is not None:
             return empty == (sign == "-z")
+        case [value, "=" | "==" | "!=" as sign, ""]:
+            return _test(["-n" if sign == "!=" else "-z", value])
         case [left, "=" | "==" | "!=" as sign, right] if not UNKNOWN.search(left + right):
             return fnmatchcase(left, right) == (sign != "!=")
         case [left, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge" as sign, right]:

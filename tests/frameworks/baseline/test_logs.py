@@ -162,3 +162,42 @@ def test_search_shows_the_logged_run_as_measured():
     baseline = config["evidence"]["baseline"]
     assert (baseline["basis"], baseline["figures"]["step_seconds"]) == ("measured", 2.5)
     assert config["evidence"]["basis"] == "predicted"
+
+
+def bar(steps, total, seconds, title="", end=""):
+    """The lines that tqdm prints, with its moving average of the steps' seconds."""
+    average = 0.0
+    for step in range(1, steps + 1):
+        average = (
+            0.3 * (seconds[step - 1] if isinstance(seconds, list) else seconds) + 0.7 * average
+        )
+        shown = average / (1 - 0.7**step)
+        yield f"{title} 10%|#  | {step}/{total} [00:01<00:01, {shown:.2f}s/it]{end}"
+
+
+LOSS = "{'loss': 1.5, 'epoch': 0.1}"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [*bar(8, 8, 0.25, end="\x1b[A"), *bar(6, 6, [6, 2, 2, 2, 2, 2])],
+        [*bar(40, 40, 0.01, "Tokenizing SFT:"), *bar(9, 100, 2, "Train:")],
+        [*bar(20, 20, 2), "{'train_runtime': 40.0}", *bar(30, 30, 0.1)],
+        [*bar(50, 80, 9), LOSS, OOM, *bar(9, 100, 2), LOSS],
+        [
+            *(megatron(step, 9) for step in range(1, 50)),
+            *(megatron(step, 2) for step in range(1, 9)),
+        ],
+        [*bar(9, 100, 2), "Sample 3: 'RuntimeError: CUDA out of memory. What should I do?'"],
+    ],
+    ids=["evaluation first", "data first", "evaluation last", "two bars", "two runs", "quoted OOM"],
+)
+def test_time_is_that_of_the_last_runs_training(lines):
+    assert outcome_of(*lines).value == pytest.approx(2, rel=0.02)
+
+
+def test_oom_whose_sizes_were_cut_out_is_still_an_oom():
+    outcome = outcome_of("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate ... GiB.")
+
+    assert (outcome.status, outcome.figures) == ("oom", {})

@@ -43,7 +43,7 @@ def test_auto_takes_its_values_from_the_trainer(save, read):
 
 
 def test_auto_alone_leaves_the_batch_and_the_precision_to_be_asked(save, read):
-    with pytest.raises(InvalidInput, match=r"add --global-batch N\..* add --precision"):
+    with pytest.raises(InvalidInput, match=r"add --global-batch N\.\n.* add --precision"):
         read(save("ds.json", json.dumps(ZERO_3)), model=MODEL, gpus=8)
 
 

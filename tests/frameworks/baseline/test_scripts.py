@@ -15,6 +15,7 @@ SCRIPTS = [
     "A=1\nf() { local A=4; B=$A; }\nf\n( A=5; C=6 )\nA=7 | cat\nlaunch $A $B ${C:-none}",
     "read -r -d '' A <<END\n--x 1\n  --y 2\nEND\nB=$(cat <<END\n--z $#\nEND\n)\nlaunch $A $B",
     "A=1; export B=2; bash -c 'launch ${A:-unset} $B $1' name first",
+    'A=$1; if [ "$A" == "" ]; then A=3; fi; launch $A',
     'f() { shift; launch "$@" $#; }\nX=$1\nf a b ${X:-c}',
     "case x in (a) A=1 ;; (x) (A=3); A=${A:-2} ;; esac; launch $A",
     'A=1; B="$A 2"; launch $B "$B" \'$B\' ${A}x "" a\\ b',
@@ -85,10 +86,10 @@ def test_variable_that_depends_on_an_undecided_condition_is_named(save, read):
         python train.py --per_device_train_batch_size $SIZE $ARGS
     """
 
-    found = read(save("run.sh", text), model="gpt-4b", gpus=2, global_batch=8)
-
-    assert found["precision"] == "bf16" and "baseline" not in found
-    assert "($SIZE)" in found["told"] and "--gradient_checkpointing ($ARGS)" in found["told"]
+    with pytest.raises(
+        InvalidInput, match=r"(?s)\(\$SIZE\).*checkpointing \(\$ARGS\).* precision bf16"
+    ):
+        read(save("run.sh", text), model="gpt-4b", gpus=2)
 
 
 def test_batch_script_with_sourced_variables_and_a_config_that_it_writes(save, read):
