@@ -36,6 +36,8 @@ def describe(config: Mapping[str, Any], record: "Record | None" = None) -> Descr
     kind: Kind = config["evidence"]["kind"]
     of_job: Callable[[Any, Record | None], Description]
     match kind:
+        case "search" if "observed" in config["evidence"]:
+            from autotune.jobs.training.observed.describe import describe as of_job
         case "search":
             from autotune.jobs.training.describe import describe as of_job
         case "inference":

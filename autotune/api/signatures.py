@@ -72,6 +72,7 @@ class IgnoredKeys(TypedDict, total=False):
     software: object
     engine_version: object
     requests: object
+    cpu: object
     status: object
     step_seconds: object
     peak_memory_gib: object
@@ -79,6 +80,8 @@ class IgnoredKeys(TypedDict, total=False):
     output_tokens_per_second: object
     ttft_ms: object
     tpot_ms: object
+    prompt_tokens_per_second: object
+    gpu_memory_gib: object
     evidence: object
 
 
@@ -206,6 +209,8 @@ class SearchSettings(
     vllm_sleep: Several[bool]
     baseline: AnyPath | Mapping[str, Any] | Sequence[AnyPath | Mapping[str, Any]] | None
     baseline_log: AnyPath | None
+    set: Mapping[str, Any] | Sequence[str] | None
+    dataloader_workers: Several[int]
     trace: One[bool]
     steps: One[int]
     warmup: One[int]

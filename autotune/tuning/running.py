@@ -142,12 +142,18 @@ def run_measured(
         runner.close()
 
 
-def run_baseline(problem: Problem, runner: Runner, options: RunOptions) -> tuple[Run, RunOptions]:
-    """Starts a study with a trial of no settings, for a job that is known only once it has run.
+def run_first(
+    problem: Problem,
+    runner: Runner,
+    options: RunOptions,
+    first: Proposal,
+    will_do: Callable[[Run], bool],
+) -> tuple[Run, RunOptions]:
+    """Starts a study with one trial, for a job that is known only once it has run.
 
     Returns that trial, which a resumed study has already, and the options to go on with.
     """
-    began_at, sampler = time.monotonic(), _OnlyTheBaseline()
+    began_at, sampler = time.monotonic(), _OnlyTheFirst(first)
     try:
         place = studies.place_for(problem, options.study, options.storage)
         store = TrialStore(place, problem, sampler, runner.cancel)
@@ -166,16 +172,19 @@ def run_baseline(problem: Problem, runner: Runner, options: RunOptions) -> tuple
     run = next(iter(store.runs()), None)
     if run is None or run.outcome is None:
         raise NothingFits(_nothing_ran(_why_nothing_ran({}, stopped), [], place))
-    if not run.settings:
+    if not will_do(run):
         store.set_aside([run])
         raise NothingFits(_nothing_ran("Your command did not run as it stands.", [run], place))
     left = options.timeout and max(0.01, options.timeout - (time.monotonic() - began_at))
     return run, replace(options, study=place.name, timeout=left)
 
 
-class _OnlyTheBaseline(Sampler):
+class _OnlyTheFirst(Sampler):
+    def __init__(self, first: Proposal) -> None:
+        self._first = first
+
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
-        return Stop("it has run") if runs else Proposal(settings={}, purpose="baseline")
+        return Stop("it has run") if runs else self._first
 
 
 def _store_predictions(place: studies.Place, predictions: Predictions) -> Config | None:

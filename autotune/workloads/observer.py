@@ -177,8 +177,6 @@ class _Observer:
             "cores": _usable_cores(),
             "threads": torch.get_num_threads(),
             "device": "cuda" if torch.cuda.is_initialized() else "cpu",
-            "argv": sys.argv,
-            "cwd": os.getcwd(),
             **job,
         }
         if torch.cuda.is_initialized():
@@ -602,7 +600,14 @@ def _make_harmless(observer: _Observer, args: Any) -> None:
 
 def _change_arguments(observer: _Observer, args: Any) -> None:
     settings = observer.settings
-    if "micro_batch" in settings and getattr(args, "steps_per_generation", None):
+    # A job that gives the older name must not be told to give the newer one too.
+    named = [name for name in _CHECKPOINTING if hasattr(args, name)]
+    used = next((name for name in named if getattr(args, name)), None)
+    observer.job.setdefault("checkpointing_argument", used or named[0])
+    observer.job.setdefault("recomputes_by_argument", bool(used))
+    fixed = getattr(args, "steps_per_generation", None)
+    observer.job.setdefault("fixes_generation_steps", bool(fixed))
+    if "micro_batch" in settings and fixed:
         # GRPO counts these in micro-batches, and its generation batch is part of the algorithm.
         completions = args.steps_per_generation * args.per_device_train_batch_size
         args.steps_per_generation = completions // settings["micro_batch"]
@@ -611,6 +616,8 @@ def _change_arguments(observer: _Observer, args: Any) -> None:
         changes |= dict.fromkeys(_CHECKPOINTING, settings["recompute"] == "full")
     if settings.get("dataloader_workers") == 0:
         changes |= {"dataloader_prefetch_factor": None, "dataloader_persistent_workers": False}
+    if (grouped := observer.orders["arguments"].get("group_by_length")) is not None:
+        changes["train_sampling_strategy"] = "group_by_length" if grouped else "random"
     for name, value in (changes | observer.orders["arguments"]).items():
         if hasattr(args, name):
             setattr(args, name, value)
@@ -799,18 +806,21 @@ def _describe_trainer(observer: _Observer, trainer: Any) -> dict[str, Any]:
     targets = getattr(adapter, "target_modules", None)
     wanted = (
         *observer.orders["asked_arguments"],
-        *_CHECKPOINTING,
         *("optim", "torch_compile", "use_liger_kernel", "auto_find_batch_size", "max_length"),
         *("packing", "padding_free", "group_by_length", "train_sampling_strategy"),
         *("pad_to_multiple_of", "precompute_ref_log_probs", "beta", "use_vllm", "vllm_mode"),
         *("num_generations", "generation_batch_size", "num_iterations", "max_completion_length"),
         *("dataloader_prefetch_factor", "dataloader_persistent_workers", "steps_per_generation"),
     )
+    arguments = {name: getattr(args, name) for name in wanted if hasattr(args, name)}
+    if "train_sampling_strategy" in arguments:
+        arguments["group_by_length"] = args.train_sampling_strategy == "group_by_length"
     return {
         "classes": [f"{each.__module__}.{each.__name__}" for each in type(trainer).__mro__],
         "arguments_class": type(args).__name__,
-        "arguments": {name: getattr(args, name) for name in wanted if hasattr(args, name)},
-        "model_class": type(model).__name__,
+        "arguments": arguments,
+        "model_class": getattr(config, "model_type", None) or type(model).__name__,
+        "transformers_release": int(sys.modules["transformers"].__version__.split(".")[0]),
         "hf_config": config.to_dict() if hasattr(config, "to_diff_dict") else None,
         "attention": getattr(config, "_attn_implementation", None),
         "parameters": sum(getattr(p, "ds_numel", p.numel()) for p in parameters),

@@ -139,7 +139,7 @@ class Search(ABC, Generic[OptionT]):
             )
         return config
 
-    def _sampler(self, measurable: Sequence[OptionT]) -> Sampler:
+    def sampler(self, measurable: Sequence[OptionT]) -> Sampler:
         plan, options = self.plan, self.options
         baseline, logged = plan.baseline, plan.request.logged
         first = plan.trial_settings(baseline) if baseline and self._times_baseline else None
@@ -195,7 +195,7 @@ class Search(ABC, Generic[OptionT]):
         return run_measured(
             replace(problem, job=problem.job | how),
             self.method.runner(plan, options),
-            self._sampler(measurable),
+            self.sampler(measurable),
             self._measured,
             options.with_defaults(trials=self.default_trials, timeout=timeout),
             self.predictions(measurable),

@@ -1,8 +1,9 @@
-"""A training trial that runs the user's own program and reads its log."""
+"""A training trial that runs the user's own program, and observes it or reads its log."""
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from autotune.frameworks.targets import (
     write_exports,
 )
 from autotune.frameworks.torchrun import ranks_per_node, thread_variables
+from autotune.jobs.training.observation import REPORT_LINE, Orders, Reports
 from autotune.jobs.training.steps import StepTimes
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared
@@ -64,23 +66,61 @@ class CommandTrials:
     def measure(
         self, job: Job, layout: Layout, resources: Resources, context: TrialContext
     ) -> Outcome:
+        """Times the steps through the observer, unless the user has said how to read the log."""
+        seconds = _SHORTEST_TIMING_SECONDS
+        orders = Orders(warmup=self._warmup, steps=self._steps, seconds=seconds)
+        command = self.command(job, layout, resources, context.folder)
+        reads_log = self._pattern or self._format
+        outcome = self.run(command, job, resources, context, None if reads_log else orders)
+        figures = {k: v for k, v in outcome.figures.items() if k not in ("job", "lengths")}
+        return replace(outcome, figures=figures)
+
+    def run(
+        self,
+        command: Command,
+        job: Job,
+        resources: Resources,
+        context: TrialContext,
+        orders: Orders | None,
+        *,
+        checks_ranks: bool = True,
+        knows_batch: bool = True,
+    ) -> Outcome:
+        """The log counts only for as long as the observer has not reported."""
         readers = self._readers(job.global_batch, job.seq_len, job.cluster.gpus)
         log = _LogFollower(readers, job, self._steps, self._warmup, context.report)
-        hints = [hint for reader in readers for hint in reader.hints]
-        command = self._command(job, layout, resources, context.folder)
-        finished = self._launcher.run_command(command, context, resources, log.read, hints)
+        reports = orders and Reports(orders, context.report)
 
-        if failed := log.failure(finished):
-            return failed
-        world_size = log.world_size or finished.world_size
-        if world_size not in (None, resources.ranks):
+        def read(line: Line, stream: Stream) -> bool:
+            if reports and stream == "reports":
+                return reports.read(line)
+            return not (reports and reports.job) and log.read(line, stream)
+
+        hints = [REPORT_LINE, *(hint for reader in readers for hint in reader.hints)]
+        command = orders.given_to(command, context.folder) if orders else command
+        finished = self._launcher.run_command(command, context, resources, read, hints)
+
+        if reports and reports.job:
+            world_size, outcome = (
+                reports.job.get("gpus", reports.job["ranks"]),
+                reports.outcome(finished),
+            )
+            outcome = _for_batch(outcome, job.global_batch) if knows_batch else outcome
+        else:
+            world_size = log.world_size or finished.world_size
+            if failed := log.failure(finished):
+                return failed
+            looked_for = self._what_was_looked_for(log, orders)
+            outcome = log.outcome({}, finished) or missing(finished, looked_for)
+        if outcome.status is Status.OOM or not world_size:
+            return outcome
+        if checks_ranks and world_size != resources.ranks:
             reason = (
                 f"the program ran with a world size of {world_size}, not {resources.ranks}; "
                 "give its launcher {gpus}, or {nodes} and {gpus_per_node}"
             )
             return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
-        outcome = log.outcome({"world_size": world_size} if world_size else {}, finished)
-        return outcome or missing(finished, self._what_was_looked_for(log))
+        return replace(outcome, figures=outcome.figures | {"world_size": world_size})
 
     def _readers(self, *job: int) -> list[Reader]:
         if self._pattern is not None:
@@ -91,7 +131,7 @@ class CommandTrials:
             readers[name].recognised = True
         return list(readers.values())
 
-    def _command(self, job: Job, layout: Layout, resources: Resources, folder: Path) -> Command:
+    def command(self, job: Job, layout: Layout, resources: Resources, folder: Path) -> Command:
         folder.mkdir(parents=True, exist_ok=True)
         exported, variables = write_exports(job, layout, self._names, folder)
         values = {
@@ -112,13 +152,30 @@ class CommandTrials:
             env["CUDA_VISIBLE_DEVICES"] = ""
         return Command(argv, env=env, distributed=True)
 
-    def _what_was_looked_for(self, log: "_LogFollower") -> str:
+    def _what_was_looked_for(self, log: "_LogFollower", orders: Orders | None) -> str:
         if log.skipped:
             return "a step that fp16 did not skip"
         if self._pattern is not None:
             return f"a step's time, as {self._pattern.pattern} finds it,"
         formats = self._format or ", ".join(log_readers())
-        return f"a step's time (looked for: {formats}; --metric-regex reads any other log)"
+        unseen = "the observer saw no optimizer step, and " if orders else ""
+        return f"{unseen}a step's time (looked for: {formats}; --metric-regex reads any other log)"
+
+
+def _for_batch(outcome: Outcome, global_batch: int) -> Outcome:
+    ran = outcome.figures.get("global_batch")
+    if not (outcome.value and ran) or ran == global_batch:
+        return outcome
+    warnings = [*outcome.figures.get("warnings", ()), _other_batch(ran, global_batch)]
+    figures = outcome.figures | {"warnings": warnings}
+    return replace(outcome, value=outcome.value * global_batch / ran, figures=figures)
+
+
+def _other_batch(ran: int, global_batch: int) -> str:
+    return (
+        f"The program ran a global batch of {ran}, not {global_batch}; its time was scaled. Pass "
+        "it {global_batch}, or {micro_batch} and {accumulation}."
+    )
 
 
 def command_export(job: Job, layout: Layout, command: Sequence[str]) -> Export:
@@ -230,11 +287,7 @@ class _LogFollower:
             return None
         warnings = []
         if reader.global_batch != self._global_batch:
-            warnings.append(
-                f"The program ran a global batch of {reader.global_batch}, not "
-                f"{self._global_batch}; its time was scaled. Pass it {{global_batch}}, or "
-                "{micro_batch} and {accumulation}."
-            )
+            warnings.append(_other_batch(reader.global_batch, self._global_batch))
         if self._leader or not reader.whole_run_seconds:
             figures |= {"warnings": warnings} if warnings else {}
             return self._times[reader].outcome(figures, finished, self._scale(reader))

@@ -166,7 +166,7 @@ class UserCommand(OnRanks):
 
     def check(self, cluster: Cluster, launcher: Launcher) -> None:
         super().check(cluster, launcher)
-        self._trials(launcher)  # which checks the placeholders and the way to read the log
+        self.command_trials(launcher)  # which checks the placeholders and the way to read the log
 
     def refusal(self, option: Option) -> str | None:
         names = sorted(targets_in(self.placeholders))
@@ -175,9 +175,9 @@ class UserCommand(OnRanks):
     def run(
         self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
     ) -> Outcome:
-        return self._trials(launcher).measure(option.job, option.layout, resources, context)
+        return self.command_trials(launcher).measure(option.job, option.layout, resources, context)
 
-    def _trials(self, launcher: Launcher) -> CommandTrials:
+    def command_trials(self, launcher: Launcher) -> CommandTrials:
         return CommandTrials(self.command, launcher, self.trials, self.steps, self.warmup)
 
 

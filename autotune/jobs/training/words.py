@@ -9,6 +9,8 @@ from autotune.specs.settings.training import Layout, Software
 from autotune.trials.placeholders import as_text
 
 _SOFTWARE = tuple(declared(Software))
+_OFF = (("zero", 0), ("offload", "none"), ("recompute", "none"), ("dataloader_workers", 0))
+_COUNTED = {"threads": "thread", "dataloader_workers": "loader worker"}
 ABBREVIATIONS = {
     "mb": "micro-batch",
     "sp": "seq. parallel",
@@ -54,14 +56,28 @@ def is_whole(settings: Mapping[str, Any]) -> bool:
     return settings.keys() >= {"framework", "dp", "tp_mode", "tp_depth"}
 
 
-def _listed(settings: Mapping[str, Any]) -> str:
-    named = (key for key in declared(Layout) if settings.get(key) is not None)
-    return ", ".join(f"{key} {as_text(settings[key])}" for key in named) or "as it is"
+def settings_in_words(settings: Mapping[str, Any], *, every: bool = False) -> str:
+    """Names the few that a command takes. Unless `every`, it leaves out those that are off."""
+    own = {k: v for k, v in settings.items() if k in declared(Layout) or "evidence" not in settings}
+    words = []
+    if "micro_batch" in own:
+        passes = f" x {own.pop('accumulation')}" if "accumulation" in own else ""
+        words.append(f"micro-batch {own.pop('micro_batch')}{passes}")
+    for key, value in own.items():
+        if not every and (value is None or (key, value) in _OFF):
+            continue
+        if key in _COUNTED and value is not None:
+            words.append(f"{value} {_COUNTED[key]}{'' if value == 1 else 's'}")
+        elif key in ("recompute", "offload"):
+            words.append(f"{'no' if value == 'none' else value} {key}")
+        else:
+            words.append(f"ZeRO-{value}" if key == "zero" else f"{key} {as_text(value) or 'unset'}")
+    return ", ".join(words) or "your job as it stands"
 
 
 def layout_in_words(config: Mapping[str, Any]) -> str:
     if not is_whole(config):
-        return _listed(config)
+        return settings_in_words(config)
     words = [f"{key} {config[key]}" for key in ("dp", "tp", "pp")]
     words[1] += f" {config['tp_mode']}" if config["tp_mode"] != "1d" else ""
     if config["stage_layers"]:
@@ -127,7 +143,7 @@ def _if(settings: Mapping[str, Any], key: str, form: str) -> str:
 def describe_layout(settings: Mapping[str, Any]) -> str:
     """Settings name their batch only where batches compete. A whole config always does."""
     if not is_whole(settings):
-        return _listed(settings)
+        return settings_in_words(settings)
     compared = "global_batch" in settings and "gpus" not in settings
     batch = f" at batch {settings['global_batch']}" if compared else ""
     named = "" if "gpus" in settings else software_in_words(settings, (*_SOFTWARE, "optimizer"))
@@ -138,7 +154,7 @@ def describe_layout(settings: Mapping[str, Any]) -> str:
 def describe_beside(settings: Mapping[str, Any], winner: Mapping[str, Any]) -> str:
     """Leaves out the software and the batch that the winner has too."""
     if not is_whole(settings):
-        return _listed(settings)
+        return settings_in_words(settings)
     shared = (*_SOFTWARE, "optimizer", "global_batch")
     same = [key for key in shared if settings.get(key) == winner.get(key)]
     return describe_layout({key: value for key, value in settings.items() if key not in same})

@@ -330,6 +330,13 @@ class Layout(Software):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Loading:
+    dataloader_workers: int | None = setting(
+        None, help="Processes that load each rank's data, in a job that is observed.", low=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trials:
     steps: int | None = setting(None, help="Steps timed in each trial.", high=10_000)
     warmup: int | None = setting(None, help="Steps before the timing.", high=10_000)

@@ -7,7 +7,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.jobs.planning.budget import read_budget
 from autotune.jobs.planning.clusters import without_lists_of_one
-from autotune.jobs.training.method import UserCommand, read_method
+from autotune.jobs.training.method import Method, UserCommand, read_method
 from autotune.jobs.training.request import PLAN_KEYS
 from autotune.jobs.training.search import Query, Source
 from autotune.jobs.training.synonyms import in_our_words
@@ -18,13 +18,14 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given, reject_unknown
 from autotune.specs.models.resolve import MODEL_KEYS
 from autotune.specs.settings.budget import Budget
-from autotune.specs.settings.job import BaselineLog, Comparison
-from autotune.specs.settings.training import Trials
-from autotune.tuning.running import RUN_KEYS, Config, run_options
+from autotune.specs.settings.job import BaselineLog, Comparison, Knobs
+from autotune.specs.settings.training import Loading, Trials
+from autotune.tuning.running import RUN_KEYS, Config, RunOptions, run_options
 
 KEYS = (*PLAN_KEYS, *declared(Comparison, BaselineLog, Tracing, Trials, Budget), *RUN_KEYS)
+_OF_OBSERVED_JOBS = tuple(declared(Knobs, Loading))
 # The module that holds each `SOURCE`, by the name that an answer stores.
-_MODULES = {"model": "described", "module": "module", "none": "placeholders"}
+_MODULES = {"model": "sources.described", "module": "sources.module", "observed": "observed.source"}
 
 
 def run(
@@ -34,10 +35,12 @@ def run(
     command: str | Sequence[str] | None = None,
     measure_if_able: bool = False,
 ) -> Config:
-    reject_unknown(values, (*KEYS, *IGNORED_KEYS))
+    reject_unknown(values, (*KEYS, *_OF_OBSERVED_JOBS, *IGNORED_KEYS))
     values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
-    if "baseline" in values and not names_builder(values.get("model")):
+    if _runs_as_it_stands(values, method, options):
+        values.pop("baseline", None)  # the export finds its files from the command
+    elif "baseline" in values and not names_builder(values.get("model")):
         from autotune.frameworks.baseline.merge import with_baseline  # every tool's reader
 
         values = with_baseline(values, "search", detect=options.launcher == "local")
@@ -50,14 +53,31 @@ def run(
         log=stated(BaselineLog, values).get("baseline_log"),
         measure_if_able=measure_if_able,
     )
-    return _named(_name_for(query)).search(query)
+    name = _name_for(query)
+    if name != "observed" and (unused := [key for key in _OF_OBSERVED_JOBS if key in values]):
+        raise InvalidInput(
+            f"--{unused[0].replace('_', '-')} is for your own command, which is observed. Give "
+            "it after --, and leave out either its placeholders or --model."
+        )
+    return _named(name).search(query)
+
+
+def _runs_as_it_stands(values: Mapping[str, Any], method: Method, options: RunOptions) -> bool:
+    if not isinstance(method, UserCommand) or names_builder(values.get("model")):
+        return False
+    from autotune.jobs.training.observed.placeholders import vary_layout
+
+    needs_model = options.trials == 0 or "layouts" in values or method.placeholders & {*MODEL_KEYS}
+    return not (vary_layout(method.placeholders) or needs_model)
 
 
 def _name_for(query: Query) -> str:
     if names_builder(query.values.get("model")):
         return "module"
     has_model = bool(query.values.keys() & {*MODEL_KEYS})
-    return "none" if isinstance(query.method, UserCommand) and not has_model else "model"
+    if isinstance(query.method, UserCommand) and not has_model:
+        return "observed"
+    return "observed" if _runs_as_it_stands(query.values, query.method, query.options) else "model"
 
 
 def source_of(config: Mapping[str, Any]) -> Source:
@@ -71,11 +91,11 @@ def _unnamed_source(config: Mapping[str, Any]) -> str:
         return "module"
     evidence = config.get("evidence") or {}
     ran_a_command = evidence.get("kind") == "search" and "command" in evidence
-    return "none" if ran_a_command and "layers" not in config else "model"
+    return "observed" if ran_a_command and "layers" not in config else "model"
 
 
 def _named(name: str) -> Source:
     if name not in _MODULES:
         raise InvalidInput(f"This answer's source, {name!r:.40}, is unknown. Upgrade autotune.")
-    source: Source = import_module(f"{__package__}.{_MODULES[name]}").SOURCE
+    source: Source = import_module(f"autotune.jobs.training.{_MODULES[name]}").SOURCE
     return source

@@ -15,10 +15,13 @@ from autotune.trials.command import Command, Ending, Finished
 from autotune.trials.limit import Headway
 from autotune.trials.outcome import Outcome, Status
 
-OBSERVER = Path(__file__).parents[3] / "workloads" / "observer.py"
+OBSERVER = Path(__file__).parents[2] / "workloads" / "observer.py"
 REPORT_LINE = r'^\{"rank": '
 _COMPARED_STEPS = 3  # rounding errors grow with each update, and soon hide a real difference
 _MOST_LENGTHS = 1000
+# Where dropout or augmentation draws other numbers. A loss that is not scaled for accumulation is
+# off by a factor of two at least.
+_TOLERANCE_OF_CHANCE = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,16 +66,16 @@ class ObservedJob:
     device: str = "cpu"
     gpu: str | None = None
     gpu_memory_gib: float | None = None
-    argv: Sequence[str] = ()
     takes_flags: bool = False  # the Trainer's arguments come from a parser of the command line
     # The lines of the user's code that set the "arguments", "dataloader_workers" or "threads".
-    places: Mapping[str, str | None] = field(default_factory=dict)
+    places: Mapping[str, str] = field(default_factory=dict)
 
     classes: Sequence[str] = ()  # the Trainer's, the most specific first
     arguments_class: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     model_class: str = ""
     hf_config: Mapping[str, Any] | None = None
+    transformers_release: int | None = None
     attention: str | None = None
     parameters: int | None = None
     precision: str = "fp32"
@@ -90,6 +93,9 @@ class ObservedJob:
     micro_batch: int | None = None
     accumulation: int | None = None
     recompute: str | None = None
+    fixes_generation_steps: bool = False  # GRPO's steps_per_generation is the user's own
+    recomputes_by_argument: bool = False
+    checkpointing_argument: str | None = None  # the name by which the job would switch it
     can_recompute: bool = False
     recomputes_on_load: bool = False  # the model's own switch is on before the Trainer sets it
     sharding: Literal["deepspeed", "fsdp", "hybrid", "megatron"] | None = None
@@ -113,7 +119,7 @@ class ObservedJob:
 class Reports:
     """Puts together the steps of a trial's ranks, as they arrive."""
 
-    def __init__(self, report: Callable[[float], bool]) -> None:
+    def __init__(self, orders: Orders, report: Callable[[float], bool]) -> None:
         self.job: dict[str, Any] | None = None
         self._report = report
         self._steps: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
@@ -121,7 +127,7 @@ class Reports:
         self._window: list[int] | None = None
         self._draws_random = self._too_slow = False
         self._headway = Headway("step")
-        self.first_timed = 0
+        self._first_timed = orders.window[0] if orders.window else orders.warmup
 
     def read(self, line: str) -> bool:
         """Returns whether the job need not go on."""
@@ -133,7 +139,7 @@ class Reports:
         if "window" in event:
             self._window = min(event["window"], self._window or event["window"], key=max)
         while self.job and len(self._steps[self._done]) >= self.job["ranks"]:
-            if self._done >= max(1, self.first_timed) and not self._window:
+            if self._done >= max(1, self._first_timed) and not self._window:
                 self._too_slow = self._too_slow or self._report(self._seconds(self._done))
             self._done += 1
             self._headway.advance()
@@ -147,10 +153,13 @@ class Reports:
         """Its value is the seconds of a step. Call it once there is a `job`."""
         if self._is_complete:  # however its processes then ended
             finished = replace(finished, ending=Ending.STOPPED)
-        figures: dict[str, Any] = {"job": self.job}
+        assert self.job is not None
+        places = {name: _shortened(place) for name, place in self.job["places"].items() if place}
+        figures: dict[str, Any] = {"job": self.job | {"places": places}}
+        figures |= {"global_batch": self.job.get("global_batch")}
         if failed := self._headway.failure(finished, has_timing=self._done > 1):
             return replace(failed, figures=figures)
-        first, end = self._window or (self.first_timed, self._done)
+        first, end = self._window or (self._first_timed, self._done)
         end = min(end, self._done)
         timed = range(max(1, min(first, end - 1)), end)  # the first step allocates and compiles
         if not timed:
@@ -158,6 +167,7 @@ class Reports:
             return Outcome(status=Status.FAILED, reason=reason, figures=figures, log=finished.log)
         samples = tuple(map(self._seconds, timed))
         figures |= self._figures(timed, sum(samples)) | {"training": self._training(end)}
+        figures["wall_seconds"] = finished.wall_seconds
         if warnings := self._headway.warnings(finished):
             figures["warnings"] = warnings
         is_slow = self._too_slow and not self._is_complete
@@ -181,8 +191,10 @@ class Reports:
         figures: dict[str, Any] = {
             "window": [timed.start, timed.stop],
             "data_wait_share": min(1.0, waited / seconds),
-            "samples_per_step": median_low(sum(rank["samples"] for rank in step) for step in steps),
         }
+        samples = median_low(sum(rank["samples"] for rank in step) for step in steps)
+        if samples and self.job and not self.job.get("global_batch"):
+            figures["global_batch"] = samples
         lengths = [length for rank in records for length in rank["lengths"]]
         if padded := sum(rank["padded_tokens"] for rank in records):
             every_step = (rank for n in range(timed.stop) for rank in self._steps[n].values())
@@ -215,6 +227,10 @@ class Reports:
         )
 
 
+def _shortened(place: str) -> str:
+    return os.path.relpath(place) if Path(place).is_relative_to(Path.cwd()) else place
+
+
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
@@ -243,8 +259,3 @@ class Training:
             if ours and theirs and not math.isclose(ours, theirs, rel_tol=tolerance):
                 return f"its loss at step {step} is {theirs:.6g}, and the baseline's {ours:.6g}"
         return None
-
-
-# Where dropout or augmentation draws other numbers. A loss that is not scaled for accumulation is
-# off by a factor of two at least.
-_TOLERANCE_OF_CHANCE = 0.15
