@@ -58,6 +58,7 @@ class Load:
     error: str = ""  # the first
     requests_per_second: float  # that were served
     output_tokens_per_second: float
+    rounds: Sequence[float] = ()  # the same for each part of a steady load, which shows its noise
     # At the plan's percentile, or else the mean. They are None where no request ended well.
     ttft_ms: float | None = None
     tpot_ms: float | None = None

@@ -22,7 +22,7 @@ from autotune.trials.load import Load, LoadPlan, broken_limit
 ROUNDS = 3  # measured requests for each place in flight, after one round that warms up
 _PERCENTILES = (50, 90, 95, 99)
 _REQUESTS_WANTED = {None: 40, 50: 40, 90: 50, 95: 100, 99: 200}  # by the percentile to be read
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 2.0, 30.0  # of a load, unless its requests take longer
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 1.5, 30.0  # of a load, unless its requests take longer
 _STALL_SECONDS = 10.0  # at least, of silence on all streams
 _MOST_ERRORS = 10  # then a load stops sending
 _TICK_SECONDS = 0.02
@@ -302,7 +302,14 @@ class Client:
     def _steady_figures(self, measured: Sequence[Request], concurrency: int, lag: float) -> Load:
         seconds = [each.seconds for each in measured if each.finished]
         rate = concurrency / fmean(seconds) if seconds else 0.0  # Little's law
-        return replace(self._figures(measured, rate, lag), concurrency=concurrency)
+        size = max(concurrency, len(measured) // ROUNDS)
+        parts = [measured[at : at + size] for at in range(0, len(measured) - size + 1, size)]
+        rounds = [
+            concurrency * sum(each.output_tokens for each in part) / sum(e.seconds for e in part)
+            for part in parts
+            if all(each.finished for each in part)
+        ]
+        return replace(self._figures(measured, rate, lag), concurrency=concurrency, rounds=rounds)
 
     def _figures(self, measured: Sequence[Request], served_rate: float, lag: float) -> Load:
         plan, failed = self._plan, [each.error for each in self._sent if each.error]

@@ -1,24 +1,13 @@
 """`sglang serve`, and the YAML that its --config reads. Checked against SGLang 1.0.1."""
 
-import shutil
-import sys
-from pathlib import Path
-
 import yaml
 
-from autotune.frameworks.engines.benchmark import (
-    LOOPBACK,
-    RESULT_FILE,
-    Benchmark,
-    Steps,
-    read_server_report,
-    traffic_flags,
-)
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
 from autotune.frameworks.sglang.reader import TOOL
 from autotune.specs.inputs.shell import Variable
 
+PROGRAM = "sglang"
 FILE = "sglang.yaml"
 OUT_OF_MEMORY = (
     r"Not enough memory\. Please try to increase --mem-fraction-static",
@@ -31,7 +20,7 @@ _RENDEZVOUS_PORT = 25000
 def export(deployment: Deployment) -> Export:
     nodes = deployment.replica_nodes
     content = deployment.written(TOOL, gpu_memory_utilization=deployment.memory_flag)
-    argv = ["sglang", "serve", "--model-path", deployment.model, *flags(content)]
+    argv = [PROGRAM, "serve", "--model-path", deployment.model, *flags(content)]
     if nodes > 1:
         address = Variable(f"{MASTER_ADDR}:{_RENDEZVOUS_PORT}")
         argv += ["--node-rank", NODE_RANK, "--dist-init-addr", address]
@@ -45,25 +34,3 @@ def export(deployment: Deployment) -> Export:
         notes=present([nodes > 1 and across_nodes]),
     )
     return deployment.finish(export, starts=content.get("dp-size", 1))
-
-
-def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:
-    options = {
-        "backend": "sglang",
-        "dataset-name": "random-ids",  # `random` would download ShareGPT
-        "random-range-ratio": 1.0,  # the default draws lengths from 1 up
-        "tokenize-prompt": True,
-        "output-file": folder / RESULT_FILE,
-    }
-    client = [_python_of("sglang"), "-m", "sglang.benchmark.server_traffic"]
-    client += [*traffic_flags(deployment), *flags(options)]
-    return Steps([*export.argv, *LOOPBACK, "--disable-radix-cache"], [client])
-
-
-def _python_of(program: str) -> str:
-    """An engine often has an environment of its own, whose Python lies beside its command."""
-    found = shutil.which(program)
-    return (found and shutil.which("python", path=Path(found).parent)) or sys.executable
-
-
-BENCHMARK = Benchmark("SGLang's benchmark", "sglang", _benchmark_steps, read_server_report)

@@ -1,21 +1,12 @@
 """`vllm serve`, and the YAML that its --config reads. Checked against vLLM 0.36.0."""
 
-from pathlib import Path
-
 import yaml
 
-from autotune.frameworks.engines.benchmark import (
-    LOOPBACK,
-    RESULT_FILE,
-    Benchmark,
-    Steps,
-    read_server_report,
-    traffic_flags,
-)
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, ByHand, Export, flags, present
 from autotune.frameworks.vllm.reader import TOOL
 
+PROGRAM = "vllm"
 FILE = "vllm.yaml"
 OUT_OF_MEMORY = (
     r"No available memory for the cache blocks",
@@ -36,7 +27,7 @@ def export(deployment: Deployment) -> Export:
     if limit:
         share = min(share or 1.0, round(limit / deployment.gpu_gib, 3))
     content = deployment.written(TOOL, gpu_memory_utilization=share)
-    argv = ["vllm", "serve", deployment.model, *flags(content)]
+    argv = [PROGRAM, "serve", deployment.model, *flags(content)]
     if nodes > 1:
         argv += ["--node-rank", NODE_RANK, "--master-addr", MASTER_ADDR]
     across_nodes = ByHand(
@@ -50,19 +41,3 @@ def export(deployment: Deployment) -> Export:
         notes=present([nodes > 1 and across_nodes]),
     )
     return deployment.finish(export, starts=starts)
-
-
-def _benchmark_steps(deployment: Deployment, export: Export, folder: Path) -> Steps:
-    options = {
-        "dataset-name": "random",
-        "ignore-eos": True,
-        "num-warmups": 1,
-        "save-result": True,
-        "result-dir": folder,
-        "result-filename": RESULT_FILE,
-    }
-    client = ["vllm", "bench", "serve", *traffic_flags(deployment), *flags(options)]
-    return Steps([*export.argv, *LOOPBACK, "--no-enable-prefix-caching"], [client])
-
-
-BENCHMARK = Benchmark("vllm bench serve", "vllm", _benchmark_steps, read_server_report)
