@@ -65,6 +65,9 @@ class ServingFigures(Figures, total=False):
     served_output_tokens_per_second: float
     kv_pool_gib: float
     gpus_used: int
+    percentiles: dict[str, dict[str, float]]
+    requests: int
+    errors: int
 
 
 class EstimateFigures(TrainingFigures, ServingFigures):
@@ -137,6 +140,10 @@ class InferenceEvidence(PlanEvidence):
     predicted: NotRequired[ServingFigures]
     measured_with: NotRequired[str]
     load: NotRequired[dict[str, Any]]
+    loads: NotRequired[list[dict[str, Any]]]
+    cut_length: NotRequired[int]
+    server_line: NotRequired[list[str]]
+    measured_layout: NotRequired[dict[str, Any]]
 
 
 class RaceEvidence(Evidence):

@@ -23,15 +23,17 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
     Raises:
         InvalidInput: The target cannot express the config. The message says why.
     """
-    if is_baseline(target) and isinstance(config, Mapping):
+    if isinstance(config, Mapping) and rewrites_files(config, target):
         from autotune.frameworks.baseline.export import changed_files
 
         return changed_files(config).texts
     return export_for(config, target).content
 
 
-def is_baseline(target: str | None) -> bool:
-    return str(target).strip().lower() == "baseline"
+def rewrites_files(config: Mapping[str, Any], target: str | None) -> bool:
+    """A server's line that was tuned is given back as words, and is no file."""
+    is_line = "server_line" in (config.get("evidence") or {})
+    return str(target).strip().lower() == "baseline" and not is_line
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":
@@ -44,7 +46,8 @@ def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export"
         raise InvalidInput("Only a config from `search` or `inference` can be exported.")
     if "engine" not in config:
         return source_of(config).export(config, target)
-    if target is not None:
+    is_line = "server_line" in config.get("evidence", {}) and target in ("command", "baseline")
+    if target is not None and not is_line:
         target = choice("target", target, dict.fromkeys((*serving.targets(), *training.targets())))
         if target not in serving.targets():
             raise InvalidInput(

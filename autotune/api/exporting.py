@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.api.best import answer_of
-from autotune.api.export import export_for, is_baseline
+from autotune.api.export import export_for, rewrites_files
 from autotune.frameworks.export import launch_line
 from autotune.specs.inputs.files import AnyPath, write_outputs
 from autotune.tuning.storage import studies
@@ -40,7 +40,7 @@ def export_study(
         files = {folder / name: text for name, text in texts.items()}
         return write_outputs(files, inputs) if write else []
 
-    if is_baseline(target):
+    if rewrites_files(config, target):
         from autotune.frameworks.baseline.export import changed_files
 
         changed = changed_files(config)
@@ -56,7 +56,9 @@ def export_study(
         )
     export = export_for(config, target)
     offers = {
-        "baseline": record.get("writable") and "writes your own files with this layout in them",
+        "baseline": record.get("writable")
+        and rewrites_files(config, "baseline")
+        and "writes your own files with this layout in them",
         "command": config["evidence"].get("command")
         and config.get("layers")
         and "fills in your own command",

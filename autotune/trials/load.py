@@ -12,6 +12,7 @@ from typing import Any, Protocol
 PORT = "\N{SYMBOL FOR NULL}port"  # stands in a server's line for the port that it is given
 KEY_VARIABLE = "OPENAI_API_KEY"
 
+ROUNDS = 3  # of a steady load: measured requests for each place in flight, after one that warms up
 _MOST_LOADS = 12
 _RESOLUTION = 1.07  # the search ends once a rate that is held lies this near to one that is not
 _LARGEST_JUMP = 8  # towards the predicted capacity

@@ -25,6 +25,12 @@ class Standing:
     def value(self) -> float:
         return statistics.median(self.values)
 
+    @property
+    def median_outcome(self) -> Outcome:
+        """The run in the middle, for figures that have to come from one run."""
+        middle = statistics.median_low(self.values)
+        return next(outcome for outcome in self.outcomes if outcome.value == middle)
+
 
 def standings(runs: Sequence[Run], direction: Direction) -> list[Standing]:
     """Best first. Settings that also ran out of memory come last, as they may do so again."""

@@ -17,9 +17,8 @@ from typing import Any
 
 import aiohttp
 
-from autotune.trials.load import Load, LoadPlan, broken_limit
+from autotune.trials.load import ROUNDS, Load, LoadPlan, broken_limit
 
-ROUNDS = 3  # measured requests for each place in flight, after one round that warms up
 _PERCENTILES = (50, 90, 95, 99)
 _REQUESTS_WANTED = {None: 40, 50: 40, 90: 50, 95: 100, 99: 200}  # by the percentile to be read
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 1.5, 30.0  # of a load, unless its requests take longer

@@ -22,7 +22,7 @@ class StandIns(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True) if needed else None
 
     def create_module(self, spec):
-        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
+        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec, Object=object)
 
     def exec_module(self, module):
         pass

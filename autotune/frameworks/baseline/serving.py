@@ -22,10 +22,6 @@ _WRITTEN = (
 )
 
 
-class NotPredicted(InvalidInput):
-    """The files use a feature of the engine for which we have no formulas."""
-
-
 def stays_with_the_tool(reading: Reading, values: Config) -> bool:
     theirs = reading.found.get("engine")
     return bool(stated(Job, {"engine": values.get("engine", theirs)}).get("engine") == theirs)
@@ -38,8 +34,8 @@ def settings_of(
     found = reading.found
     found |= own
     if feature := found.get("unpredicted"):
-        raise NotPredicted(
-            f"baseline: it uses {feature}, which autotune does not predict. To measure it, give "
+        raise InvalidInput(
+            f"it uses {feature}, which autotune does not predict. To measure it, give "
             "its line after --, or its address as --url."
         )
     unknown = reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}
@@ -110,6 +106,11 @@ def check_expressible(reading: Reading, config: Config) -> None:
         raise InvalidInput(
             f"Your files are for {theirs}, and this layout is for {config['engine']}. Export it "
             "without --to, or search again without --engine."
+        )
+    if knobs := config.get("set"):
+        raise InvalidInput(
+            f"The flags of --set ({', '.join(knobs)}) are not written into your files. Export "
+            "without --to, or search again with your line after --."
         )
 
 

@@ -7,12 +7,12 @@ from autotune.frameworks.llamacpp.reader import NO_FILE, TOOL, variable
 from autotune.specs.models.gguf_types import file_type
 from autotune.specs.settings.serving import PRECISIONS
 
+PROGRAM = "llama-server"
 FILE = "llamacpp.env"
 OUT_OF_MEMORY = (
     r"cudaMalloc failed|unable to allocate .* buffer|failed to allocate buffer for kv cache",
     r"failed to allocate compute (pp|tg) buffers",
 )
-BENCHMARK = None
 
 
 def export(deployment: Deployment) -> Export:
@@ -37,7 +37,7 @@ def export(deployment: Deployment) -> Export:
         content=content,
         files={FILE: "".join(lines)},
         argv=[
-            "llama-server",
+            PROGRAM,
             "--model",
             deployment.model if job.model.gguf else NO_FILE,
             *flags(content),

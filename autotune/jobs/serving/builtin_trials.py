@@ -4,9 +4,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.frameworks.engines.benchmark import ROUNDS
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.serving.method import Method, traffic_notes
+from autotune.jobs.serving.method import SteadyMethod
 from autotune.jobs.serving.planner import Option
 from autotune.specs.settings.serving import QUANTISED
 from autotune.trials.classify import missing
@@ -14,23 +13,15 @@ from autotune.trials.command import Ending, Workload
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.limit import Headway
+from autotune.trials.load import ROUNDS
 from autotune.trials.outcome import Outcome, Status
 
 
 @dataclass(frozen=True)
-class BuiltIn(Method):
+class BuiltIn(SteadyMethod):
     name = ran = "builtin"
-    sends_stream = False
-    why_no_engine: str | None  # why the engine's own benchmark cannot run
 
-    @property
-    def stands_in_because(self) -> str | None:
-        if self.plan.job.engine == "builtin":
-            return None
-        return f"{self.why_no_engine}; with --trials, the built-in decoder stands in"
-
-    @property
-    def cannot_run_because(self) -> str | None:
+    def why_unable(self, launcher: str) -> str | None:
         model = self.plan.job.model
         if model.is_plain:
             return None
@@ -56,7 +47,13 @@ class BuiltIn(Method):
         return "fp32" if job.on_cpu else "bf16" if job.cluster.gpu.bf16 else "fp16"
 
     def notes(self, option: Option) -> list[str]:
-        job, notes = option.job, traffic_notes(option.job)
+        job = option.job
+        differences = {
+            "Every request of the trials had the workload's mean lengths.": job.workload,
+            "The trials had no prefix cache, so they understate the job.": job.prefix_hit_rate,
+            "The trials measured mean latencies.": job.percentile,
+        }
+        notes = [note for note, applies in differences.items() if applies]
         if job.engine != "builtin":
             notes.append(
                 f"The built-in torch decoder stood in for {engine(job.engine).title}. It has no "
@@ -111,7 +108,9 @@ class BuiltIn(Method):
             for key in ("seconds", "first_token_seconds")
         )
         # Those in flight without a place in the batch wait for whole rounds.
-        figures["ttft_ms"] = 1e3 * (first + seconds * (layout.concurrency / sum(batches) - 1))
+        # Under a stream they would not all come at once, so that wait would say nothing.
+        if not job.request_rate:
+            figures["ttft_ms"] = 1e3 * (first + seconds * (layout.concurrency / sum(batches) - 1))
         if job.output_tokens > 1:
             figures["tpot_ms"] = 1e3 * (seconds - first) / (job.output_tokens - 1)
         if warnings := headway.warnings(finished):

@@ -7,7 +7,7 @@ from typing import Any
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.serving import words
 from autotune.jobs.serving.explain import CAUSES
-from autotune.jobs.serving.export import launch_of
+from autotune.reports.answer import Answer, Result, baseline_note, closing, opening, untried_note
 from autotune.reports.clusters import cluster_sections, cost_in_words
 from autotune.reports.description import (
     Bar,
@@ -25,7 +25,7 @@ from autotune.reports.description import (
     Table,
 )
 from autotune.reports.figures import figure
-from autotune.reports.sections import breakdowns, status_cell, study_command, study_sections
+from autotune.reports.sections import breakdowns, status_cell, study_sections
 from autotune.reports.words import model_and_hardware
 from autotune.tuning.storage.studies import Record
 
@@ -44,49 +44,54 @@ _REMARKS = {"slow": "too slow", "rejected": "over limit"}
 
 
 def name_settings(settings: Config) -> str:
-    return words.describe_with_batch(settings)
+    if "tp" in settings:
+        return words.describe_with_batch(settings)
+    return words.describe_knobs(settings) or "the server as it stands"
 
 
 def describe(config: Config, record: Record | None = None) -> Description:
     """The terminal gets the answer and its nearest rivals. The report gets the rest too."""
-    evidence = config["evidence"]
-    figures, basis = evidence["figures"], evidence["basis"]
+    answer, evidence = Answer.of(config), config["evidence"]
+    figures, basis, is_planned = answer.winner.figures, answer.winner.basis, "tp" in config
     speed = _speed(config, figures, evidence.get("measured_with"))
-    answer: list[Item] = [
+    summary: list[Item] = [
         Headline(name_settings(config), speed, basis, _tiles(config)),
         Note("Load", _load(config) if "load" in evidence else []),
-        Note("Baseline", _baseline(evidence)),
+        _baseline(answer),
+        untried_note(answer, words.describe),
         Note("Cost", cost_in_words(evidence.get("budget"), figures)),
-        Note("Ties", _ties(evidence["ties"]) if basis == "measured" else []),
+        Note("Ties", _ties(answer.ties) if basis == "measured" else []),
     ]
     clusters = cluster_sections(config, name_settings)
-    read = Note("Read", evidence.get("baseline_files", {}).get("read", ()))
-    opening = Section([read, Note("Assumed", evidence["assumptions"])])
-    sections = [opening, *clusters, Section(answer)]
+    sections = [opening(answer), *clusters, Section(summary)]
     if "by_batch" in evidence:
-        bests = [{"settings": best, **best["evidence"]} for best in evidence["by_batch"].values()]
-        sections.append(Section([_layouts(config, bests)], "The best for each concurrency"))
+        results = [
+            Result.of({"settings": b, **b["evidence"]}) for b in evidence["by_batch"].values()
+        ]
+        sections.append(Section([_layouts(config, results)], "The best for each concurrency"))
     teaches = evidence.get("compares_pp", False)
-    if evidence["alternatives"]:
+    if answer.alternatives:
         replaced = basis != "measured" and bool(teaches or clusters or "by_batch" in evidence)
-        sections.append(Section([_rivals(config)], "The best layouts", basis, detail=replaced))
-    splits = _splits(evidence["splits"], config)
-    lesson = [] if teaches else [Caption(each) for each in evidence.get("lesson", ())]
+        title = "The best layouts" if is_planned else "The best settings"
+        sections.append(Section([_rivals(answer)], title, basis, detail=replaced))
+    if loads := evidence.get("loads"):
+        title = "The loads on one replica" if config.get("replicas", 1) > 1 else "The loads"
+        sections.append(
+            Section([_loads(config, loads)], title, basis, detail=not config.get("url"))
+        )
+    if is_planned:
+        splits = _splits([Result.of(each) for each in evidence["splits"]], config)
+        lesson = [] if teaches else [Caption(each) for each in evidence.get("lesson", ())]
+        title = "One replica, by split"
+        sections.append(Section([*splits, *lesson], title, "predicted", detail=not teaches))
     first, rest = evidence["why"][:2], evidence["why"][2:]
-    sections += [
-        Section([*splits, *lesson], "One replica, by split", "predicted", detail=not teaches),
-        Section(
-            [
-                Note("Why", first),
-                *(Note("", [sentence]) for sentence in rest),
-                Note("Warning", evidence["warnings"], "warning"),
-                *_launch(evidence),
-            ]
-        ),
-        *(_frontier(config) if evidence["frontier"] and record else []),
-        _breakdowns(config),
-        *study_sections(record, evidence, name_settings),
-    ]
+    warning, *next_step = closing(answer)
+    reasons = [Note("Why", first), *(Note("", [sentence]) for sentence in rest), warning]
+    is_exported = evidence["launch"] and "server_line" not in evidence
+    sections.append(Section([*reasons, *_launch(evidence), *(next_step if is_exported else [])]))
+    if is_planned:
+        sections += [*(_frontier(config) if record else []), _breakdowns(answer)]
+    sections += study_sections(record, evidence, name_settings)
     return Description(_job_in_words(config), sections)
 
 
@@ -112,33 +117,29 @@ def describe_estimate(estimate: Config) -> Description:
 
 
 def _job_in_words(config: Config) -> str:
-    return (
-        f"{model_and_hardware(config)}, {config['input_tokens']:,} in, "
-        f"{config['output_tokens']:,} out, {config['precision']}, {engine(config['engine']).title}"
-    )
+    lengths = f"{config['input_tokens']:,} in, {config['output_tokens']:,} out"
+    title = config["engine"] and engine(config["engine"]).title
+    if "tp" not in config:
+        return f"{config['url'] or title or 'Your server'}, {lengths}"
+    return f"{model_and_hardware(config)}, {lengths}, {config['precision']}, {title}"
 
 
 def _launch(evidence: Config) -> list[Item]:
-    lines, notes = evidence["launch"], evidence["launch_notes"]
+    lines, notes = evidence["launch"], evidence.get("launch_notes", [])
     if not lines:
         return [Note("Launch", notes)]
-    to_files = ["--to", "baseline"] * bool(evidence.get("baseline_files", {}).get("writable"))
     others = f"Start {len(lines) - 1} more like it, each on the next GPUs and port."
-    return [
-        Paste("Launch", lines[:1]),
-        Note("", [others, *notes] if len(lines) > 1 else notes),
-        study_command("Next", "export", evidence, *to_files),
-    ]
+    return [Paste("Launch", lines[:1]), Note("", [others, *notes] if len(lines) > 1 else notes)]
 
 
 def _tiles(config: Config) -> list[tuple[str, str]]:
     evidence, at = config["evidence"], _at_percentile(config)
     figures, units = evidence["figures"], _UNITS | {"ttft_ms": _UNITS["ttft_ms"] + at}
     tiles = [(figure(figures[key]), unit) for key, unit in units.items() if figures.get(key)]
-    if load := evidence.get("load"):
+    if (load := evidence.get("load")) and load["request_rate"]:
         verdict = "requests/s are held" if load["held"] else "requests/s are NOT held"
         tiles[:1] = [(figure(load["request_rate"]), verdict)]
-        if load["fewest_gpus"]:
+        if load.get("fewest_gpus"):
             tiles.append((f"{load['fewest_gpus']:,}", "GPUs are the fewest that hold them"))
     if gain := evidence.get("baseline", {}).get("gain"):
         tiles.append((f"{gain:.2f}x", "the baseline"))
@@ -160,7 +161,7 @@ def _speed(config: Config, figures: Config, measured_with: str | None) -> str:
         text += f" (likely {low} to {high}), predicted and not measured"
     # An answer tells of a stream's latencies beside its rate.
     latencies = "" if rate and "evidence" in config else _latencies(figures)
-    at = "" if measured_with else _at_percentile(config)
+    at = _at_percentile(config) if not measured_with or "percentiles" in figures else ""
     return ". ".join(filter(None, [text, latencies and latencies.capitalize() + at])) + "."
 
 
@@ -174,104 +175,154 @@ def _ties(ties: Sequence[Config]) -> list[str]:
     return ["; ".join(map(name_settings, ties[:2])) + more] if ties else []
 
 
-def _baseline(evidence: Config) -> list[str]:
-    if not (baseline := evidence.get("baseline")):
-        return []
-    name, basis = words.describe(baseline["settings"]), baseline["basis"]
-    if baseline["gain"] is None:
-        return [f"{name} falls short ({basis}): {baseline['why']}."]
-    speed = figure(baseline["figures"][_THROUGHPUT])
-    return [f"{name}: {speed} tokens/s, {basis}. The best is {baseline['gain']:.2f}x as fast."]
+def _baseline(answer: Answer) -> Note:
+    baseline = answer.baseline
+    name = words.describe if "tp" in answer.config else name_settings
+    if baseline and baseline.status == "rejected":
+        why = f"falls short ({answer.basis_of(baseline)}): {baseline.why}"
+        return Note("Baseline", [f"{name(baseline.settings)} {why}."])
+    if baseline and (gpus := answer.evidence["baseline"].get("gpus")):
+        fewer = f"on {gpus:,} GPUs, where the best needs {answer.config['gpus']:,}"
+        return Note("Baseline", [f"{name(baseline.settings)} holds the rate too, but {fewer}."])
+    return baseline_note(answer, name, lambda figures: f"{figure(figures[_THROUGHPUT])} tokens/s,")
 
 
 def _load(config: Config) -> list[str]:
-    load, basis = config["evidence"]["load"], config["evidence"]["basis"]
-    rate, capacity = (figure(load[k]) for k in ("request_rate", "capacity_requests_per_second"))
+    load, figures = config["evidence"]["load"], config["evidence"]["figures"]
+    limits = {key: config[f"max_{key}"] for key in ("ttft_ms", "tpot_ms") if config[f"max_{key}"]}
+    within = " within the limits" if limits and limits.keys() <= figures.keys() else ""
+    if "capacity_requests_per_second" not in load:  # a steady load on a server that is not planned
+        return [f"It falls short: {load['why']}."] if load["why"] else []
+    at_least = "at least " if load.get("capacity_is_a_floor") else ""
+    capacity = f"{config['evidence']['basis']} capacity{within} is {at_least}"
+    capacity += figure(load["capacity_requests_per_second"])
+    if not load["request_rate"]:
+        return [f"The {capacity} requests/s."]
     verdict = "are held" if load["held"] else "are NOT held"
-    within = " within the limits" if config["max_ttft_ms"] or config["max_tpot_ms"] else ""
-    sentences = [f"{rate} requests/s {verdict}: the {basis} capacity{within} is {capacity}."]
-    if point := load["at_this_rate"]:
+    sentences = [f"{figure(load['request_rate'])} requests/s {verdict}: the {capacity}."]
+    point, at = load["at_this_rate"], _at_percentile(config) or " on average"
+    if point and point["basis"] == "predicted":
         sentences.append(
-            f"About {point['settings']['concurrency']:,} would be in flight: "
-            f"{_latencies(point['figures'])}{_at_percentile(config) or ' on average'}."
+            f"About {point['settings']['concurrency']:,} are predicted to be in flight: "
+            f"{_latencies(point['figures'])}{at}."
         )
-    if load["near_capacity"] and not within:
+    elif point and _latencies(point["figures"]):
+        sentences.append(f"Measured at that rate: {_latencies(point['figures'])}{at}.")
+    if load.get("why"):
+        sentences.append(f"It falls short because {load['why']}.")
+    if load.get("near_capacity") and not limits:
         sentences.append("That is so near the capacity that bursts will queue.")
+    return [*sentences, _fewest(config)] if "fewest_gpus" in load else sentences
+
+
+def _fewest(config: Config) -> str:
+    load = config["evidence"]["load"]
     if not (fewest := load["fewest_gpus_layout"]):
-        sentences.append("No cluster of these GPUs holds it with the settings that were given.")
-    elif load["held"] and load["fewest_gpus"] == config["gpus"]:
-        sentences.append("No fewer GPUs are predicted to hold it.")
-    else:
-        sentences.append(
-            f"The fewest GPUs predicted to hold it are {load['fewest_gpus']:,}: "
-            f"{words.describe(fewest['settings'])}, good for "
-            f"{figure(fewest['figures']['requests_per_second'])} requests/s."
-        )
-    return sentences
+        return "No cluster of these GPUs holds it with the settings that were given."
+    if load.get("gpus_at_hand", 0) > config["gpus"]:
+        return f"It takes only {config['gpus']:,} of your {load['gpus_at_hand']:,} GPUs."
+    if load["held"] and load["fewest_gpus"] >= config["gpus"]:
+        return "No fewer GPUs are predicted to hold it."
+    return (
+        f"The fewest GPUs predicted to hold it are {load['fewest_gpus']:,}: "
+        f"{words.describe(fewest['settings'])}, good for "
+        f"{figure(fewest['figures']['requests_per_second'])} requests/s."
+    )
 
 
-def _cells(entry: Config) -> list[str | Cell]:
+def _loads(config: Config, loads: Sequence[Config]) -> Table:
+    offered = "request_rate" if "request_rate" in loads[0] else "concurrency"
+    rows = []
+    for load in loads:
+        speeds = (load.get(k) for k in ("requests_per_second", _THROUGHPUT, "ttft_ms", "tpot_ms"))
+        cells = [figure(each) if each else "" for each in (load[offered], *speeds)]
+        verdict = "held" if load["held"] else "not held"
+        rows.append(Row([*cells, str(load["errors"]), verdict], remark=load["why"]))
+    first = "sent req/s" if offered == "request_rate" else "in flight"
+    columns = (first, "served req/s", "tokens/s", "TTFT ms", "TPOT ms", "errors", "")
+    legend = f"Latencies are{_at_percentile(config) or ' means'}"
+    return Table(columns, rows, left=(6,), legend=legend)
+
+
+def _cells(result: Result) -> list[str | Cell]:
     """Throughput and the two latencies, as far as they are known."""
-    figures, status = entry["figures"], entry.get("status", "ok")
-    if status == "oom" or _THROUGHPUT not in figures:
-        return [_remark(entry) or status_cell(status), "", ""]
+    figures = result.figures
+    if result.status == "oom" or _THROUGHPUT not in figures:
+        return [_remark(result) or status_cell(result.status), "", ""]
     return [figure(figures[k]) if k in figures else "" for k in (_THROUGHPUT, "ttft_ms", "tpot_ms")]
 
 
-def _remark(entry: Config) -> str:
-    return _REMARKS.get(entry.get("status", "ok"), "")
+def _remark(result: Result) -> str:
+    return _REMARKS.get(result.status, "")
 
 
-def _named(entry: Config) -> tuple[str, str]:
-    return words.describe(entry["settings"]), f"{entry['settings']['concurrency']:,}"
+def _layouts(config: Config, results: Sequence[Result]) -> Table:
+    """Under a stream, the latencies are at its rate, so the capacity stands apart from them."""
+    rows, rate = [], config.get("request_rate")
+    for result in results:
+        settings, (speed, *latencies) = result.settings, _cells(result)
+        cells = [name_settings(settings), speed, *latencies]
+        if "tp" in settings:
+            cells[:1] = [_named(config, result, results), f"{settings['concurrency']:,}"]
+        if rate:
+            most = result.figures.get("requests_per_second")
+            gpus = (
+                [f"{settings['tp'] * settings['pp'] * settings['replicas']:,}"]
+                if "tp" in config
+                else []
+            )
+            cells = [cells[0], *gpus, *latencies, figure(most) if most else speed]
+        rows.append(Row([*cells, _remark(result)], best=settings is config))
+    first = ["layout", "GPUs" if rate else "in flight"] if "tp" in config else ["settings"]
+    rest = ["TTFT ms", "TPOT ms", "holds req/s"] if rate else ["tokens/s", "TTFT ms", "TPOT ms"]
+    legend = f"Latencies are at {figure(rate)} requests/s" if rate else ""
+    return Table([*first, *rest, ""], rows, left=(0, len(first) + 3), legend=legend)
 
 
-def _layouts(config: Config, entries: Sequence[Config], best: Config | None = None) -> Table:
-    rows = [Row([*_named(e), *_cells(e), _remark(e)], best=e is best) for e in entries]
-    columns = ["layout", "in flight", "tokens/s", "TTFT ms", "TPOT ms", ""]
-    if config.get("request_rate"):  # the stream sets how many are in flight
-        columns[1] = "holds req/s"
-        for index, (row, entry) in enumerate(zip(rows, entries, strict=True)):
-            held = entry["figures"].get("requests_per_second")
-            cells = [row.cells[0], figure(held) if held else "", *row.cells[2:]]
-            rows[index] = replace(row, cells=cells)
-    return Table(columns, rows, left=(0, 5))
+def _named(config: Config, result: Result, others: Sequence[Result]) -> str:
+    """Adds to the split whichever other settings tell apart the rows that share it."""
+    name, settings = words.describe(result.settings), result.settings
+    alike = [each.settings for each in others if words.describe(each.settings) == name]
+    labels = {"max_batched_tokens": "{:,} tokens a pass", "max_batch": "batch {:,}"}
+    if not config.get("request_rate") and len({each["concurrency"] for each in alike}) > 1:
+        del labels["max_batch"]  # the next column shows it
+    differing = [key for key in labels if len({each.get(key) for each in alike}) > 1]
+    more = [labels[key].format(settings[key]) for key in differing if settings.get(key)]
+    return ", ".join(filter(None, [name, *more, words.describe_knobs(settings)]))
 
 
-def _rivals(config: Config) -> Table:
-    evidence = config["evidence"]
-    winner = {"settings": config, "figures": evidence["figures"]}
-    table = _layouts(config, [winner, *evidence["alternatives"]], winner)
-    if evidence["basis"] == "measured":
+def _rivals(answer: Answer) -> Table:
+    table = _layouts(answer.config, [answer.winner, *answer.alternatives])
+    if answer.winner.basis == "measured":
         return table
     rows = [replace(row, detail=n >= _RIVALS_PRINTED) for n, row in enumerate(table.rows)]
     return replace(table, rows=rows)
 
 
-def _splits(splits: Sequence[Config], winner: Config) -> list[Item]:
-    fitting = [entry for entry in splits if entry["status"] != "oom"]
+def _splits(splits: Sequence[Result], winner: Config) -> list[Item]:
+    fitting = [entry for entry in splits if entry.status != "oom"]
     # A ratio says something only between splits that have as many sequences in flight.
-    alike = len({entry["settings"]["concurrency"] for entry in fitting}) == 1
-    within = [k for k in ("ep", "attention_dp") if any(e["settings"].get(k, 1) > 1 for e in splits)]
+    alike = len({entry.settings["concurrency"] for entry in fitting}) == 1
+    within = [k for k in ("ep", "attention_dp") if any(e.settings.get(k, 1) > 1 for e in splits)]
     keys, rows = ["tp", "pp", *within], []
     for entry in splits:
-        settings, figures, fits = entry["settings"], entry["figures"], entry["status"] != "oom"
+        settings, figures, fits = entry.settings, entry.figures, entry.status != "oom"
         throughput, *latencies = _cells(entry)
         gain, waiting = "", 0
         if fits:
-            ratio = figures[_THROUGHPUT] / fitting[0]["figures"][_THROUGHPUT]
+            ratio = figures[_THROUGHPUT] / fitting[0].figures[_THROUGHPUT]
             gain = f"{ratio:.2f}x" if alike else figure(figures[f"{_THROUGHPUT}_per_gpu"])
             waiting = settings["concurrency"] - figures["running_batch"]
         counts = [f"{settings[key]:,}" for key in (*keys, "concurrency")]
         remark = _remark(entry) or (f"{waiting:,} wait" if waiting > 0 else "")
         cells = [*counts, throughput, gain, *latencies, figure(figures["peak_memory_gib"]), remark]
         best = all(settings[key] == winner[key] for key in keys)
-        rows.append(Row(cells, best, remark=entry["why"], detail=not fits))
+        rows.append(Row(cells, best, remark=entry.why, detail=not fits))
     compared = "gain" if alike else "per GPU"
     names = ["adp" if key == "attention_dp" else key for key in keys]
     legend = "adp is attention_dp" if "adp" in names else ""
     columns = (*names, "in flight", "tokens/s", compared, "TTFT ms", "TPOT ms", "GiB", "")
-    too_big = [words.describe(entry["settings"]) for entry in splits if entry["status"] == "oom"]
+    too_big = [words.describe(entry.settings) for entry in splits if entry.status == "oom"]
     table = Table(columns, rows, left=(len(columns) - 1,), legend=legend)
     return [table, Note("OOM", [", ".join(too_big)] if too_big else [])]
 
@@ -281,11 +332,12 @@ def _frontier(config: Config) -> list[Section]:
     rows: list[Row] = []
     lines: list[Item] = []
     for number, entry in enumerate(config["evidence"]["frontier"], 1):
-        (name, in_flight), figures = _named(entry), entry["figures"]
+        point, figures = Result.of(entry), entry["figures"]
+        name, in_flight = words.describe(point.settings), f"{point.settings['concurrency']:,}"
         label = f"{number}: {name}, {in_flight} in flight, {_latencies(figures)}"
         series.setdefault(name, []).append(Point(figures["tpot_ms"], figures[_THROUGHPUT], label))
-        rows.append(Row([str(number), name, in_flight, *reversed(_cells(entry)), _remark(entry)]))
-        if launch := launch_of({**config, **entry["settings"]})[0]:
+        rows.append(Row([str(number), name, in_flight, *reversed(_cells(point)), _remark(point)]))
+        if launch := entry.get("launch"):
             lines.append(Paste(f"Point {number}", launch[:1]))
     columns = ("point", "layout", "in flight", "TPOT ms", "TTFT ms", "tokens/s", "")
     items: list[Item] = [
@@ -295,30 +347,26 @@ def _frontier(config: Config) -> list[Section]:
         Curves(series, _UNITS["tpot_ms"], _UNITS[_THROUGHPUT]),
         Table(columns, rows, left=(1, 6)),
     ]
-    return [
-        Section(items, "Throughput against latency", "predicted", detail=True),
-        *(
-            [Section(lines, "Launch lines of those points", detail=True, folded=True)]
-            if lines
-            else []
-        ),
-    ]
+    sections = [Section(items, "Throughput against latency", "predicted", detail=True)]
+    if lines:
+        sections.append(Section(lines, "Launch lines of those points", detail=True, folded=True))
+    return sections if rows else []
 
 
-def _breakdowns(config: Config) -> Section:
+def _breakdowns(answer: Answer) -> Section:
     """Charts the winner and its rivals. Of those that were measured, it charts the predictions."""
-    evidence = config["evidence"]
-    shown = [(f"best: {words.describe(config)}", evidence.get("predicted", evidence["figures"]))]
-    for index, entry in enumerate(evidence["alternatives"][:_RIVALS_CHARTED]):
-        figures, name = entry.get("predicted", entry["figures"]), words.describe(entry["settings"])
-        if "time" in figures:
-            shown.append((name if index else f"runner-up: {name}", figures))
-    if baseline := evidence.get("baseline"):
-        figures = baseline.get("predicted", baseline["figures"])
-        shown += [(f"baseline: {words.describe(baseline['settings'])}", figures)] * (
-            "time" in figures
-        )
-    measured = evidence["figures"] if "predicted" in evidence else None
+    rivals = answer.alternatives[:_RIVALS_CHARTED]
+    labels = ["best: ", "runner-up: ", *[""] * len(rivals)]
+    results = [
+        *zip(labels, [answer.winner, *rivals], strict=False),
+        ("baseline: ", answer.baseline),
+    ]
+    shown = [
+        (label + words.describe(each.settings), each.prediction)
+        for label, each in results
+        if each and each.prediction
+    ]
+    measured = answer.winner.figures if answer.winner.predicted else None
     return breakdowns(shown, "seconds a request", shown[0][1]["memory_limit_gib"], measured)
 
 

@@ -20,8 +20,10 @@ from autotune.jobs.serving.memory import served_length
 from autotune.jobs.serving.planner import without_default_step
 from autotune.jobs.serving.predict import memory_of
 from autotune.jobs.serving.rules import refusal
-from autotune.specs.inputs.values import choice
+from autotune.specs.inputs.values import choice, given
 from autotune.specs.settings.serving import Job, Layout
+
+_OWN_LINE_TARGETS = (None, "command", "baseline")
 
 
 def targets() -> list[str]:
@@ -30,6 +32,10 @@ def targets() -> list[str]:
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     """Raises InvalidInput, with the reason, where the target cannot express the config."""
+    if (line := config.get("evidence", {}).get("server_line")) and target in _OWN_LINE_TARGETS:
+        return Export(content=line, argv=line)
+    if "tp" not in config:
+        raise InvalidInput("This server was measured as it is, so there is no layout to export.")
     own = choice("engine", config["engine"], MODULES)
     target = own if target is None else choice("target", target, targets())
     if target == "slurm":
@@ -93,18 +99,19 @@ def _on_other_engine(job: Job, layout: Layout, constants: Constants, name: str) 
     return replace(other, gpu_memory_utilization=own.rule.flag_for(planned.kv_pool_gib))
 
 
-def launch_of(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Returns the line of each server that has to be started on a node, and the notes on them."""
+def launch_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an answer's evidence of its export: the line of each server on a node, and notes."""
     if config["engine"] not in MODULES:
-        return [], []
+        return {"launch": [], "launch_notes": []}
     try:
         deployment = deployment_of(config)
         export = MODULES[config["engine"]].export(deployment)
     except Refusal as refused:
-        return [], [f"There is no launch line: {refused.reason}."]
+        return {"launch": [], "launch_notes": [f"There is no launch line: {refused.reason}."]}
     notes = [note for note in export.notes if "CUDA_VISIBLE_DEVICES" not in note]
     notes += [f"`autotune export` writes {name}." for name in export.files if name in export.argv]
-    return [launch_line(server) for server in deployment.each_server(export)], notes
+    lines = [launch_line(server) for server in deployment.each_server(export)]
+    return given({"launch": lines, "launch_notes": notes, "cut_length": deployment.cut_length})
 
 
 def _batch_script(config: Mapping[str, Any]) -> Export:

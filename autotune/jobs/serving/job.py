@@ -14,7 +14,6 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.models.shape import Model
 from autotune.specs.settings.serving import QUANTISED, Job, Synonyms
-from autotune.trials.load import broken_limit as broken_limit
 
 DEFAULT_TOKENS = {"input_tokens": 1024, "output_tokens": 256}
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job, Synonyms))
@@ -51,7 +50,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True, searching: bool 
     else:
         precision = _precision(values, model, cluster, notes)
         kv_precision = _kv_precision(values, precision, engine, model, cluster)
-    own |= (workload := _workload(values, notes))
+    own |= (workload := workload_fields(values, notes))
     values |= workload
     tokens = _tokens(values, model)
     defaults: dict[str, Any] = {"engine": name, **tokens}
@@ -91,7 +90,7 @@ def model_warning(job: Job) -> str | None:
     return f"Check that {title} runs this architecture: it may well not." if doubtful else None
 
 
-def _workload(values: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+def workload_fields(values: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
     """Returns the fields of a job that follow from its workload file."""
     if "workload" not in values:
         return {}

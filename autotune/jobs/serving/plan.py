@@ -32,6 +32,18 @@ _MOST_WITH_KNOBS = 600
 class Plan(BasePlan[Job, Layout, Option]):
     request: Request
     planner: Planner
+    failing_baseline: Option | None = None  # in place of `baseline`, for a line that cannot start
+
+    @property
+    def may_keep_baseline(self) -> bool:
+        return self.baseline is not None and self._may_keep(self.baseline)
+
+    @property
+    def sizes_fleet(self) -> bool:
+        """Whether the answer takes only as many replicas as its request rate needs."""
+        job, request = self.job, self.request
+        is_fixed = request.listed or request.space.keys() & {"replicas", "concurrency"}
+        return bool(job.request_rate and not job.on_cpu and not is_fixed)
 
     def settings(self, option: Option) -> Settings:
         config = option.config()
@@ -76,10 +88,13 @@ def make_plan(request: Request) -> Plan:
         choices = [tuple(zip(knobs, each, strict=True)) for each in product(*knobs.values())]
         layouts = [option.layout for option in options[: max(2, _MOST_WITH_KNOBS // len(choices))]]
         options = [planner.option(replace(each, knobs=own)) for each in layouts for own in choices]
-    baseline = None if request.baseline is None else _baseline(request, planner, options[0])
-    return Plan(
-        request=request, planner=planner, options=options, invalid=invalid, baseline=baseline
-    )
+    plan = Plan(request=request, planner=planner, options=options, invalid=invalid)
+    if request.baseline is None:
+        return plan
+    baseline = _baseline(request, planner, options[0])
+    if failing := _failing_to_start(request, baseline):
+        return replace(plan, failing_baseline=failing)
+    return replace(plan, baseline=baseline)
 
 
 def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
@@ -92,21 +107,23 @@ def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
         layout = layout_from({"max_batch": 1} | values, request.job)
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
-    job, sharding, concurrency = request.job, layout.sharding, values.get("concurrency")
     if "max_batch" in values:
-        option = planner.option(layout)
-    else:
-        option = best(planner.batches(sharding, layout.replicas, concurrency, request.space))
-    if job.engine != "vllm" or not request.baseline_files:
-        return option
-    # The user's line has to start as it stands, with vLLM's defaults for all that it leaves out.
+        return planner.option(layout)
+    concurrency = values.get("concurrency")
+    return best(planner.batches(layout.sharding, layout.replicas, concurrency, request.space))
+
+
+def _failing_to_start(request: Request, baseline: Option) -> Option | None:
+    """A line of vLLM has to start as it stands, with the defaults for all that it leaves out."""
+    job, layout = request.job, baseline.layout
+    if job.engine != "vllm" or not request.baseline_files or not baseline.prediction.fits:
+        return None
     if request.baseline_asks_full_length and job.model.max_seq_len:
         job = replace(job, max_model_len=job.model.max_seq_len)
-    batch = values.get("max_batch") or default_vllm_batch(job) * sharding.attention_dp
-    launched = predict(job, replace(option.layout, max_batch=batch), request.constants)
-    return (
-        option if launched.fits else replace(option, prediction=launched, refusal=launched.reason)
-    )
+    if "max_batch" not in (request.baseline or {}):
+        layout = replace(layout, max_batch=default_vllm_batch(job) * layout.attention_dp)
+    found = predict(job, layout, request.constants)
+    return None if found.fits else replace(baseline, prediction=found, refusal=found.reason)
 
 
 def _nearest_valid(request: Request) -> str:

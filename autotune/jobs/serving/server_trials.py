@@ -137,9 +137,12 @@ class OwnLine(Server):
         return super().refusal(option)
 
     def line(self, option: Option, folder: Path) -> list[str]:
-        return self.tuned(option, self.one_replica(option))
+        return self._tuned(option, self.one_replica(option))
 
-    def tuned(self, option: Option, config: Mapping[str, Any]) -> list[str]:
+    def their_line(self, option: Option) -> list[str]:
+        return self._tuned(option, option.exportable())
+
+    def _tuned(self, option: Option, config: Mapping[str, Any]) -> list[str]:
         """Returns their line with each flag in which our exports of the two layouts differ."""
         job, tool = option.job, TOOLS[option.job.engine]
         old, new = (flags_in(export_for(c).argv) for c in (self._theirs.exportable(), config))

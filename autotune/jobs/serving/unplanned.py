@@ -16,6 +16,7 @@ from autotune.frameworks.engines.line import value_in, with_flags
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.identity import digest
 from autotune.jobs.planning.request import pinned
+from autotune.jobs.serving.answer import measured_load
 from autotune.jobs.serving.job import DEFAULT_TOKENS, workload_fields
 from autotune.jobs.serving.plan import METRIC
 from autotune.jobs.serving.request import read_knobs
@@ -40,6 +41,7 @@ from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, RunOptions, run_measured
 from autotune.tuning.standings import Standing, standings, ties
 
+NAME = "unplanned"  # of this way of measuring, in a study
 _TRAFFIC = ("input_tokens", "output_tokens", "workload", "request_rate", *TRAFFIC_KEYS)
 _TRIAL_SECONDS, _SEARCH_SECONDS = 1800, 3600
 _MOST_DEFAULT_TRIALS = 16
@@ -128,8 +130,11 @@ class Target:
         return Runner(measure=measure, close=launcher.close)
 
 
-def read_target(values: Mapping[str, Any], command: Sequence[str] = ()) -> Target:
+def read_target(values: Mapping[str, Any], command: Sequence[str], why: str = "") -> Target:
+    """`why` says what kept the line from being planned, where that was tried."""
     url, knobs, notes = stated(Trials, values).get("url"), read_knobs(values), list[str]()
+    if why:
+        notes.append(f"Your line is measured as it stands, since it cannot be planned ({why})")
     changing = [key for key in (*declared(Layout), "set", "baseline", "benchmark") if key in values]
     if url and (other := [key for key in changing if key != "concurrency"] or command[:1]):
         raise InvalidInput(f"url measures a server as it runs, so leave out {other[0]}.")
@@ -172,7 +177,7 @@ def run(target: Target, options: RunOptions) -> Config:
         "set": {name: list(values) for name, values in target.knobs.items()},
         "concurrency": list(target.concurrencies),
         "workload_digest": digest(target.lengths),
-        "measured_by": "unplanned",
+        "measured_by": NAME,
     }
     problem = Problem(
         kind="inference",
@@ -210,14 +215,14 @@ def _answer(target: Target, runs: Sequence[Run]) -> Config:
             failure = {"status": run.outcome.status, "why": run.outcome.reason.partition("\n")[0]}
             entries.append({"settings": run.settings, "basis": "measured", "figures": {}} | failure)
     winner = entries.pop(ranked.index(best))
-    figures, wanted = winner["figures"], target.traffic["request_rate"]
+    figures, wanted = dict(winner["figures"]), target.traffic["request_rate"]
     own = figures.pop("load")
     load = {"request_rate": wanted, "held": own["held"], "why": own["why"]}
     if not target.concurrencies:
-        load["capacity_requests_per_second"] = figures["requests_per_second"]
-        load["at_this_rate"] = {"basis": "measured", "figures": own} if wanted else None
+        load = measured_load(wanted, figures["requests_per_second"], own, figures["loads"])
     evidence = {
         "ran": "server",
+        "measured_with": "our load client",
         "figures": figures,
         "load": load,
         "loads": figures.pop("loads"),
@@ -255,6 +260,6 @@ def _entry(target: Target, standing: Standing) -> dict[str, Any]:
         "settings": standing.settings,
         "basis": "measured",
         "status": "ok",
-        "figures": outcome.figures | speed,
+        "figures": {k: v for k, v in outcome.figures.items() if k != "fleet_size"} | speed,
         "why": "",
     }

@@ -39,8 +39,9 @@ def describe_with_batch(settings: Mapping[str, Any]) -> str:
     full = settings["max_batch"] * (settings["replicas"] if settings.get("request_rate") else 1)
     if settings["concurrency"] != full:
         text += f", {settings['concurrency']:,} in flight"
-    knobs = (
-        f"{name} {'unset' if value is None else as_text(value)}"
-        for name, value in knobs_in(settings)
-    )
-    return ", ".join([text, *knobs])
+    return ", ".join(filter(None, [text, describe_knobs(settings)]))
+
+
+def describe_knobs(settings: Mapping[str, Any]) -> str:
+    pairs = knobs_in(settings)
+    return ", ".join(f"{name} {'unset' if each is None else as_text(each)}" for name, each in pairs)
