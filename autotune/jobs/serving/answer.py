@@ -1,12 +1,14 @@
 """The config that an inference search returns, from predictions alone or from measured runs."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
+from math import ceil, inf, isclose
 from typing import Any
 
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.planning.plan import best_of_each
+from autotune.jobs.planning.plan import PREDICTED_GAIN_NEEDED, best_of_each
 from autotune.jobs.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
 from autotune.jobs.serving.advice import what_would_help
 from autotune.jobs.serving.estimate import assumptions
@@ -19,10 +21,13 @@ from autotune.jobs.serving.explain import (
 )
 from autotune.jobs.serving.export import launch_of
 from autotune.jobs.serving.job import length_warning, model_warning
+from autotune.jobs.serving.layout import gpus_for
 from autotune.jobs.serving.load import fewest_gpus
+from autotune.jobs.serving.method import Method
 from autotune.jobs.serving.plan import METRIC, Plan
 from autotune.jobs.serving.planner import Option
-from autotune.jobs.serving.words import describe
+from autotune.jobs.serving.words import describe, describe_knobs
+from autotune.specs.inputs.shell import shell_line
 from autotune.tuning.problem import Run
 from autotune.tuning.standings import Standing
 
@@ -30,10 +35,12 @@ _MOST_ALTERNATIVES = 5
 _BUSY = 0.85  # of capacity; above it, random arrivals build long queues
 
 
-def predicted_answer(plan: Plan) -> Config | None:
+def predicted_answer(plan: Plan, method: Method | None = None) -> Config | None:
+    """Without a method the answer takes its whole cluster, as a comparison of clusters needs."""
     plan = plan.answerable
     if not (ranking := by_prediction(plan)):
         return None
+    ranking = _as_fleets(plan, ranking) if method else ranking
     group = plan.group(ranking.winner.option)
     rivals = (entry for entry in ranking.entries if plan.group(entry.option) == group)
     others = best_of_each(rivals, lambda entry: describe(entry.option.layout.settings()))
@@ -44,41 +51,111 @@ def predicted_answer(plan: Plan) -> Config | None:
         )
         near = (o for o in fitting if plan.group(o) == group and o.layout.sharding != own)
         others += map(Entry, islice(near, 1))
-    return _answer(plan, ranking, others[1 : 1 + _MOST_ALTERNATIVES], [])
+    return _answer(plan, ranking, others[1 : 1 + _MOST_ALTERNATIVES], [], method)
 
 
-def measured_answer(
-    plan: Plan, runs: Sequence[Run], method: str, notes: Callable[[Option], list[str]]
-) -> Config:
-    ranking = by_measurement(plan, runs, METRIC, _measured_figures)
+def measured_answer(plan: Plan, runs: Sequence[Run], method: Method) -> Config:
+    tried = by_measurement(plan, runs, METRIC, _measured_figures)
+    ranking = _as_fleets(plan, tried)
     job, winner = plan.job, ranking.winner
     unchecked = [
         f"The trials reported no {key}, so its limit was checked by prediction only."
         for key, limit in (("ttft_ms", job.max_ttft_ms), ("tpot_ms", job.max_tpot_ms))
         if limit and key not in winner.figures
     ]
-    config = _answer(plan, ranking, ranking.entries[1:], notes(winner.option) + unchecked)
-    config["evidence"]["measured_with"] = method
-    return config
+    warnings = method.notes(winner.option) + unchecked
+    config = _answer(plan, ranking, ranking.entries[1:], warnings, method)
+    evidence = config["evidence"] | {"measured_with": method.title}
+    if "loads" in winner.figures:
+        evidence |= {"loads": winner.figures["loads"], "figures": _shown(winner.figures)}
+    whole = next(e for e in tried.entries if _fleet(plan, e).option is winner.option or e is winner)
+    if whole.option is not winner.option:  # `check` measures it again
+        evidence["measured_layout"] = whole.option.layout.settings()
+    return config | {"evidence": evidence}
 
 
 def _measured_figures(option: Option, standing: Standing) -> dict[str, Any]:
-    figures: dict[str, Any] = {
-        METRIC: standing.value,
-        f"{METRIC}_per_gpu": standing.value / option.layout.gpus,
-        "requests_per_second": standing.value / option.job.output_tokens,
-    }
-    for key in ("ttft_ms", "tpot_ms", "peak_memory_gib"):
+    """A server's figures all come from one trial. Any other method's are medians."""
+    own, value = standing.median_outcome.figures, standing.value
+    figures = {key: each for key, each in own.items() if key != "warnings" and "loads" in own}
+    for key in () if figures else ("ttft_ms", "tpot_ms", "peak_memory_gib"):
         if values := [each.figures[key] for each in standing.outcomes if key in each.figures]:
             figures[key] = statistics.median(values)
-    return figures | {
-        "parameters": option.job.architecture.parameters,
-        "runs": len(standing.values),
+    value = (figures.get("loads") and standing.median_outcome.value) or value
+    counts = {"parameters": option.job.architecture.parameters, "runs": len(standing.values)}
+    return figures | _speeds(option, value) | counts
+
+
+def _speeds(option: Option, value: float) -> dict[str, float]:
+    return {
+        METRIC: value,
+        f"{METRIC}_per_gpu": value / option.layout.gpus,
+        "requests_per_second": value / option.job.output_tokens,
     }
+
+
+def _shown(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: each for key, each in figures.items() if key not in ("load", "loads", "fleet_size")
+    }
+
+
+def _as_fleets(plan: Plan, ranking: Ranking[Option]) -> Ranking[Option]:
+    """Under a request rate, the best layout is the one that holds it on the fewest GPUs."""
+    if not plan.sizes_fleet:
+        return ranking
+    fleets = {entry.option: _fleet(plan, entry) for entry in ranking.entries}
+    entries = sorted(fleets.values(), key=lambda e: _gpus(e.option) if _holds(e) else inf)
+    theirs = next((each for each in ranking.entries if each.option is plan.baseline), None)
+    if plan.baseline and ranking.winner.measured is None:
+        theirs = theirs or Entry(plan.baseline)
+    if theirs and _holds(theirs) and plan.may_keep_baseline:
+        best, spare = entries[0], _gpus(theirs.option) - _gpus(entries[0].option)
+        if spare <= 0 and best.value <= PREDICTED_GAIN_NEEDED * theirs.value:
+            entries = [theirs, *(each for each in entries if each.option is not theirs.option)]
+    if theirs and theirs.measured and all(each.option is not theirs.option for each in entries):
+        # Its latencies were measured for a smaller fleet.
+        entries.append(Entry(theirs.option, _speeds(theirs.option, theirs.value), theirs.value))
+    level = [fleets[option].option for option in (ranking.winner.option, *ranking.tied)]
+    first = entries[0].option
+    tied = [o for o in level if first in level and o is not first and _gpus(o) == _gpus(first)]
+    return replace(ranking, entries=entries, tied=tied)
+
+
+def _fleet(plan: Plan, entry: Entry[Option]) -> Entry[Option]:
+    """Returns it with no more replicas than the rate needs. Only a server's trial tells that."""
+    layout, rate = entry.option.layout, plan.job.request_rate or 0
+    size = entry.figures.get("fleet_size") if entry.measured else None
+    if entry.measured is None and entry.option.prediction.requests_per_second >= rate:
+        size = ceil(rate * layout.replicas / entry.option.prediction.requests_per_second)
+    if not plan.sizes_fleet or not size or size >= layout.replicas:
+        return entry
+    option = plan.planner.option(
+        replace(layout, replicas=size, concurrency=size * layout.max_batch)
+    )
+    if entry.measured is None:
+        return Entry(option)
+    value = entry.measured[METRIC] * size / layout.replicas
+    return Entry(option, {**entry.measured, **_speeds(option, value)}, value)
+
+
+def _holds(entry: Entry[Option]) -> bool:
+    job = entry.option.job
+    if entry.measured and "fleet_size" in entry.measured:
+        return bool(entry.measured["fleet_size"])
+    return entry.value >= (job.request_rate or 0) * job.output_tokens
+
+
+def _gpus(option: Option) -> int:
+    return gpus_for(option.job.cluster, option.layout.replica_gpus, option.layout.replicas)
 
 
 def _answer(
-    plan: Plan, ranking: Ranking[Option], others: Sequence[Entry[Option]], warnings: list[str]
+    plan: Plan,
+    ranking: Ranking[Option],
+    others: Sequence[Entry[Option]],
+    warnings: list[str],
+    method: Method | None,
 ) -> Config:
     winner, planner, space = ranking.winner, plan.planner, plan.request.space
     alternatives = [_described(ranking, entry) for entry in others]
@@ -98,10 +175,14 @@ def _answer(
     more: dict[str, Any] = {"lesson": teaching, "compares_pp": _compares_pp(plan)}
     if more["compares_pp"]:
         why += teaching[1:]
-    warnings = _warnings(plan, winner) + warnings
+    is_fleet = bool(method and plan.sizes_fleet and _holds(winner))
+    is_fleet &= winner.option is not plan.baseline and (
+        not winner.measured or "load" in winner.measured
+    )
+    warnings = _warnings(plan, winner, is_fleet) + warnings
     if plan.job.request_rate:
-        more["load"] = _load(plan, winner, plan.job.request_rate)
-    more |= ranking.baseline(lambda entry: _described(ranking, entry))
+        more["load"] = _load(plan, winner, plan.job.request_rate, is_fleet)
+    more |= _baseline(plan, ranking, is_fleet)
     if len(counts := space.get("concurrency", [])) > 1:
         best = ranking.best_by(plan.group)
         more["by_batch"] = {str(count): best[count].brief() for count in counts if count in best}
@@ -110,26 +191,45 @@ def _answer(
                 f"Concurrency {', '.join(unanswered)} has no {winner.basis} layout that runs "
                 "within the limits."
             )
-    launch, launch_notes = launch_of(winner.option.config())
-    return ranking.config(
+    config = ranking.config(
         why=why,
         alternatives=alternatives + [ranking.described(entry, "") for entry in ranking.failed],
         splits=[_row(option) for option in table],
-        frontier=[_row(option) for option in planner.steady.frontier(space)],
+        frontier=[_row(each) | _launch(each, method) for each in planner.steady.frontier(space)],
         invalid=dict(plan.invalid),
-        launch=launch,
-        launch_notes=launch_notes,
         assumptions=[*assumptions(plan.job), *plan.request.notes],
         warnings=warnings,
+        **_launch(winner.option, method),
         **more,
     )
+    return config | {"gpus": _gpus(winner.option)} if is_fleet else config
+
+
+def _launch(option: Option, method: Method | None) -> dict[str, Any]:
+    """Returns the evidence of how to start it: by the user's own line, or else by our export."""
+    found = launch_of(option.exportable())
+    if line := method and method.their_line(option):
+        return found | {"server_line": line, "launch": [shell_line(line)]}
+    return found
+
+
+def _baseline(plan: Plan, ranking: Ranking[Option], is_fleet: bool) -> dict[str, Any]:
+    if option := plan.failing_baseline:
+        return {"baseline": _described(ranking, Entry(option)) | {"gain": None, "kept": False}}
+    found = ranking.baseline(lambda entry: _described(ranking, entry))
+    if found and is_fleet and plan.baseline and found["baseline"]["gain"]:
+        theirs, ours = _gpus(plan.baseline), _gpus(ranking.winner.option)
+        holds = found["baseline"]["figures"]["requests_per_second"] >= (plan.job.request_rate or 0)
+        if holds and theirs > ours:  # the gain then lies in the GPUs that are freed
+            found["baseline"] |= {"gain": theirs / ours, "gpus": theirs}
+    return found
 
 
 def _described(ranking: Ranking[Option], entry: Entry[Option]) -> dict[str, Any]:
     described = ranking.described(entry, _why_behind(entry, ranking.winner))
     option = entry.option
     if entry.measured is not None:
-        return described | {"predicted": option.figures()}
+        return described | {"figures": _shown(entry.figures)}
     breaks_limit = option.prediction.fits and option.refusal and not option.overloaded
     return described | ({"status": "rejected"} if breaks_limit else {})
 
@@ -152,18 +252,23 @@ def _row(option: Option) -> dict[str, Any]:
 
 
 def _why_behind(entry: Entry[Option], winner: Entry[Option]) -> str:
+    if entry.option.job.request_rate and _gpus(entry.option) > _gpus(winner.option):
+        return entry.option.refusal or f"it takes {_gpus(entry.option):,} GPUs"
     if entry.value >= winner.value:
         return entry.option.refusal or "it is no slower"
     if entry.measured is None:
         return why_slower(entry.option, winner.option)
+    if entry.option.layout.knobs != winner.option.layout.knobs:
+        knobs = describe_knobs(entry.option.layout.settings())
+        return f"it measured slower with {knobs or 'the flags as they stand'}"
     if entry.option.value < winner.option.value:
         return f"it measured slower; by the model, {why_slower(entry.option, winner.option)}"
     return "it measured slower, against the prediction"
 
 
-def _warnings(plan: Plan, winner: Entry[Option]) -> list[str]:
+def _warnings(plan: Plan, winner: Entry[Option], is_fleet: bool) -> list[str]:
     option, job = winner.option, plan.job
-    idle = job.cluster.gpus - option.layout.gpus
+    idle = 0 if is_fleet else job.cluster.gpus - option.layout.gpus
     unlimited = not (job.max_tpot_ms or job.max_ttft_ms or job.request_rate or plan.request.listed)
     free_batch = not plan.request.space.keys() & {"concurrency", "max_batch"}
     warnings = [
@@ -193,20 +298,42 @@ def _at_its_rate(option: Option) -> dict[str, Any]:
     return row
 
 
-def _load(plan: Plan, winner: Entry[Option], rate: float) -> dict[str, Any]:
-    """The capacity is the winner's, measured if it was. The rest is predicted."""
-    option, capacity = winner.option, winner.figures["requests_per_second"]
+def _load(plan: Plan, winner: Entry[Option], rate: float, is_fleet: bool) -> dict[str, Any]:
+    """The capacity is measured if the winner was, and the latencies if a server was loaded."""
+    option, figures = winner.option, winner.figures
+    capacity = figures["requests_per_second"]
     # What trials showed of the model's error is taken to hold for the other layouts too.
     planner = plan.planner.at_rate(rate * (option.prediction.requests_per_second / capacity))
-    fewest = fewest_gpus(planner, plan.request.space, plan.group(option))
-    held = capacity >= rate
+    if "load" in figures:
+        load = measured_load(rate, capacity, figures["load"], figures["loads"])
+    else:
+        held = capacity >= rate
+        load = {"request_rate": rate, "held": held, "capacity_requests_per_second": capacity}
+        load["at_this_rate"] = _at_its_rate(planner.option(option.layout)) if held else None
+    fewest: tuple[int, Option] | None = (_gpus(option), option)
+    if not is_fleet:
+        fewest = fewest_gpus(planner, plan.request.space, plan.group(option))
+    return load | {
+        "utilisation": rate / capacity,
+        "near_capacity": load["held"] and rate / capacity > _BUSY,
+        "gpus_at_hand": plan.job.cluster.gpus,
+        "fewest_gpus": fewest and fewest[0],
+        "fewest_gpus_layout": fewest and _row(fewest[1]) | launch_of(fewest[1].exportable()),
+    }
+
+
+def measured_load(
+    rate: float | None, capacity: float, own: Mapping[str, Any], loads: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """`own` is the load that stood for one replica's share of the rate, if the trial got to it."""
+    copies = (rate or 0) / own["request_rate"]
+    is_at_rate = copies > 0 and isclose(copies, round(copies))
+    totals = {key: own[key] * copies for key in ("request_rate", "requests_per_second", METRIC)}
     return {
         "request_rate": rate,
-        "held": held,
+        "held": own["held"] and (is_at_rate or not rate),
+        "why": own["why"],
         "capacity_requests_per_second": capacity,
-        "utilisation": rate / capacity,
-        "near_capacity": held and rate / capacity > _BUSY,
-        "at_this_rate": _at_its_rate(planner.option(option.layout)) if held else None,
-        "fewest_gpus": fewest and fewest[0],
-        "fewest_gpus_layout": fewest and _row(fewest[1]),
+        "capacity_is_a_floor": loads[-1]["held"] or loads[-1]["client_limited"],
+        "at_this_rate": {"basis": "measured", "figures": {**own, **totals}} if is_at_rate else None,
     }

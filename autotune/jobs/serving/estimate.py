@@ -15,7 +15,7 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.serving import Job, Layout
 
-KEYS = (*JOB_KEYS, *declared(Layout))
+KEYS = (*JOB_KEYS, *declared(Layout), "set")
 OUTCOME_KEYS = ("output_tokens_per_second", "ttft_ms", "tpot_ms")
 
 
@@ -37,6 +37,7 @@ def estimate(
     refused, fits = refusal(job, layout.sharding), option.prediction.fits
     warnings = [
         length_warning(job),
+        "set" in given(values) and "The flags of set are not predicted.",
         "+" in str(values.get("gpu"))
         and job.engine == ENGINE
         and f"The cards differ, and all are taken to be {job.cluster.gpu.name}.",

@@ -7,6 +7,8 @@ from autotune.errors import InvalidInput
 from autotune.jobs.planning.identity import digest, job_identity
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.plan import METRIC, Option, Plan
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.serving import Layout
 from autotune.tuning.problem import Candidate, Problem
 
 _MOST_MEASURABLE = 1000
@@ -26,6 +28,8 @@ def problem_for(plan: Plan) -> Problem:
     # These enter a study only where they are in use, so that older studies still resume.
     if request.baseline is not None:
         asked["baseline"] = dict(request.baseline)
+    if request.knobs:
+        asked["set"] = {name: list(values) for name, values in request.knobs.items()}
     if plan.job.workload:
         asked["workload_digest"] = digest(plan.job.lengths)
     return Problem(
@@ -35,10 +39,11 @@ def problem_for(plan: Plan) -> Problem:
         metric=METRIC,
         direction="maximize",
         dimensions={
-            key: sorted({each[key] for each in whole})
-            for key in whole[0]
+            key: sorted({each[key] for each in whole} - {None})
+            for key in declared(Layout)
             if any(key in each for each in stored)
-        },
+        }
+        | {f"--{name}": values for name, values in request.knobs.items()},
     )
 
 
@@ -61,7 +66,7 @@ def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Optio
     if not able:
         raise InvalidInput(
             "No layout can be measured in this way. A command needs {tp} and {pp}, or those "
-            "pinned, and an engine's benchmark needs a replica that fits in one node."
+            "pinned, and a server needs a replica that fits in one node."
         )
     if plan.request.listed and min(o.prediction.memory_share for o in able) < _NEARLY_FITS:
         return able

@@ -1,13 +1,11 @@
 import json
-import os
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import autotune
-from autotune.frameworks.engines.benchmark import PRINTED, read_printed
+from autotune.jobs.serving.method import PRINTED, read_printed
 from tests.specs.hardware import fake_nvml
 
 RATE = "output_tokens_per_second"
@@ -20,36 +18,10 @@ REPORT = {
     "concurrency": 16,
 }
 TINY = {"model": "stories260K", "gpus": 2, "device": "cpu", "input_tokens": 8, "output_tokens": 6}
-# On CPU ranks, so that no GPU is looked for.
-FAKED = TINY | {"model": "gpt2", "layouts": [{"tp": 2}, {"tp": 1}], "replicas": 1, "concurrency": 2}
-OOM_TEXTS = {
-    "vllm": "ValueError: No available memory for the cache blocks.",
-    "sglang": "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
-    "trtllm": "RuntimeError: Executor creation failed due to insufficient GPU memory.",
-}
 
 
 def statuses(config):
     return [entry["status"] for entry in config["evidence"]["alternatives"]]
-
-
-@pytest.fixture
-def engines(tmp_path, monkeypatch):
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    source = Path(__file__).with_name("fake_engine.py").read_text()
-    for name in ("vllm", "sglang", "trtllm-bench", "python"):
-        (folder / name).write_text(f"#!{sys.executable} -S\n{source}")
-        (folder / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    return folder
-
-
-@pytest.fixture
-def two_gpus(monkeypatch):
-    """A job on a stand-in for NVML, since TensorRT-LLM refuses CPU ranks."""
-    fake_nvml.install(monkeypatch, "NVIDIA A100-SXM4-40GB", 2, 40)
-    return FAKED | {"tp": 2, "device": "cuda"}
 
 
 def test_measurements_overrule_the_prediction():
@@ -171,69 +143,14 @@ def test_a_command_gets_the_exported_file_and_can_be_checked_again(cli):
         ({"command": "bench", "metric_regex": "tok/s"}, "needs a group"),
         ({"command": "bench", "tp": [2, 4]}, "needs {tp} and {pp}"),
         ({"command": "bench", "measure": print}, "only one of"),
-        ({"benchmark": "engine", "engine": "llamacpp"}, "no benchmark of llama.cpp"),
+        ({"command": "bench", "set": {"block-size": [16, 32]}}, "an engine's flags"),
+        ({"set": {"block-size": [16, 32]}, "trials": 0}, "trials have to choose"),
+        ({"set": {"host": "elsewhere"}}, "listens on loopback"),
     ],
 )
 def test_a_way_of_measuring_that_cannot_work_is_refused_before_any_trial(how, message):
     with pytest.raises(autotune.InvalidInput, match=message):
         autotune.inference(**REPORT | how)
-
-
-@pytest.mark.parametrize("engine", OOM_TEXTS)
-def test_an_installed_engine_is_measured_by_its_own_benchmark(engines, two_gpus, engine):
-    config = autotune.inference(**two_gpus, engine=engine, trials=1)
-
-    figures = config["evidence"]["figures"]
-    assert (figures[RATE], figures["ttft_ms"], figures["tpot_ms"]) == (200, 50, 5)
-    commands = [" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])]
-    assert not [command for command in commands if str(engines) in command]
-
-
-@pytest.mark.parametrize(("engine", "text"), OOM_TEXTS.items())
-def test_an_engines_own_oom_message_is_recognised(engines, two_gpus, monkeypatch, engine, text):
-    monkeypatch.setenv("FAKE_FAULT", text)
-
-    with pytest.raises(autotune.NothingFits, match=r"\(oom\)"):
-        autotune.inference(**two_gpus, engine=engine, trials=1)
-
-
-WORKER = "(Worker_TP4 pid=446) ERROR 04-22 00:27:44 [multiproc_executor.py:857] "
-VLLM_LOG = f"""{WORKER}Traceback (most recent call last):
-{WORKER}  File "worker.py", line 1, in load
-{WORKER}    retry_on("CUDA out of memory")
-{WORKER}CAUSE
-(APIServer pid=1) Traceback (most recent call last):
-(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.
-"""
-NCCL_ERROR = "torch.distributed.DistBackendError: NCCL error: unhandled system error\nLast error:\n"
-
-
-@pytest.mark.parametrize(
-    ("cause", "expected"),
-    [
-        ("RuntimeError: CUDA driver error: out of memory", r"\(oom\): RuntimeError"),
-        ("RuntimeError: Triton Error [CUDA]: out of memory", r"\(oom\)"),
-        ("RuntimeError: Triton Error [HIP]:  Code: 2, Messsage: out of memory", r"\(oom\)"),
-        (
-            "ValueError: The model's max seq len (29000) is larger than the maximum number of "
-            "tokens that can be stored in KV cache (16384).",
-            r"\(oom\)",
-        ),
-        ("KeyError: 'qkv_proj'", r"\(failed\): KeyError: 'qkv_proj'"),
-        *(
-            (
-                f"{NCCL_ERROR}Call to {call} failed with error Cannot allocate memory",
-                r"\(failed\): the limit on locked memory",
-            )
-            for call in ("ibv_reg_mr", "ibv_reg_mr_iova2", "ibv_create_cq")
-        ),
-    ],
-)
-def test_the_root_cause_is_found_behind_vllms_prefixes(engines, monkeypatch, cause, expected):
-    monkeypatch.setenv("FAKE_FAULT", VLLM_LOG.replace("CAUSE", cause))
-
-    with pytest.raises(autotune.NothingFits, match=expected):
-        autotune.inference(**FAKED | {"tp": 2}, engine="vllm", trials=1)
 
 
 def test_a_command_gets_its_gpus_as_indices_in_the_order_of_the_bus(monkeypatch):
@@ -246,21 +163,6 @@ def test_a_command_gets_its_gpus_as_indices_in_the_order_of_the_bus(monkeypatch)
     )
 
     assert Path("seen").read_text() == "PCI_BUS_ID 3,1\n"
-
-
-def test_a_gpu_in_use_is_retried_and_not_taken_for_an_oom(engines, monkeypatch):
-    busy = "ValueError: Free memory on startup is less than desired GPU memory utilization"
-    monkeypatch.setenv("FAKE_FAULT", busy)
-
-    with pytest.raises(autotune.NothingFits, match=r"\(failed\): twice: another process"):
-        autotune.inference(**FAKED | {"tp": 2}, engine="vllm", trials=1)
-
-
-def test_a_benchmark_that_lost_requests_gives_no_figure(engines, monkeypatch):
-    monkeypatch.setenv("FAKE_DROPPED", "1")
-
-    with pytest.raises(autotune.NothingFits, match="only 5 of 6 requests completed"):
-        autotune.inference(**FAKED, engine="vllm", trials=1)
 
 
 def test_the_built_in_decoder_is_measured_on_real_ranks(cli):

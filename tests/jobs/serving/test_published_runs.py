@@ -20,7 +20,7 @@ def rows_of(path):
 
 
 def predicted(row, **more):
-    if (row["source"], row["engine"]) == ("argonne", "vllm"):  # a release of 2024
+    if (row.get("source"), row["engine"]) == ("argonne", "vllm"):  # a release of 2024
         more["async_scheduling"] = False
     return autotune.estimate(**{k: v for k, v in row.items() if k not in NOT_INPUTS}, **more)
 
