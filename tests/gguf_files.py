@@ -46,7 +46,16 @@ def tensors_of(
 
 
 def write_gguf(
-    path, architecture="llama", *, vocab=8192, experts=0, used=2, tied=False, window=0, **sizes
+    path,
+    architecture="llama",
+    *,
+    vocab=8192,
+    experts=0,
+    used=2,
+    tied=False,
+    window=0,
+    tokenizer=False,
+    **sizes,
 ):
     """Matrices are Q8_0. Returns the path."""
     import gguf
@@ -64,7 +73,12 @@ def write_gguf(
     writer.add_value_length(sizes["head_dim"])
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(vocab)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama" if tokenizer else "none")
+    if tokenizer:  # llama-server needs one, to spell what it generates
+        words = [f"\N{LOWER ONE EIGHTH BLOCK}w{index}" for index in range(vocab - 259)]
+        single_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
+        writer.add_token_list(["<unk>", "<s>", "</s>", *words, *single_bytes])
+        writer.add_token_types([2, 3, 3] + [1] * len(words) + [6] * 256)
     if window:
         writer.add_sliding_window(window)
     if experts:

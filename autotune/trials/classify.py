@@ -52,7 +52,7 @@ _RANK_PREFIX = re.compile(f"^({'|'.join(_PREFIXES)})+", re.MULTILINE)
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(: .*|:)?$")
 _NAMED_ERROR = re.compile(r"[\w.]*(Error|Exception): ")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
-_ERROR_WORD = re.compile(r"\b(error|fatal)\b ?[:\]]|panicked at|\bassertion\b.*failed", re.I)
+_ERROR_WORD = re.compile(r"\b(error|fatal)\b ?[:\]]|panicked at|assert(ion)?\b.*failed", re.I)
 _RANK_SIGNAL = re.compile(
     r"was killed by (SIG\w+)|Signal \d+ \((SIG(?!TERM)\w+)\) received"
     r"|exits with return code = -(\d+)"

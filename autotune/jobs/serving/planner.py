@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain
 from typing import Any
 
 from autotune.costs.constants import Constants
@@ -60,6 +60,11 @@ class Option(BaseOption[Job, Layout, Prediction]):
     def value(self) -> float:
         """Output tokens a second. With a request rate, the most that keep the limits."""
         return self.prediction.requests_per_second * self.job.output_tokens
+
+    @property
+    def keeps_limits(self) -> bool:
+        """Whether it fits and keeps the latency limits, at the request rate or a lower one."""
+        return self.can_win or self.overloaded
 
     def figures(self) -> dict[str, Any]:
         return figures(self.job, self.layout, self.prediction, self.constants)
@@ -130,7 +135,7 @@ class Planner:
         return found, reasons
 
     def other_steps(self, options: Sequence[Option], space: Space) -> list[Option]:
-        """Returns the best splits again, with other sizes of a pass.
+        """Returns those of the best splits that gain from another size of a pass, with that size.
 
         A smaller pass leaves more memory to the KV cache, and holds up running requests for less.
         """
@@ -139,11 +144,16 @@ class Planner:
         for concurrency in concurrencies(space):
             rivals = (o for o in ranked(options) if concurrency in (None, o.layout.concurrency))
             leaders = best_of_each(rivals, lambda o: (o.layout.sharding, o.layout.replicas))
-            for option, size in product(leaders[:_SPLITS_WITH_OTHER_STEPS], sizes):
-                layout = option.layout
-                if size != step_tokens(self.job, layout.sharding):
-                    sharding = layout.sharding._replace(max_batched_tokens=size)
-                    found += self.batches(sharding, layout.replicas, concurrency, space, ())
+            for usual in leaders[:_SPLITS_WITH_OTHER_STEPS] if sizes else ():
+                layout = usual.layout
+                others = (layout.sharding._replace(max_batched_tokens=size) for size in sizes)
+                tried = (
+                    self.batches(each, layout.replicas, concurrency, space, ()) for each in others
+                )
+                other = best([usual, *chain.from_iterable(tried)])
+                gains = other.value > _WORTH_ANOTHER_STEP * usual.value or not usual.keeps_limits
+                if other.layout.max_batched_tokens and other.keeps_limits and gains:
+                    found.append(other)
         return found
 
     def batches(
@@ -259,9 +269,8 @@ def ranked(options: Iterable[Option]) -> list[Option]:
         prediction, job = option.prediction, option.job
         if not prediction.fits:
             return 2, prediction.memory_share, option.layout.gpus
-        if option.overloaded or not option.refusal:
-            is_special = option.layout.max_batched_tokens and engine(job.engine).step_choices
-            return 0, -option.value / (_WORTH_ANOTHER_STEP if is_special else 1), option.layout.gpus
+        if option.keeps_limits:
+            return 0, -option.value, option.layout.gpus
         limits = {"ttft_ms": job.max_ttft_ms, "tpot_ms": job.max_tpot_ms}
         excess = max(prediction.latencies[key] / most for key, most in limits.items() if most)
         return 1, excess, option.layout.gpus

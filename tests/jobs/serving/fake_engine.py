@@ -11,7 +11,7 @@ import os
 import sys
 import time
 
-ARGUMENTS = sys.argv[1:]
+ARGUMENTS = [each for word in sys.argv[1:] for each in word.split("=", 1)]
 
 
 def option(*names, default=None):
@@ -101,7 +101,7 @@ async def main():
     await server.serve_forever()
 
 
-log({"line": ARGUMENTS, "cpus": sorted(getattr(os, "sched_getaffinity", lambda pid: ())(0))})
+log({"line": sys.argv[1:], "cpus": sorted(getattr(os, "sched_getaffinity", lambda pid: ())(0))})
 if TP == 2 and (fault := os.environ.get("FAKE_FAULT")):
     sys.exit(fault)
 slots, served = asyncio.Semaphore(int(BATCH)), 0

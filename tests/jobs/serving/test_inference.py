@@ -64,7 +64,10 @@ def test_a_baseline_gets_the_same_load_and_its_gain_is_told(baseline, cli):
     alone = autotune.estimate(**REPORT, tp=2, pp=2, max_batch=16)[RATE]
     assert evidence["baseline"]["figures"][RATE] == pytest.approx(alone)
     assert evidence["baseline"]["gain"] == pytest.approx(evidence["figures"][RATE] / alone)
-    assert f"The best is {evidence['baseline']['gain']:.2f}x" in cli("show", "s").stdout
+    assert (
+        f"The best is predicted to be {evidence['baseline']['gain']:.2f}x"
+        in cli("show", "s").stdout
+    )
 
 
 def test_a_baseline_that_breaks_a_limit_has_no_gain_and_one_that_can_run_is_measured_first():
