@@ -2,12 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from rich.text import Text
 
 from autotune.api.jobs import describe
+from autotune.cli.progress import ACTIVITY
 from autotune.cli.terminal import draw, open_console, print_json, print_to_paste
 from autotune.reports.figures import with_unit
 from autotune.specs.inputs.shell import shell_line
@@ -17,7 +18,6 @@ from autotune.tuning.loop import Budget, Progress
 from autotune.tuning.problem import Run
 from autotune.tuning.storage.address import without_password
 
-_T = TypeVar("_T")
 Namer = Callable[[Mapping[str, Any]], str]
 _SECONDS_BETWEEN_PIPED_LINES = 10.0
 
@@ -32,6 +32,7 @@ def answer(
     """Prints the config that `job` returns. Without `list_trials`, only failures get a line."""
     live = _LiveProgress(name_settings, list_trials)
     token = running.progress.set(live)
+    ACTIVITY.info("Planning")
     try:
         with live:
             config = job()
@@ -51,6 +52,7 @@ def answer(
 
 
 def print_config(config: Mapping[str, Any], *, as_json: bool) -> None:
+    ACTIVITY.info("")
     if as_json:
         print_json(config)
     else:
@@ -84,12 +86,6 @@ class _LiveProgress(Progress):
     def __exit__(self, *error: object) -> None:
         self._status.stop()
 
-    def planning(self, clusters: Sequence[_T]) -> Iterable[_T]:
-        from rich.progress import track
-
-        piped = not self._console.is_terminal
-        return track(clusters, "Planning", console=self._console, transient=True, disable=piped)
-
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None:
         if self._metric:  # a search that observes its job begins again once it knows the job
             return
@@ -104,8 +100,9 @@ class _LiveProgress(Progress):
             self._status.start()
 
     def trial_started(self, run: Run) -> None:
+        text = f"{self._done + 1}{self._of}  {self._name(run.settings)}"
+        ACTIVITY.info("" if self._console.is_terminal else text)
         if self._console.is_terminal:
-            text = f"{self._done + 1}{self._of}  {self._name(run.settings)}"
             self._status.update(Text(text, no_wrap=True, overflow="ellipsis"))
 
     def trial_finished(self, run: Run) -> None:

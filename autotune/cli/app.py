@@ -6,6 +6,7 @@ import itertools
 import re
 import signal
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -26,6 +27,7 @@ from autotune.cli import (
     tune,
     validate,
 )
+from autotune.cli.progress import Heartbeat
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
 from autotune.specs.inputs.secrets import without_secrets
@@ -101,6 +103,11 @@ def _root(
 
 
 class _Command(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        # The dashboard serves until it is stopped, so it has no progress to show.
+        with nullcontext() if self.name == "dashboard" else Heartbeat():
+            return super().invoke(ctx)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuses to take a stray word, as in `--tp 2 4`, for a program to run."""
         has_dashes = "--" in args

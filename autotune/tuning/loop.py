@@ -4,11 +4,10 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import optuna
 
@@ -21,7 +20,6 @@ from autotune.tuning.problem import Proposal, Run, Runner, Settings, Stop, setti
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage.trial_store import TrialStore
 
-_T = TypeVar("_T")
 _POLL_SECONDS = 0.25
 _WIND_DOWN_SECONDS = 20.0
 # In a trial's folder. The last two hold the command of a Slurm trial.
@@ -37,10 +35,6 @@ class Budget:
 
 class Progress:
     """Told what the loop does, from any of its threads. This one ignores it."""
-
-    def planning(self, clusters: Sequence[_T]) -> Iterable[_T]:
-        """Returns them, to be planned one by one."""
-        return clusters
 
     def began(self, study: str, metric: str, budget: Budget, runs: Sequence[Run]) -> None: ...
 

@@ -1,5 +1,6 @@
 """Compare clusters and sequence lengths by the best predicted layout of each, and choose one."""
 
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,13 +26,13 @@ from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import plain
 from autotune.specs.inputs.values import integer, several
 from autotune.specs.settings.budget import Budget
-from autotune.tuning.loop import Progress
 from autotune.tuning.problem import Candidate, Problem
-from autotune.tuning.running import Predictions, RunOptions, progress, store_predicted
+from autotune.tuning.running import Predictions, RunOptions, store_predicted
 
 Values = Mapping[str, Any]
 Plan = BasePlan[Any, Any, Any]
 
+_ACTIVITY = logging.getLogger("autotune.progress")
 COMPARED = ("instance", "gpu", "gpus", "seq_len")
 MAX_CELLS = 64
 _MOST_NAMED = 3
@@ -174,8 +175,7 @@ class Comparison(ABC):
         """A place without `gpus` gets the fewest that will do."""
         for place in places:  # every mistake in the input is found before the slow part
             price_of(self.budget, self._cluster(place).config())
-        listener = progress.get() or Progress()
-        cells = [self._sized(place) for place in listener.planning(places)]
+        cells = [self._sized(place) for place in places]
         cells = list({self._name(cell, cells): cell for cell in cells}.values())
         longest = max((c.place.get("seq_len", 0) for c in cells if c.status == "ok"), default=None)
         if longest is None:
@@ -209,6 +209,7 @@ class Comparison(ABC):
     def _cell(self, place: Values) -> Cell:
         known = self._cluster(place).config()
         named = {"gpu": known["gpu"], **{key: known.get(key, v) for key, v in place.items()}}
+        _ACTIVITY.info("Planning %s x %s", named["gpus"], named["gpu"])
         try:
             return Cell(self.budget, named, self.plan({**self.values, **place}))
         except InvalidInput as error:

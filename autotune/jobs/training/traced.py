@@ -1,5 +1,6 @@
 """Trace the finalists of a plan, and correct the other layouts by what the traces show."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,11 +25,13 @@ from autotune.jobs.training.traced_prediction import (
 )
 from autotune.jobs.training.tracing.process import Tracer
 from autotune.jobs.training.tracing.record import NoTrace
+from autotune.jobs.training.words import describe_layout
 from autotune.specs.settings.training import Job, Layout
 
 Trace = Callable[[Option], Option | NoTrace]
 WhyNot = Callable[[Job, Layout], str | None]  # why a layout cannot be traced, without trying
 
+_ACTIVITY = logging.getLogger("autotune.progress")
 FINALISTS = 3  # for each global batch
 MOST_TRACES = 10  # likewise, however many of them are dropped
 _NEAR_MISS = 1.1  # of the memory: the formulas' error could hide that such a layout fits
@@ -67,6 +70,7 @@ class _Traces:
     def add(self, option: Option) -> None:
         if option in self._traced or option in self._untraced:
             return
+        _ACTIVITY.info("Tracing %s", describe_layout(self._plan.settings(option)))
         if not isinstance(result := self._trace(option), NoTrace):
             self._traced[option] = result
             self._factors.clear()

@@ -4,6 +4,7 @@ The traces give what a micro-batch costs, at two sizes. ZeRO's arithmetic gives 
 1910.02054). This only has to find the finalists, which are then traced as they are.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -33,6 +34,7 @@ from autotune.specs.hardware.cluster import GIB
 from autotune.specs.operations import Elementwise
 from autotune.specs.settings.training import Layout
 
+_ACTIVITY = logging.getLogger("autotune.progress")
 _WORKLOAD = "autotune.workloads.tracing.module"
 _LARGEST_PROBE = 64  # samples, by which a kernel's fixed cost is a small part of its time
 _UPDATE_BYTES = 40  # that clipping and AdamW move for each parameter
@@ -141,6 +143,7 @@ class Predictor:
     def _probe(
         self, job: ModuleJob, micro_batch: int, recompute: Literal["none", "selective", "full"]
     ) -> Trace:
+        _ACTIVITY.info("Tracing %s at micro-batch %d", job.module.name, micro_batch)
         alone = replace(job, cluster=replace(job.cluster, gpus=1), global_batch=2 * micro_batch)
         layout = Layout(
             framework="torch", micro_batch=micro_batch, accumulation=2, recompute=recompute
