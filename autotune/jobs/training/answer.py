@@ -10,7 +10,7 @@ from autotune.jobs.planning.ranking import Config, Entry, Ranking
 from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.option import must_be_ported, setup_steps
 from autotune.jobs.training.plan import Option, Plan
-from autotune.jobs.training.rules import needs_porting, refusal
+from autotune.jobs.training.rules import needs_porting, refusal, software_warnings
 from autotune.jobs.training.strategy import strategy_of
 from autotune.jobs.training.words import describe_beside
 from autotune.reports.words import part_name
@@ -65,7 +65,7 @@ def layout_warnings(job: Job, layout: Layout) -> list[str]:
         warnings.append(f"A search would not propose it: {reason}.")
     if reason := unmaintained(layout):
         warnings.append(f"It is unmaintained: {reason.rstrip('.')}.")
-    return warnings
+    return warnings + software_warnings(job, layout)
 
 
 def _answer(

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.log import logged_outcome
 from autotune.jobs.training.learning import learn, with_learned
+from autotune.jobs.training.lengths import sequences_per_sample
 from autotune.jobs.training.option import Option, predicting, with_memory_times, with_time_times
 from autotune.jobs.training.plan import Plan
 from autotune.jobs.training.predict import predict, throughput
@@ -22,10 +23,24 @@ _SHORTEST_SAMPLES = 128  # tokens. A log that is too fast even for those is of a
 UNEXPLAINED = "outside the layout"  # the part of a step that only a log shows
 
 
+def logged_lengths(job: Job, log: AnyPath, trials: Trials) -> list[int] | None:
+    """Returns the samples' mean length, where the log's count of tokens is news to the job."""
+    if job.sample_lengths or job.packing:
+        return None
+    tokens = logged_outcome(log, job, trials).figures.get("tokens_per_sample", 0)
+    length = round(tokens / sequences_per_sample(job))
+    return [length] if 0 < length < job.seq_len else None
+
+
+def changed_since_log(request: Request) -> set[str]:
+    """Returns the settings that were changed from the files of the logged run."""
+    return _MAKE_ANOTHER_JOB & {*(request.baseline_files or {}).get("overridden", ())}
+
+
 def with_log(request: Request, log: AnyPath, trials: Trials) -> Request:
     """Returns the request with the logged outcome, and with constants that have learned from it."""
     job, layout = request.job, baseline_layout(request)
-    if changed := _MAKE_ANOTHER_JOB & {*(request.baseline_files or {}).get("overridden", ())}:
+    if changed := changed_since_log(request):
         note = f"The log is not used, since its run differs in {', '.join(sorted(changed))}."
         return replace(request, notes=(*request.notes, note))
     if layout is None:
@@ -66,6 +81,8 @@ def _why_unlike_the_prediction(
     if seconds is None or fastest <= seconds <= slowest:
         return None
     against = f"{seconds:.3g} s a step, against {expected.step_seconds:.3g} s predicted"
+    if seconds < fastest and job.sample_lengths:
+        return f"Your log shows {against}, so other layouts may be predicted too slow."
     if seconds < fastest:
         return (
             f"Your log shows {against}. Its samples are probably shorter than {job.seq_len:,} "

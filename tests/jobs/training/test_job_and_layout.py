@@ -18,7 +18,7 @@ def test_every_default_is_noted():
 
     assert (job.seq_len, job.global_batch) == (4096, 144)
     assert (job.precision, job.attention) == ("fp16", "eager")
-    assert len(job.notes) == 4
+    assert len(job.notes) == 5  # the last says that the samples are as long as the limit
 
 
 def test_a_config_reads_back_as_the_same_job():

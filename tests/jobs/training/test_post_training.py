@@ -156,6 +156,16 @@ def test_a_sample_of_plain_text_needs_no_output_tokens(tmp_path):
     assert estimate(workload=tmp_path / "text.csv")["sample_lengths"] == [300, 500]
 
 
+def test_a_log_with_token_counts_gives_the_lengths_unasked(tmp_path):
+    end = {"step": 500, "num_input_tokens_seen": 500 * 64 * 300, "train_runtime": 1000.0}
+    state = {"global_step": 500, "log_history": [end | {"train_samples_per_second": 32.0}]}
+    (log := tmp_path / "trainer_state.json").write_text(json.dumps(state, indent=1))
+
+    config = search(lora_rank=8, baseline="zero=0,micro_batch=2", baseline_log=log)
+
+    assert config["sample_lengths"] == [300]
+
+
 def test_lengths_seen_in_part_leave_the_memory_at_the_limit():
     assert estimate(sample_lengths=[100])["tensor_memory_gib"] == estimate()["tensor_memory_gib"]
 

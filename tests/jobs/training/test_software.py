@@ -112,18 +112,24 @@ def test_nvidias_recipes_fit_with_the_16_bit_gradients_that_they_use(shared):
     assert all(predicted(**row, grad_precision="bf16").fits for row in rows)
 
 
-def test_no_layout_of_qwen3_30b_on_8_b200s_is_promised_far_more_than_nvidia_reaches():
+_OVERLAP_OVERRATED = pytest.mark.xfail(
+    strict=True, reason="with ep_overlap, which NVIDIA leaves off here, we promise 7.6 s"
+)
+
+
+@pytest.mark.parametrize("software", ["default", pytest.param("fastest", marks=_OVERLAP_OVERRATED)])
+def test_no_layout_of_qwen3_30b_on_8_b200s_is_promised_far_more_than_nvidia_reaches(software):
     """NVIDIA's recipe takes 9.7 s a step in fp8 (NVIDIA-NeMo/Megatron-Bridge)."""
     job = {key: EXPERTS[key] for key in ("model", "gpu", "gpus", "seq_len", "global_batch")}
     job |= {"precision": "fp8"}
     recipe = {"micro_batch": 4, "cuda_graphs": "partial", "dispatcher": "hybridep"}
 
     own = predicted(**EXPERTS | job | recipe, routing="balanced")
-    best = autotune.search(**job, framework="megatron", tp=1, cp=1)["evidence"]["figures"]
+    best = autotune.search(**job, framework="megatron", tp=1, cp=1, dispatcher=software)
 
     assert own.fits
     assert own.step_seconds == pytest.approx(9.7, rel=0.2)
-    assert best["step_seconds"] > 0.8 * 9.7
+    assert best["evidence"]["figures"]["step_seconds"] > 0.8 * 9.7
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,14 @@ from autotune.jobs.training.command_trials import command_export
 from autotune.jobs.training.config import read_config
 from autotune.jobs.training.export import export_for
 from autotune.jobs.training.faster import faster_software
+from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.job import JOB_KEYS, resolve_job
-from autotune.jobs.training.logged import anchored_to_log, with_log
+from autotune.jobs.training.logged import (
+    anchored_to_log,
+    changed_since_log,
+    logged_lengths,
+    with_log,
+)
 from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.plan import (
     MOST_PREDICTED_WHOLE,
@@ -54,7 +60,7 @@ _UNSET: dict[str, Any] = {
     "recompute": "none",
     "micro_batch": 1,
 }
-_WORTH_TELLING = ("tp", "pp", "zero", "recompute", "micro_batch")
+_WORTH_TELLING = ("tp", "pp", "zero", "recompute", "micro_batch", *COLOCATED)
 
 
 class DescribedModel(Source):
@@ -75,7 +81,11 @@ class DescribedModel(Source):
 
     def plan(self, query: Query) -> Plan:
         method, options = query.method, query.options
-        request = read_request(query.values, detect=options.launcher == "local")
+        detect = options.launcher == "local"
+        request = read_request(query.values, detect)
+        log = query.log if request.baseline and not changed_since_log(request) else None
+        if log and (lengths := logged_lengths(request.job, log, method.trials)):
+            request = read_request({**query.values, "sample_lengths": lengths}, detect)
         if isinstance(method, UserCommand):
             request = _narrowed(request, method.placeholders)
         if query.log:
@@ -177,17 +187,18 @@ def _narrowed(request: Request, placeholders: Collection[str]) -> Request:
         request = replace(request, held=unreached)
     if request.listed:
         return request
+    unset = _UNSET | COLOCATED if request.job.generation == "colocate" else _UNSET
     reached = {
         *placeholders,
-        *(key for name in exported for key in targets()[name].carries or _UNSET),
+        *(key for name in exported for key in targets()[name].carries or unset),
     }
     if "accumulation" in reached or "accumulation" in request.pins:
         reached.add("micro_batch")
-    pins = {key: [value] for key, value in _UNSET.items() if key not in reached}
+    pins = {key: [value] for key, value in unset.items() if key not in reached}
     if request.baseline_files and request.baseline:
         # The user's files tell what the command does, and their pins only what it could do.
         known = {
-            *_UNSET,
+            *unset,
             "activation_offload",
             "tp_overlap",
             "ep_overlap",
