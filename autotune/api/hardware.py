@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from autotune.specs.hardware.apple import apple_chips
 from autotune.specs.hardware.catalogue import catalogue, recognise
 from autotune.specs.hardware.host import this_host
 from autotune.specs.hardware.instances import instances
@@ -17,5 +18,6 @@ def hardware() -> dict[str, Any]:
     return {
         "detected": {"gpus": gpus, **asdict(this_host())},
         "catalogue": [asdict(entry.gpu) for entry in catalogue().values()],
+        "apple_chips": list(apple_chips()),
         "instances": [{"name": name, **entry} for name, entry in instances().items()],
     }

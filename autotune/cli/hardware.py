@@ -49,6 +49,8 @@ def command(as_json: Json = False) -> None:
     ]
     columns = ("--gpu", "GiB", "16-bit\nTFLOP/s", "fp8", "fp4", "memory\nGB/s", "link", "GB/s")
     print_table(console, columns, rows, left=(0, 6))
+    heading(console, "Apple's chips, for llama.cpp")
+    console.print(", ".join(found["apple_chips"]))
     heading(console, "Cloud instances")
     machines = [
         (

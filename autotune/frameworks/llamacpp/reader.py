@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from autotune.frameworks.vllm.reader import unpredicted, value_key
 from autotune.frameworks.llamacpp.placement import CACHE_BYTES, placed_memory
 from autotune.frameworks.user_files.keys import (
     Config,
@@ -43,43 +44,48 @@ def _names(flag: str, *others: str) -> str:
     return " ".join([flag, *others, variable(flag)])
 
 
-def _holds(names: str, setting: str, read: Any, **more: Any) -> Key:
-    return Key(names, setting, read, lambda config, raws: config.get(setting), **more)
-
-
 def _gpu_layers(raw: Raw) -> int | None:
     named = {"auto": None, "-1": None, "all": _ALL_LAYERS, "-2": _ALL_LAYERS}
     return named[word(raw)] if word(raw) in named else whole_number(raw)
 
 
-def _all_experts(raw: Raw) -> int:
-    if not _ALL_EXPERTS.fullmatch(word(raw)):
-        raise ValueError(raw)
-    return _ALL_LAYERS
+def _all_experts(raw: Raw) -> int | None:
+    return _ALL_LAYERS if _ALL_EXPERTS.fullmatch(word(raw)) else None
+
+
+def _other_tensors(raw: Raw) -> str | None:
+    return None if _all_experts(raw) else "an --override-tensor for other than all the experts"
 
 
 def _type_on_the_hub(raw: Raw) -> str:
     return word(raw).partition(":")[2] or "q4_k_m"
 
 
-def _shares(config: Config, raws: Raws) -> str | None:
+def _shares(config: Config) -> str | None:
     """Returns the layers of each card. Where experts stay in RAM, the first cards take more."""
-    if config["tp"] > 1 or config["pp"] == 1:
-        return ",".join("1" * config["tp"]) if config["tp"] > 1 else None
-    if not (split := config.get("tensor_split")):
-        model, cluster = model_of_config(config), cluster_of_config(config)
-        job, layout = (
-            Job(model=model, cluster=cluster, **stated(Job, config)),
-            Layout(**stated(Layout, config)),
-        )
-        split = placed_memory(job, layout.sharding, layout.max_batch).tensor_split
-    return ",".join(map(str, split))
+    model, cluster = model_of_config(config), cluster_of_config(config)
+    job = Job(model=model, cluster=cluster, **stated(Job, config))
+    return shares_of(job, Layout(**stated(Layout, config)))
+
+
+def shares_of(job: Job, layout: Layout) -> str | None:
+    split = placed_memory(job, layout.sharding, layout.max_batch).tensor_split
+    return ",".join(map(str, split if layout.tp == 1 else [1] * layout.tp)) if layout.replica_gpus > 1 else None
+
+
+def _needs(old: Config, new: Config) -> Config:
+    """By default it splits the layers by count, which would overfill the cards with experts."""
+    moved = any(old.get(key) != new.get(key) for key in ("tp", "pp", "gpu_layers", "cpu_moe_layers"))
+    return {"shares": _shares(new)} if moved else {}
 
 
 def _settle(found: Found) -> list[str]:
-    cards = found.get("split_gpus") or found.get("visible_gpus")
+    cards = len(words(found.get("shares", ""))) or found.get("visible_gpus")
     if (mode := found.get("split", "pp")) != "pp" or cards:
         found |= {"pp": 1} | ({} if mode == "none" else {mode: cards or 1})
+    for key, beyond in ("gpu_layers", 1), ("cpu_moe_layers", 0):  # people write 99 for all
+        if found.keys() >= {key, "layers"}:
+            found[key] = min(found[key], found["layers"] + beyond)
     if "max_batched_tokens" in found:
         found["max_batched_tokens"] = min(
             found["max_batched_tokens"], found.get("batch", _USUAL_BATCH)
@@ -127,8 +133,8 @@ TOOL = Tool(
     keys=(
         Key(_names("model", "m"), "model", lambda raw: None if word(raw) == NO_FILE else word(raw)),
         Key(_names("hf_repo", "hf", "hfr"), "precision", _type_on_the_hub),
-        _holds(_names("n_gpu_layers", "gpu_layers", "ngl"), "gpu_layers", _gpu_layers),
-        _holds(_names("n_cpu_moe", "ncmoe"), "cpu_moe_layers", whole_number, usual=0),
+        value_key(_names("n_gpu_layers", "gpu_layers", "ngl"), "gpu_layers", _gpu_layers),
+        value_key(_names("n_cpu_moe", "ncmoe"), "cpu_moe_layers", whole_number, usual=0),
         # These two move every layer's experts, so a rewrite takes them out.
         Key(
             _names("cpu_moe", "cmoe"),
@@ -142,19 +148,18 @@ TOOL = Tool(
             _all_experts,
             lambda config, raws: None,
         ),
+        Key(_names("override_tensor", "ot"), "unpredicted", _other_tensors),
+        unpredicted(_names("model_draft", "md", "spec_draft_model", "hfd", "hf_repo_draft"), "a draft model"),
+        unpredicted(_names("mmproj", "mm"), "a vision projector"),
+        unpredicted(_names("rpc"), "other machines"),
         choice(_names("split_mode", "sm"), "split", _SPLIT_MODES, serves="tp pp"),
-        Key(
-            _names("tensor_split", "ts"),
-            "split_gpus",
-            lambda raw: len(words(word(raw).replace("/", ","))),
-            _shares,
-            serves="tp pp gpu_layers cpu_moe_layers",
-        ),
+        value_key(_names("tensor_split", "ts"), "shares", lambda raw: ",".join(words(word(raw).replace("/", ",")))),
         count(_names("ubatch_size", "ub"), "max_batched_tokens", usual=512),
         Key(_names("batch_size", "b"), "batch", positive, _batch, serves="max_batched_tokens"),
         count(_names("threads", "t"), "threads"),
         count(_names("parallel", "np"), "max_batch"),
         count(_names("ctx_size", "c"), "max_model_len", serves="max_batch"),
+        Key(_names("ctx_size", "c"), "asks_full_length", lambda raw: word(raw) == "0" or None),
         Key(
             _names("kv_unified", "kvu"),
             "unified",
@@ -165,7 +170,8 @@ TOOL = Tool(
         choice(_names("cache_type_k", "ctk"), "kv_precision", _CACHE_TYPES, usual="f16"),
         choice(_names("cache_type_v", "ctv"), "values_precision", _CACHE_TYPES, usual="f16"),
     ),
-    unmodelled=r"(llama_arg_)?(model_draft|md|mmproj|mm|no_kv_offload|nkvo|no_op_offload|swa_full|rpc|lora)",
+    unmodelled=r"(llama_arg_)?(no_kv_offload|nkvo|no_op_offload|swa_full|lora)",
     settle=_settle,
     view=_view,
+    needs=_needs,
 )
