@@ -53,6 +53,8 @@ def settings_of(
     if found["engine"] == "vllm" and not found.keys() & {"max_model_len", "fits_length"}:
         # It does not start unless its cache holds one request of the model's own length.
         layout["asks_full_length"] = "max_model_len" not in reading.unresolved
+    if found.get("asks_full_length"):  # llama-server's `-c 0`
+        layout["asks_full_length"] = True
     if not stays_with_the_tool(reading, values):
         # Each engine's share of the memory covers other things.
         layout |= given({key: job.get(key) for key in ("engine", "gpu_memory_utilization")})

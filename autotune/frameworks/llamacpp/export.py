@@ -2,8 +2,7 @@
 
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.export import Export, flags, present, refuse
-from autotune.frameworks.llamacpp.placement import placed_memory
-from autotune.frameworks.llamacpp.reader import NO_FILE, TOOL, variable
+from autotune.frameworks.llamacpp.reader import NO_FILE, TOOL, shares_of, variable
 from autotune.specs.models.gguf_types import file_type
 from autotune.specs.settings.serving import PRECISIONS
 
@@ -26,8 +25,7 @@ def export(deployment: Deployment) -> Export:
             f"max_batch is {layout.max_batch}, and it has at most {most} slots",
         ),
     )
-    split = placed_memory(job, layout.sharding, layout.max_batch).tensor_split
-    content = deployment.written(TOOL, tensor_split=split)
+    content = deployment.written(TOOL, shares=shares_of(job, layout))
     # With --fit on, it would change these settings to suit the memory.
     content |= {k: v for k, v in {"flash-attn": "on", "fit": "off"}.items() if k not in content}
     lines = [f"{variable(name).upper()}={_text(value)}\n" for name, value in content.items()]

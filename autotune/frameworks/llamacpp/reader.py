@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from autotune.frameworks.vllm.reader import unpredicted, value_key
 from autotune.frameworks.llamacpp.placement import CACHE_BYTES, placed_memory
 from autotune.frameworks.user_files.keys import (
     Config,
@@ -20,6 +19,7 @@ from autotune.frameworks.user_files.keys import (
     words,
 )
 from autotune.frameworks.user_files.sections import Raw
+from autotune.frameworks.vllm.reader import unpredicted, value_key
 from autotune.specs.hardware.resolve import cluster_of_config
 from autotune.specs.inputs.settings import stated
 from autotune.specs.models.resolve import model_of_config
@@ -61,22 +61,22 @@ def _type_on_the_hub(raw: Raw) -> str:
     return word(raw).partition(":")[2] or "q4_k_m"
 
 
-def _shares(config: Config) -> str | None:
-    """Returns the layers of each card. Where experts stay in RAM, the first cards take more."""
-    model, cluster = model_of_config(config), cluster_of_config(config)
-    job = Job(model=model, cluster=cluster, **stated(Job, config))
-    return shares_of(job, Layout(**stated(Layout, config)))
-
-
 def shares_of(job: Job, layout: Layout) -> str | None:
+    """Returns the layers of each card. Where experts stay in RAM, the first cards take more."""
     split = placed_memory(job, layout.sharding, layout.max_batch).tensor_split
-    return ",".join(map(str, split if layout.tp == 1 else [1] * layout.tp)) if layout.replica_gpus > 1 else None
+    return (
+        ",".join(map(str, split if layout.tp == 1 else [1] * layout.tp))
+        if layout.replica_gpus > 1
+        else None
+    )
 
 
 def _needs(old: Config, new: Config) -> Config:
     """By default it splits the layers by count, which would overfill the cards with experts."""
-    moved = any(old.get(key) != new.get(key) for key in ("tp", "pp", "gpu_layers", "cpu_moe_layers"))
-    return {"shares": _shares(new)} if moved else {}
+    if all(old.get(key) == new.get(key) for key in ("tp", "pp", "gpu_layers", "cpu_moe_layers")):
+        return {}
+    job = Job(model=model_of_config(new), cluster=cluster_of_config(new), **stated(Job, new))
+    return {"shares": shares_of(job, Layout(**stated(Layout, new)))}
 
 
 def _settle(found: Found) -> list[str]:
@@ -149,11 +149,17 @@ TOOL = Tool(
             lambda config, raws: None,
         ),
         Key(_names("override_tensor", "ot"), "unpredicted", _other_tensors),
-        unpredicted(_names("model_draft", "md", "spec_draft_model", "hfd", "hf_repo_draft"), "a draft model"),
+        unpredicted(
+            _names("model_draft", "md", "spec_draft_model", "hfd", "hf_repo_draft"), "a draft model"
+        ),
         unpredicted(_names("mmproj", "mm"), "a vision projector"),
         unpredicted(_names("rpc"), "other machines"),
         choice(_names("split_mode", "sm"), "split", _SPLIT_MODES, serves="tp pp"),
-        value_key(_names("tensor_split", "ts"), "shares", lambda raw: ",".join(words(word(raw).replace("/", ",")))),
+        value_key(
+            _names("tensor_split", "ts"),
+            "shares",
+            lambda raw: ",".join(words(word(raw).replace("/", ","))),
+        ),
         count(_names("ubatch_size", "ub"), "max_batched_tokens", usual=512),
         Key(_names("batch_size", "b"), "batch", positive, _batch, serves="max_batched_tokens"),
         count(_names("threads", "t"), "threads"),

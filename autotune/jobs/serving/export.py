@@ -75,7 +75,7 @@ def deployment_of(config: Mapping[str, Any], target: str | None = None) -> Deplo
         layout = replace(layout, gpu_layers=None, threads=None)
         job = _on_other_engine(job, layout, constants, target)
     if engine(job.engine).offloads and not job.max_model_len:
-        job = replace(job, max_model_len=default_context(job, layout.pp))
+        job = replace(job, max_model_len=default_context(job, layout.pp, layout.max_batch))
     if reason := refusal(job, layout.sharding):
         raise Refusal(reason)
     memory = memory_of(job, layout.sharding, layout.max_batch, constants)

@@ -158,6 +158,30 @@ def test_a_line_that_leaves_the_placement_to_fit_is_taken_as_fit_would_place_it(
     assert config["concurrency"] == config["max_batch"] == 2
 
 
+def test_a_line_for_two_cards_gains_a_split_and_keeps_the_whole_context():
+    job = {"model": "gpt-oss-120b", "gpu": "rtx-4090", "gpus": 2}
+
+    config, words = rewritten("llama-server -m MODEL.gguf -ngl 99 -ncmoe 36 -c 0", **job)
+
+    assert words[words.index("--tensor-split") + 1] == autotune.export(config)["tensor-split"]
+    assert (words[words.index("-c") + 1], words[words.index("-ngl") + 1]) == ("131072", "99")
+
+
+@pytest.mark.parametrize(
+    "flag", ["-ot 'blk\\.[0-9]\\.ffn.*=CPU'", "-md draft.gguf", "--mmproj v.gguf"]
+)
+def test_a_line_that_takes_memory_which_is_not_counted_is_refused(flag):
+    with pytest.raises(autotune.InvalidInput, match="does not predict"):
+        rewritten(f"llama-server -m MODEL.gguf -ngl 99 {flag}", **DESKTOP)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it is a POSIX script")
+def test_the_example_moves_experts_onto_the_card(repo, scripts_on_path):
+    subprocess.run([repo / "examples/llama_server/tune.sh"], check=True, capture_output=True)
+
+    assert 15 < int(re.search(r"--n-cpu-moe (\d+)", Path("tuned/serve.sh").read_text())[1]) < 40
+
+
 def logged_buffers(server, line):
     """Returns the MiB of each kind of buffer, from a server that is stopped once it has them."""
     # Repacking copies some of the mapped weights, and the log would count them twice.

@@ -102,7 +102,9 @@ def settled(job: Job, values: Mapping[str, Any], searching: bool) -> Job:
         notes.append(f"{cluster.node_memory_gib:g} GiB of RAM (--node-memory-gib).")
     job = replace(job, cluster=cluster, ram_gb_per_second=bandwidth)
     if not job.max_model_len:
-        if searching:
+        if _baseline(values).get("asks_full_length"):
+            job = replace(job, max_model_len=job.model.max_seq_len)
+        elif searching:
             cards = 1 if "pp" in values else cluster.ranks_per_node
             slots = _largest(values, "max_batch", "concurrency") or (
                 LOADS[-1] if _has_limits(job) else 1
@@ -137,15 +139,17 @@ def default_space(job: Job, values: Mapping[str, Any], pins: Mapping[str, Any]) 
     space: dict[str, list[int]] = {}
     loaded = pins.keys() & {"max_batch", "replicas"} or "layouts" in values
     if not (loaded or _has_limits(job)):
-        baseline = values.get("baseline")
-        slots = stated(Layout, baseline).get("max_batch") if isinstance(baseline, Mapping) else None
-        space["concurrency"] = [slots or 1]
+        space["concurrency"] = [stated(Layout, _baseline(values)).get("max_batch", 1)]
     if knows_cores(job.cluster, values) and "layouts" not in values:
         cores = job.cluster.node_cores
         if job.cluster.detected and "node_cores" not in values:
             cores = min(cores, len(topology.detect().performance_cores))
         space["threads"] = sorted({ceil(cores / 2), ceil(cores * 3 / 4), cores})
     return space
+
+
+def _baseline(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return values["baseline"] if isinstance(values.get("baseline"), Mapping) else {}
 
 
 def _has_limits(job: Job) -> bool:
