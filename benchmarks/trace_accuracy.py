@@ -19,7 +19,7 @@ from autotune.jobs.training.job import resolve_job
 from autotune.jobs.training.layout import layout_from
 from autotune.jobs.training.option import Option
 from autotune.jobs.training.predict import predict
-from autotune.jobs.training.traced_prediction import traced_by
+from autotune.jobs.training.traced import traced_by
 from autotune.jobs.training.tracing.process import Tracer
 from autotune.jobs.training.tracing.record import NoTrace
 from autotune.specs.inputs.values import given

@@ -44,7 +44,7 @@ def estimate(
     from autotune.jobs.planning.budget import cost_figures, read_budget
     from autotune.jobs.serving import estimate as serving
     from autotune.jobs.training import estimate as training
-    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.jobs.training.request import in_our_words
     from autotune.specs.inputs.columns import IGNORED_KEYS
     from autotune.specs.inputs.settings import plain, stated
     from autotune.specs.settings.job import Profile
@@ -76,7 +76,7 @@ def estimate_table(
     from autotune.costs.profile import profile_config
     from autotune.jobs.serving import estimate as serving
     from autotune.jobs.training import estimate as training
-    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.jobs.training.request import in_our_words
     from autotune.specs.inputs.columns import IGNORED_KEYS, LABELS, check_columns
     from autotune.specs.inputs.tables import read_table
 

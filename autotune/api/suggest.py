@@ -51,8 +51,7 @@ def suggest(trial: "BaseTrial", model: Any = None, **job: Unpack[SuggestSettings
 def _plan(values: dict[str, Any]) -> tuple[Any, ...]:
     from autotune.jobs.training.advice import nothing_fits
     from autotune.jobs.training.plan import MOST_TO_CHOOSE_FROM, make_plan
-    from autotune.jobs.training.request import PLAN_KEYS, read_request
-    from autotune.jobs.training.synonyms import in_our_words
+    from autotune.jobs.training.request import PLAN_KEYS, in_our_words, read_request
     from autotune.specs.inputs.columns import IGNORED_KEYS
     from autotune.tuning.samplers.suggesting import dimensions_of
 

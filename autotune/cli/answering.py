@@ -10,7 +10,7 @@ from rich.text import Text
 from autotune.api.jobs import describe
 from autotune.cli.progress import ACTIVITY
 from autotune.cli.terminal import draw, open_console, print_json, print_to_paste
-from autotune.reports.figures import with_unit
+from autotune.reports.words import with_unit
 from autotune.specs.inputs.shell import shell_line
 from autotune.trials.outcome import Status
 from autotune.tuning import running

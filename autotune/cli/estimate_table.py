@@ -6,7 +6,7 @@ from typing import Any
 from autotune.jobs.serving.words import describe_with_batch
 from autotune.jobs.training.words import describe_layout
 from autotune.reports.description import Description, Row, Section, Table
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 
 
 def describe_estimates(estimates: Sequence[Mapping[str, Any]]) -> Description:

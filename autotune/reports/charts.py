@@ -22,7 +22,7 @@ from autotune.reports.description import (
     Point,
     Tradeoff,
 )
-from autotune.reports.figures import count, figure
+from autotune.reports.words import count, figure
 
 _COLOURS = (*qualitative.D3, *qualitative.Pastel)
 _MARKS = {"best": "#1a7f37", "tie": "#d4a72c", "": "#7f9db9"}
@@ -129,7 +129,7 @@ def _mark_limit(chart: go.Figure, x: float, text: str) -> None:
 
 
 def _intervals(points: Sequence[Point], unit: str) -> go.Figure:
-    names = [f"{p.label}: {figure(p.y)}" + f" ({p.mark})" * bool(p.mark) for p in points]
+    names = [f"{p.label}: {figure(p.y)}" + (f" ({p.mark})" if p.mark else "") for p in points]
     chart, middles = _named_rows(names, unit)
     return chart.add_bar(
         x=[point.y for point in points],

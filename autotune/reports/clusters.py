@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from math import ceil, floor, log10
 from typing import Any
 
+from autotune.reports.answer import Namer, status_cell
 from autotune.reports.description import (
     Caption,
     Item,
@@ -14,8 +15,7 @@ from autotune.reports.description import (
     Table,
     Tradeoff,
 )
-from autotune.reports.figures import count, figure
-from autotune.reports.sections import Namer, status_cell
+from autotune.reports.words import count, figure
 
 Config = Mapping[str, Any]
 
@@ -54,14 +54,17 @@ def cluster_sections(config: Config, name: Namer) -> list[Section]:
     statuses = {cell["evidence"]["status"] for cell in cells.values()}
     legend = [
         "Likely ranges are in brackets",
-        *["scaling is the speed of a GPU, against that in the smallest cluster"] * scales,
-        *["~ level with the choice"] * any(c["evidence"]["level"] for c in cells.values()),
-        *["! misses the deadline"] * ("late" in statuses),
+        scales and "scaling is the speed of a GPU, against that in the smallest cluster",
+        any(c["evidence"]["level"] for c in cells.values()) and "~ level with the choice",
+        "late" in statuses and "! misses the deadline",
     ]
-    table = Table(["predicted", *columns, ""], rows, legend="; ".join(legend), left=(0,))
+    table = Table(
+        ["predicted", *columns, ""], rows, legend="; ".join(filter(None, legend)), left=(0,)
+    )
     choice = Note("Choice", evidence["why_this_cluster"])
     clusters = {(cell["gpu"], cell["gpus"]) for cell in cells.values()}
-    return [Section([table]), Section([choice]), *_chart(cells, budget) * (len(clusters) > 1)]
+    charts = _chart(cells, budget) if len(clusters) > 1 else []
+    return [Section([table]), Section([choice]), *charts]
 
 
 def _columns(budget: Config, serves: bool, scales: bool) -> dict[str, str]:
@@ -87,7 +90,7 @@ def _row(label: str, cell: Config, columns: Mapping[str, str], name: Namer) -> R
         values.append(
             f"{value} ({ends})" if ends and (key != "gpu_hours" or "cost" not in columns) else value
         )
-    mark = "!" if evidence["status"] == "late" else "~" * evidence["level"]
+    mark = "!" if evidence["status"] == "late" else "~" if evidence["level"] else ""
     return Row([label, *values, mark], evidence["chosen"], below=name(cell))
 
 

@@ -8,7 +8,7 @@ from optuna.distributions import IntDistribution
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial
 
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 
 _WORDS = ("status", "reason", "basis", "purpose", "log")
 _FIGURES = ("peak_memory_gib", "step_seconds", "ttft_ms", "tpot_ms", "train_days", "cost")

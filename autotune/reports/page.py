@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from autotune.reports import description as kinds
 from autotune.reports.charts import legend_of, plot, visible_parts
 from autotune.reports.description import Breakdowns, Description, Headline, Row, Table
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 from autotune.tuning.storage.studies import Record
 
 

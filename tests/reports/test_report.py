@@ -10,7 +10,7 @@ import autotune
 from autotune import best
 from autotune.api.export import export_for
 from autotune.frameworks.export import launch_line
-from autotune.reports.figures import count, figure
+from autotune.reports.words import count, figure
 from tests.reports.conftest import MARKUP
 
 

@@ -20,7 +20,7 @@ from autotune.jobs.planning.budget import (
 )
 from autotune.jobs.planning.fewest import fewest_gpus
 from autotune.jobs.planning.plan import BaseOption, BasePlan
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import plain
@@ -103,7 +103,7 @@ def _listed(key: str, value: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ClusterPlan:
     """One cluster at one sequence length."""
 
     budget: Budget
@@ -148,7 +148,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Comparison(ABC):
-    """What one job has to say for itself when clusters are compared."""
+    """The steps that each job implements for a comparison of clusters."""
 
     speed: ClassVar[str]  # the figure that the objective `speed` maximises
     values: Values
@@ -206,22 +206,22 @@ class Comparison(ABC):
     def _cluster(self, place: Values) -> Cluster:
         return resolve_cluster({"gpus": 1, **self.values, **place}, detect=False, allow_apple=True)
 
-    def _cell(self, place: Values) -> Cell:
+    def _cell(self, place: Values) -> ClusterPlan:
         known = self._cluster(place).config()
         named = {"gpu": known["gpu"], **{key: known.get(key, v) for key, v in place.items()}}
         _ACTIVITY.info("Planning %s x %s", named["gpus"], named["gpu"])
         try:
-            return Cell(self.budget, named, self.plan({**self.values, **place}))
+            return ClusterPlan(self.budget, named, self.plan({**self.values, **place}))
         except InvalidInput as error:
-            return Cell(self.budget, named, None, str(error))
+            return ClusterPlan(self.budget, named, None, str(error))
 
-    def _sized(self, place: Values) -> Cell:
+    def _sized(self, place: Values) -> ClusterPlan:
         if "gpus" in place:
             return self._cell(place)
         return self._fewest(place, 0) or self._cell({**place, "gpus": 8})
 
-    def _fewest(self, place: Values, above: int) -> Cell | None:
-        cells: dict[int, Cell] = {}
+    def _fewest(self, place: Values, above: int) -> ClusterPlan | None:
+        cells: dict[int, ClusterPlan] = {}
 
         def enough(gpus: int) -> bool:
             cells[gpus] = self._cell({**place, "gpus": gpus})
@@ -241,11 +241,11 @@ class Comparison(ABC):
         speed, cost = -figures[self.speed], figures["cost_per_million_tokens"]
         return (speed, cost) if self.budget.objective == "speed" else (cost, speed)
 
-    def _name(self, cell: Cell, cells: Iterable[Cell]) -> str:
+    def _name(self, cell: ClusterPlan, cells: Iterable[ClusterPlan]) -> str:
         lengths = {each.place.get("seq_len") for each in cells}
         return cell.cluster_name + (f" at {cell.place['seq_len']}" if len(lengths) > 1 else "")
 
-    def _is_level(self, cell: Cell, chosen: Cell) -> bool:
+    def _is_level(self, cell: ClusterPlan, chosen: ClusterPlan) -> bool:
         """Whether it is within the model's median error, which is half of a likely range."""
         assert chosen.option
         unlimited = chosen.option.config() | {"request_rate": None}
@@ -253,7 +253,9 @@ class Comparison(ABC):
         ratio = cell.figures[self._metric] / chosen.figures[self._metric]
         return bool(max(ratio, 1 / ratio) <= sqrt(speed / slowest))
 
-    def _entry(self, cell: Cell, cells: Sequence[Cell], able: Sequence[Cell]) -> Config:
+    def _entry(
+        self, cell: ClusterPlan, cells: Sequence[ClusterPlan], able: Sequence[ClusterPlan]
+    ) -> Config:
         figures = dict(cell.figures)
         if cell.status in ("ok", "late"):
             kin = (c for c in cells if c.place | {"gpus": 0} == cell.place | {"gpus": 0})
@@ -271,17 +273,17 @@ class Comparison(ABC):
         }
         return (cell.option.config() if cell.option else cell.place) | {"evidence": evidence}
 
-    def _why_chosen(self, able: Sequence[Cell], cells: Sequence[Cell]) -> list[str]:
+    def _why_chosen(self, able: Sequence[ClusterPlan], cells: Sequence[ClusterPlan]) -> list[str]:
         chosen, sentences = able[0], []
         lengths = sorted({cell.place.get("seq_len", 0) for cell in cells})
         if len(lengths) > 1:
-            keeps = " and meets the deadline" * bool(self.budget.deadline)
+            keeps = " and meets the deadline" if self.budget.deadline else ""
             sentences.append(f"{chosen.place['seq_len']:,} tokens is the longest that fits{keeps}.")
         if len({cell.cluster_name for cell in cells}) > 1:
             cheapest = "cheapest" if self.budget.price else "cheapest in GPU-hours"
             best = "fastest" if self.budget.objective == "speed" else cheapest
-            among = " that meets the deadline" * bool(self.budget.deadline)
-            among += " that holds the rate" * ("request_rate" in self.values)
+            among = " that meets the deadline" if self.budget.deadline else ""
+            among += " that holds the rate" if "request_rate" in self.values else ""
             sentences.append(f"{chosen.cluster_name} is the {best}{among}.")
         if level := [cell for cell in able[1:] if self._is_level(cell, chosen)]:
             names = ", ".join(cell.cluster_name for cell in level)
@@ -302,7 +304,7 @@ class Comparison(ABC):
             sentences.append(f"The choice may take {figure(latest)} days, and miss the deadline.")
         return sentences
 
-    def _why_none(self, cells: Sequence[Cell]) -> str:
+    def _why_none(self, cells: Sequence[ClusterPlan]) -> str:
         if all(cell.status == "invalid" for cell in cells):
             raise InvalidInput(cells[0].reason)
         statuses = {cell.status for cell in cells}
@@ -321,11 +323,11 @@ class Comparison(ABC):
         }
         if remedies := list(filter(None, map(self.what_would_do, largest.values()))):
             return "\n".join([*lines, "What would do:", *(f"  {each}" for each in remedies)])
-        limit = " The global batch limits how many can be used." * ("late" in statuses)
+        limit = " The global batch limits how many can be used." if "late" in statuses else ""
         most = max(self.sizes(self._cluster(place))[-1] for place in largest.values())
         return "\n".join([*lines, f"No number of these GPUs up to {most:,} would do.{limit}"])
 
-    def _candidates(self, cell: Cell, eligible: bool) -> list[Candidate]:
+    def _candidates(self, cell: ClusterPlan, eligible: bool) -> list[Candidate]:
         if cell.plan is None or cell.option is None:
             return []
         best = list(islice((o for o in cell.plan.options if o.can_win), _LAYOUTS_STORED))

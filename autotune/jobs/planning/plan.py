@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from autotune.costs.profile import profile_config
-from autotune.jobs.planning.identity import without_later_defaults
-from autotune.jobs.planning.request import JobT, LayoutT, Request
+from autotune.jobs.planning.request import JobT, LayoutT, Request, without_later_defaults
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.settings import stated
 from autotune.tuning.problem import Settings

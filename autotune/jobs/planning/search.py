@@ -9,7 +9,7 @@ from autotune.errors import InvalidInput, NothingFits
 from autotune.jobs.planning.budget import price_of, with_costs
 from autotune.jobs.planning.method import Method
 from autotune.jobs.planning.plan import BasePlan, OptionT
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 from autotune.specs.settings.budget import Budget
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, Predictions, RunOptions, run_measured, store_predicted

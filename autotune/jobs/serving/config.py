@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.jobs.planning import config as any_job
+from autotune.jobs.planning import request as any_job
 from autotune.specs.settings.serving import Job, Layout
 
 

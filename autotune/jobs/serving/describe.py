@@ -7,7 +7,17 @@ from typing import Any
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.serving import words
 from autotune.jobs.serving.explain import CAUSES
-from autotune.reports.answer import Answer, Result, baseline_note, closing, opening, untried_note
+from autotune.reports.answer import (
+    Answer,
+    Result,
+    baseline_note,
+    breakdowns,
+    closing,
+    opening,
+    status_cell,
+    study_sections,
+    untried_note,
+)
 from autotune.reports.clusters import cluster_sections, cost_in_words
 from autotune.reports.description import (
     Bar,
@@ -24,9 +34,7 @@ from autotune.reports.description import (
     Section,
     Table,
 )
-from autotune.reports.figures import figure
-from autotune.reports.sections import breakdowns, status_cell, study_sections
-from autotune.reports.words import model_and_hardware
+from autotune.reports.words import figure, model_and_hardware
 from autotune.tuning.storage.studies import Record
 
 Config = Mapping[str, Any]

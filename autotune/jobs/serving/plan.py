@@ -11,8 +11,8 @@ from typing import Any
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.memory import default_vllm_batch
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.planning.identity import without_later_defaults
 from autotune.jobs.planning.plan import BasePlan, commonest
+from autotune.jobs.planning.request import without_later_defaults
 from autotune.jobs.serving.layout import knobs_in, layout_from, replicas_on, sharding_of
 from autotune.jobs.serving.local.space import as_launched
 from autotune.jobs.serving.planner import Option, Planner, best, ranked

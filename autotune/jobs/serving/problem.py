@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.jobs.planning.identity import digest, job_identity
+from autotune.jobs.planning.request import digest, job_identity
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.plan import METRIC, Option, Plan
 from autotune.specs.inputs.settings import declared

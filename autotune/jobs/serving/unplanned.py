@@ -14,8 +14,7 @@ from autotune.frameworks.engine_registry import TOOLS, engine_started_by
 from autotune.frameworks.engines.deployment import knob_flags
 from autotune.frameworks.engines.line import value_in, with_flags
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.planning.identity import digest
-from autotune.jobs.planning.request import pinned
+from autotune.jobs.planning.request import digest, pinned
 from autotune.jobs.serving.answer import measured_load
 from autotune.jobs.serving.job import DEFAULT_TOKENS, workload_fields
 from autotune.jobs.serving.plan import METRIC

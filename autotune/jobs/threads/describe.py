@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 from autotune.jobs.timing.describe import race_sections
+from autotune.reports.answer import study_command, study_sections
 from autotune.reports.description import Description, Item, Note, Paste, Section
-from autotune.reports.sections import study_command, study_sections
 from autotune.specs.settings.threads import UNTOUCHED
 from autotune.tuning.storage.studies import Record
 

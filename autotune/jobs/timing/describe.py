@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune.reports.answer import Namer, status_cell
 from autotune.reports.description import (
     Bar,
     Caption,
@@ -20,9 +21,7 @@ from autotune.reports.description import (
     Table,
     Tone,
 )
-from autotune.reports.figures import figure, unit_of, with_unit
-from autotune.reports.sections import Namer, status_cell
-from autotune.reports.words import key_values
+from autotune.reports.words import figure, key_values, unit_of, with_unit
 
 Config = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from autotune.errors import NothingFits
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
 from autotune.tuning.racing.race import Race

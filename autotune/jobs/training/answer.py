@@ -7,11 +7,11 @@ from typing import Any
 from autotune.frameworks.profile import framework, unmaintained
 from autotune.jobs.planning.plan import PREDICTED_GAIN_NEEDED, best_of_each
 from autotune.jobs.planning.ranking import Config, Entry, Ranking
+from autotune.jobs.training.layout import strategy_of
 from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.option import must_be_ported, setup_steps
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.rules import needs_porting, refusal, software_warnings
-from autotune.jobs.training.strategy import strategy_of
 from autotune.jobs.training.words import describe_beside
 from autotune.reports.words import part_name
 from autotune.specs.inputs.settings import declared

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.jobs.planning import config as any_job
+from autotune.jobs.planning import request as any_job
 from autotune.specs.settings.training import Job, Layout
 
 _REMEDY = "Search again with the settings that you want pinned."

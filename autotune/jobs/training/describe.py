@@ -22,10 +22,13 @@ from autotune.reports.answer import (
     Column,
     Result,
     baseline_note,
+    breakdowns,
     closing,
     is_left_to_the_report,
     opening,
     results_table,
+    status_cell,
+    study_sections,
     trial_sentences,
     untried_note,
 )
@@ -41,9 +44,7 @@ from autotune.reports.description import (
     Section,
     Table,
 )
-from autotune.reports.figures import count, figure
-from autotune.reports.sections import breakdowns, status_cell, study_sections
-from autotune.reports.words import part_name
+from autotune.reports.words import count, figure, part_name
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Software

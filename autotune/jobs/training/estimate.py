@@ -59,18 +59,17 @@ def _estimate(
     layout = with_learned(job, layout, constants)
     option = Option(job, layout, predict(job, layout, constants), None, profile)
     if trace:
-        from autotune.jobs.training.traced_prediction import traced_option
+        from autotune.jobs.training.traced import traced_option
 
         option, untraced = traced_option(option, constants)
-        warnings += [f"Not traced, so these are the formulas' figures: {untraced}."] * bool(
-            untraced
-        )
+        if untraced:
+            warnings.append(f"Not traced, so these are the formulas' figures: {untraced}.")
     return {
         **option.config(),
         "basis": "predicted",
         "traced": False,
         **option.figures(),
         "memory_limit_gib": job.cluster.gpu.memory_gib,
-        "assumptions": assumptions(job) + [f"Framework {layout.framework}."] * (not named),
+        "assumptions": assumptions(job) + ([] if named else [f"Framework {layout.framework}."]),
         "warnings": warnings,
     }

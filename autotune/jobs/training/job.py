@@ -14,8 +14,9 @@ from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import choice, integer
+from autotune.specs.models.architecture import Architecture
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
-from autotune.specs.models.shape import Model
+from autotune.specs.models.shape import Model, Shape
 from autotune.specs.models.towers import tower_of
 from autotune.specs.settings.training import LORA_TARGETS, Job
 
@@ -26,12 +27,30 @@ _GRPO_DEFAULTS = {"num_generations": 8, "num_iterations": 1, "max_completion_len
 _OF_GRPO = (*_GRPO_DEFAULTS, "generation", "generation_batch", "completion_lengths")
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job))
 
+# It has no blocks and no parameters, so no rule finds a width that fails to split.
+UNKNOWN_MODEL = Model(
+    name=None,
+    source="none",
+    shape=Shape(
+        family="gpt",
+        layers=0,
+        hidden=0,
+        heads=0,
+        kv_heads=0,
+        head_dim=0,
+        ffn_hidden=0,
+        vocab=0,
+        tied_embeddings=True,
+    ),
+    architecture=Architecture(stacks=(), hidden=0, vocab=0, tied_embeddings=True),
+)
+
 
 def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     """Returns the job that `values` describe. Keys that belong to something else are left alone."""
     model, own = resolve_model(values), stated(Job, values)
     notes: list[str] = []
-    cluster = _evenly_filled(resolve_cluster(values, detect=detect), notes)
+    cluster = evenly_filled(resolve_cluster(values, detect=detect), notes)
     if model.weight_precision:
         notes.append(
             f"The checkpoint is stored in {model.weight_precision}. Training is planned from "
@@ -156,7 +175,7 @@ def _check_images(job: Job) -> None:
         raise InvalidInput("LoRA's adapters are in the language model. Add it to trained_parts.")
 
 
-def _evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
+def evenly_filled(cluster: Cluster, notes: list[str]) -> Cluster:
     """Launchers start as many ranks on every node, so 12 GPUs are 6 and 6, not 8 and 4."""
     per_node, left_over = divmod(cluster.gpus, cluster.nodes)
     if cluster.nodes == 1 or left_over or per_node == cluster.gpus_per_node:
@@ -248,3 +267,11 @@ def _lora_targets(values: Mapping[str, Any], model: Model, notes: list[str]) -> 
         return tuple(present)
     chosen = {choice("lora_targets", name, present) for name in named}
     return tuple(name for name in present if name in chosen)
+
+
+def usual_batch(cluster: Cluster) -> int:
+    return -(-DEFAULT_GLOBAL_BATCH // cluster.gpus) * cluster.gpus
+
+
+def usual_precision(cluster: Cluster) -> str:
+    return "fp32" if cluster.device == "cpu" else "bf16" if cluster.gpu.bf16 else "fp16"

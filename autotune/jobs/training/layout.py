@@ -1,6 +1,8 @@
-"""Complete a layout from the settings that were given, and check its arithmetic."""
+"""Complete a layout from the settings given, check its arithmetic, and name its strategy."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
 from math import isqrt
 from typing import Any
 
@@ -10,6 +12,9 @@ from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.rules import default_framework, generation_refusal
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout
+
+_OFFLOADS = declared(Layout)["offload"].choices
+_FAMILIES = ("data", "offload", "chunks", *declared(Layout)["tp_mode"].choices)
 
 
 def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
@@ -129,3 +134,50 @@ def _check_grid(layout: Layout, job: Job) -> None:
             f"ep {layout.ep} must divide both the model's {experts} expert(s) and the "
             f"{layout.shards * layout.tp} GPUs of a stage. Use ep 1, or a common divisor."
         )
+
+
+@dataclass(frozen=True)
+class Strategy:
+    family: str  # strategies of one family differ only in degree
+    degree: int
+    name: str
+    pins: dict[str, Any] = field(compare=False)  # one way to ask for it
+
+    @property
+    def place_in_table(self) -> tuple[int, int, str]:
+        known = self.family in _FAMILIES
+        return (_FAMILIES.index(self.family) if known else len(_FAMILIES), self.degree, self.name)
+
+
+_PATRICKSTAR = Strategy("chunks", 0, "PatrickStar", {"framework": "patrickstar"})
+
+
+def strategy_of(layout: Layout) -> Strategy:
+    if layout.framework == "patrickstar":
+        return _PATRICKSTAR
+    ways = (layout.tp, layout.pp, layout.cp, layout.ep)
+    return _strategy(layout.tp_mode, ways, layout.zero, layout.offload)
+
+
+@cache
+def _strategy(tp_mode: str, ways: tuple[int, ...], zero: int, offload: str) -> Strategy:
+    splits = dict(zip(("tp", "pp", "cp", "ep"), ways, strict=True))
+    if tp_mode != "1d":
+        return tensor_strategy(tp_mode, splits["tp"])
+    if offload != "none":
+        return Strategy(
+            "offload", _OFFLOADS.index(offload), f"{offload} offload", {"offload": offload}
+        )
+    used = [key for key, count in splits.items() if count > 1]
+    if not used:
+        name = f"ZeRO-{zero}" if zero else "data parallel"
+        return Strategy("data", zero, name, splits | {"zero": zero})
+    if used == ["tp"]:
+        return tensor_strategy("1d", splits["tp"])
+    names = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+    name = " + ".join(names[key] for key in used)
+    return Strategy(name, len(used), name, splits)
+
+
+def tensor_strategy(mode: str, tp: int) -> Strategy:
+    return Strategy(mode, tp, f"{mode} tensor, tp {tp}", {"tp_mode": mode, "tp": tp})

@@ -1,27 +1,232 @@
 """Predict every layout of a request, and put them in the order in which we would choose them."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import inf
 
 from autotune.errors import InvalidInput
-from autotune.jobs.planning.plan import BasePlan
-from autotune.jobs.training.layout import needs_more_memory
+from autotune.frameworks.targets import program
+from autotune.jobs.planning.plan import BasePlan, best_of_each
+from autotune.jobs.training.layout import needs_more_memory, strategy_of
 from autotune.jobs.training.option import Option as Option
-from autotune.jobs.training.option import in_order_of_choice, not_recommended, option_of, preference
-from autotune.jobs.training.pruning import Pruner
-from autotune.jobs.training.refining import with_balanced_stages, with_fewer_recomputed
+from autotune.jobs.training.option import (
+    handicap,
+    in_order_of_choice,
+    not_recommended,
+    option_of,
+    preference,
+)
 from autotune.jobs.training.request import Request, baseline_layout
 from autotune.jobs.training.rules import refusal
-from autotune.jobs.training.space import FEWEST, branches, layouts, nearest_refusal
-from autotune.specs.settings.training import Job, Layout
+from autotune.jobs.training.space import (
+    FASTEST,
+    FEWEST,
+    Branch,
+    Settings,
+    branches,
+    layouts,
+    nearest_refusal,
+)
+from autotune.jobs.training.stages import balanced_stage_layers
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import Job, Layout, Software
 from autotune.trials.outcome import Status
+from autotune.tuning.standings import TIE_TOLERANCE
+
+# A layout predicted to need more than this many times the memory is never launched.
+SURELY_TOO_BIG = 1.5
+# The parts of a step that no way of holding the states shortens.
+_OF_A_BLOCK = {"matmuls", "attention", "element-wise"}
+_OF_A_BLOCK |= {f"{axis} communication" for axis in ("tp", "cp", "ep")}
+_OF_THE_SPLIT = _OF_A_BLOCK | {"output layer", "pipeline bubble", "pp communication"}
+_OF_THE_PIPELINE = ("dp", "pp", "virtual_stages", "stage_layers")
+_LEVEL = 1 - TIE_TOLERANCE  # of the best. A layout that is as fast may be preferred to it
+_CEILING_SLACK = 1.01  # those parts sum gradients too, whose width depends on the states
+
+_MOST_BALANCED, _MOST_LIGHTENED = 40, 8
+_NEAR_MISS = 1.15  # of the memory: a lighter first stage may make such a layout fit
 
 Plan = BasePlan[Job, Layout, Option]
 
 # Of a space with more layouts than these, those that cannot win are passed over. Trials and traces
 # may show that they can after all, so these get more.
 MOST_PREDICTED_WHOLE, MOST_TO_CHOOSE_FROM = 2_000, 30_000
+
+
+@dataclass
+class _StatePlan:
+    """One way to hold a branch's states, as it is followed from one micro-batch to the next."""
+
+    states: Settings
+    rivals: Hashable  # names the layouts of which only the best matters
+    handicap: float
+    speed: float = 0.0  # at the last micro-batch that was predicted
+
+
+class Pruner:
+    """It never predicts past a micro-batch that is surely too big, as larger ones need no less.
+
+    With `bounded`, it also passes over layouts that would lose to one that fits even if sharding,
+    offload and recomputation cost nothing. It keeps the best of each framework and strategy, or
+    with `best_only` the best of all.
+    """
+
+    def __init__(self, request: Request, *, bounded: bool, best_only: bool) -> None:
+        self._request, self._bounded, self._best_only = request, bounded, best_only
+        self._best: dict[Hashable, float] = defaultdict(float)
+        # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
+        self._unpiped: dict[Hashable, float] = {}
+        self._any_fits = False
+        # The software of which the user listed values, to see the best layout with each.
+        listed = request.space | dict(request.pins)
+        self._compared = [
+            key for key in declared(Software) if FASTEST not in listed.get(key, [FASTEST])
+        ]
+        self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
+
+    def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
+        def predicted(line: _StatePlan, batch: Settings) -> Option:
+            layout = Layout(**branch.grid, **line.states, **batch)
+            return option_of(self._request, job, layout, objection)
+
+        lines = [self._line(job, branch, states) for states in sorted(branch.states, key=_burden)]
+        lightest = lines[0]
+        split = (job, *(value for key, value in branch.grid.items() if key not in _OF_THE_PIPELINE))
+        reach = self._unpiped.get(split, inf) / (1 + _least_bubble(branch))
+        ceiling = unpiped = 0.0
+        for done, batch in enumerate(branch.batches):
+            later = len(branch.batches) - done - 1
+            for line in [line for line in lines if self._loses(line, reach)]:
+                lines.remove(line)
+                self.unpredicted["slower"] += later + 1
+            if not lines:
+                return
+            probe = predicted(lightest, batch)
+            now = _ceiling(probe, _OF_THE_SPLIT), _ceiling(probe, _OF_A_BLOCK)
+            if unpiped:
+                self._unpiped[split] = _reach(unpiped, now[1])
+            reach, (ceiling, unpiped) = _reach(ceiling, now[0]), now
+            # What recomputation and offload can at most leave of a sharding's speed.
+            unburdened: dict[Hashable, float] = {}
+            too_big: set[Hashable] = set()  # whatever is recomputed
+            for line in list(lines):
+                sharding = line.states["zero"], line.states["dp_shard"]
+                if (held := (sharding, line.states["offload"])) in too_big:
+                    lines.remove(line)
+                    self.unpredicted["oom"] += later + 1
+                    continue
+                if line is not lightest and self._loses(line, unburdened.get(sharding, ceiling)):
+                    self.unpredicted["slower"] += 1
+                    continue
+                option = probe if line is lightest else predicted(line, batch)
+                yield option
+                if not any(_burden(line.states)):
+                    unburdened[sharding] = option.value * (1 - 1e-9)
+                # Until something fits, the layout that comes nearest has to be found.
+                if self._bounded and self._any_fits and _states_share(option) > SURELY_TOO_BIG:
+                    too_big.add(held)
+                if ending := self._record(line, option, later):
+                    lines.remove(line)
+                    self.unpredicted[ending] += later
+
+    def _line(self, job: Job, branch: Branch, states: Settings) -> _StatePlan:
+        name = branch.grid["framework"]
+        rivals: Hashable = job
+        if self._bounded and not self._best_only:
+            software = tuple(branch.grid.get(key) for key in self._compared)
+            rivals = job, name, software, strategy_of(Layout(**branch.grid, **states))
+        return _StatePlan(states, rivals, handicap(name, states["offload"]))
+
+    def _loses(self, line: _StatePlan, speed: float) -> bool:
+        return self._bounded and speed / line.handicap < _LEVEL * self._best[line.rivals]
+
+    def _record(self, line: _StatePlan, option: Option, later: int) -> str | None:
+        """Returns why the line's larger micro-batches need no prediction, if they need none."""
+        prediction, before, line.speed = option.prediction, line.speed, option.value
+        if prediction.fits:
+            self._any_fits = True
+            self._best[line.rivals] = max(self._best[line.rivals], option.merit)
+        # A step of one pass holds no earlier gradients, so the last batch may need a little less.
+        elif prediction.memory_share > SURELY_TOO_BIG or (self._best_only and later > 1):
+            return "oom"
+        # With fewer of its layers recomputed, it would have less of that time.
+        spared = 1 - prediction.time.get("recompute", 0.0) / prediction.step_seconds
+        return "slower" if self._loses(line, _reach(before, line.speed) / spared) else None
+
+
+def _burden(states: Settings) -> tuple[bool, bool]:
+    return states["offload"] != "none", states["recompute"] != "none"
+
+
+def _states_share(option: Option) -> float:
+    """Returns the share of a GPU that the weights and the optimizer's state take."""
+    memory = option.prediction.memory
+    return (memory["weights"] + memory["optimizer"]) / option.job.cluster.gpu.memory_gib
+
+
+def _reach(before: float, now: float) -> float:
+    """Bounds the speed at any larger micro-batch: each step up gains less than the last did."""
+    return now * max(1, now / before) ** 2 if before else inf
+
+
+def _least_bubble(branch: Branch) -> float:
+    passes = branch.batches[0]["accumulation"] * branch.grid["virtual_stages"]
+    return float(branch.grid["pp"] - 1) / passes
+
+
+def _ceiling(option: Option, parts: set[str]) -> float:
+    """Returns a speed that no way of holding the states reaches at this split and micro-batch."""
+    time = option.prediction.time
+    seconds = sum(time[part] for part in time.keys() & parts)
+    return _CEILING_SLACK * option.job.global_batch / seconds
+
+
+def with_balanced_stages(request: Request, ranked: Sequence[Option]) -> Iterator[Option]:
+    """Yields the best pipelines with their layers shared out by cost, where that is better."""
+    near = (o for o in ranked if o.layout.pp > 1 and o.prediction.memory_share < _NEAR_MISS)
+    fastest = sorted((o for o in near if not o.refusal), key=lambda option: -option.value)
+    for option in fastest[:_MOST_BALANCED]:
+        job, split = option.job, balanced_stage_layers(option.job, option.layout.pp)
+        layout = replace(option.layout, stage_layers=split)
+        if layout != option.layout and not refusal(job, layout):
+            found = option_of(request, job, layout)
+            if found.prediction.fits and (found.merit > option.merit or not option.can_win):
+                yield found
+
+
+def with_fewer_recomputed(request: Request, ranked: Sequence[Option]) -> Iterator[Option]:
+    """Yields the best fully recomputed layouts, each with the fewest layers that are safe."""
+    full = (o for o in ranked if o.can_win and o.layout.recompute == "full")
+    whole = (o for o in full if o.layout.recompute_layers is None and not o.prediction.tight)
+    kinds = best_of_each(islice(whole, 20 * _MOST_LIGHTENED), _split_and_batch)
+    yield from filter(None, (_fewest_recomputed(request, o) for o in kinds[:_MOST_LIGHTENED]))
+
+
+def _split_and_batch(option: Option) -> Hashable:
+    layout = option.layout
+    return option.job, layout.framework, layout.split, layout.pp, layout.micro_batch
+
+
+def _fewest_recomputed(request: Request, option: Option) -> Option | None:
+    job, layout = option.job, option.layout
+
+    def is_safe(count: int) -> bool:
+        prediction = option_of(request, job, replace(layout, recompute_layers=count)).prediction
+        return prediction.fits and not prediction.tight
+
+    without = option_of(request, job, replace(layout, recompute="none")).prediction
+    if without.fits and not without.tight:
+        return None
+    most = max(map(len, layout.chunk_layers(job.architecture.layers)))
+    counts = [n for n in range(1, most) if not refusal(job, replace(layout, recompute_layers=n))]
+    if counts and program(job, layout).refusal(job, replace(layout, recompute_layers=counts[0])):
+        return None  # the gain is too small to give up a trainer for
+    if (index := bisect_left(counts, True, key=is_safe)) == len(counts):
+        return None
+    return option_of(request, job, replace(layout, recompute_layers=counts[index]))
 
 
 def make_plan(

@@ -7,12 +7,11 @@ from itertools import islice
 from typing import Any
 
 from autotune.jobs.planning.plan import best_of_each
+from autotune.jobs.training.layout import strategy_of
 from autotune.jobs.training.learning_software import on_other_software
 from autotune.jobs.training.option import Option
-from autotune.jobs.training.plan import Plan
+from autotune.jobs.training.plan import SURELY_TOO_BIG, Plan
 from autotune.jobs.training.predict import predict
-from autotune.jobs.training.pruning import SURELY_TOO_BIG
-from autotune.jobs.training.strategy import strategy_of
 from autotune.specs.hardware.resolve import CLUSTER_KEYS
 from autotune.specs.settings.training import LIST_SETTINGS, Job
 from autotune.tuning.problem import (
@@ -81,7 +80,8 @@ def guiding_candidates(
     The software is known where our own workload runs the trials.
     """
     cluster = plan.request.job.cluster
-    rates = ["links"] * (cluster.ranks_per_node > 1) + ["network"] * (cluster.nodes > 1)
+    ends = {"links": cluster.ranks_per_node, "network": cluster.nodes}
+    rates = [rate for rate, count in ends.items() if count > 1]
     misstated = cache(_with_rate_times)
 
     def what_if(option: Option, rate: str, factor: float) -> float:

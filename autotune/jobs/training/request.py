@@ -1,4 +1,4 @@
-"""Read what a training search was asked."""
+"""Read what a training search was asked, in our words or in those of other programs."""
 
 import json
 from collections.abc import Mapping
@@ -7,16 +7,38 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.planning import request as any_job
-from autotune.jobs.planning.identity import digest, job_identity, without_later_defaults
+from autotune.jobs.planning.request import digest, job_identity, without_later_defaults
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.job import JOB_KEYS, resolve_job
 from autotune.jobs.training.layout import layout_from
 from autotune.jobs.training.rules import refusal
 from autotune.jobs.training.space import WORDS, load_space, space_digest
 from autotune.specs.inputs.settings import declared, stated
-from autotune.specs.inputs.values import several
+from autotune.specs.inputs.values import fold, several
 from autotune.specs.settings.job import Profile, Scope
 from autotune.specs.settings.training import Job, Layout
+
+_TRAINER: dict[str, Any] = {"framework": ["torch", "deepspeed"], "implementation": "transformers"}
+_FRAMEWORKS: dict[str, dict[str, Any]] = {
+    "fsdp": {"framework": "torch", "zero": 3},
+    "fsdp2": {"framework": "torch", "zero": 3},
+    "ddp": {"framework": "torch", "zero": 0},
+    "pytorch": {"framework": "torch"},
+    "torchtitan": {"framework": "torch", "implementation": "native", "target": "torchtitan"},
+    **dict.fromkeys(("transformers", "hf", "trainer"), _TRAINER | {"target": "transformers"}),
+    "accelerate": _TRAINER | {"target": "accelerate"},
+    "trl": _TRAINER | {"target": "trl", "fused_loss": "chunked"},
+    "megatron-lm": {"framework": "megatron"},
+    "megatron-core": {"framework": "megatron"},
+    "megatron-bridge": {"framework": "megatron"},
+    "nemo": {"framework": "megatron"},
+    "colossal-ai": {"framework": "colossalai"},
+}
+_ATTENTION: dict[str, dict[str, Any]] = {
+    **{name: {"attention_kernel": name} for name in ("sdpa", "fa2", "fa3", "fa4")},
+    **{f"flash-attention-{n}": {"attention_kernel": f"fa{n}"} for n in (2, 3, 4)},
+}
+_ONLY_REWRITTEN = ("axolotl", "llama-factory")
 
 Request = any_job.Request[Job, Layout]
 
@@ -25,6 +47,26 @@ MAX_JOBS = 8
 _COMPARED = ("global_batch", "optimizer", "weight_bits", "mtp_layers")
 _READER = any_job.Reader(job_keys=JOB_KEYS, layout=Layout, layout_from=layout_from)
 _FOLLOW_FROM_GPUS = ("dp", "accumulation", "threads")
+
+
+def in_our_words(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that the user gave outright wins over one that a name implies."""
+    found = dict(values)
+    if isinstance(name := values.get("attention"), str) and fold(name) in _ATTENTION:
+        found = _ATTENTION[fold(name)] | found | {"attention": "flash"}
+    names = [fold(each) for each in several(values.get("framework")) if isinstance(each, str)]
+    if tool := next((each for each in names if each in _ONLY_REWRITTEN), None):
+        raise InvalidInput(
+            f"To plan for {tool}, give its YAML as --baseline in place of --framework, and export "
+            "the answer to baseline."
+        )
+    meant = [_FRAMEWORKS.get(each, {"framework": each}) for each in names]
+    if len(meant) == 1 and names[0] in _FRAMEWORKS:
+        return meant[0] | found | {"framework": meant[0]["framework"]}
+    if _FRAMEWORKS.keys() & names:
+        named = (name for each in meant for name in several(each["framework"]))
+        found["framework"] = list(dict.fromkeys(named))
+    return found
 
 
 def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:

@@ -13,8 +13,7 @@ from autotune.frameworks.profile import frameworks, runs_unported
 from autotune.frameworks.rules import first_refusal
 from autotune.frameworks.software import applying
 from autotune.frameworks.traits import traits
-from autotune.jobs.planning.identity import FIRST_SETTINGS, digest
-from autotune.jobs.planning.request import Space, pinned
+from autotune.jobs.planning.request import FIRST_SETTINGS, Space, digest, pinned
 from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
 from autotune.jobs.training.lengths import longest_batch

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from autotune.jobs.training.layout import Strategy, strategy_of, tensor_strategy
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.space import layouts, nearest_refusal
-from autotune.jobs.training.strategy import Strategy, strategy_of, tensor_strategy
 from autotune.specs.settings.training import Job
 
 _GRID_SIZES = (4, 8)  # the tensor grids that get a row even where they are invalid

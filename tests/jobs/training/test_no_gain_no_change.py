@@ -190,7 +190,7 @@ def test_a_grid_over_some_settings_leaves_the_others_to_the_predictions():
     assert sorted(seen) == [1, 2, 4]
 
 
-@pytest.mark.parametrize(("name", "source"), [("command", "none"), ("module", "module")])
+@pytest.mark.parametrize(("name", "source"), [("command", "observed"), ("module", "module")])
 def test_an_answer_that_stored_no_source_exports_as_one_that_does(name, source):
     journal = Path(__file__).parents[2] / "compatibility" / "later-kinds" / f"{name}.journal"
     records = (json.loads(line).get("user_attr", {}) for line in journal.read_text().splitlines())

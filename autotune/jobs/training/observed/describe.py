@@ -6,7 +6,14 @@ from typing import Any
 
 from autotune.jobs.training.observed.export import changes_in_words
 from autotune.jobs.training.words import settings_in_words
-from autotune.reports.answer import Answer, Result, trial_sentences
+from autotune.reports.answer import (
+    Answer,
+    Result,
+    status_cell,
+    study_command,
+    study_sections,
+    trial_sentences,
+)
 from autotune.reports.description import (
     Breakdowns,
     Description,
@@ -18,8 +25,7 @@ from autotune.reports.description import (
     Section,
     Table,
 )
-from autotune.reports.figures import count, figure
-from autotune.reports.sections import status_cell, study_command, study_sections
+from autotune.reports.words import count, figure
 from autotune.tuning.storage.studies import Record
 
 Config = Mapping[str, Any]

@@ -12,10 +12,15 @@ from autotune.errors import InvalidInput
 from autotune.frameworks.targets import frameworks_under, refusal_of, targets, targets_in
 from autotune.jobs.planning.method import has_gpus
 from autotune.jobs.planning.request import pinned
-from autotune.jobs.training.job import LONGEST_DEFAULT_SEQ_LEN, _evenly_filled
+from autotune.jobs.training.job import (
+    LONGEST_DEFAULT_SEQ_LEN,
+    UNKNOWN_MODEL,
+    evenly_filled,
+    usual_batch,
+    usual_precision,
+)
 from autotune.jobs.training.layout import cores_per_rank, layout_from, needs_more_memory
 from autotune.jobs.training.rules import refusal
-from autotune.jobs.training.sources.unknown_model import UNKNOWN_MODEL, usual_batch, usual_precision
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import resolve_cluster
 from autotune.specs.inputs.settings import declared, stated
@@ -176,7 +181,7 @@ def read_placeholders(values: Values, command: Sequence[str], detect: bool) -> P
     if not vary_layout(placeholders):  # the observer sets the rest, so they may be lists
         values = {k: v for k, v in values.items() if k not in (*declared(Layout), *JOB_SWITCHES)}
     own, notes = stated(Job, values), list[str]()
-    cluster = _evenly_filled(_cluster(values, placeholders, detect), notes)
+    cluster = evenly_filled(_cluster(values, placeholders, detect), notes)
     told = {*own, *placeholders, *(["precision"] if exported else ())}
     told |= {"global_batch"} if fixed_batch else set()
     usual = {"global_batch": usual_batch(cluster), "precision": usual_precision(cluster)}

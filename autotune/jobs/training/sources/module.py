@@ -13,9 +13,8 @@ from autotune.errors import InvalidInput, missing_extra
 from autotune.frameworks.export import Export
 from autotune.frameworks.targets import export_placeholders
 from autotune.jobs.planning.clusters import cells_of
-from autotune.jobs.planning.identity import digest
 from autotune.jobs.planning.ranking import Ranking
-from autotune.jobs.planning.request import Reader, Request, pinned
+from autotune.jobs.planning.request import Reader, Request, digest, pinned
 from autotune.jobs.training import estimate as described
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.method import BuiltIn, Method, UserCommand
@@ -34,8 +33,7 @@ from autotune.jobs.training.sources.module_job import (
     resolve_job,
 )
 from autotune.jobs.training.sources.module_predict import ModuleOption, Predictor
-from autotune.jobs.training.traced import traced_plan
-from autotune.jobs.training.traced_prediction import not_starting
+from autotune.jobs.training.traced import not_starting, traced_plan
 from autotune.jobs.training.tracing.process import Tracer
 from autotune.jobs.training.tracing.record import NoTrace
 from autotune.jobs.training.words import describe_layout

@@ -16,7 +16,7 @@ from autotune.frameworks.torchrun import (
     thread_variables,
     torchrun,
 )
-from autotune.jobs.training.sources.module_job import ModuleJob, config_of, read_config
+from autotune.jobs.training.sources.module_job import STRATEGIES, ModuleJob, config_of, read_config
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.settings.training import Layout
 
@@ -26,7 +26,7 @@ LAYOUT_FILE = "layout.json"
 def export_for(config: Mapping[str, Any], target: str | None = None) -> Export:
     job, layout = read_config(config)
     if target not in (None, layout.framework, "slurm"):
-        again = f" Search again with --framework {target}." * (target in ("torch", "deepspeed"))
+        again = f" Search again with --framework {target}." if target in STRATEGIES else ""
         raise InvalidInput(
             f"This module's layout exports to {layout.framework} or slurm, not {target}.{again}"
         )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.jobs.training.job import UNKNOWN_MODEL, usual_batch, usual_precision
 from autotune.jobs.training.layout import default_threads
-from autotune.jobs.training.sources.unknown_model import UNKNOWN_MODEL, usual_batch, usual_precision
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, cluster_of_config, resolve_cluster
 from autotune.specs.inputs.builder import Builder, named_builder, resolve_builder

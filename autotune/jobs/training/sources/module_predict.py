@@ -20,7 +20,7 @@ from autotune.jobs.training.layout import cores_per_rank
 from autotune.jobs.training.option import Option, predicting
 from autotune.jobs.training.predict import Prediction
 from autotune.jobs.training.sources.module_job import ModuleJob, UserModule, config_of
-from autotune.jobs.training.traced_prediction import (
+from autotune.jobs.training.traced import (
     TracedPrediction,
     prediction_from,
     settled,

@@ -8,9 +8,8 @@ from autotune.errors import InvalidInput
 from autotune.jobs.planning.budget import read_budget
 from autotune.jobs.planning.clusters import without_lists_of_one
 from autotune.jobs.training.method import Method, UserCommand, read_method
-from autotune.jobs.training.request import PLAN_KEYS
+from autotune.jobs.training.request import PLAN_KEYS, in_our_words
 from autotune.jobs.training.search import Query, Source
-from autotune.jobs.training.synonyms import in_our_words
 from autotune.jobs.training.tracing.settings import Tracing
 from autotune.specs.inputs.builder import names_builder
 from autotune.specs.inputs.columns import IGNORED_KEYS

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from autotune.costs import collectives
 from autotune.costs.model import KernelCosts
-from autotune.jobs.training.tracing.allocator import Replay
+from autotune.jobs.training.tracing.memory import Replay
 from autotune.jobs.training.tracing.record import STEPS, Span, Trace, Work
 from autotune.specs.hardware.cluster import GIB, Cluster
 from autotune.specs.operations import (

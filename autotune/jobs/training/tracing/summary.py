@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from autotune.reports.description import Bar, Caption, Curves, Note, Point, Row, Section, Table
-from autotune.reports.figures import figure
+from autotune.reports.words import figure
 
 if TYPE_CHECKING:  # every answer is described with this module, and few have a trace
     from autotune.jobs.training.tracing.memory import TracedMemory

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from autotune.jobs.training import traced, traced_prediction
+from autotune.jobs.training import traced
 from autotune.jobs.training.tracing.process import Tracer
 
 TINY_LLAMA = {
@@ -38,7 +38,7 @@ def one_tracer_and_an_own_cache(tracer, monkeypatch, tmp_path):
     from autotune.jobs.training.sources import module as module_source
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for module in (traced, traced_prediction, module_source):
+    for module in (traced, module_source):
         monkeypatch.setattr(module, "Tracer", lambda: tracer)
 
 

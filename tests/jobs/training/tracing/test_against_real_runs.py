@@ -7,7 +7,7 @@ import pytest
 
 import autotune
 from autotune.jobs.training.config import read_config
-from autotune.jobs.training.traced_prediction import spec_for
+from autotune.jobs.training.traced import spec_for
 from autotune.specs.inputs.builder import resolve_builder
 from autotune.specs.inputs.files import read_json
 from autotune.trials.command import Resources, Workload

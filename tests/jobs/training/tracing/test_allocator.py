@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.jobs.training.tracing.allocator import CachingAllocator
+from autotune.jobs.training.tracing.memory import CachingAllocator
 
 MIB = 2**20
 
