@@ -31,8 +31,8 @@ _START_THEIR_RANKS |= dict.fromkeys((swift.TOOL, swift.MEGATRON), swift.VARIABLE
 _TAKE_A_FILE = (llama_factory.TOOL, axolotl.TOOL)
 _PRINTERS = ("echo", "printf")
 # These neither train nor heed a job's variables.
-_UTILITIES = (*_PRINTERS, "set", "mkdir", "cp", "mv", "rm", "ls", "cat", "tee", "date", "sleep")
-_UTILITIES += ("wait", "touch", "chmod", "which", "grep", "pkill", "pip", "pip3", "conda", "module")
+_UTILITIES = {*_PRINTERS, "set", "mkdir", "cp", "mv", "rm", "ls", "cat", "tee", "date", "sleep"}
+_UTILITIES |= {"wait", "touch", "chmod", "which", "grep", "pkill", "pip", "pip3", "conda", "module"}
 
 
 @dataclass(kw_only=True)
@@ -57,6 +57,10 @@ class Launch:
         is_job = tools or links or len(known) > 1
         return len(known - {None}) + 3 * (tools + links) + len(self.documents) if is_job else 0
 
+    def rank(self, kind: str) -> tuple[int, ...]:
+        is_known = self.tool is not OWN_PROGRAM or len(self.sections) > 1
+        return self.tool.kind == kind, is_known, -self.command.exits, self.weight
+
 
 @dataclass(frozen=True, kw_only=True)
 class Launches:
@@ -80,21 +84,12 @@ def launches_of(
     commands = trace.commands
     if commands and all(command.words[0].string.startswith("--") for command in commands):
         commands = [replace(commands[0], words=[w for each in commands for w in each.words])]
-    found = {n: _launch(c) for n, c in enumerate(commands) if c.words[0].string not in _UTILITIES}
+    found = {n: _launch(c) for n, c in enumerate(commands) if _is_program(c)}
     variables = Variables({k: Text.joined(v) for k, v in script.scope.values.items()})
     if not found and registry.marks_of(llamacpp.TOOL, variables.values):  # a file of variables
         command = Command(words=[], start=Text(), environment={}, exports=0, folder="", exits=0)
         found = {0: Launch(command=command, sections=[(llamacpp.TOOL, variables)])}
-    ranks = {
-        n: (
-            each.tool.kind == kind,
-            each.tool is not OWN_PROGRAM or len(each.sections) > 1,
-            -each.command.exits,
-            weight,
-        )
-        for n, each in found.items()
-        if (weight := each.weight)
-    }
+    ranks = {n: each.rank(kind) for n, each in found.items() if each.weight}
     position = max(ranks, key=ranks.__getitem__, default=None) if position is None else position
     if position not in ranks:
         raise InvalidInput(
@@ -102,27 +97,40 @@ def launches_of(
             "torchrun, deepspeed, accelerate launch, the Trainer, Megatron, vLLM or SGLang."
         )
     launch = found.pop(position)
-    jobs = {
-        _line(found[n].command.words) for n in found if ranks.get(n, ())[:3] == ranks[position][:3]
-    }
-    programs = [each.command for each in found.values()]
-    rest = [command for n, command in enumerate(commands) if n != position]
-    read = {id(word) for _, s in launch.sections if isinstance(s, Flags) for word in s.words}
-    others = [_line(each.words) for each in rest if each.words[0].string not in _PRINTERS]
-    others += [word.string for word in launch.command.words if id(word) not in read]
-    asides = [_line(each.words) for each in rest if each.words[0].string in _PRINTERS]
-    others += [value.string for each in programs for value in each.environment.values()]
-    # Each counts twice, since to change one is worse than to change a message.
-    asides += map(repr, 2 * trace.exports[: max((each.exports for each in programs), default=0)])
+    rivals = [each for n, each in found.items() if ranks.get(n, ())[:-1] == ranks[position][:-1]]
+    others, asides = _all_else(launch, commands, trace)
     _add_surroundings(launch, directives)
     return Launches(
         chosen=launch,
         position=position,
-        jobs=len({*jobs, _line(launch.command.words)}),
+        jobs=len({_line(each.command.words) for each in (launch, *rivals)}),
         trace=trace,
-        others=others + trace.uses,
+        others=others,
         asides=asides,
     )
+
+
+def _is_program(command: Command) -> bool:
+    words = [word.string for word in command.words[:5]]
+    return "install" not in words and (words[0] not in _UTILITIES or words[1:2] == ["run"])
+
+
+def _all_else(
+    launch: Launch, commands: Sequence[Command], trace: Trace
+) -> tuple[list[str], list[str]]:
+    """Returns the `others` and the `asides` of a launch."""
+    read = {id(word) for _, s in launch.sections if isinstance(s, Flags) for word in s.words}
+    others = [word.string for word in launch.command.words if id(word) not in read]
+    asides: list[str] = []
+    exports = 0
+    for command in (each for each in commands if each is not launch.command):
+        is_printed = command.words[0].string in _PRINTERS
+        (asides if is_printed else others).append(_line(command.words))
+        if _is_program(command):
+            others += [value.string for value in command.environment.values()]
+            exports = command.exports
+    # An export counts twice, since to change one is worse than to change a message.
+    return others + trace.uses, [*asides, *map(repr, 2 * trace.exports[:exports])]
 
 
 def compose_script(tree: Tree) -> Text | None:

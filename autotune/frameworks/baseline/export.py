@@ -342,13 +342,10 @@ class _Writer:
         """Gives the launch its own copy of each changed file that another command can use."""
         files = self.reading.files
         for each in files.references:
-            if (
-                each.file in originals
-                and each.file != each.named_in
-                and files.texts[each.file] != originals[each.file]
-                and _is_shared(files, each)
-            ):
-                self._copy(each, each.file, originals[each.file])
+            file = each.file or each.named_in
+            is_changed = files.texts[file] != originals.get(file, files.texts[file])
+            if is_changed and file != each.named_in and _is_shared(files, each):
+                self._copy(each, file, originals[file])
                 self._copy_shared_files(originals)
                 return
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.commands import Launches, compose_script, launches_of
-from autotune.frameworks.baseline.registry import TRAINERS, UNPLANNED, tool_of
+from autotune.frameworks.baseline.registry import TRAINERS, UNPLANNED, USERS_SCRIPTS, tool_of
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.torch import fsdp
 from autotune.frameworks.transformers import reader as trainer
@@ -104,8 +104,8 @@ class Files:
     def missing(self) -> list[FileReference]:
         """A file that was given stands in for one of its tool that could not be found."""
         parts = (part for part in self.parts if part.file in self.given)
-        at_hand = {part.tool for part in parts if isinstance(part.section, Tree)}
-        at_hand |= {None} if at_hand & {*TRAINERS} else set()  # type: ignore[arg-type]
+        tools = {part.tool for part in parts if isinstance(part.section, Tree)}
+        at_hand = [*tools, None] if tools & {*TRAINERS} else [*tools]
         return [each for each in self.references if not each.file and each.tool not in at_hand]
 
     def opened(self) -> "Files":
@@ -114,9 +114,9 @@ class Files:
                 with self._reading(file):
                     self._open(file)
         # A program's flags are those of the tool whose file it is given.
-        tools = [part.tool for part in self.parts if part.tool in TRAINERS[1:]]
+        tools = [part.tool for part in self.parts if part.tool in TRAINERS]
         for index, part in enumerate(self.parts if tools else ()):
-            if part.tool in TRAINERS[:3]:
+            if part.tool in USERS_SCRIPTS:
                 self.parts[index] = replace(part, tool=max(tools, key=TRAINERS.index))
         return self
 

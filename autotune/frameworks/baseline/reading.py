@@ -9,7 +9,7 @@ from typing import Any
 from autotune.frameworks import launchers
 from autotune.frameworks.accelerate import reader as accelerate
 from autotune.frameworks.baseline.files import Files, Part
-from autotune.frameworks.baseline.registry import LAUNCHERS, TOOLS, TRAINERS
+from autotune.frameworks.baseline.registry import LAUNCHERS, TOOLS, USERS_SCRIPTS
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.user_files.keys import (
     AUTO,
@@ -220,11 +220,11 @@ def _doubt_what_is_unseen(reading: Reading) -> None:
             if setting not in reading.sources:
                 reading.doubts.setdefault(setting, cause)
 
-    for each in files.missing:
-        cause = f"{readable(each.path.string)} was not found (give it with another --baseline)"
-        if each.tool is deepspeed.TOOL:
+    for lost in files.missing:
+        cause = f"{readable(lost.path.string)} was not found (give it with another --baseline)"
+        if lost.tool is deepspeed.TOOL:
             reading.found.setdefault("framework", "deepspeed")
-        hide(["recompute"] if each.prefix else _HELD_BY.get(each.tool, _MAY_BE_HIDDEN), cause)
+        hide(["recompute"] if lost.prefix else _HELD_BY.get(lost.tool, _MAY_BE_HIDDEN), cause)
     has_deepspeed = deepspeed.TOOL in reading.tools or reading.found.get("framework") == "deepspeed"
     if reading.found.get("asks_for_deepspeed") and not has_deepspeed:
         reading.doubts.setdefault("zero", "the program sets up DeepSpeed itself")
@@ -284,7 +284,7 @@ def _doubt_the_task(reading: Reading) -> None:
         files = (each.string for each in launch.command.words if each.string.endswith(".py"))
         for name in map(os.path.basename, (launch.program, *files)):
             hint = _TASK_IN_A_NAME.search(name.lower())
-            if hint and hint[1] != task and launch.tool in TRAINERS[:3]:
+            if hint and hint[1] != task and launch.tool in USERS_SCRIPTS:
                 reading.doubts["task"] = f"the program is called {readable(name)}"
 
 

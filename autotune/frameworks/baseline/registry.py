@@ -21,10 +21,10 @@ from autotune.frameworks.trtllm import reader as trtllm
 from autotune.frameworks.user_files.keys import Raws, Tool, word
 from autotune.frameworks.vllm import reader as vllm
 
+USERS_SCRIPTS = (trainer.OWN_PROGRAM, trainer.TOOL, trl.OWN_SCRIPT)
+# Those that are built on the Trainer, or may be. We know more of each than of those before it.
 TRAINERS = (
-    trainer.OWN_PROGRAM,
-    trainer.TOOL,
-    trl.OWN_SCRIPT,
+    *USERS_SCRIPTS,
     *trl.COMMANDS.values(),
     llama_factory.TOOL,
     axolotl.TOOL,

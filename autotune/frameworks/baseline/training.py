@@ -29,6 +29,7 @@ _GENERATION = ("gpu_memory_utilization", "vllm_tp", "vllm_sleep")
 _UNSEARCHED = {"expert_tp": "tp", "dp_shard": "all", "recompute_layers": "all"}
 # What has to be known of a job, each with its name in a question and the flag that answers that.
 _QUESTIONS = {
+    "gpus": ("number of GPUs", "--gpus N"),
     "task": ("objective", "--task lm, --task dpo or --task grpo"),
     "global_batch": ("batch", "--global-batch N"),
     "seq_len": ("length", "--seq-len N"),
@@ -39,6 +40,7 @@ _QUESTIONS = {
     "recompute": ("recomputation", "--baseline recompute=none or recompute=full"),
     **{key: (key, f"--baseline {key}=VALUE") for key in ("tp", "pp", "cp", "ep", "offload")},
 }
+_SETTLED_BY = {"gpus": LAUNCH, "global_batch": BATCHES}
 
 
 def stays_with_the_tool(reading: Reading, values: Config) -> bool:
@@ -73,17 +75,7 @@ def settings_of(
     batches = several(values.get("global_batch", job.get("global_batch", ())))
     batch = min(integer("global_batch", each) for each in batches)
     runs = all(_fit_batch(reading, layout, each, batch, values) for each in counts)
-    settled = {*found, *layout.keys() - PLAIN.keys(), "accumulation", "threads"}
-    needed = (
-        "micro_batch",
-        "zero",
-        *(key for key in declared(Layout) if key in reading.unresolved),
-    )
-    if unknown := [key for key in dict.fromkeys(needed) if key not in settled]:
-        reading.warnings.append(
-            f"The present {' and '.join(unknown)} is not known, so no gain over it is shown. Add "
-            f"--baseline {','.join(f'{key}=VALUE' for key in unknown)}."
-        )
+    unknown = _unknown_layout(reading, layout)
     pins = _pins(reading, layout, values, own, counts, unknown)
     return job, layout if runs and not unknown else None, pins
 
@@ -111,31 +103,32 @@ def _ask(reading: Reading, values: Config, own: Config, gpus: int | None) -> Non
         lacking |= {"lora_rank"} - found.keys()
     answered = {*values, *own, *(["global_batch"] if {*BATCHES[1:]} <= own.keys() else [])}
     answered |= {"lora_rank"} if found.get("uses_lora") is False else set()
+    answered |= set() if gpus is None else {"gpus"}
+    lacking.add("gpus")
     questions = []
-    if gpus is None:
-        keys = unresolved_keys(reading, LAUNCH)
-        cause = doubts.get("gpus") or (keys and f"{keys} could not be resolved")
-        questions.append(_question("number of GPUs", cause, "--gpus N"))
     for setting, (title, remedy) in _QUESTIONS.items():
-        related = BATCHES if setting == "global_batch" else [setting]
-        keys = unresolved_keys(reading, related if setting in lacking else [setting])
-        doubt = next(
-            (doubts[k] for k in related if k in doubts and (k == setting or setting in lacking)), ""
-        )
-        if setting not in answered and (keys or doubt or setting in lacking):
-            questions.append(
-                _question(title, doubt or (keys and f"{keys} could not be resolved"), remedy)
-            )
+        related = _SETTLED_BY.get(setting, [setting]) if setting in lacking else [setting]
+        causes = [doubts[key] for key in related if key in doubts]
+        if keys := unresolved_keys(reading, related):
+            causes.append(f"{keys} could not be resolved")
+        if setting not in answered and (causes or setting in lacking):
+            since = f", since {causes[0]}" if causes else ""
+            questions.append(f"Your files do not settle the {title}{since}: add {remedy}.")
     if questions:
-        raise InvalidInput(
-            "\n".join([*questions, " ".join(what_was_read(reading, OWN_KEYS, values))])
+        read = " ".join(what_was_read(reading, OWN_KEYS, values))
+        raise InvalidInput("\n".join([*questions, read]))
+
+
+def _unknown_layout(reading: Reading, layout: Found) -> list[str]:
+    """Returns the settings of the present layout that nothing has given, and warns of them."""
+    settled = {*reading.found, *layout.keys() - PLAIN.keys(), "accumulation", "threads"}
+    needed = {"micro_batch", "zero", *reading.unresolved}
+    if unknown := [key for key in declared(Layout) if key in needed - settled]:
+        reading.warnings.append(
+            f"The present {' and '.join(unknown)} is not known, so no gain over it is shown. Add "
+            f"--baseline {','.join(f'{key}=VALUE' for key in unknown)}."
         )
-
-
-def _question(title: str, cause: str, remedy: str) -> str:
-    return (
-        f"Your files do not settle the {title}{f', since {cause}' if cause else ''}: add {remedy}."
-    )
+    return unknown
 
 
 def assumptions(reading: Reading, values: Config) -> dict[str, str]:

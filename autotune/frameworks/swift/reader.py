@@ -4,6 +4,7 @@ Source: ms-swift 4.6.0, arguments/, trainers/arguments.py, megatron/arguments an
 """
 
 from dataclasses import replace
+from math import inf
 
 from autotune.frameworks import launchers
 from autotune.frameworks.deepspeed import reader as deepspeed
@@ -33,8 +34,6 @@ _ZERO: dict[str, Config] = {
     "zero3_offload": {"framework": "deepspeed", "zero": 3, "offload": "full"},
 }
 _FSDP: dict[str, Config] = {"fsdp2": {"framework": "torch", "zero": 3, "recompute": "full"}}
-_KERNELS = {"flash_attn": "fa2", "sdpa": "sdpa", "eager": None}
-_KERNELS |= {f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}
 _TUNER = "tuner_type train_type sft_type"
 _COMMON_KEYS = (
     text("model", "model"),  # --model_name is what the trained model is to call itself
@@ -55,15 +54,13 @@ def _uses_lora(raws: Raws) -> bool:
 
 
 def _settle(found: Found) -> list[str]:
-    if found["tuner"] not in ("lora", "full"):
+    if found.get("tuner", "full") not in ("lora", "full"):
         raise unplanned(f"ms-swift's tuner {found['tuner']}")
     if found.get("model_task", "causal_lm") != "causal_lm":
         raise unplanned(f"ms-swift's task {found['model_task']}")
-    if found.get("visible_gpus", 1) >= 2 * found.get(
-        "ranks_per_node", found.get("visible_gpus", 1)
-    ):
+    if found.get("visible_gpus", 0) >= 2 * found.get("ranks_per_node", inf):
         found["unplanned"] = "a model that ms-swift spreads over GPUs with device_map"
-    if found["tuner"] == "lora":
+    if found.get("tuner") == "lora":
         found.setdefault("lora_rank", 8)
     if found.get("preset") in _ZERO:
         found |= {"dp_overlap": False, "saves_whole_weights": True}
@@ -71,7 +68,7 @@ def _settle(found: Found) -> list[str]:
 
 
 def _settle_megatron(found: Found) -> list[str]:
-    if found["tuner"] != "full":
+    if found.get("tuner", "full") != "full":
         raise unplanned("LoRA on Megatron")
     if found.get("ep", 1) > 1 and found.get("tp", 1) > 1:
         found.setdefault("expert_tp", 1)
@@ -101,7 +98,7 @@ TOOL = Tool(
         count("lora_rank", "lora_rank", when=_uses_lora),
         peft.targets("target_modules", when=_uses_lora),
         choice("quant_bits quantization_bit", "weight_bits", {"0": None, "4": 4, "8": 8}),
-        choice("attn_impl", "attention_kernel", _KERNELS),
+        *trainer.attention("attn_impl"),
         switch("use_liger_kernel", "fused_loss", "linear_cross_entropy"),
         count("sequence_parallel_size", "cp", usual=1),
         count("deepspeed_autotp_size", "tp", adds=False),

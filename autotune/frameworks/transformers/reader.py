@@ -47,7 +47,7 @@ OPTIMIZERS = {
 }
 _KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}, "eager": None}
 _KERNELS |= {f"kernels-community/flash-attn{n}": f"fa{n or 2}" for n in ("", 2, 3, 4)}
-_KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2"}
+_KERNELS |= {"kernels-community/vllm-flash-attn3": "fa3", "flash": "fa2", "flash_attn": "fa2"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 DTYPES |= {name: name for name in DTYPES.values()}
 _USUAL_RANK = 16

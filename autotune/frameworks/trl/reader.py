@@ -37,6 +37,12 @@ _PRESETS: dict[str, Config] = {
     "zero1": {"framework": "deepspeed", "zero": 1, "accumulation": 1},
 }
 _PRESET_GPUS = 8
+# The settings that only one task heeds.
+_TASK_KEYS = {
+    "lm": ("packing", "padding_free"),
+    "dpo": ("reference",),
+    "grpo": ("num_generations", "num_iterations", "max_completion_length", "generation_batch"),
+}
 
 
 def _steps_per_generation(config: Config, raws: Raws) -> Value:
@@ -59,6 +65,7 @@ def grpo_keys(prefix: str = "", vllm: str = "vllm_") -> tuple[Key, ...]:
         count(f"{prefix}num_iterations", "num_iterations"),
         count(f"{prefix}max_completion_length", "max_completion_length"),
         count("max_prompt_length", "prompt_length"),
+        count("vllm_max_model_length", "vllm_length"),
         count(f"{prefix}generation_batch_size", "generation_batch", adds=False),
         replace(
             count(f"{prefix}steps_per_generation", "generation_steps", adds=False),
@@ -87,22 +94,13 @@ def grpo_keys(prefix: str = "", vllm: str = "vllm_") -> tuple[Key, ...]:
 
 def settle_task(found: Found, vllm_share: float = 0.3) -> None:
     task = found.setdefault("task", "grpo" if "num_generations" in found else "lm")
-    if task != "lm":
-        found.pop("packing", None), found.pop("padding_free", None)
-    if task != "dpo":
-        found.pop("reference", None)
+    for key in (key for other, keys in _TASK_KEYS.items() if other != task for key in keys):
+        found.pop(key, None)
     if task != "grpo":
-        for key in (
-            "num_generations",
-            "num_iterations",
-            "max_completion_length",
-            "generation_batch",
-        ):
-            found.pop(key, None)
         return
     completion = found.setdefault("max_completion_length", 512)
-    # Nothing else caps a prompt, so without this the length is assumed.
-    found["seq_len"] = found.get("prompt_length") and found["prompt_length"] + completion
+    prompt = found.get("prompt_length")  # where nothing caps a prompt, the length is assumed
+    found["seq_len"] = prompt + completion if prompt else found.get("vllm_length")
     found["reference"] = "online" if found.get("has_reference") else "none"
     found["generation"] = (
         found.get("vllm_mode", "colocate") if found.get("uses_vllm") else "transformers"

@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
     """Gives an alias a node of its own, which stands where the alias does."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event = self.peek_event()
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             node = copy(node)
@@ -64,7 +64,7 @@ class Tree(Section):
         self._text, self._root = text, root
         self._pairs: dict[str, tuple[MappingNode, Node, Node]] = {}  # parent, key and value
         self._is_json = is_json(text.string)
-        self._merged: set[str] = set()  # the keys that `<<` brings in
+        self._is_merged: dict[str, bool] = {}  # whether `<<` brought the key in
         self._visited = 0
         self._index(root, "", merged=False)
 
@@ -86,7 +86,7 @@ class Tree(Section):
             if key in self._pairs and isinstance(self._pairs[key][2], MappingNode):
                 self.values = {k: v for k, v in self.values.items() if not k.startswith(f"{key}.")}
             self._pairs[key] = (mapping, name, node)
-            self._merged.add(key) if merged else self._merged.discard(key)
+            self._is_merged[key] = merged
             if isinstance(node, MappingNode):
                 self._index(node, f"{key}.", merged=merged)
             elif (raw := _raw(node)) is not None:
@@ -114,7 +114,7 @@ class Tree(Section):
         return text[1:-1] if node.style else text
 
     def edits(self, key: str, value: Value, files: Mapping[str, str]) -> Iterator[Edit]:
-        if key not in self._pairs or key in self._merged:
+        if key not in self._pairs or self._is_merged[key]:
             yield from self._addition(key, value) if value is not None else ()
             return
         parent, name, node = self._pairs[key]
@@ -162,7 +162,7 @@ class Tree(Section):
         parent, names = self._root, key.split(".")
         for depth in range(len(names) - 1, 0, -1):
             path = ".".join(names[:depth])
-            if (found := self.part(path)) and path not in self._merged:
+            if (found := self.part(path)) and not self._is_merged[path]:
                 parent, names = found._root, names[depth:]
                 break
         names = [name.replace("_", self.separator) for name in names]

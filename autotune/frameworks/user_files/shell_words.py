@@ -15,7 +15,8 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=")
 NAME = re.compile(r"[A-Za-z_]\w*|(?<=[${])[\d@*]")
 _BLANK = re.compile(r"(?:[ \t\r\ufeff\xa0]|\\[ \t]*\r?\n)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r";;&?|&&|\|[|&]?|&(?!>)|[\n;)]|\(\s*\)|\((?!\()")
-_REDIRECTION = re.compile(r"(?:\d*|&)(<<<|<<-?|>>|>&|<&|[<>])[ \t]*")
+_PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./-]*\w>")  # of a template, as in GPUS=<how many>
+_REDIRECTION = re.compile(rf"(?!{_PLACEHOLDER.pattern})(?:\d*|&)(<<<|<<-?|>>|>&|<&|[<>])[ \t]*")
 _WORD_END = re.compile(r"[\s;&|<>()]|\\[ \t]*\r?\n(?=\s)")
 _OPENING = re.compile(r"\$[({]|[\"'`]")
 _CLOSERS = {"(": ")", "{": "}", '"': '"', "'": "'", "`": "`"}
@@ -23,7 +24,7 @@ _CLOSERS = {"(": ")", "{": "}", '"': '"', "'": "'", "`": "`"}
 _KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "{")
 _REFERENCE = re.compile(r"\$(?:[A-Za-z_]\w*|[\d@*#?$!])")
 _BRACED = re.compile(r"(#?)(\w+|[@*#])(?:\[([@*]|\d+)\])?(:?[-=+?]|$)")
-_PLAIN = re.compile(r".[^\\'\"$`]*", re.S)
+_PLAIN = re.compile(r".[^\\'\"$`<]*", re.S)
 _SETS_A_NUMBER = re.compile(r"\+\+|--|(?<![=!<>])=(?!=)")
 _OPERATIONS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -124,6 +125,8 @@ def _word_end(source: str, start: int) -> int:
     while at < len(source):
         if source[at] == "(" and (at == start or ASSIGNMENT.fullmatch(source, start, at)):
             at = _closing(source, at)
+        elif placeholder := _PLACEHOLDER.match(source, at):
+            at = placeholder.end()
         elif _WORD_END.match(source, at):
             break
         elif opening := _OPENING.match(source, at):
@@ -182,7 +185,10 @@ class Scope:
         for word in words:
             found.append([])
             for piece in self._pieces(word, quoted=False):
-                found.append([]) if piece is None else found[-1].append(piece)
+                if piece is None:
+                    found.append([])
+                else:
+                    found[-1].append(piece)
         return [Text.joined(pieces) for pieces in found if pieces]
 
     def whole(self, word: Text, *, document: bool = False) -> Text:
@@ -230,6 +236,9 @@ class Scope:
                 if not inner.string.endswith(("$@", "@}", "@]}")):
                     yield Text()  # "" is an argument too
                 yield from [inner] if character == "'" else self._pieces(inner, quoted=True)
+            elif not quoted and (placeholder := _PLACEHOLDER.match(source, at)):
+                at = placeholder.end()
+                yield word[start:at].unknown(placeholder[0][1:-1].replace(" ", "_"))
             elif (at := _reference_end(source, start)) > start:
                 for index, item in enumerate(self._value(word[start:at])):
                     self._expanded += len(item)

@@ -183,6 +183,7 @@ def test_relative_path_leads_from_where_cd_has_gone(save):
         (f"{LAUNCH} {FLAGS} $(cat more.txt)", "may hold further flags"),
         (f"{LAUNCH} {FLAGS} --lora_r 4 --quantize_base", "--quantize_base .* add --weight-bits"),
         (f"{SWIFT} --tuner_type $1 --lora_rank 4", r"--tuner_type \(\$1\).* add --lora-rank"),
+        (f"torchrun --nnodes=<how many> --nproc_per_node=8 t.py {FLAGS}", "--nnodes .* add --gpus"),
         (f"{LAUNCH} {FLAGS} --load_in_4bit", "add --lora-rank"),
         (f"{LAUNCH} {FLAGS} --beta 0.1", "--beta 0.1 .* --task dpo"),
         (f"torchrun run_orpo.py {FLAGS}", "run_orpo.py.* --task dpo"),

@@ -27,6 +27,7 @@ from autotune.jobs.training.logged import (
     with_log,
 )
 from autotune.jobs.training.method import Method, UserCommand
+from autotune.jobs.training.option import option_of
 from autotune.jobs.training.plan import (
     MOST_PREDICTED_WHOLE,
     MOST_TO_CHOOSE_FROM,
@@ -60,6 +61,7 @@ _UNSET: dict[str, Any] = {
     "recompute": "none",
     "micro_batch": 1,
 }
+_SHORT_SEQUENCE = 128
 _WORTH_TELLING = ("tp", "pp", "zero", "recompute", "micro_batch", *COLOCATED)
 
 
@@ -98,6 +100,8 @@ class DescribedModel(Source):
         corrected = traces or our_trials or not is_ours
         most = MOST_TO_CHOOSE_FROM if corrected else MOST_PREDICTED_WHOLE
         plan = make_plan(request, most_whole=most)
+        if request.baseline_files and not isinstance(method, UserCommand):
+            plan = _within_the_files(plan, request.baseline_files)
         if traces:
             from autotune.jobs.training.traced import traced_plan
 
@@ -174,6 +178,37 @@ def _comparison(values: Values, budget: Budget, places: Sequence[Values]) -> Com
     elif len(several(values["global_batch"])) > 1:
         raise InvalidInput("Clusters and lengths are compared at one global batch. Give just one.")
     return _Clusters(values, replace(budget, objective=budget.objective or "speed"), notes)
+
+
+def _within_the_files(plan: Plan, record: Values) -> Plan:
+    """Leaves out the layouts that the user's files cannot hold, unless they can hold none."""
+    from autotune.frameworks.baseline.export import writability  # with the reader of every tool
+
+    request, baseline = plan.request, plan.baseline
+    if baseline and not (baseline.prediction.fits or request.logged):
+        _ask_before_ruling_out(baseline, request, record)
+    if request.listed or "framework" in record["asked"] or not record["writable"]:
+        return plan
+    can_hold = writability(record)
+    if options := [option for option in plan.options if can_hold(option.config())]:
+        return replace(plan, options=options)
+    warning = "Your files cannot hold these layouts, so export to a framework and not to them."
+    files = {**record, "writable": False, "warnings": [*record["warnings"], warning]}
+    return replace(plan, request=replace(request, baseline_files=files))
+
+
+def _ask_before_ruling_out(baseline: Option, request: Request, record: Values) -> None:
+    """Raises InvalidInput if the user's run would fit, were our assumptions about it kinder."""
+    job, layout, assumed = baseline.job, baseline.layout, record["assumed"]
+    if "seq_len" in assumed:
+        job = replace(job, seq_len=_SHORT_SEQUENCE + (job.max_completion_length or 0))
+    if "recompute" in assumed:
+        layout = replace(layout, recompute="full")
+    if assumed and option_of(request, job, layout).prediction.fits:
+        raise InvalidInput(
+            "baseline: whether your run fits depends on what your files do not say. Add "
+            f"{' and '.join(assumed.values())}.\n{' '.join(record['read'])}"
+        )
 
 
 def _narrowed(request: Request, placeholders: Collection[str]) -> Request:
