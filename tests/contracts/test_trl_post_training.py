@@ -98,13 +98,6 @@ def arguments(estimate):
 @pytest.mark.parametrize("name", MEMORY)
 def test_tensor_memory_is_within_5_percent_of_a_real_run(results, name):
     estimate, real_bytes = results["peak_bytes", name]
-    print(
-        "FIG",
-        name,
-        estimate["tensor_memory_gib"] * 1024,
-        real_bytes / 2**20,
-        {k: round(v * 1024, 1) for k, v in estimate["memory"].items()},
-    )
 
     assert estimate["tensor_memory_gib"] == pytest.approx(real_bytes / 2**30, rel=0.05)
 
@@ -112,6 +105,5 @@ def test_tensor_memory_is_within_5_percent_of_a_real_run(results, name):
 @pytest.mark.parametrize("name", PADDING)
 def test_padded_tokens_are_within_3_percent_of_the_collators(results, name):
     estimate, real_share = results["padding_share", name]
-    print("FIG", name, estimate["padding_share"], real_share)
 
     assert 1 / (1 - estimate["padding_share"]) == pytest.approx(1 / (1 - real_share), rel=0.03)
