@@ -56,8 +56,9 @@ def what_would_help(plan: Plan, option: Option) -> list[str]:
         changes[f"a context of {_LONG_CONTEXT:,} tokens"] = replace(
             job, max_model_len=_LONG_CONTEXT
         )
+    best = _best(plan, job, option) or option  # trials may have chosen another
     ratios = {
-        name: other.value / option.value
+        name: other.value / best.value
         for name, changed in changes.items()
         if (other := _best(plan, changed, option))
     }
