@@ -5,8 +5,8 @@ from typing import Any
 
 from autotune.specs.hardware.apple import apple_chips
 from autotune.specs.hardware.catalogue import catalogue, recognise
+from autotune.specs.hardware.cluster import instances
 from autotune.specs.hardware.host import this_host
-from autotune.specs.hardware.instances import instances
 from autotune.specs.hardware.nvml import visible_devices
 
 

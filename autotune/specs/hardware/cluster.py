@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any, Literal, get_args
 
-from autotune.specs.hardware.instances import instance_name
+from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import package_data
 from autotune.specs.inputs.settings import declared, setting
-from autotune.specs.inputs.values import number
+from autotune.specs.inputs.values import fold, nearest, number
 
 GIB = 2**30
 MAX_GPUS = 2**17
@@ -22,6 +22,27 @@ _FIRST_FIGURES = frozenset(
     link_gb_per_second pcie_gb_per_second""".split()  # noqa: SIM905
 )
 _GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10}
+_INSTANCE_PREFIXES = ("standard-", "ml.")  # Azure's and SageMaker's, for the same machines
+
+
+def instances() -> dict[str, dict[str, Any]]:
+    return package_data("specs/hardware", "instances.yaml")
+
+
+def instance_name(value: Any) -> str:
+    """Returns the name as we spell it, whatever its letter case and its kind of dash."""
+    wanted = fold(str(value))
+    for prefix in _INSTANCE_PREFIXES:
+        wanted = wanted.removeprefix(prefix)
+    for name in instances():
+        if fold(name) == wanted:
+            return name
+    closest = nearest(wanted, instances())
+    raise InvalidInput(
+        f"Unknown instance {value!r:.80}. {f'Did you mean {closest}? ' if closest else ''}"
+        "`autotune hardware` lists those that are known. Describe any other with --gpu, "
+        "--gpus-per-node and --inter-node-gbps."
+    )
 
 
 def _memory_limit_gib(value: Any) -> float:

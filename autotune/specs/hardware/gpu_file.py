@@ -1,6 +1,6 @@
 """Read the user's own description of a GPU and the machine around it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.errors import InvalidInput
 from autotune.specs.hardware.cluster import Entry, Gpu, generations
-from autotune.specs.hardware.names import listed, suggestion
 from autotune.specs.inputs.files import read_yaml, validated
 
 _Figure = Annotated[float, Field(gt=0, lt=1e7)]
@@ -45,7 +44,10 @@ class _GpuFile(BaseModel):
     node_cores: _Count = 48
 
 
-def read_gpu_file(path: str) -> Entry:
+def read_gpu_file(
+    path: str, listed: Callable[[str], Entry | None], suggestion: Callable[[str], str]
+) -> Entry:
+    """The two functions look up the name that the file gives as `like`."""
     data: Any = read_yaml(path)
     stated: tuple[str, ...] = ()
     if isinstance(data, dict):

@@ -6,10 +6,9 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.specs.hardware.apple import apple_cluster, is_apple
-from autotune.specs.hardware.catalogue import Entry, catalogue, find_gpu, recognise, sliced
-from autotune.specs.hardware.cluster import Cluster, Gpu
+from autotune.specs.hardware.catalogue import catalogue, find_gpu, recognise, sliced
+from autotune.specs.hardware.cluster import Cluster, Entry, Gpu, instances
 from autotune.specs.hardware.host import this_host
-from autotune.specs.hardware.instances import instances
 from autotune.specs.hardware.nvml import Device, visible_devices
 from autotune.specs.inputs import settings
 from autotune.specs.inputs.values import fold

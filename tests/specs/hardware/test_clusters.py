@@ -6,7 +6,7 @@ import pytest
 
 from autotune import InvalidInput
 from autotune.specs.hardware.catalogue import find_gpu
-from autotune.specs.hardware.instances import instances
+from autotune.specs.hardware.cluster import instances
 from autotune.specs.hardware.nvml import visible_devices
 from autotune.specs.hardware.resolve import resolve_cluster
 from tests.specs.hardware import fake_nvml
