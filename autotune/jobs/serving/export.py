@@ -12,6 +12,7 @@ from autotune.frameworks.engine_registry import MODULES
 from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.engines.profile import engine
 from autotune.frameworks.export import Export, Refusal, launch_line, refuse
+from autotune.frameworks.llamacpp.placement import PlacedMemory
 from autotune.jobs.serving.config import read_config
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.layout import knobs_in, uses_host
@@ -122,11 +123,16 @@ def _batch_script(config: Mapping[str, Any]) -> Export:
     # Weights on their way to a GPU pass through RAM. CPU ranks also keep their KV cache there.
     cached = layout.max_batch * memory.sequence_gib
     rank_gib = sum(memory.held) + cached if job.on_cpu else memory.held.weights
+    threads = 1
+    if isinstance(memory, PlacedMemory) and uses_host(job, layout.sharding):
+        rank_gib = memory.ram_gib / per_node + (0.0 if job.on_cpu else memory.held.weights)
+        threads = -(-(layout.threads or job.cluster.node_cores) // per_node)
     allocation = slurm.Allocation(
         nodes=nodes,
         ranks_per_node=per_node,
         model_gib=per_node * rank_gib,
         lines=_script_lines(deployment, inner),
+        threads=threads,
         tasks_per_node=per_node if nodes > 1 and deployment.engine.mpi else 1,
         copies=-(-layout.replicas // deployment.replicas_on_a_node),
     )

@@ -16,17 +16,13 @@ SHARED_HOST = "replicas that keep weights in RAM would share its bandwidth, so a
 
 def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     """The layout that `values` describe, whether or not a search would propose it."""
-    chosen = stated(Layout, values)
-    for key, most_layers in (
-        ("gpu_layers", job.shape.layers + 1),
-        ("cpu_moe_layers", job.shape.layers),
-    ):
-        if key in chosen:  # people write 99 for all
-            chosen[key] = min(chosen[key], most_layers)
+    chosen = {key: within_model(job, key, value) for key, value in stated(Layout, values).items()}
     sharding = sharding_of(chosen)
     if "max_batch" not in chosen and "concurrency" not in chosen:
         if job.request_rate:
             chosen["max_batch"] = engine(job.engine).most_batch * sharding.attention_dp
+        elif engine(job.engine).offloads:
+            chosen["max_batch"] = 1
         else:
             raise InvalidInput(
                 "Say how many sequences are in flight, with max_batch or concurrency."
@@ -40,6 +36,12 @@ def layout_from(values: Mapping[str, Any], job: Job) -> Layout:
     if not 1 <= replicas <= most:
         raise InvalidInput(f"{too_few_gpus(job.cluster, sharding, max(1, replicas))}.")
     return batched(sharding, replicas, chosen.get("max_batch"), chosen.get("concurrency"))
+
+
+def within_model(job: Job, key: str, value: Any) -> Any:
+    """Returns a setting's value. People write 99 layers for all of them."""
+    most = {"gpu_layers": job.shape.layers + 1, "cpu_moe_layers": job.shape.layers}
+    return min(value, most[key]) if key in most else value
 
 
 def sharding_of(values: Mapping[str, Any]) -> Sharding:

@@ -176,9 +176,13 @@ class UserCommand(SteadyMethod):
         if engines := [_FILE_PLACEHOLDERS[name] for name in names & _FILE_PLACEHOLDERS.keys()]:
             reasons = (refusal_of(self.one_replica(option), engine) for engine in engines)
             return next(filter(None, reasons), None)
-        # llama.cpp has no usual placement, so its command is taken to run the best predicted one.
-        offloads = engine(option.job.engine).offloads
-        usual = self.plan.options[0].layout.sharding if offloads else Sharding()
+        usual, job = Sharding(), option.job
+        if (profile := engine(job.engine)).offloads:  # on the GPUs alone, and with all the cores
+            threads = max(self.plan.request.space.get("threads") or [0]) or None
+            layers = 0 if job.on_cpu else job.shape.layers + 1
+            usual = Sharding(
+                max_batched_tokens=profile.step_tokens, gpu_layers=layers, threads=threads
+            )
         for key in () if "config" in names else Sharding._fields:
             running = self.plan.request.pins.get(key, [getattr(usual, key)])
             if key not in names and running not in ([getattr(layout, key)], [option.config()[key]]):

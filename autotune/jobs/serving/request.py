@@ -12,7 +12,7 @@ from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning import request as any_job
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.job import JOB_KEYS, resolve_job
-from autotune.jobs.serving.layout import layout_from
+from autotune.jobs.serving.layout import layout_from, within_model
 from autotune.jobs.serving.local.job import default_space
 from autotune.jobs.serving.space import load_space
 from autotune.specs.inputs.settings import declared, stated
@@ -37,6 +37,9 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     space = load_space(
         stated(Scope, values).get("space"), _pins_among(knobs, jobs[0]) | dict(values)
     )
+    space = {
+        key: sorted({within_model(jobs[0], key, n) for n in own}) for key, own in space.items()
+    }
     listed, notes = (
         _READER.listed(values["layouts"], lambda _: jobs, space)
         if "layouts" in values

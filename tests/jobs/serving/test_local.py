@@ -126,6 +126,24 @@ def test_without_a_gpu_the_threads_are_searched():
     assert autotune.export(config)["threads"] == 12
 
 
+def test_a_command_is_credited_only_with_a_placement_that_it_was_told():
+    told = ["echo", "12 tokens/s", "{max_batch}", "{cpu_moe_layers}", "{max_batched_tokens}"]
+    run = DESKTOP | {"metric_regex": r"(\d+) tokens/s", "trials": 2, "gpu_layers": 99}
+
+    assert autotune.inference(**run, command=told)["evidence"]["basis"] == "measured"
+    with pytest.raises(autotune.InvalidInput, match="can be measured"):
+        autotune.inference(**run, command=told[:3])
+
+
+def test_a_batch_script_asks_for_the_ram_and_the_cores_that_the_experts_take():
+    job = {"model": "gpt-oss-120b", "engine": "llamacpp", "gpu": "rtx-4090", "gpus": 1}
+
+    script = str(autotune.export(autotune.inference(**job, node_cores=16), "slurm"))
+
+    assert "--cpus-per-task=16" in script
+    assert int(re.search(r"--mem=(\d+)M", script)[1]) > 59 * 1024
+
+
 def test_a_study_of_a_file_is_exported_once_the_file_is_gone():
     pytest.importorskip("gguf")
     config = autotune.inference(write_gguf("model.gguf"), gpu="rtx-3060", gpus=1, study="own")

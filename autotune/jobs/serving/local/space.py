@@ -70,8 +70,8 @@ def _filled(
     free: Sequence[int | None] = [None]
     pins = [space.get(key) or free for key in ("gpu_layers", "cpu_moe_layers")]
     for layers, moved in product(*pins):
-        counts = [min(layers, every)] if layers is not None else range(every, -1, -1)
-        moves = [min(moved, blocks)] if moved is not None else range(blocks + 1 if experts else 1)
+        counts = [layers] if layers is not None else range(every, -1, -1)
+        moves = [moved] if moved is not None else range(blocks + 1 if experts else 1)
         steps = [(counts[0], each) for each in moves] + [(each, moves[-1]) for each in counts[1:]]
         ordered = [split._replace(gpu_layers=n, cpu_moe_layers=m) for n, m in steps]
         chosen = ordered[min(len(ordered) - 1, bisect_left(ordered, True, key=has_room))]
