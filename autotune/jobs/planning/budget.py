@@ -21,7 +21,7 @@ def read_budget(values: Mapping[str, Any]) -> Budget:
 
 
 def price_of(budget: Budget, config: Mapping[str, Any]) -> float:
-    """Returns that of one GPU-hour of a config's cluster. Without prices, cost is in GPU-hours."""
+    """Returns the price of one GPU-hour. Without prices it is 1, so cost is in GPU-hours."""
     if not budget.price:
         return 1.0
     by_name = {_catalogue_name(name): price for name, price in budget.price.items()}

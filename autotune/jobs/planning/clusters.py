@@ -3,7 +3,8 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
@@ -18,16 +19,17 @@ from autotune.jobs.planning.budget import (
     tokens_per_second,
     with_costs,
 )
-from autotune.jobs.planning.fewest import fewest_gpus
 from autotune.jobs.planning.plan import BaseOption, BasePlan
 from autotune.reports.words import figure
-from autotune.specs.hardware.cluster import Cluster
+from autotune.specs.hardware.cluster import MAX_GPUS, Cluster
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import plain
 from autotune.specs.inputs.values import integer, several
 from autotune.specs.settings.budget import Budget
 from autotune.tuning.problem import Candidate, Problem
 from autotune.tuning.running import Predictions, RunOptions, store_predicted
+
+_MOST_GPUS_TIMES = 256  # more than this many times the GPUs at hand is no advice
 
 Values = Mapping[str, Any]
 Plan = BasePlan[Any, Any, Any]
@@ -47,6 +49,28 @@ _STORED = (
     "cost_per_million_tokens",
 )
 _THOUSANDS = re.compile(r"\d{1,2}(,\d{3})+|.*,0\d\d")
+
+
+def usual_sizes(cluster: Cluster) -> list[int]:
+    """Returns the sizes that split well: powers of two, and three, five or seven times one."""
+    node = cluster.gpus_per_node
+    small = [2**power for power in range(node.bit_length()) if 2**power < node]
+    nodes = sorted({count * 2**power for count in (1, 3, 5, 7) for power in range(15)})
+    most = min(MAX_GPUS, cluster.gpus * _MOST_GPUS_TIMES)
+    return [size for size in small + [node * count for count in nodes] if size <= most]
+
+
+def fewest_gpus(sizes: Sequence[int], enough: Callable[[int], bool], above: int = 0) -> int | None:
+    """Returns the smallest of these ascending sizes that is enough, where `above` was not.
+
+    It doubles the size until one is, and then halves the gap to the last that was not. So where
+    more GPUs can be worse, because they do not divide a model, its answer may not be the least.
+    """
+    while (first := bisect_right(sizes, above)) < len(sizes):
+        doubled = max(first, min(bisect_left(sizes, 2 * above), len(sizes) - 1))
+        if enough(above := sizes[doubled]):
+            return sizes[bisect_left(sizes, True, first, doubled, key=enough)]
+    return None
 
 
 def cells_of(values: Values) -> list[dict[str, Any]]:

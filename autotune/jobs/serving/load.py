@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from autotune.jobs.planning.fewest import fewest_gpus as fewest
+from autotune.jobs.planning.clusters import fewest_gpus as fewest
 from autotune.jobs.serving.layout import gpus_for, uses_host
 from autotune.jobs.serving.planner import Option, Planner, best
 from autotune.jobs.serving.space import Space, shardings

@@ -111,6 +111,16 @@ def read_request(values: Mapping[str, Any], detect: bool = True) -> Request:
     )
 
 
+def job_with(request: Request, changes: Mapping[str, Any]) -> Job | None:
+    """Returns the job with these settings and the defaults that follow, if it is valid."""
+    job = request.job
+    values = {**request.values, "global_batch": job.global_batch, **changes}
+    try:
+        return resolve_job(values, job.cluster.detected)
+    except InvalidInput:
+        return None
+
+
 def baseline_layout(request: Request) -> Layout | None:
     """Without a framework it takes the first that runs it: a pinned one, or native torch."""
     if request.baseline is None:

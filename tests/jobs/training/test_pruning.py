@@ -1,8 +1,8 @@
 import pytest
 
+from autotune.jobs.training.answer import comparison
 from autotune.jobs.training.plan import make_plan
 from autotune.jobs.training.request import read_request
-from autotune.jobs.training.strategies import comparison
 
 JOBS = [
     {"model": "llama-3-8b", "gpus": 16, "gpu": "h100", "global_batch": 32, "cp": 1},

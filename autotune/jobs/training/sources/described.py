@@ -9,15 +9,20 @@ from autotune.errors import InvalidInput
 from autotune.frameworks.export import Export
 from autotune.frameworks.profile import frameworks
 from autotune.frameworks.targets import frameworks_under, program, targets, targets_in
-from autotune.jobs.planning.clusters import Comparison, cells_of, completed, refuse_trials
-from autotune.jobs.planning.fewest import usual_sizes
+from autotune.jobs.planning.clusters import (
+    Comparison,
+    cells_of,
+    completed,
+    refuse_trials,
+    usual_sizes,
+)
 from autotune.jobs.planning.ranking import Ranking
 from autotune.jobs.training import answer, problem
-from autotune.jobs.training.advice import nothing_fits, software_that_fits
+from autotune.jobs.training.advice import faster_software, nothing_fits, software_that_fits
+from autotune.jobs.training.answer import comparison
 from autotune.jobs.training.command_trials import command_export
 from autotune.jobs.training.config import read_config
 from autotune.jobs.training.export import export_for
-from autotune.jobs.training.faster import faster_software
 from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.job import JOB_KEYS, resolve_job
 from autotune.jobs.training.logged import (
@@ -38,7 +43,6 @@ from autotune.jobs.training.plan import (
 from autotune.jobs.training.request import Request, identity, read_request
 from autotune.jobs.training.search import Query, Source, Values
 from autotune.jobs.training.space import UNSEARCHED
-from autotune.jobs.training.strategies import comparison
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import several
