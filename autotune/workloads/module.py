@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from autotune.jobs.training.sources.module_job import read_config
 from autotune.specs.inputs.files import read_json
+from autotune.workloads import single_rank
 from autotune.workloads.module_loading import built, load
 from autotune.workloads.module_training import ModuleTrainer
 from autotune.workloads.training.memory import PeakMemory
@@ -56,12 +57,14 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
 
     warmup = max(1, spec["warmup"])  # the first step makes the optimizer's state
     for step in range(warmup + spec["steps"]):
+        single_rank.log.clear()
         start = time.perf_counter()
         loss = trainer.step().item()  # which waits for the passes, but not for the update
         if not job.on_cpu:
             torch.cuda.synchronize()
-        (seconds,) = most(time.perf_counter() - start)
-        report({"step": step, "warmup": step < warmup, "seconds": seconds, "loss": f"{loss:.4f}"})
+        seconds, sent = time.perf_counter() - start, single_rank.take()
+        event = {"step": step, "warmup": step < warmup, "seconds": most(seconds)[0]}
+        report(event | {"loss": f"{loss:.4f}"} | sent)
     peak, tensors = memory.gib()
     peak, most_tensors = most(peak, tensors or 0.0)
     held = {"peak_memory_gib": peak, "tensor_memory_gib": most_tensors or None}

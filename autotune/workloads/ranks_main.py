@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from autotune.trials.events import emit
 from autotune.trials.plan import RankPlan
+from autotune.workloads import single_rank
 
 _GIB = 2**30
 _THREAD_STACK_BYTES = 512 << 10
@@ -63,6 +64,11 @@ def _join(plan: RankPlan) -> None:
         torch.cuda.set_device(local_rank)
         # gloo serves the collectives on offloaded tensors.
         options = {"backend": "cpu:gloo,cuda:nccl"}
+    if place := plan.spec.get("single_rank"):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # DeepSpeed wants them set
+        single_rank.stand_in(**place)
+        dist.init_process_group()
+        return
     store = _loopback_store(plan, rank)
     if store is not None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")

@@ -23,6 +23,7 @@ from autotune.jobs.training.config import read_config
 from autotune.specs.inputs.files import read_json
 from autotune.specs.models.resolve import resolve_model
 from autotune.specs.settings.training import Job, Layout
+from autotune.workloads import single_rank
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.memory import PeakMemory
 from autotune.workloads.training.native import NativeTrainer
@@ -68,7 +69,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
     device = (
         torch.device("cpu") if job.on_cpu else torch.device("cuda", torch.cuda.current_device())
     )
-    report = emit if dist.get_rank() == 0 else lambda event: None
+    report = emit if dist.get_rank() == 0 or single_rank.is_active() else lambda event: None
     memory = PeakMemory(device)
     grid = Grid(job, layout, device, spec.get("seed") or 0)
     torch.manual_seed(grid.seed)
@@ -121,12 +122,14 @@ def build_trainer(grid: Grid, spec: dict[str, Any]) -> Trainer:
 
 def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
     """The ranks start together, because each step ends in a collective that they all wait for."""
+    single_rank.log.clear()
     start = time.perf_counter()
     result = trainer.step()
     if grid.device.type == "cuda":
         torch.cuda.synchronize()
-    seconds, pace = time.perf_counter() - start, grid.pace.take_seconds()
-    slowest = torch.tensor([seconds, pace if grid.pp.index == 0 else 0.0], device=grid.device)
+    seconds, (pace, sent) = time.perf_counter() - start, grid.pace.take()
+    sets_pace = grid.pp.index == 0 or single_rank.is_active()
+    slowest = torch.tensor([seconds, pace if sets_pace else 0.0], device=grid.device)
     losses = torch.tensor(0.0 if result.loss is None else result.loss.item(), device=grid.device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     dist.all_reduce(losses)
@@ -139,6 +142,7 @@ def _timed_step(trainer: Trainer, grid: Grid) -> dict[str, Any]:
         "loss": loss if isfinite(loss) else None,
         "grad_norm": result.grad_norm,
         "skipped": result.skipped,
+        **sent,
     }
 
 

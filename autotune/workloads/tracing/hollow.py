@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from autotune.jobs.training.tracing.record import Work
+from autotune.workloads import single_rank
+from autotune.workloads.single_rank import tensors_in
 from autotune.workloads.tracing import internals
 from autotune.workloads.tracing.internals import aten
 from autotune.workloads.tracing.recorder import Allocation, Recorder, allocation_of
-from autotune.workloads.tracing.work import collective_of, tensors_in, work_of, workspace_of
+from autotune.workloads.tracing.work import work_of, workspace_of
 
 HOST_DEVICE = torch.device("cpu", 1)  # as the argument of an operator that makes a host tensor
 
@@ -188,14 +190,14 @@ class Hollow(internals.DispatchMode):
 
     def _collective(self, operator: Any, args: Any, kwargs: Any, held: Any) -> Any:
         """The fake group copies its inputs to its outputs, so it is given none that is hollow."""
-        self.recorder.count(collective_of(operator, args))
+        self.recorder.count(single_rank.described(operator, args))
         if operator is internals.ALL_REDUCE:
             for tensor, allocation in zip(args[0], held, strict=False):
-                if allocation and allocation.known and internals.is_sum(args[2]):
-                    tensor.copy_(tensor * internals.group_in(args).size())  # the ranks are alike
+                if allocation and allocation.known and single_rank.is_sum(args[2]):
+                    tensor.copy_(tensor * single_rank.group_in(args).size())  # all are alike
                 elif allocation and allocation.block[2:] == ["activations", ""]:
                     allocation.label("buffers")  # DDP makes its buckets anew in a forward pass
-            return args[0], internals.finished_work(args[0])
+            return args[0], single_rank.finished_work(args[0])
         if all(each.known for each in held if each):
             return operator(*args, **kwargs)
         for each in filter(None, held):

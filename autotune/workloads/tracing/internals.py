@@ -1,4 +1,4 @@
-"""Every private name of torch that tracing uses.
+"""Every private name of torch that tracing uses, but for those of `single_rank`.
 
 tests/jobs/training/tracing/test_internals.py says which of them a new release of torch has moved.
 """
@@ -6,9 +6,7 @@ tests/jobs/training/tracing/test_internals.py says which of them a new release o
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard import _fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -38,28 +36,6 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled here, and hiding from the compiler would slow every operator."""
         return False
-
-
-def join_fake_group(ranks: int) -> None:
-    """Makes this process rank 0 of a group whose collectives send nothing."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-
-
-def group_in(arguments: tuple[Any, ...]) -> Any:
-    """Returns the process group among the arguments of a collective's operator."""
-    boxed = next(each for each in arguments if isinstance(each, torch.ScriptObject))
-    return dist.ProcessGroup.unbox(boxed)
-
-
-def is_sum(reduction: Any) -> bool:
-    return reduction.op() == dist.ReduceOp.SUM.value
-
-
-def finished_work(tensors: Any) -> Any:
-    """Returns what a collective does. The fake group's own has no result, which DDP needs."""
-    future = torch.futures.Future()
-    future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def schema_of(operator: Any) -> Any:

@@ -14,10 +14,10 @@ from autotune.jobs.training.sources.module_job import read_config
 from autotune.jobs.training.tracing.record import Trace
 from autotune.workloads import module_loading
 from autotune.workloads.module_training import ModuleTrainer
+from autotune.workloads.single_rank import tensors_in
 from autotune.workloads.tracing import run
 from autotune.workloads.tracing.hollow import Hollow, Untraceable
 from autotune.workloads.tracing.recorder import Recorder, allocation_of
-from autotune.workloads.tracing.work import tensors_in
 
 _BY_VALUES = (
     "The module depends on its data's values, which a trace does not have. Use torch.where or a "

@@ -14,8 +14,8 @@ from autotune.jobs.training.config import read_config
 from autotune.jobs.training.tracing.record import STEPS, Trace
 from autotune.specs.hardware.cluster import GIB, Cluster
 from autotune.specs.settings.training import Job
-from autotune.workloads import train
-from autotune.workloads.tracing import gpu, internals
+from autotune.workloads import single_rank, train
+from autotune.workloads.tracing import gpu
 from autotune.workloads.tracing import gpu as stand_ins
 from autotune.workloads.tracing.hollow import Hollow
 from autotune.workloads.tracing.recorder import Recorder
@@ -54,7 +54,7 @@ def trace(spec: dict[str, Any]) -> Trace:
 def join(cluster: Cluster, recorder: Recorder, uses_deepspeed: bool) -> torch.device:
     """Makes this process the first rank on a cluster, and returns its device."""
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(cluster.gpus))
-    internals.join_fake_group(cluster.gpus)
+    single_rank.join(0, cluster.gpus)
     if cluster.device == "cpu":
         return torch.device("cpu")
     gpu.separate_host_memory()

@@ -5,7 +5,6 @@ from math import prod
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from autotune.jobs.training.tracing.record import Work
@@ -70,25 +69,6 @@ def workspace_of(operator: Any, args: Sequence[Any]) -> list[int]:
     queries, keys = args[1:3]
     group = queries.shape[1] // keys.shape[1]
     return [4 * queries.numel(), *[group * keys.nbytes] * (2 if group > 1 else 0)]
-
-
-def collective_of(operator: Any, args: tuple[Any, ...]) -> list[Work]:
-    """Its size is that of the whole tensor, gathered or not yet scattered."""
-    ranks, name = dist.get_process_group_ranks(internals.group_in(args)), operator.name()
-    size = max(sum(each.nbytes for each in tensors_in([argument])) for argument in args)
-    kind = "all_reduce" if "allreduce" in name else "all_gather"
-    kind = "all_to_all" if "alltoall" in name else kind
-    return [(kind, size, len(ranks), ranks[1] - ranks[0])] if len(ranks) > 1 else []
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-    return found
 
 
 def _matmul(m: float, n: float, k: float, copies: int, like: Tensor) -> Work:

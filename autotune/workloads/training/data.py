@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from autotune.workloads import single_rank
 from autotune.workloads.training.grid import Grid
 
 
@@ -11,10 +12,10 @@ def replica_batch(grid: Grid) -> tuple[Tensor, Tensor]:
     job, layout = grid.job, grid.layout
     sequences = layout.micro_batch * layout.accumulation
     first = grid.seed * job.global_batch + grid.dp_index * sequences
+    # A single rank would embed the tokens of the other tensor ranks as zeros.
+    vocab = job.shape.vocab // (layout.tp if single_rank.is_active() else 1)
     rows = [
-        torch.randint(
-            job.shape.vocab, (job.seq_len + 1,), generator=torch.Generator().manual_seed(i)
-        )
+        torch.randint(vocab, (job.seq_len + 1,), generator=torch.Generator().manual_seed(i))
         for i in range(first, first + sequences)
     ]
     tokens = torch.stack(rows).to(grid.device)

@@ -29,6 +29,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotune.frameworks.builtin import own_loss
 from autotune.frameworks.software import expert_tp, shard_groups
 from autotune.specs.settings.training import Job, Layout
+from autotune.workloads import single_rank
 from autotune.workloads.torch_releases import all_gather_single, reduce_scatter_single
 
 _T = TypeVar("_T")
@@ -129,13 +130,15 @@ class _Adjoint(torch.autograd.Function):
 
 
 class Pace:
-    """Notes when each micro-batch enters the first stage. On a GPU, that waits for nothing."""
+    """Notes when each micro-batch enters this rank. On a GPU, that waits for nothing."""
 
     def __init__(self, device: torch.device, pp: int) -> None:
         self._on_gpu, self._pp = device.type == "cuda", pp
         self._marks: list[Any] = []
+        self._logged: list[int] = []  # how many collectives a single rank had logged at each
 
     def mark(self) -> None:
+        self._logged.append(len(single_rank.log))
         if self._on_gpu:
             self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()
@@ -147,19 +150,23 @@ class Pace:
             self.mark()
             yield batch
 
-    def take_seconds(self) -> float:
-        """Call once the device has finished the step. It is 0 for a step with no steady state.
+    def take(self) -> tuple[float, dict[str, Any]]:
+        """Returns the seconds of a micro-batch, and what a single rank has to add to its step.
+
+        Call once the device has finished the step. The seconds are 0 where it had no steady state.
 
         What happens once a step lies outside the marks that are used: the first gather and the
         filling of a pipeline come before them, and its draining, the reduction of the gradients
         and the optimizer after them. A pipeline's pace repeats every `pp` micro-batches.
         """
         steady, self._marks = self._marks[2 * self._pp - 1 :], []
+        logged, self._logged = self._logged, []
         count = (len(steady) - 1) // self._pp * self._pp
         if count < 1:
-            return 0.0
+            return 0.0, single_rank.take()
         first, last = steady[-1 - count], steady[-1]
-        return (first.elapsed_time(last) / 1000 if self._on_gpu else last - first) / count
+        seconds = first.elapsed_time(last) / 1000 if self._on_gpu else last - first
+        return seconds / count, single_rank.take((logged[-1 - count], logged[-1]), count)
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,7 @@ class Pipeline:
         self.loss_scale = 1.0
         count = len(layout.chunk_layers(job.shape.layers))
         self.is_first, self.is_last = 0 in stages, count - 1 in stages
-        if self.is_first:
-            stages[0].register_forward_pre_hook(lambda *_: grid.pace.mark())
+        stages[min(stages)].register_forward_pre_hook(lambda *_: grid.pace.mark())
         # With the shapes given, no stage runs a pass of its own to find them.
         tokens = self.inputs[: layout.micro_batch].to("meta")
         residual = _activation(grid, grid.residual, tokens, job.shape.hidden)

@@ -18,7 +18,7 @@ from autotune.specs.operations import (
     Operation,
 )
 
-_COLLECTIVES = {
+COLLECTIVES = {
     "all_reduce": collectives.all_reduce_seconds,
     "all_gather": collectives.all_gather_seconds,
     "all_to_all": collectives.all_to_all_seconds,
@@ -44,7 +44,7 @@ class Pricing:
         seconds: dict[str, float] = defaultdict(float)
         rates = self.costs.rates
         for (kind, *sizes), count in operations:
-            if kind in _COLLECTIVES:
+            if kind in COLLECTIVES:
                 size, ranks, stride = sizes
                 group = collectives.group_of(self.cluster, ranks, stride, self.costs.links)
                 axis = "tp" if stride == 1 and ranks == self.tp else "dp"
@@ -52,7 +52,7 @@ class Pricing:
                 is_hook = axis == "dp" and kind == "all_gather"
                 call_us = rates.collective_call_us + is_hook * rates.sharding_hook_us
                 seconds["kernel launches"] += count * call_us * 1e-6
-                seconds[f"{axis} communication"] += count * _COLLECTIVES[kind](size, group)
+                seconds[f"{axis} communication"] += count * COLLECTIVES[kind](size, group)
             elif kind == "transfer":
                 seconds["PCIe"] += count * sizes[0] / self.costs.host_bytes_per_second
             elif all(sizes):
