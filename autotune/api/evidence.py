@@ -37,6 +37,8 @@ class TrainingFigures(Figures, total=False):
     step_seconds: float
     step_seconds_range: list[float]
     padding_share: float
+    data_wait_share: float
+    peak_memory_gib_by_rank: list[float]
     samples_per_second: float
     tokens_per_second: float
     tflops_per_gpu: float
@@ -118,6 +120,7 @@ class PlanEvidence(Evidence):
 class SearchEvidence(PlanEvidence):
     source: NotRequired[str]
     program: NotRequired[str]
+    observed: NotRequired[dict[str, Any]]
     faster_software: NotRequired[list[dict[str, Any]]]
     figures: TrainingFigures
     layouts: dict[str, Any]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from autotune.frameworks.baseline.export import ChangedFiles
     from autotune.frameworks.export import Export
 
 
@@ -24,16 +25,24 @@ def export(config: Mapping[str, Any], target: str | None = None) -> Any:
         InvalidInput: The target cannot express the config. The message says why.
     """
     if isinstance(config, Mapping) and rewrites_files(config, target):
-        from autotune.frameworks.baseline.export import changed_files
-
         return changed_files(config).texts
     return export_for(config, target).content
 
 
 def rewrites_files(config: Mapping[str, Any], target: str | None) -> bool:
     """A server's line that was tuned is given back as words, and is no file."""
-    is_line = "server_line" in (config.get("evidence") or {})
-    return str(target).strip().lower() == "baseline" and not is_line
+    evidence = config.get("evidence") or {}
+    if target is None:  # an observed job is given back as it came
+        return "observed" in evidence and "baseline" in evidence
+    return str(target).strip().lower() == "baseline" and "server_line" not in evidence
+
+
+def changed_files(config: Mapping[str, Any]) -> "ChangedFiles":
+    if "observed" in (config.get("evidence") or {}):
+        from autotune.jobs.training.observed.export import changed_files as of_source
+    else:
+        from autotune.frameworks.baseline.export import changed_files as of_source
+    return of_source(config)
 
 
 def export_for(config: Mapping[str, Any], target: str | None = None) -> "Export":

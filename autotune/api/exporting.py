@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.api.best import answer_of
-from autotune.api.export import export_for, rewrites_files
+from autotune.api.export import changed_files, export_for, rewrites_files
 from autotune.frameworks.export import launch_line
 from autotune.specs.inputs.files import AnyPath, write_outputs
 from autotune.tuning.storage import studies
@@ -33,6 +33,7 @@ def export_study(
         return Exported(content=settings, paths=[], launch=launch, notes=())
     folder = Path(output).expanduser() if output else _shortest(place.folder)
     model, record = config.get("model"), config["evidence"].get("baseline_files") or {}
+    model = model if isinstance(model, str) else None  # a transformers config names no file
     inputs = [place.storage.address, model, config.get("gpu"), config.get("profile")]
     inputs += [model and Path(model, "config.json"), *record.get("digests", ())]
 
@@ -41,8 +42,6 @@ def export_study(
         return write_outputs(files, inputs) if write else []
 
     if rewrites_files(config, target):
-        from autotune.frameworks.baseline.export import changed_files
-
         changed = changed_files(config)
         paths = written(changed.texts)
         for name, original in changed.originals.items() if write else ():

@@ -35,7 +35,8 @@ def command(
         return
     console = open_console()
     for line in exported.difference:
-        style = "" if line[:3] in ("+++", "---") else {"+": "green", "-": "red"}.get(line[0], "dim")
+        colours = {"+": "green", "-": "red", "@": "dim"}
+        style = "" if line[:3] in ("+++", "---") else colours.get(line[0], "")
         console.print(line, style=style, markup=False, highlight=False, soft_wrap=True)
     for path in exported.paths:
         print_to_paste(console, str(path), "Wrote")

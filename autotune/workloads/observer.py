@@ -36,6 +36,7 @@ from typing import Any
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _SCRATCH = os.path.join(_FOLDER, "output")  # stands in for the job's output folder
 _ENDED = 75  # not 0, so that a shell's `&&` and `set -e` go no further
+_LINGER_SECONDS = 120  # for which a rank that has finished waits to be ended
 _MOST_STEPS = 200
 _WAITS_FOR_DATA = 0.05  # of its time, from which a job's loader has to reach a steady pace
 _LONGEST_LEAD_SECONDS = 20.0
@@ -163,6 +164,7 @@ class _Observer:
         self._records: list[dict[str, Any]] = []
         self._random_state: Any = None
         self._pid = os.getpid()
+        self._is_exiting = False
 
     def begin(self, **job: Any) -> None:
         torch = sys.modules["torch"]
@@ -177,6 +179,7 @@ class _Observer:
             "cores": _usable_cores(),
             "threads": torch.get_num_threads(),
             "device": "cuda" if torch.cuda.is_initialized() else "cpu",
+            "argv": [word for word in sys.argv if not word.startswith("--local_rank=")],
             **job,
         }
         if torch.cuda.is_initialized():
@@ -199,6 +202,8 @@ class _Observer:
             ends = ("_ids", "_mask", "labels")
             kept = {k: v for k, v in inputs.items() if str(k).endswith(ends) and _is_tensor(v)}
             self.step.inputs.append({k: v for k, v in kept.items() if v.dim() <= 2})
+            if self.driver is None:  # it may be reading all of its data before it trains
+                del self.step.inputs[:-_MOST_STEPS]
 
     def end_step(self, last: bool = False) -> None:
         self.step.close()
@@ -239,20 +244,15 @@ class _Observer:
         made = len(self._records) - warmup
         return [warmup, warmup + made] if made >= steps and made % self.cycle == 0 else None
 
-    @property
-    def has_enough(self) -> bool:
-        return self.count >= self.orders["warmup"] + self.orders["steps"]
+    def left_loop(self) -> None:
+        """A plain loop that has finished with a loader may be about to save and end."""
+        has_enough = self.count >= self.orders["warmup"] + self.orders["steps"]
+        is_open = not (self.knows_its_end or self.orders["window"])
+        if has_enough and is_open and os.getpid() == self._pid and not self._is_exiting:
+            self.end()
 
     def end(self, window: list[int] | None = None) -> None:
         """Never returns. The tuner ends all the job's processes, and its shell script with them."""
-        self._report_end(window)
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
-        time.sleep(self.orders["linger_seconds"])
-        os._exit(_ENDED)
-
-    def _report_end(self, window: list[int] | None = None) -> None:
         self._flush()
         if window is None:
             first = (self.orders.get("window") or [self.orders["warmup"]])[0]
@@ -260,10 +260,17 @@ class _Observer:
             cycles = (self.count - first) // self.cycle
             window = [self.count - cycles * self.cycle if cycles else first, self.count]
         self.report({"window": window})
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        time.sleep(_LINGER_SECONDS)
+        os._exit(_ENDED)
 
     def _at_exit(self) -> None:
-        if self.count and os.getpid() == self._pid and not hasattr(sys, "last_value"):
-            self._report_end()
+        self._is_exiting = True
+        if os.getpid() == self._pid:
+            with suppress(Exception):  # a GPU that has failed cannot be read
+                self._flush()
 
     def _flush(self) -> None:
         if (step := self._unreported) is not None:
@@ -275,7 +282,9 @@ class _Observer:
     def redirected(self, folder: Any) -> str:
         """Notes one of the job's output folders, and returns the one that a trial gets instead."""
         if folder and os.path.abspath(folder) != _SCRATCH:
-            self.output_folders.add(os.path.abspath(os.path.expanduser(folder)))
+            self.output_folders.add(path := os.path.abspath(os.path.expanduser(folder)))
+            if os.path.isdir(path):  # a script may count on it being there, or on it not
+                os.makedirs(_SCRATCH, exist_ok=True)
         return _SCRATCH
 
     def note_place(self, name: str) -> None:
@@ -421,7 +430,9 @@ def _patch_data_loaders(observer: _Observer, module: Any) -> None:
         if not observer.count:
             observer.job |= {"dataloader_workers": loader.num_workers, "streams": streams}
             observer.job["places"]["dataloader_workers"] = places.get(loader)
-        return original(loader)
+        iterator = original(loader)
+        weakref.finalize(iterator, observer.left_loop).atexit = False  # as after a `break`
+        return iterator
 
     @_around(module._BaseDataLoaderIter, "_next_index")
     def next_index(original: Any, iterator: Any) -> Any:
@@ -436,10 +447,7 @@ def _patch_data_loaders(observer: _Observer, module: Any) -> None:
         try:
             batch = original(iterator)
         except StopIteration:
-            if observer.has_enough and not (
-                observer.knows_its_end or observer.orders.get("window")
-            ):
-                observer.end()  # this epoch may be the last
+            observer.left_loop()
             iterator._observed_from = math.inf  # persistent workers use it for the next epoch
             raise
         step.wait_seconds += time.perf_counter() - began_at
@@ -503,6 +511,9 @@ def _patch_argparse(observer: _Observer, argparse: Any) -> None:
                 if isinstance(folder := getattr(namespace, name, None), (str, os.PathLike)):
                     scratch: Any = type(folder)
                     setattr(namespace, name, scratch(observer.redirected(folder)))
+            for name in ("push_to_hub", "resume_from_checkpoint"):
+                if getattr(namespace, name, None):
+                    setattr(namespace, name, False if name == "push_to_hub" else None)
             if hasattr(namespace, "dataloader_num_workers"):
                 observer.job["takes_flags"] = True
             if hasattr(namespace, "tensor_model_parallel_size"):
@@ -514,9 +525,11 @@ def _patch_lightning(observer: _Observer, module: Any) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
 
     def kept(callbacks: Any) -> list[Any]:
-        saver = sys.modules[f"{package}.callbacks"].Checkpoint
+        own = sys.modules[f"{package}.callbacks"]
         listed = callbacks if isinstance(callbacks, list) else [callbacks] if callbacks else []
-        return [each for each in listed if not isinstance(each, saver)]
+        return [
+            each for each in listed if not isinstance(each, (own.Checkpoint, own.EarlyStopping))
+        ]
 
     _override(
         module.Trainer,
@@ -530,6 +543,12 @@ def _patch_lightning(observer: _Observer, module: Any) -> None:
     )
     _override(module.Trainer, "fit", ckpt_path=None)
     _disable(module.Trainer, "save_checkpoint")
+
+    @_around(module.Trainer, "fit")
+    def fit(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if observer.count:
+            observer.end()
 
 
 def _patch_accelerate(observer: _Observer, module: Any) -> None:
@@ -909,6 +928,22 @@ _MEGATRON_ARGUMENTS = {
     "sequence_parallel": "sequence_parallel",
     "dataloader_workers": "num_workers",
 }
+_MEGATRON_SHAPE = {
+    "layers": "num_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "ffn_hidden": "ffn_hidden_size",
+    "vocab": "vocab_size",
+    "experts": "num_experts",
+    "seq_len": "seq_length",
+}
+_MEGATRON_STAGES = (
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "pipeline_model_parallel_layout",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+)
 
 
 def _change_megatron_arguments(observer: _Observer, args: Any) -> None:
@@ -926,8 +961,19 @@ def _change_megatron_arguments(observer: _Observer, args: Any) -> None:
         args.recompute_granularity = None if recompute == "none" else recompute
         args.recompute_method, args.recompute_num_layers = ("uniform", 1) if full else (None, None)
     selective = "selective" if getattr(args, "recompute_activations", False) else "none"
+    if not getattr(args, "global_batch_size", None):  # then it would change with the layout
+        return
+    shape = {key: getattr(args, name, None) for key, name in _MEGATRON_SHAPE.items()}
+    is_grouped = getattr(args, "group_query_attention", False)
     observer.job |= {
         **{key: getattr(args, name) for key, name in _MEGATRON_ARGUMENTS.items()},
+        "shape": shape
+        | {"family": "llama" if getattr(args, "swiglu", False) else "gpt"}
+        | {"kv_heads": getattr(args, "num_query_groups", None) if is_grouped else None},
+        "precision": next((p for p in ("bf16", "fp16") if getattr(args, p, False)), "fp32"),
+        "has_own_stages": any(getattr(args, name, None) for name in _MEGATRON_STAGES),
+        "cp": getattr(args, "context_parallel_size", 1),
+        "ep": getattr(args, "expert_model_parallel_size", 1),
         "zero": int(bool(getattr(args, "use_distributed_optimizer", False))),
         "recompute": getattr(args, "recompute_granularity", None) or selective,
         "global_batch": args.global_batch_size,

@@ -211,7 +211,7 @@ def command_export(job: Job, layout: Layout, command: Sequence[str]) -> Export:
 def _filled(
     command: Sequence[str], values: Mapping[str, Any], exported: Mapping[str, str | list[str]]
 ) -> list[str]:
-    argv: list[str] = []
+    argv = ["env"] if re.match(r"[A-Za-z_]\w*=", command[0]) else []  # as a shell would take it
     for word in command:
         flags = exported.get(word[1:-1]) if word.startswith("{") else None
         argv += flags if isinstance(flags, list) else [placeholders.fill(word, values)]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,12 @@ from autotune.trials.outcome import Outcome, Status
 
 OBSERVER = Path(__file__).parents[2] / "workloads" / "observer.py"
 REPORT_LINE = r'^\{"rank": '
+_SETS_PATH = re.compile(r"PYTHONPATH=\S+")
+_BASH_ENV = """\
+[ -z "$AUTOTUNE_BASH_ENV" ] || . "$AUTOTUNE_BASH_ENV"
+trap '[[ ${PYTHONPATH-} == "$AUTOTUNE_OBSERVER"* ]] ||
+    export PYTHONPATH=$AUTOTUNE_OBSERVER${PYTHONPATH:+:$PYTHONPATH}' DEBUG
+"""
 _COMPARED_STEPS = 3  # rounding errors grow with each update, and soon hide a real difference
 _MOST_LENGTHS = 1000
 # Where dropout or augmentation draws other numbers. A loss that is not scaled for accumulation is
@@ -37,7 +44,6 @@ class Orders:
     # Without a window, short steps are timed for this long, and a loader is left to settle.
     seconds: float = 0.0
     prefetched_batches: int = 0
-    linger_seconds: float = 120.0  # for which a rank that has finished waits to be ended
 
     def given_to(self, command: Command, trial_folder: Path) -> Command:
         folder = (trial_folder / "observer").absolute()
@@ -50,7 +56,15 @@ class Orders:
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # the order of a set of words
         }
-        return replace(command, env={**command.env, **env}, reports=folder / "reports")
+        # A command or a bash script may replace PYTHONPATH, which would unload the observer.
+        (folder / "bash_env").write_text(_BASH_ENV)
+        env |= {"BASH_ENV": str(folder / "bash_env"), "AUTOTUNE_OBSERVER": str(folder)}
+        env |= {"AUTOTUNE_BASH_ENV": os.environ.get("BASH_ENV", "")}
+        argv = [
+            word.replace("=", f"={folder}{os.pathsep}", 1) if _SETS_PATH.fullmatch(word) else word
+            for word in command.argv
+        ]
+        return replace(command, argv=argv, env={**command.env, **env}, reports=folder / "reports")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +81,7 @@ class ObservedJob:
     gpu: str | None = None
     gpu_memory_gib: float | None = None
     takes_flags: bool = False  # the Trainer's arguments come from a parser of the command line
+    ends_the_command: bool = False  # so flags that are added there reach that parser
     # The lines of the user's code that set the "arguments", "dataloader_workers" or "threads".
     places: Mapping[str, str] = field(default_factory=dict)
 
@@ -102,6 +117,10 @@ class ObservedJob:
     has_deepspeed: bool = False
     zero: int | None = None
     offload: str | None = None
+    shape: Mapping[str, Any] = field(default_factory=dict)  # from Megatron's flags, with seq_len
+    has_own_stages: bool = False  # its pipeline's stages are laid out for its present pp
+    cp: int = 1
+    ep: int = 1
     tp: int | None = None
     pp: int | None = None
     sequence_parallel: bool | None = None
@@ -168,7 +187,13 @@ class Reports:
         samples = tuple(map(self._seconds, timed))
         figures |= self._figures(timed, sum(samples)) | {"training": self._training(end)}
         figures["wall_seconds"] = finished.wall_seconds
-        if warnings := self._headway.warnings(finished):
+        warnings = self._headway.warnings(finished)
+        if finished.ok:
+            warnings.append(
+                f"The script ended by itself after {self._done} steps, so its last lines ran. "
+                "Let it train for longer, or lower --steps."
+            )
+        if warnings:
             figures["warnings"] = warnings
         is_slow = self._too_slow and not self._is_complete
         return Outcome(

@@ -14,6 +14,7 @@ from autotune.reports.answer import (
     study_sections,
     trial_sentences,
 )
+from autotune.reports.clusters import cost_in_words
 from autotune.reports.description import (
     Breakdowns,
     Description,
@@ -48,6 +49,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
     notes: list[Item] = [
         Paste("Change", changes) if changes else Note("Change", []),
         Note("Why", [*evidence["why"], *observed["proof"]]),
+        Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
         Note("Also", observed["advice"]),
         Note("Assumed", evidence["assumptions"]),
         Note("Trials", [s.removeprefix("Trials: ") for s in trial_sentences(answer, name)]),
@@ -80,9 +82,8 @@ def _title(config: Config) -> str:
     observed, gpus = config["evidence"]["observed"], config["gpus"]
     job, plural = observed["job"], "s" if gpus > 1 else ""
     ranks = f"{gpus} CPU rank{plural}" if config["device"] == "cpu" else f"{gpus} x {config['gpu']}"
-    if not observed["tool"]:
-        return "Your command" + (f" on {ranks}" if "gpus" in observed["asked"] else "")
-    words = [f"Your {observed['tool']}{' job' if job['driver'] != 'loop' else ''} on {ranks}"]
+    is_placed = job or "gpus" in observed["asked"]
+    words = [f"Your {observed['tool']}" + (f" on {ranks}" if is_placed else "")]
     if job.get("parameters"):
         words.append(f"{job['model_class']} ({count(job['parameters'])})")
     if config.get("task", "lm") != "lm":
@@ -95,7 +96,8 @@ def _title(config: Config) -> str:
 
 def _headline(answer: Answer, name: Callable[[Config], str]) -> Headline:
     figures, baseline = answer.winner.figures, answer.baseline
-    speed = f"{figure(figures['step_seconds'])} s a step, measured"
+    speed = f"{figure(figures['step_seconds'])} s a step, "
+    speed += f"{figure(figures['samples_per_second'])} samples/s, measured"
     tiles = [(write(figures[key]), title) for key, (title, write) in _shown(answer).items()]
     if answer.kept:
         return Headline("Keep what you have", speed, "measured", tiles)

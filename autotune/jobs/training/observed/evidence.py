@@ -17,13 +17,19 @@ from autotune.tuning.standings import Standing
 _PADDING_WORTH_NAMING = 1.1  # the speed without it, over that with it
 _WAIT_WORTH_NAMING = 0.1
 _TOOLS = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "swift": "ms-swift", "trl": "TRL"}
-_DRIVERS = {"trainer": "Trainer", "megatron": "Megatron", "deepspeed": "DeepSpeed loop"}
+_DRIVERS = {
+    "trainer": "Trainer job",
+    "megatron": "Megatron job",
+    "deepspeed": "DeepSpeed loop",
+    "loop": "PyTorch loop",
+    "log": "command",
+}
 _BULKY = ("hf_config", "lengths")
 _UNCOUNTED = "A step counts as one sample for each replica (--global-batch)."
 _UNOBSERVED = (
     "The observer never reported, so the times are from the command's log, and nothing kept it "
-    "from saving. It cannot reach into a container, past `python -I`, or past a script that "
-    "replaces PYTHONPATH."
+    "from saving. It cannot reach into a container, past `python -I`, or past a line that "
+    "sets its own PYTHONPATH."
 )
 
 
@@ -51,8 +57,8 @@ def figures_of(option: Option, standing: Standing) -> dict[str, Any]:
 
 
 def tool_of(job: ObservedJob) -> str:
-    named = (title for package, title in _TOOLS.items() if job.is_of(package))
-    return next(named, _DRIVERS.get(job.driver, "PyTorch loop" if job.driver == "loop" else ""))
+    named = (f"{title} job" for package, title in _TOOLS.items() if job.is_of(package))
+    return next(named, _DRIVERS[job.driver])
 
 
 def observed_evidence(

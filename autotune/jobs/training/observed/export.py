@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.export import ChangedFiles, with_changes
+from autotune.frameworks.baseline.files import LINE
 from autotune.frameworks.export import Export, launch_line
 from autotune.jobs.training.command_trials import command_export
 from autotune.jobs.training.export import export_for
@@ -15,6 +16,7 @@ from autotune.jobs.training.observation import ObservedJob
 from autotune.jobs.training.observed.placeholders import Placeholders, read_placeholders, with_knobs
 from autotune.jobs.training.observed.space import VARIED, variables_of
 from autotune.specs.inputs.secrets import without_secrets
+from autotune.specs.inputs.shell import shell_line
 from autotune.specs.inputs.values import given
 from autotune.trials.placeholders import as_text, names_in
 
@@ -168,10 +170,13 @@ def _arguments(config: Config) -> list[str]:
     return [heading, *(f"    {name}={value!r}," for name, value in arguments.items())]
 
 
-def changes_in_words(config: Config) -> list[str]:
+def _environment(config: Config) -> list[str]:
     variables = [f"    {name}={value}" for name, value in _variables(config).items()]
-    environment = ["In its environment:", *variables] if variables else []
-    return [*_arguments(config), *_sharding(config), *_in_code(config), *environment]
+    return ["In its environment:", *variables] if variables else []
+
+
+def changes_in_words(config: Config) -> list[str]:
+    return [*_arguments(config), *_sharding(config), *_in_code(config), *_environment(config)]
 
 
 def _command(config: Config) -> Export:
@@ -216,12 +221,22 @@ def changed_files(config: Config) -> ChangedFiles:
     if left and in_files and job.driver in ("trainer", "megatron"):
         try:
             changed, left = _rewritten(config, export, observed["first"]), []
-        except InvalidInput as error:
-            notes.append(f"Your files were not changed: {error}")
+        except InvalidInput:
+            if job.takes_flags and job.ends_the_command:
+                argv = _with_flags(export.argv, _own_arguments(config))
+                changed = replace(
+                    changed, texts={LINE: shell_line(argv) + "\n"}, line=shell_line(argv)
+                )
+                left = _sharding(config)
+            else:
+                notes.append(
+                    "Your files could not be edited safely, so make these changes by hand."
+                )
     if not (_changes(config) or names_in(config["evidence"]["command"])):
         notes.append("Nothing changed: no other setting was shown to be faster.")
     left += _in_code(config)
-    texts = {CHANGES_FILE: "".join(f"{line}\n" for line in left)} if left else {}
+    by_hand = without_secrets([*left, *_environment(config)])
+    texts = {CHANGES_FILE: "".join(f"{line}\n" for line in by_hand)} if by_hand else {}
     variables = launch_line(replace(export, argv=[])) if export.env else ""
     line = f"{variables} {changed.line}".strip() if changed.line else launch_line(export)
     return replace(
@@ -253,6 +268,19 @@ def _rewritten(config: Config, export: Export, before: Config) -> ChangedFiles:
         others["steps_per_generation"] = every["steps_per_generation"]
     keys = {name.replace("-", "_"): value for name, value in others.items()}
     return with_changes(export.argv, layout(before), after, keys)
+
+
+def _with_flags(argv: Sequence[str], arguments: Mapping[str, Any]) -> list[str]:
+    """Sets each flag where it stands, or else at the end."""
+    words = list(argv)
+    for name, value in arguments.items():
+        names = (word.partition("=")[0].replace("-", "_") for word in words)
+        places = [at for at, each in enumerate(names) if each == f"__{name}"]
+        at = places[-1] if places else len(words)
+        has_value = "=" not in "".join(words[at : at + 1]) and words[at + 1 : at + 2]
+        end = at + (2 if has_value and not words[at + 1].startswith("--") else 1)
+        words[at:end] = [] if value is None else [f"--{name}", as_text(value)]
+    return words
 
 
 def _text_of(path: str) -> str:

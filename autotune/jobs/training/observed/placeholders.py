@@ -34,6 +34,7 @@ from autotune.tuning.samplers.coordinate import CoordinateSampler
 
 Values = Mapping[str, Any]
 
+NEED_A_MODEL = ("baseline_log", "layouts", "space", "trace")
 JOB_SWITCHES = ("packing", "padding_free", "group_by_length")  # that a Trainer takes too
 MAX_LAYOUTS = 20_000
 _LARGEST_MICRO_BATCH = 256  # where no global batch bounds it

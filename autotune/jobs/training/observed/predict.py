@@ -16,7 +16,7 @@ from autotune.frameworks.transformers.reader import OPTIMIZERS
 from autotune.jobs.training.job import resolve_job
 from autotune.jobs.training.layout import layout_from
 from autotune.jobs.training.observation import ObservedJob
-from autotune.jobs.training.observed.space import cores_per_rank
+from autotune.jobs.training.observed.space import VARIED, cores_per_rank
 from autotune.jobs.training.predict import Prediction, predict
 from autotune.specs.inputs.values import given
 from autotune.specs.models.resolve import MODEL_KEYS
@@ -32,7 +32,7 @@ _OFFLOAD_SHARES = {"none": 0.0, "optimizer": 0.5, "full": 1.0}
 _PARALLEL_SHARE = 0.6  # of a step on a CPU, which threads speed up
 _WORKER_SHARE = 0.003  # for each, so that of two equal numbers the smaller is tried
 _CONTENDED_SHARE = 0.3  # of the loading, which slows the step where no core is free for it
-_IN_THE_FORMULAS = ("micro_batch", "accumulation", "recompute", "zero", "offload")
+_IN_THE_FORMULAS = {*VARIED} - {"threads", "dataloader_workers"}
 _KERNELS = {"sdpa": "sdpa", **{f"flash_attention_{n}": f"fa{n}" for n in (2, 3, 4)}}
 
 
@@ -42,7 +42,9 @@ def task_of(job: ObservedJob) -> str:
 
 
 def job_values(job: ObservedJob, figures: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what the live objects say of a Trainer's job, in the settings of a search."""
+    """Returns what the live objects say of the job, in the settings of a search."""
+    if job.driver != "trainer":
+        return given({**job.shape, "precision": job.precision}) if job.shape else {}
     task, arguments = task_of(job), job.arguments
     lengths = figures.get("lengths") or job.lengths
     targets = {name.rpartition(".")[2].removesuffix("_proj") for name in job.lora_targets}
@@ -58,6 +60,7 @@ def job_values(job: ObservedJob, figures: Mapping[str, Any]) -> dict[str, Any]:
         "lora_rank": job.lora_rank,
         "lora_targets": sorted(targets) if targets and targets <= {*LORA_TARGETS} else None,
         "weight_bits": job.weight_bits,
+        "packing": bool(arguments.get("packing")),
         "padding_free": bool(arguments.get("padding_free")),
         "group_by_length": bool(arguments.get("group_by_length")),
         "pad_to_multiple_of": arguments.get("pad_to_multiple_of"),
@@ -90,12 +93,14 @@ def longest_sample(job: ObservedJob, figures: Mapping[str, Any]) -> int:
     return seen if job.all_seen else max(seen, job.arguments.get("max_length") or 0)
 
 
-def described_job(values: Mapping[str, Any], detect: bool) -> Job | None:
+def described_job(values: Mapping[str, Any], settings: Settings, detect: bool) -> Job | None:
     """Returns None for a job that the formulas do not know, such as a vision model's."""
-    if not (values.keys() & {*MODEL_KEYS} and "seq_len" in values):
+    if not (values.keys() & {*MODEL_KEYS} and "seq_len" in values and "micro_batch" in settings):
         return None
     try:
-        return resolve_job(values, detect)
+        job = resolve_job(values, detect)
+        layout_from(settings, job)  # which fails where the job is split in a way that was not seen
+        return job
     except InvalidInput:
         return None
 
@@ -207,7 +212,7 @@ class Forecast:
     def layout(self, settings: Settings) -> Layout | None:
         if self.described is None:
             return None
-        own = self._software | {key: settings[key] for key in _IN_THE_FORMULAS}
+        own = self._software | {k: v for k, v in settings.items() if k in _IN_THE_FORMULAS}
         if self.job.sharding is None and own.get("zero"):
             own["framework"] = "deepspeed"
         return layout_from(own, self.described)
@@ -215,6 +220,8 @@ class Forecast:
     @cached_property
     def _software(self) -> dict[str, Any]:
         job, arguments = self.job, self.job.arguments
+        if job.driver == "megatron":
+            return {"framework": "megatron", "cp": job.cp, "ep": job.ep}
         fused = "chunked" if job.is_of("trl") and not job.is_of("llamafactory") else "none"
         return given(
             {

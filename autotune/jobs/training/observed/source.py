@@ -18,7 +18,11 @@ from autotune.jobs.training.method import Method, UserCommand, read_method
 from autotune.jobs.training.observation import ObservedJob
 from autotune.jobs.training.observed import export, space
 from autotune.jobs.training.observed.evidence import figures_of, observed_evidence
-from autotune.jobs.training.observed.placeholders import JOB_SWITCHES, read_placeholders
+from autotune.jobs.training.observed.placeholders import (
+    JOB_SWITCHES,
+    NEED_A_MODEL,
+    read_placeholders,
+)
 from autotune.jobs.training.observed.predict import Forecast, described_job, job_values
 from autotune.jobs.training.observed.trials import ObservedCommand
 from autotune.jobs.training.option import Option, bare_prediction
@@ -29,6 +33,7 @@ from autotune.specs.hardware.resolve import CLUSTER_KEYS
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given
 from autotune.specs.models.resolve import MODEL_KEYS
+from autotune.specs.settings.budget import Budget
 from autotune.specs.settings.job import Knobs, Profile
 from autotune.specs.settings.training import Job, Layout, Loading
 from autotune.trials.outcome import Status
@@ -48,7 +53,6 @@ from autotune.tuning.storage.studies import Record
 
 DEFAULT_TRIALS = 10  # the baseline, five others, and two fresh runs each of it and of the best
 _DEFAULT_TRIALS_OF_PLACEHOLDERS = 12
-_NEED_A_MODEL = ("baseline_log", "layouts", "space", "trace")
 _TRAINER_SWITCHES = {key: key for key in JOB_SWITCHES} | {"compile": "torch_compile"}
 _WORKERS_OF_A_PLACEHOLDER = (0, 1, 2, 4, 8)
 _MOST_STORED = 200
@@ -163,14 +167,10 @@ class Observed(Source):
     def search(self, query: Query) -> Config:
         trials = _trials_of(query.values, query.method, query.options)
         placeholders = trials.carried
-        asked = [key for key in _NEED_A_MODEL if query.values.get(key)]
+        asked = [key for key in NEED_A_MODEL if query.values.get(key)]
         if query.options.trials == 0 or asked:
             what = f"--{asked[0].replace('_', '-')}" if asked else "A prediction"
             raise InvalidInput(f"{what} needs a model. Name it, as in --model llama-3-8b.")
-        if query.budget.price or query.budget.train_tokens:
-            raise InvalidInput(
-                "Days and costs are for a described model. Give --model without a command."
-            )
         options = query.options.with_defaults(
             trials=_DEFAULT_TRIALS_OF_PLACEHOLDERS if placeholders.vary_layout else DEFAULT_TRIALS
         )
@@ -185,7 +185,12 @@ class Observed(Source):
             lambda run: placeholders.vary_layout or _tells_the_job(run),
         )
         trials = replace(trials, first=first)
-        search = _Search(self.plan(replace(query, method=trials)), options, trials, self, problem)
+        if query.budget != Budget() and "tokens_per_second" not in trials.reference:
+            raise InvalidInput(
+                "Days and costs are counted in tokens, and none were seen in this job."
+            )
+        plan = self.plan(replace(query, method=trials))
+        search = _Search(plan, options, trials, self, problem, budget=query.budget)
         return search.run(asked=True, measure_if_able=True)
 
     def plan(self, query: Query) -> ObservedPlan:
@@ -345,11 +350,12 @@ def _what_is_known(query: Query, trials: ObservedCommand) -> tuple[Job | None, d
         return None, known | _hardware_of(job)
     told = {key: query.values[key] for key in JOB_KEYS if key in query.values}
     told = {k: v for k, v in told.items() if k not in JOB_SWITCHES}
-    live = job_values(job, trials.reference) if job.driver == "trainer" else {}
+    live = job_values(job, trials.reference)
     if told.keys() & {*MODEL_KEYS}:
-        live.pop("model", None)
-    described = described_job(told | live | seen, query.options.launcher == "local")
-    if described is not None and job.driver == "trainer":
+        live = {key: value for key, value in live.items() if key not in MODEL_KEYS}
+    assert trials.first is not None
+    is_local = query.options.launcher == "local"
+    if described := described_job(told | live | seen, trials.first.settings, is_local):
         return described, described.config
     return None, known | seen | given({"precision": live.get("precision")})
 

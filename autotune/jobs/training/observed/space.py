@@ -58,6 +58,8 @@ def why_held(job: ObservedJob) -> dict[str, str]:
         held["dataloader_workers"] = "other workers would read an iterable dataset differently"
     if job.driver == "trainer" and not job.can_recompute:
         held["recompute"] = "the Trainer cannot switch it for this model"
+    if job.has_own_stages:
+        held["pp"] = "its stages are laid out for it"
     if job.sharding == "hybrid":
         held["zero"] = "it shards within nodes"
     return held
@@ -147,9 +149,16 @@ def _is_valid(job: ObservedJob, baseline: Settings, settings: Settings) -> bool:
     if "micro_batch" not in settings:
         return True
     if job.driver == "megatron":
-        replicas, spare = divmod(job.ranks, settings["tp"] * settings["pp"])
-        splits = not spare and (job.global_batch or 0) % (replicas * settings["micro_batch"]) == 0
-        return splits and (settings["tp"] > 1 or not settings["sequence_parallel"])
+        replicas, spare = divmod(job.ranks, settings["tp"] * settings["pp"] * job.cp)
+        shape, tp = job.shape, settings["tp"]
+        return not (
+            spare
+            or (job.global_batch or 0) % (replicas * settings["micro_batch"])
+            or (shape["kv_heads"] or shape["heads"] or 0) % tp
+            or ((shape["layers"] or 0) % settings["pp"] and not job.has_own_stages)
+            or replicas * job.cp % job.ep
+            or (settings["sequence_parallel"] and tp == 1)
+        )
     micro_batch, zero, offload = (settings[key] for key in ("micro_batch", "zero", "offload"))
     generated = baseline["micro_batch"] * (job.arguments.get("steps_per_generation") or 0)
     least_zero = {"none": 0, "optimizer": 1, "full": 2 if job.sharding == "fsdp" else 3}[offload]

@@ -169,6 +169,11 @@ class ObservedCommand(UserCommand):
         figures = dict(outcome.figures)
         job = ObservedJob.from_json(figures.get("job", {}))
         if self.first is None:
+            if program := figures.get("job", {}).pop("argv", None):  # which may hold secrets
+                words = self._filled(settings).command
+                own = [*words[max(0, len(words) - len(program) + 1) :]] == program[1:]
+                is_last = bool(program[1:]) or words[-1] == program[0]
+                figures["job"]["ends_the_command"] = own and is_last
             return replace(outcome, settings=self._settings_of(job, settings))
         for bulky in ("job", "lengths"):
             figures.pop(bulky, None)

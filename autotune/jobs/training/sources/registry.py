@@ -64,9 +64,10 @@ def run(
 def _runs_as_it_stands(values: Mapping[str, Any], method: Method, options: RunOptions) -> bool:
     if not isinstance(method, UserCommand) or names_builder(values.get("model")):
         return False
-    from autotune.jobs.training.observed.placeholders import vary_layout
+    from autotune.jobs.training.observed.placeholders import NEED_A_MODEL, vary_layout
 
-    needs_model = options.trials == 0 or "layouts" in values or method.placeholders & {*MODEL_KEYS}
+    needs_model = options.trials == 0 or any(map(values.get, NEED_A_MODEL))
+    needs_model = needs_model or bool(method.placeholders & {*MODEL_KEYS})
     return not (vary_layout(method.placeholders) or needs_model)
 
 
