@@ -177,7 +177,7 @@ def test_optuna_sampler_explores_and_the_confirmation_still_follows():
 
 
 def test_command_that_fails_as_it_stands_shows_its_error_and_is_run_again_on_resuming():
-    with pytest.raises(autotune.NothingFits, match="did not run as it stands.*\n.*ZeroDivision"):
+    with pytest.raises(autotune.NothingFits, match=r"did not run as it stands.*\n.*ZeroDivision"):
         search({"oom": "1 / 0"})
 
     assert search(trials=1)["evidence"]["trials"] == {"ok": 1}
