@@ -20,7 +20,7 @@ from autotune.costs.profile import write_sections
 from autotune.jobs.calibration.runs import grouped, read_runs
 from autotune.jobs.calibration.scores import estimate_all
 from autotune.jobs.calibration.serving import KIND
-from autotune.jobs.serving.stages import execution_of
+from autotune.jobs.serving.passes import execution_of
 from autotune.specs.settings.serving import Sharding
 
 # The constants are to describe today's engines, so the tables of older ones count less.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.jobs.serving.words import describe_with_batch
+from autotune.jobs.serving.layout import describe_with_batch
 from autotune.jobs.training.words import describe_layout
 from autotune.reports.description import Description, Row, Section, Table
 from autotune.reports.words import figure

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autotune.jobs.serving.config import read_config
+from autotune.jobs.serving.job import read_config
 from autotune.workloads.decoder import SplitDecoder, random_prompts
 from autotune.workloads.training.memory import PeakMemory
 

@@ -37,10 +37,14 @@ import sglang.srt.utils.common as common  # noqa: E402
 common.get_device_memory_capacity = lambda device=None: GPU["gib"] * 1024
 from sglang.srt.arg_groups import memory_hook  # noqa: E402
 from sglang.srt.arg_groups.overrides import model_config_of  # noqa: E402
+from sglang.srt.model_executor import cuda_graph_config  # noqa: E402
 from sglang.srt.runtime_context import override_platform  # noqa: E402
 from sglang.srt.server_args import prepare_server_args  # noqa: E402
 
 memory_hook.get_device_memory_capacity = common.get_device_memory_capacity
+cuda_graph_config.default_prefill_backend = lambda: (
+    cuda_graph_config.Backend.BREAKABLE
+)  # as on CUDA
 
 
 def resolved(argv, gpu):

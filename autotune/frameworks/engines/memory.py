@@ -19,7 +19,7 @@ _NON_TORCH_GIB, _PEERS_NON_TORCH_GIB = 0.25, 1.85  # likewise, taken outside tor
 
 _VLLM_MARGIN_GIB = 0.5  # KV_CACHE_NON_TORCH_RESERVE_BYTES in vllm/v1/worker/extensible_kv_cache.py
 _SHARE_OF_FREE = 0.9  # TensorRT-LLM's default
-_LEAST_SHARE_OF_FREE = 0.5
+_STARVED_SHARE_OF_FREE, _LEAST_SHARE_OF_FREE = 0.25, 0.5
 
 
 class Held(NamedTuple):
@@ -167,15 +167,20 @@ def _sglang(job: Job, sharding: Sharding, batch: int, held: Held, gib: float) ->
     decode_graphs = 2 * each_copy + (0 if copies == 1 else batch * (4.5 if each_copy > 300 else 3))
     is_latent = any(isinstance(p, LatentAttention) for b in job.architecture.kinds for p in b.parts)
     graph_sizes = 38 + min(tokens - 1024, 3072) // 256 + max(0, tokens - 4096) // 512
-    prefill_graphs = 1536 if is_latent else 8 * graph_sizes
-    activations = 512 + 1.5 * max(2048, tokens * copies) + 128 * sharding.gpus
-    reserved = max(activations + decode_graphs + prefill_graphs, 10 * 1024 if gib > 60 else 0)
-    default = (1 - reserved / 1024 / gib) * before - held.weights
-    # Where that starves the cache of a model that does fit, the export raises the flag. The graphs
-    # of a large batch still get their room, of which `held` has only the usual 512 MiB.
-    free = visible - sum(held)
-    least = _LEAST_SHARE_OF_FREE * (free - max(0.0, decode_graphs - 512) / 1024)
-    return PoolRule(before, held.weights, max(default, least), free)
+    prefill_graphs = 0 if sharding.pp > 1 else 1536 if is_latent else 8 * graph_sizes
+
+    def default_gib(graphs: float) -> float:
+        activations = 512 + 1.5 * max(2048, tokens * copies) + 128 * sharding.gpus
+        reserved = max(activations + graphs + prefill_graphs, 10 * 1024 if gib > 60 else 0)
+        return (1 - reserved / 1024 / gib) * before - held.weights
+
+    pool, free = default_gib(decode_graphs), visible - sum(held)
+    # Where that would leave next to no cache at any batch, for a model that does fit, the export
+    # raises the flag. A large batch still pays for its graphs, of which `held` has 512 MiB.
+    is_usual = tokens <= default_step_tokens(job.engine, job.cluster, copies)
+    if is_usual and default_gib(0) < _STARVED_SHARE_OF_FREE * free:
+        pool = max(pool, _LEAST_SHARE_OF_FREE * (free - max(0.0, decode_graphs - 512) / 1024))
+    return PoolRule(before, held.weights, pool, free)
 
 
 POOL_RULES: dict[str, Callable[[Job, Sharding, int, Held, float], PoolRule]] = {

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from autotune.costs.constants import Constants
 from autotune.costs.fitting.predictor import Case, Estimate, Quantity
 from autotune.jobs.calibration.kind import Kind
-from autotune.jobs.serving.confidence import likely_range, unvalidated
-from autotune.jobs.serving.constants import CONSTANTS
+from autotune.jobs.serving.constants import CONSTANTS, likely_range, unvalidated
 from autotune.jobs.serving.estimate import KEYS, OUTCOME_KEYS, read_row
+from autotune.jobs.serving.layout import describe
 from autotune.jobs.serving.predict import placed_figures, predict
-from autotune.jobs.serving.words import describe
 from autotune.specs.inputs.values import number
 from autotune.specs.settings.serving import Job, Layout
 

@@ -10,23 +10,21 @@ from typing import Any
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.plan import PREDICTED_GAIN_NEEDED, best_of_each
 from autotune.jobs.planning.ranking import Config, Entry, Ranking, by_measurement, by_prediction
-from autotune.jobs.serving.advice import what_would_help
 from autotune.jobs.serving.estimate import assumptions
 from autotune.jobs.serving.explain import (
     against_runner_up,
     lesson,
     queueing,
+    what_would_help,
     where_time_goes,
     why_slower,
 )
 from autotune.jobs.serving.export import launch_of
 from autotune.jobs.serving.job import length_warning, model_warning
-from autotune.jobs.serving.layout import gpus_for
-from autotune.jobs.serving.load import fewest_gpus
+from autotune.jobs.serving.layout import describe, describe_knobs, gpus_for
 from autotune.jobs.serving.method import Method
 from autotune.jobs.serving.plan import METRIC, Plan
-from autotune.jobs.serving.planner import Option
-from autotune.jobs.serving.words import describe, describe_knobs
+from autotune.jobs.serving.planner import Option, fewest_gpus
 from autotune.specs.inputs.shell import shell_line
 from autotune.tuning.problem import Run
 from autotune.tuning.standings import Standing

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.serving import words
+from autotune.jobs.serving import layout
 from autotune.jobs.serving.explain import CAUSES
 from autotune.reports.answer import (
     Answer,
@@ -53,8 +53,8 @@ _REMARKS = {"slow": "too slow", "rejected": "over limit"}
 
 def name_settings(settings: Config) -> str:
     if "tp" in settings:
-        return words.describe_with_batch(settings)
-    return words.describe_knobs(settings) or "the server as it stands"
+        return layout.describe_with_batch(settings)
+    return layout.describe_knobs(settings) or "the server as it stands"
 
 
 def describe(config: Config, record: Record | None = None) -> Description:
@@ -66,7 +66,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Headline(name_settings(config), speed, basis, _tiles(config)),
         Note("Load", _load(config) if "load" in evidence else []),
         _baseline(answer),
-        untried_note(answer, words.describe),
+        untried_note(answer, layout.describe),
         Note("Cost", cost_in_words(evidence.get("budget"), figures)),
         Note("Ties", _ties(answer.ties) if basis == "measured" else []),
     ]
@@ -96,7 +96,9 @@ def describe(config: Config, record: Record | None = None) -> Description:
     warning, *next_step = closing(answer)
     reasons = [Note("Why", first), *(Note("", [sentence]) for sentence in rest), warning]
     is_exported = evidence["launch"] and "server_line" not in evidence
-    sections.append(Section([*reasons, *_launch(evidence), *(next_step if is_exported else [])]))
+    # Files that are kept are the answer, and our own line would lack their other flags.
+    launch = _launch(evidence) if next_step or "server_line" in evidence else []
+    sections.append(Section([*reasons, *launch, *(next_step if is_exported else [])]))
     if is_planned:
         sections += [*(_frontier(config) if record else []), _breakdowns(answer)]
     sections += study_sections(record, evidence, name_settings)
@@ -185,7 +187,7 @@ def _ties(ties: Sequence[Config]) -> list[str]:
 
 def _baseline(answer: Answer) -> Note:
     baseline = answer.baseline
-    name = words.describe if "tp" in answer.config else name_settings
+    name = layout.describe if "tp" in answer.config else name_settings
     if baseline and baseline.status == "rejected":
         why = f"falls short ({answer.basis_of(baseline)}): {baseline.why}"
         return Note("Baseline", [f"{name(baseline.settings)} {why}."])
@@ -233,7 +235,7 @@ def _fewest(config: Config) -> str:
         return "No fewer GPUs are predicted to hold it."
     return (
         f"The fewest GPUs predicted to hold it are {load['fewest_gpus']:,}: "
-        f"{words.describe(fewest['settings'])}, good for "
+        f"{layout.describe(fewest['settings'])}, good for "
         f"{figure(fewest['figures']['requests_per_second'])} requests/s."
     )
 
@@ -289,14 +291,14 @@ def _layouts(config: Config, results: Sequence[Result]) -> Table:
 
 def _named(config: Config, result: Result, others: Sequence[Result]) -> str:
     """Adds to the split whichever other settings tell apart the rows that share it."""
-    name, settings = words.describe(result.settings), result.settings
-    alike = [each.settings for each in others if words.describe(each.settings) == name]
+    name, settings = layout.describe(result.settings), result.settings
+    alike = [each.settings for each in others if layout.describe(each.settings) == name]
     labels = {"max_batched_tokens": "{:,} tokens a pass", "max_batch": "batch {:,}"}
     if not config.get("request_rate") and len({each["concurrency"] for each in alike}) > 1:
         del labels["max_batch"]  # the next column shows it
     differing = [key for key in labels if len({each.get(key) for each in alike}) > 1]
     more = [labels[key].format(settings[key]) for key in differing if settings.get(key)]
-    return ", ".join(filter(None, [name, *more, words.describe_knobs(settings)]))
+    return ", ".join(filter(None, [name, *more, layout.describe_knobs(settings)]))
 
 
 def _rivals(answer: Answer) -> Table:
@@ -330,7 +332,7 @@ def _splits(splits: Sequence[Result], winner: Config) -> list[Item]:
     names = ["adp" if key == "attention_dp" else key for key in keys]
     legend = "adp is attention_dp" if "adp" in names else ""
     columns = (*names, "in flight", "tokens/s", compared, "TTFT ms", "TPOT ms", "GiB", "")
-    too_big = [words.describe(entry.settings) for entry in splits if entry.status == "oom"]
+    too_big = [layout.describe(entry.settings) for entry in splits if entry.status == "oom"]
     table = Table(columns, rows, left=(len(columns) - 1,), legend=legend)
     return [table, Note("OOM", [", ".join(too_big)] if too_big else [])]
 
@@ -341,7 +343,7 @@ def _frontier(config: Config) -> list[Section]:
     lines: list[Item] = []
     for number, entry in enumerate(config["evidence"]["frontier"], 1):
         point, figures = Result.of(entry), entry["figures"]
-        name, in_flight = words.describe(point.settings), f"{point.settings['concurrency']:,}"
+        name, in_flight = layout.describe(point.settings), f"{point.settings['concurrency']:,}"
         label = f"{number}: {name}, {in_flight} in flight, {_latencies(figures)}"
         series.setdefault(name, []).append(Point(figures["tpot_ms"], figures[_THROUGHPUT], label))
         rows.append(Row([str(number), name, in_flight, *reversed(_cells(point)), _remark(point)]))
@@ -370,7 +372,7 @@ def _breakdowns(answer: Answer) -> Section:
         ("baseline: ", answer.baseline),
     ]
     shown = [
-        (label + words.describe(each.settings), each.prediction)
+        (label + layout.describe(each.settings), each.prediction)
         for label, each in results
         if each and each.prediction
     ]

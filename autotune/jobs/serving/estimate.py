@@ -6,10 +6,9 @@ from typing import Any
 from autotune.jobs.serving.constants import CONSTANTS
 from autotune.jobs.serving.explain import queueing
 from autotune.jobs.serving.job import JOB_KEYS, length_warning, resolve_job
-from autotune.jobs.serving.layout import layout_from
+from autotune.jobs.serving.layout import layout_from, refusal
 from autotune.jobs.serving.local.job import ENGINE, as_benchmarked, implies_llamacpp
 from autotune.jobs.serving.planner import Planner
-from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given

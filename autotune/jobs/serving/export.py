@@ -13,14 +13,13 @@ from autotune.frameworks.engines.deployment import Deployment
 from autotune.frameworks.engines.profile import engine
 from autotune.frameworks.export import Export, Refusal, launch_line, refuse
 from autotune.frameworks.llamacpp.placement import PlacedMemory
-from autotune.jobs.serving.config import read_config
 from autotune.jobs.serving.constants import CONSTANTS
-from autotune.jobs.serving.layout import knobs_in, uses_host
+from autotune.jobs.serving.job import read_config
+from autotune.jobs.serving.layout import knobs_in, refusal, uses_host
 from autotune.jobs.serving.local.space import default_context
 from autotune.jobs.serving.memory import served_length
 from autotune.jobs.serving.planner import without_default_step
 from autotune.jobs.serving.predict import memory_of
-from autotune.jobs.serving.rules import refusal
 from autotune.specs.inputs.values import choice, given
 from autotune.specs.settings.serving import Job, Layout
 

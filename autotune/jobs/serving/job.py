@@ -1,4 +1,4 @@
-"""Settle a serving job: the defaults that follow from its model and cluster, and its checks."""
+"""A serving job: read from the user's values or from a config, with its defaults and checks."""
 
 import os
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.engines.profile import Engine, engines
+from autotune.jobs.planning import request as any_job
 from autotune.jobs.serving.local import job as local
 from autotune.jobs.serving.workload import read_workload, summary_of
 from autotune.specs.hardware.cluster import Cluster
@@ -13,7 +14,7 @@ from autotune.specs.hardware.resolve import CLUSTER_KEYS, resolve_cluster
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.models.shape import Model
-from autotune.specs.settings.serving import QUANTISED, Job, Synonyms
+from autotune.specs.settings.serving import QUANTISED, Job, Layout, Synonyms
 
 DEFAULT_TOKENS = {"input_tokens": 1024, "output_tokens": 256}
 JOB_KEYS = (*MODEL_KEYS, *CLUSTER_KEYS, *declared(Job, Synonyms))
@@ -175,3 +176,7 @@ def _kv_precision(
     is_nvidias = model.source == "shape" and engine.nvidia_only and precision in ("fp8", "nvfp4")
     fp8 = (scaled or is_nvidias) and engine.fp8_kv and cluster.gpu.fp8_tflops
     return "fp8" if fp8 else _unquantised(cluster)
+
+
+def read_config(config: Mapping[str, Any]) -> tuple[Job, Layout]:
+    return any_job.read_config(config, Job, Layout, "inference")

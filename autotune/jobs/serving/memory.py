@@ -14,7 +14,7 @@ from autotune.frameworks.engines.memory import (
     whole_gpu_gib,
 )
 from autotune.frameworks.engines.profile import engine
-from autotune.jobs.serving.stages import execution_of, padded_expert, stage_counts
+from autotune.jobs.serving.passes import execution_of, padded_expert, stage_counts
 from autotune.jobs.serving.workload import traffic_of, uncached
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.models.architecture import Block, weighted

@@ -1,7 +1,7 @@
-"""Predict every layout of a request, and put them in the order in which we would choose them."""
+"""The predicted layouts of a request in order of choice, and as a problem for the search loop."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -12,20 +12,30 @@ from autotune.errors import InvalidInput
 from autotune.frameworks.engines.memory import default_vllm_batch
 from autotune.frameworks.engines.profile import engine
 from autotune.jobs.planning.plan import BasePlan, commonest
-from autotune.jobs.planning.request import without_later_defaults
-from autotune.jobs.serving.layout import knobs_in, layout_from, replicas_on, sharding_of
+from autotune.jobs.planning.request import digest, job_identity, without_later_defaults
+from autotune.jobs.serving.constants import CONSTANTS
+from autotune.jobs.serving.layout import (
+    batched,
+    describe,
+    knobs_in,
+    layout_from,
+    replicas_on,
+    sharding_of,
+)
 from autotune.jobs.serving.local.space import as_launched
 from autotune.jobs.serving.planner import Option, Planner, best, ranked
 from autotune.jobs.serving.predict import predict
-from autotune.jobs.serving.request import Request
-from autotune.jobs.serving.space import shardings
-from autotune.jobs.serving.words import describe
-from autotune.specs.inputs.settings import plain, stated
+from autotune.jobs.serving.space import Request, shardings
+from autotune.specs.inputs.settings import declared, plain, stated
 from autotune.specs.settings.serving import Job, Layout
-from autotune.tuning.problem import Settings
+from autotune.tuning.problem import Candidate, Problem, Run, Settings
 
 METRIC = "output_tokens_per_second"
 _MOST_WITH_KNOBS = 600
+
+_MOST_MEASURABLE = 1000
+_NEAR_MISSES = 6
+_NEARLY_FITS = 1.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +108,10 @@ def make_plan(request: Request) -> Plan:
 
 
 def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
-    """It gets the winner's load. Without a batch of its own, it gets the one that suits it best."""
+    """It gets the winner's load. Without a batch of its own, it gets the one that suits it best.
+
+    A line of vLLM that leaves the batch out runs no more than vLLM's default.
+    """
     load = {"concurrency": winner.layout.concurrency} if "concurrency" in request.space else {}
     values = {**(request.baseline or {}), **load}
     try:
@@ -107,16 +120,22 @@ def _baseline(request: Request, planner: Planner, winner: Option) -> Option:
         layout = layout_from({"max_batch": 1} | values, request.job)
     except InvalidInput as error:
         raise InvalidInput(f"baseline: {error}") from None
+    job, space, concurrency = request.job, request.space, values.get("concurrency")
     if "max_batch" in values:
         return planner.option(layout)
-    concurrency = values.get("concurrency")
-    return best(planner.batches(layout.sharding, layout.replicas, concurrency, request.space))
+    if not (job.engine == "vllm" and request.baseline_files):
+        return best(planner.batches(layout.sharding, layout.replicas, concurrency, space))
+    most = default_vllm_batch(job) * layout.attention_dp
+    if concurrency or job.request_rate:
+        return planner.option(batched(layout.sharding, layout.replicas, most, concurrency))
+    options = planner.batches(layout.sharding, layout.replicas, None, {})
+    return best(option for option in options if option.layout.max_batch <= most)
 
 
 def _failing_to_start(request: Request, baseline: Option) -> Option | None:
     """A line of vLLM has to start as it stands, with the defaults for all that it leaves out."""
     job, layout = request.job, baseline.layout
-    if job.engine != "vllm" or not request.baseline_files or not baseline.prediction.fits:
+    if job.engine != "vllm" or not request.baseline_files:
         return None
     if request.baseline_asks_full_length and job.model.max_seq_len:
         job = replace(job, max_model_len=job.model.max_seq_len)
@@ -134,3 +153,79 @@ def _nearest_valid(request: Request) -> str:
     if near[:4] == asked[:4]:
         return f"There is room for {replicas_on(cluster, asked.gpus)} such replicas."
     return f"The nearest valid split is {describe(near._asdict())}."
+
+
+def problem_for(plan: Plan) -> Problem:
+    options = [*plan.options, *filter(None, [plan.baseline])]
+    request, stored = plan.request, [plan.trial_settings(option) for option in options]
+    listed = stored[: len(plan.options)]
+    whole = [plan.settings(option) for option in options]
+    asked: dict[str, Any] = {
+        "space": request.pins,
+        "layouts": sorted(list(each.values()) for each in listed) if request.listed else None,
+    }
+    # These enter a study only where they are in use, so that older studies still resume.
+    if request.baseline is not None:
+        asked["baseline"] = dict(request.baseline)
+    if request.knobs:
+        asked["set"] = {name: list(values) for name, values in request.knobs.items()}
+    if plan.job.workload:
+        asked["workload_digest"] = digest(plan.job.lengths)
+    return Problem(
+        kind="inference",
+        name=plan.job.model.short_name,
+        job=job_identity(request, CONSTANTS.section) | asked,
+        metric=METRIC,
+        direction="maximize",
+        dimensions={
+            key: sorted({each[key] for each in whole} - {None})
+            for key in declared(Layout)
+            if any(key in each for each in stored)
+        }
+        | {f"--{name}": values for name, values in request.knobs.items()},
+    )
+
+
+def candidate(plan: Plan, option: Option, *, eligible: bool = True) -> Candidate:
+    figures = option.figures()
+    return Candidate(
+        settings=plan.trial_settings(option),
+        value=option.value,
+        memory_share=option.prediction.memory_share,
+        time_shares={name: s / figures["request_seconds"] for name, s in figures["time"].items()},
+        figures=figures,
+        reason=option.refusal or "",
+        eligible=eligible,
+    )
+
+
+def worth_measuring(plan: Plan, can_run: Callable[[Option], bool]) -> list[Option]:
+    """A near miss of memory or of a limit gets its chance too."""
+    able = [option for option in plan.options if can_run(option)]
+    if not able:
+        raise InvalidInput(
+            "No layout can be measured in this way. A command needs {tp} and {pp}, or those "
+            "pinned, and a server needs a replica that fits in one node."
+        )
+    if plan.request.listed and min(o.prediction.memory_share for o in able) < _NEARLY_FITS:
+        return able
+    within = [option for option in able if option.can_win or option.overloaded][:_MOST_MEASURABLE]
+    too_slow = [option for option in able if option.refusal and option.prediction.fits]
+    too_big = [o for o in able if 1 < o.prediction.memory_share < _NEARLY_FITS]
+    return (within or too_slow[:_NEAR_MISSES]) + too_big[:_NEAR_MISSES]
+
+
+def likely_within_limit(plan: Plan, options: Sequence[Option], runs: Sequence[Run]) -> list[Option]:
+    """Leaves out those whose time for a token would break its limit, going by the nearest trial."""
+    figures = {plan.option(run.settings): run.outcome.figures for run in runs if run.outcome}
+    measured = {option: each["tpot_ms"] for option, each in figures.items() if each.get("tpot_ms")}
+
+    def likely_ms(option: Option) -> float:
+        own = option.prediction.latencies["tpot_ms"]
+        setting = (option.layout.sharding[:4], option.layout.knobs)
+        kin = [o for o in measured if (o.layout.sharding[:4], o.layout.knobs) == setting]
+        near = min(kin, key=lambda o: abs(o.prediction.latencies["tpot_ms"] - own), default=None)
+        return own * measured[near] / near.prediction.latencies["tpot_ms"] if near else 0.0
+
+    limit = max(plan.job.max_tpot_ms or 0, min(map(likely_ms, options)))
+    return [o for o in options if o in figures or o is plan.baseline or likely_ms(o) <= limit]

@@ -1,4 +1,4 @@
-"""Predicts the layouts of a space, and finds among them the frontier and the best of each split."""
+"""Predicts the layouts of a space, and finds their frontier and the fewest GPUs that will do."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -6,21 +6,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from math import ceil
 from typing import Any
 
 from autotune.costs.constants import Constants
 from autotune.frameworks.engines.memory import default_step_tokens, step_tokens
 from autotune.frameworks.engines.profile import engine
+from autotune.jobs.planning.clusters import fewest_gpus as fewest
 from autotune.jobs.planning.plan import BaseOption, best_of_each
 from autotune.jobs.serving.layout import (
     SHARED_HOST,
     batched,
+    gpus_for,
     most_replicas,
     replicas_on,
     too_few_gpus,
+    uses_host,
 )
 from autotune.jobs.serving.predict import Prediction, figures, memory_of, predict
 from autotune.jobs.serving.space import Space, shardings
+from autotune.specs.hardware.cluster import MAX_GPUS
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.settings.serving import Job, Layout, Sharding
 from autotune.trials.load import broken_limit
@@ -47,6 +52,8 @@ _MANY_SHARDINGS = 24  # with more, the plan takes the coarse batches
 _LEAST_HEADROOM = 8
 _SPLITS_WITH_OTHER_STEPS = 3  # the best so many are also tried with other `max_batched_tokens`
 _WORTH_ANOTHER_STEP = 1.02  # for a smaller gain, the engine's default stays
+
+LARGEST_REPLICA = 64  # GPUs, for a plan that needs more of them than there are
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -280,3 +287,34 @@ def ranked(options: Iterable[Option]) -> list[Option]:
 
 def best(options: Iterable[Option]) -> Option:
     return ranked(options)[0]
+
+
+def fewest_gpus(
+    planner: Planner, space: Space, concurrency: int | None
+) -> tuple[int, Option] | None:
+    """Returns the smallest cluster of these GPUs on which a layout can win, and that layout."""
+    job, found = planner.job, list[tuple[int, Option]]()
+    sizes = (job.cluster.gpus, LARGEST_REPLICA)
+    candidates = dict.fromkeys(each for gpus in sizes for each in shardings(job, space, gpus)[0])
+    for sharding in sorted(candidates, key=lambda each: (each.gpus, each[:4])):
+        if any(gpus < sharding.gpus for gpus, _ in found):
+            break
+        if option := _fewest_replicas(planner, space, sharding, concurrency):
+            found.append((gpus_for(job.cluster, sharding.gpus, option.layout.replicas), option))
+    found = [plan for plan in found if plan[0] <= MAX_GPUS]
+    return min(found, key=lambda plan: (plan[0], -plan[1].value), default=None)
+
+
+def _fewest_replicas(
+    planner: Planner, space: Space, sharding: Sharding, concurrency: int | None
+) -> Option | None:
+    def with_replicas(count: int) -> Option:
+        return best(planner.batches(sharding, count, concurrency, space))
+
+    one = with_replicas(1)
+    if one.can_win or not one.prediction.fits or uses_host(planner.job, sharding):
+        return one if one.can_win else None
+    count: int | None = ceil((planner.rate or 1) / one.prediction.requests_per_second)
+    if concurrency:  # more replicas then mean smaller batches, so the gain is less than linear
+        count = fewest(range(1, concurrency + 1), lambda each: with_replicas(each).can_win)
+    return option if count and (option := with_replicas(count)).can_win else None

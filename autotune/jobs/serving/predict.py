@@ -8,7 +8,7 @@ from autotune.costs.constants import Constants
 from autotune.frameworks.engines.memory import Memory
 from autotune.frameworks.engines.profile import engine
 from autotune.frameworks.llamacpp.placement import PlacedMemory, placed_memory
-from autotune.jobs.serving.confidence import likely_range, unvalidated
+from autotune.jobs.serving.constants import likely_range, unvalidated
 from autotune.jobs.serving.local.passes import PlacedReplica, prompt_tokens_per_second
 from autotune.jobs.serving.memory import replica_memory
 from autotune.jobs.serving.passes import Replica
@@ -98,7 +98,9 @@ def predict(
 
 def _under_stream(full: Prediction, replica: Replica, replicas: int, rate: float) -> Prediction:
     """Each request goes to a replica at random. A router that looks at their load does better."""
-    from autotune.jobs.serving.stream import stream_of  # NumPy, which a steady load need not import
+    from autotune.jobs.serving.queueing import (
+        stream_of,  # NumPy, which a steady load need not import
+    )
 
     stream = stream_of(replica, int(full.running))
     # Where even a lone request breaks a limit, the throughput is that without the limits.

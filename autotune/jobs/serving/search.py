@@ -1,8 +1,8 @@
-"""An inference search, from what was asked to its stored answer."""
+"""An inference search, from what was asked to its stored answer, on one cluster or several."""
 
 import shlex
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -10,13 +10,18 @@ from autotune.frameworks.baseline.merge import with_baseline
 from autotune.frameworks.engine_registry import engine_started_by
 from autotune.frameworks.engines.line import flags_in, with_flags
 from autotune.jobs.planning.budget import read_budget
-from autotune.jobs.planning.clusters import cells_of, refuse_trials, without_lists_of_one
+from autotune.jobs.planning.clusters import (
+    Comparison,
+    Values,
+    cells_of,
+    refuse_trials,
+    without_lists_of_one,
+)
 from autotune.jobs.planning.search import Search
-from autotune.jobs.serving import problem, unplanned
-from autotune.jobs.serving.advice import why_no_answer
+from autotune.jobs.serving import unplanned
 from autotune.jobs.serving.answer import measured_answer, predicted_answer
 from autotune.jobs.serving.builtin_trials import BuiltIn
-from autotune.jobs.serving.clusters import comparison_of
+from autotune.jobs.serving.explain import why_no_answer
 from autotune.jobs.serving.job import JOB_KEYS
 from autotune.jobs.serving.layout import needs_more_memory
 from autotune.jobs.serving.method import (
@@ -27,28 +32,61 @@ from autotune.jobs.serving.method import (
     checked_regex,
     words_of,
 )
-from autotune.jobs.serving.plan import Option, Plan, make_plan
+from autotune.jobs.serving.plan import (
+    Option,
+    Plan,
+    candidate,
+    likely_within_limit,
+    make_plan,
+    problem_for,
+    worth_measuring,
+)
 from autotune.jobs.serving.planner import ranked
-from autotune.jobs.serving.request import read_request
 from autotune.jobs.serving.server_trials import OwnLine, Server
+from autotune.jobs.serving.space import read_request
+from autotune.specs.hardware.cluster import MAX_GPUS, Cluster
 from autotune.specs.hardware.resolve import resolve_cluster
 from autotune.specs.inputs.columns import IGNORED_KEYS
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given, reject_unknown
-from autotune.specs.settings.budget import Objective, Price
-from autotune.specs.settings.job import Comparison, Profile, Scope
+from autotune.specs.settings import job as any_job
+from autotune.specs.settings.budget import Budget, Objective, Price
 from autotune.specs.settings.serving import Job, Layout, Trials
 from autotune.trials import placeholders
-from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
+from autotune.tuning.problem import Candidate, Problem, Proposal, Run, Runner, Settings, Stop
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
+from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage.studies import Record
 
 KEYS = (
     *JOB_KEYS,
-    *declared(Layout, Scope, Profile, Comparison, Trials, Price, Objective),
+    *declared(Layout, any_job.Scope, any_job.Profile, any_job.Comparison, Trials, Price, Objective),
     *RUN_KEYS,
 )
 _MOST_STORED = 300
+
+
+class ServingComparison(Comparison):
+    speed = "output_tokens_per_second"
+
+    def plan(self, values: Values) -> Plan:
+        return make_plan(read_request(values, detect=False))
+
+    def predictions(self, plan: Plan) -> Predictions:  # type: ignore[override]
+        return Predictions(problem_for(plan), (), predicted_answer(plan))
+
+    def sizes(self, cluster: Cluster) -> Sequence[int]:
+        return range(1, MAX_GPUS + 1)
+
+
+def comparison_of(values: Values, budget: Budget) -> Comparison:
+    """Without `gpus`, each kind of GPU gets the fewest that hold the request rate."""
+    if "gpus" not in values and "request_rate" not in values:
+        raise InvalidInput(
+            "Say how many GPUs to compare, as in --gpus 4,8, or give --request-rate."
+        )
+    objective = budget.objective or ("cost" if "request_rate" in values else "speed")
+    return ServingComparison(values, replace(budget, objective=objective))
 
 
 def run(
@@ -198,10 +236,8 @@ class _Search(Search[Option]):
         shown = (*also, *filter(None, [plan.baseline]), *plan.options[:_MOST_STORED])
         by_layout = {option.layout: option for option in shown}
         stored = ranked(by_layout.values())
-        candidates = [problem.candidate(plan, each, eligible=each.can_win) for each in stored]
-        return Predictions(
-            problem.problem_for(plan), candidates, predicted_answer(plan, self.method)
-        )
+        candidates = [candidate(plan, each, eligible=each.can_win) for each in stored]
+        return Predictions(problem_for(plan), candidates, predicted_answer(plan, self.method))
 
     def why_no_answer(self) -> str:
         return why_no_answer(self.plan)
@@ -209,10 +245,10 @@ class _Search(Search[Option]):
     def measurable(self, asked: bool) -> tuple[list[Option], str | None]:
         if refusal := self.method.why_unable(self.options.launcher):
             return [], refusal
-        return problem.worth_measuring(self.plan, lambda o: not self.method.refusal(o)), None
+        return worth_measuring(self.plan, lambda o: not self.method.refusal(o)), None
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
-        return [problem.candidate(self.plan, option) for option in options]
+        return [candidate(self.plan, option) for option in options]
 
     def needs_more_memory(self, a: Settings, b: Settings) -> bool:
         return needs_more_memory(a, b)
@@ -221,7 +257,23 @@ class _Search(Search[Option]):
         return self.plan.group(self.plan.option(settings))
 
     def problem(self, options: Sequence[Option]) -> Problem:
-        return problem.problem_for(self.plan)
+        return problem_for(self.plan)
+
+    def sampler(self, measurable: Sequence[Option]) -> Sampler:
+        build, job = super().sampler, self.plan.job
+        if self.options.sampler or job.request_rate or not job.max_tpot_ms:
+            return build(measurable)
+        return _Rebuilt(lambda runs: build(likely_within_limit(self.plan, measurable, runs)))
 
     def measured_answer(self, runs: Sequence[Run]) -> Config:
         return measured_answer(self.plan, runs, self.method)
+
+
+class _Rebuilt(Sampler):
+    """Asks a sampler that is built anew from the runs so far."""
+
+    def __init__(self, build: Callable[[Sequence[Run]], Sampler]) -> None:
+        self._build = build
+
+    def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
+        return self._build(runs).propose(runs, runs_left)

@@ -18,7 +18,6 @@ from autotune.jobs.planning.request import digest, pinned
 from autotune.jobs.serving.answer import measured_load
 from autotune.jobs.serving.job import DEFAULT_TOKENS, workload_fields
 from autotune.jobs.serving.plan import METRIC
-from autotune.jobs.serving.request import read_knobs
 from autotune.jobs.serving.server_trials import (
     TRAFFIC_KEYS,
     on_loopback,
@@ -26,6 +25,7 @@ from autotune.jobs.serving.server_trials import (
     steady_outcome,
     stream_outcome,
 )
+from autotune.jobs.serving.space import read_knobs
 from autotune.specs.inputs.settings import declared, defaults, stated
 from autotune.specs.inputs.shell import shell_line
 from autotune.specs.inputs.values import given

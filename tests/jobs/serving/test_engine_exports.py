@@ -163,3 +163,16 @@ def test_launch_line_serves_only_a_checkpoint_of_the_planned_model(values, serve
     config = autotune.inference(**JOB | values | {"gpus": 1, "output_tokens": 32, "max_batch": 4})
 
     assert config["evidence"]["launch"][0].split()[:3] == ["vllm", "serve", served]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_an_engine_refuses_a_setting_that_it_does_not_list(engine):
+    with pytest.raises(autotune.InvalidInput, match="has no setting for threads 4"):
+        autotune.export(config_of(max_batch=8, engine=engine) | {"threads": 4})
+
+
+def test_vllm_is_not_asked_for_an_int8_that_leaves_the_dense_layers_wide():
+    export = export_for(config_of(max_batch=8, precision="int8"))
+
+    assert "quantization" not in export.content
+    assert "Name a checkpoint whose weights are in int8." in export.notes

@@ -64,9 +64,8 @@ def test_a_baseline_gets_the_same_load_and_its_gain_is_told(baseline, cli):
     alone = autotune.estimate(**REPORT, tp=2, pp=2, max_batch=16)[RATE]
     assert evidence["baseline"]["figures"][RATE] == pytest.approx(alone)
     assert evidence["baseline"]["gain"] == pytest.approx(evidence["figures"][RATE] / alone)
-    assert (
-        f"The best is predicted to be {evidence['baseline']['gain']:.2f}x"
-        in cli("show", "s").stdout
+    assert f"The best is predicted to be {evidence['baseline']['gain']:.2f}x" in " ".join(
+        cli("show", "s").stdout.split()
     )
 
 

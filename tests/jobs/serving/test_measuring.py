@@ -79,6 +79,17 @@ def test_a_measured_latency_over_the_limit_cannot_win():
     assert "rejected" in statuses(config)
 
 
+def test_a_server_that_is_slower_than_predicted_gets_a_batch_that_keeps_its_limit():
+    def half_as_fast(config):
+        found = autotune.estimate(**config)
+        return {RATE: found[RATE] / 2, "tpot_ms": 2 * found["tpot_ms"]}
+
+    job = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 1, "max_tpot_ms": 40}
+    config = autotune.inference(**job, measure=half_as_fast, trials=3)
+
+    assert 30 < config["evidence"]["figures"]["tpot_ms"] <= 40
+
+
 def test_a_limit_that_no_trial_reported_on_is_said_to_be_predicted_only():
     config = autotune.inference(**REPORT, measure=lambda config: 1.0, max_tpot_ms=30, trials=1)
 

@@ -208,3 +208,24 @@ def test_the_report_shows_the_answer_about_the_rate_and_how_to_launch_the_fronti
     for point in (row["settings"] for row in evidence["frontier"]):  # a burst cannot slow it down
         assert point["max_batch"] * point["replicas"] == point["concurrency"]
     assert "Tensor parallelism splits each layer" in page
+
+
+def test_the_answer_for_a_rate_is_the_smallest_fleet_with_its_own_latencies_and_line():
+    job = {"model": "llama-3.1-8b", "gpu": "h100", "request_rate": 50, "max_tpot_ms": 30}
+
+    config = autotune.inference(**job, gpus=16)
+
+    evidence, own = config["evidence"], autotune.estimate(**config)
+    assert config["gpus"] == config["replicas"] == evidence["load"]["fewest_gpus"] == 3
+    assert evidence["figures"]["tpot_ms"] == own["tpot_ms"]
+    assert "--data-parallel-size 3 " in evidence["launch"][0]
+    assert not autotune.inference(**job, gpus=2)["evidence"]["load"]["held"]
+
+
+def test_a_baseline_that_holds_the_rate_on_as_few_gpus_is_kept():
+    job = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 8, "request_rate": 5}
+
+    lean, large = (autotune.inference(**job, baseline={"replicas": n}) for n in (1, 4))
+
+    assert lean["evidence"]["baseline"]["kept"] and lean["replicas"] == 1
+    assert (large["replicas"], large["evidence"]["baseline"]["gain"]) == (1, 4)
