@@ -24,6 +24,7 @@ CONTEXT_STEP = 256  # llama.cpp rounds every cache up to a multiple of this
 _MIB = 2**20
 CACHE_BYTES = {"fp32": 4, "fp8": 34 / 32, "q8_0": 34 / 32, "q4_0": 18 / 32}  # else 2
 _RUNTIME_GIB = 0.25  # the CUDA context and its pool, as published runs show them beside the buffers
+_USABLE_CARD_SHARE = 0.975  # the driver reserves the rest of what nvidia-smi totals. An estimate.
 _USABLE_RAM_SHARE = 0.9  # the rest is left to the system
 _DYNAMIC_WIDENING = 1.6  # of all but the experts, by the memory that a published UD-Q4_K_M took
 
@@ -198,6 +199,8 @@ def placed_memory(job: Job, sharding: Sharding, max_batch: int) -> PlacedMemory:
         fullest, runtime = max(gpus, key=sum), 0.0 if shares_ram(job) else _RUNTIME_GIB
     # The pool is the whole cache, wherever its layers are.
     pool, limit = max(1.0, sum(caches)) / GIB, cluster.gpu.memory_gib
+    if not (job.on_cpu or shares_ram(job) or cluster.memory_limit):
+        limit *= _USABLE_CARD_SHARE
     return PlacedMemory(
         held=Held(fullest.model / GIB, (fullest.compute + fullest.output) / GIB, runtime),
         rule=PoolRule(limit, 0.0, pool, pool),

@@ -17,6 +17,7 @@ from autotune.frameworks.engines.profile import engine
 from autotune.frameworks.vllm.export import GPU_IN_USE
 from autotune.jobs.planning import method as any_job
 from autotune.jobs.serving.export import export_for, refusal_of
+from autotune.jobs.serving.layout import uses_host
 from autotune.jobs.serving.plan import METRIC, Plan
 from autotune.jobs.serving.planner import Option, at_capacity
 from autotune.specs.hardware.cluster import Cluster
@@ -92,7 +93,11 @@ class Method(any_job.Method[Option]):
     def resources(self, ranks: int, launcher: Launcher) -> Resources:
         cluster = self.plan.job.cluster
         threads = max(1, cluster.node_cores // cluster.ranks_per_node)
-        return any_job.resources_for(cluster, launcher, ranks, threads)
+        needs = any_job.resources_for(cluster, launcher, ranks, threads)
+        # Servers that keep weights in RAM would compete for its bandwidth.
+        return replace(
+            needs, exclusive=uses_host(self.plan.job, self.plan.options[0].layout.sharding)
+        )
 
     def one_replica(self, option: Option) -> dict[str, Any]:
         layout = option.layout

@@ -35,7 +35,7 @@ def test_experts_go_to_ram_before_any_layer_does_and_no_more_than_have_to():
     fewer = autotune.estimate(**config | {"cpu_moe_layers": config["cpu_moe_layers"] - 3})
 
     assert (config["engine"], config["gpu_layers"], config["concurrency"]) == ("llamacpp", 49, 1)
-    assert 11 < figures["peak_memory_gib"] <= 11.5
+    assert 0.5 <= figures["memory_limit_gib"] - figures["peak_memory_gib"] < 0.9
     assert not fewer["fits"]
     assert autotune.estimate(**config)["tpot_ms"] == pytest.approx(figures["tpot_ms"])
 
@@ -172,7 +172,9 @@ def test_a_line_that_leaves_the_placement_to_fit_is_taken_as_fit_would_place_it(
     config, _ = rewritten("llama-server -m MODEL.gguf -c 8192 -np 2", **DESKTOP)
 
     baseline = config["evidence"]["baseline"]
-    assert baseline["figures"]["peak_memory_gib"] == pytest.approx(10.8, abs=0.2)
+    assert (
+        1 <= baseline["figures"]["memory_limit_gib"] - baseline["figures"]["peak_memory_gib"] < 1.4
+    )
     assert config["concurrency"] == config["max_batch"] == 2
 
 

@@ -74,7 +74,7 @@ def model_and_machine(values: Mapping[str, Any], detect: bool) -> tuple[Model, C
     if "node_memory_gib" in ram:
         values.setdefault("node_memory_gib", ram["node_memory_gib"])
     named = values.keys() & {"gpu", "instance"} or values.get("device") == "cpu"
-    if str(values.get("gpus")).strip() == "0" or str(values.get("gpu")).lower() == "none":
+    if str(values.get("gpus")).strip() == "0" or str(values.get("gpu", "")).lower() == "none":
         values |= {"gpu": "cpu", "gpus": 1, "device": "cpu"}
     elif not (named or (detect and visible_devices())) and str(values.get("gpus", 1)) == "1":
         values["gpu"] = (detect and this_chip()) or "cpu"
