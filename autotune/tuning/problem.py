@@ -27,6 +27,8 @@ class Problem:
     hardware: dict[str, Any] = field(default_factory=dict)  # likewise
     # The digest of each file that its trials load. A study does not resume once one has changed.
     files: Mapping[str, str] = field(default_factory=dict)
+    # The dotted keys of `job` that only narrow the search, and that a later release may change.
+    derived: Sequence[str] = ()
     metric: str
     direction: Direction
     dimensions: Mapping[str, Sequence[Any]]  # every value that each setting can take

@@ -123,21 +123,25 @@ def with_changes(
     texts = {LINE: shlex.join(command) + "\n"}
     files = Files(given=[LINE], texts=texts, folder=Path.cwd(), kind="search").opened()
     config = training.PLAIN | {"gpus_per_node": before["gpus"], "threads": 1, **before, **after}
-    writer = _Writer(files, given(before), config)
     changed = [key for key in after if as_text(after[key]) != as_text(before.get(key))]
-    writer.write(
-        [
-            key
-            for key in training.written_settings(writer.reading, config, changed)
-            if key in changed
-        ],
-        keys,
-    )
+    # Told the global batch, the reader would take the accumulation to follow by itself.
+    known = {key: value for key, value in before.items() if key not in (*changed, "global_batch")}
+    writer = _Writer(files, given(known), config)
+    settings = [
+        k for k in training.written_settings(writer.reading, config, changed) if k in changed
+    ]
+    for key in settings:  # a value that the files do not give is set in the code
+        if as_text(writer.old.get(key, before.get(key))) != as_text(before.get(key)):
+            raise Unwritable(key, after[key])
+    writer.write(settings, keys)
     return _result(files, writer, [])
 
 
 def _writer(files: Files, record: Mapping[str, Any], config: Config) -> "_Writer":
-    known = {key: config[key] for key in ("layers", "task") if key in config} | record["settings"]
+    known = {key: config[key] for key in ("layers", "task") if key in config}
+    # What the user told us beside the files must not hide an edit of a key that says the same.
+    stated = read(files, known).sources if record["settings"] else ()
+    known |= {key: value for key, value in record["settings"].items() if key not in stated}
     writer = _Writer(files, known, config)
     if writer.job is training:
         writer.fixed = training.unwritable_settings(writer.reading, record["settings"])

@@ -298,6 +298,9 @@ def _searched(
 
 
 def _no_valid_layout(request: Request) -> str:
+    present = baseline_layout(request) if request.baseline_files else None
+    if present and (reason := refusal(request.job, present)):
+        return f"The layout of your files cannot be planned, since {reason}, and no other is valid."
     pins = " and ".join(
         f"{key} {' or '.join(map(str, values))}" for key, values in request.pins.items()
     )

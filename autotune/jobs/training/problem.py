@@ -13,7 +13,8 @@ from autotune.jobs.training.option import Option
 from autotune.jobs.training.plan import SURELY_TOO_BIG, Plan
 from autotune.jobs.training.predict import predict
 from autotune.specs.hardware.resolve import CLUSTER_KEYS
-from autotune.specs.settings.training import LIST_SETTINGS, Job
+from autotune.specs.inputs.settings import declared
+from autotune.specs.settings.training import LIST_SETTINGS, Job, Layout
 from autotune.tuning.problem import (
     WHAT_IF_FACTORS,
     Candidate,
@@ -47,13 +48,14 @@ def problem_for(plan: Plan, options: Sequence[Option], identity: Identity) -> Pr
         for key in settings[0]
         if key in stored
     }
-    asked = identity.settings
+    asked, files = identity.settings, plan.request.baseline_files
     return Problem(
         kind="search",
         name=identity.name,
         job={key: value for key, value in asked.items() if key not in CLUSTER_KEYS},
         hardware={key: asked[key] for key in CLUSTER_KEYS if key in asked},
         files=identity.files,
+        derived=[f"pins.{key}" for key in declared(Layout) if files and key not in files["asked"]],
         metric=METRIC,
         direction="maximize",
         dimensions={k: v for k, v in dimensions.items() if v != [_RARE_SETTINGS.get(k)]},

@@ -240,7 +240,9 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
         now = json.loads(
             json.dumps({"direction": problem.direction, **problem.job, **problem.hardware})
         )
-        differences = list(_differences("", without_secrets(before), without_secrets(now)))
+        differences = list(
+            _differences("", without_secrets(before), without_secrets(now), problem.derived)
+        )
         files = stored.get("files", {})
         differences += [f"{f} has changed" for f in files if files[f] != problem.files.get(f)]
     if differences:
@@ -251,11 +253,12 @@ def _require_same(study: optuna.Study, problem: Problem) -> None:
         )
 
 
-def _differences(name: str, before: Any, now: Any) -> Iterator[str]:
+def _differences(name: str, before: Any, now: Any, ignored: Sequence[str]) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for key in before | now:
-            yield from _differences(f"{name}.{key}" if name else key, before.get(key), now.get(key))
-    elif before != now:
+            inner = f"{name}.{key}" if name else key
+            yield from _differences(inner, before.get(key), now.get(key), ignored)
+    elif before != now and name not in ignored:
         was, becomes = ("unset" if v is None else f"{json.dumps(v):.120}" for v in (before, now))
         yield f"{name} was {was} and is now {becomes}"
 

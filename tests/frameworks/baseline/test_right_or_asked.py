@@ -8,6 +8,7 @@ import yaml
 
 import autotune
 from autotune import InvalidInput
+from autotune.frameworks.baseline.export import with_changes
 
 MODEL = "--model_name_or_path llama-3.2-1b --max_length 512 --bf16"
 BATCH = "--per_device_train_batch_size 1 --gradient_accumulation_steps 8"
@@ -414,3 +415,32 @@ def test_fsdp_is_not_proposed_where_it_would_not_start(line):
 
     shown = [config, *(each["settings"] for each in config["evidence"]["alternatives"])]
     assert {each["zero"] for each in shown} == {0}
+
+
+def test_setting_beside_the_files_does_not_stop_the_edit_of_its_flag():
+    line = f"{LAUNCH} {FLAGS} --gradient_checkpointing"
+
+    texts = given_back([line, "recompute=full"], **PLAIN, micro_batch=1)
+
+    assert texts["command.sh"] == f"{LAUNCH} {FLAGS}\n"
+
+
+def test_observed_setting_is_changed_only_where_the_files_set_it(save):
+    before = {"gpus": 4, "dp": 4, "global_batch": 32, "framework": "torch", "recompute": "full"}
+    before |= {"micro_batch": 1, "accumulation": 8}
+    change = (before, {"recompute": "none"}, {"dataloader_num_workers": 2})
+    save("flag.sh", f"{LAUNCH} {FLAGS} --gradient_checkpointing\n")
+    save("code.sh", f"{LAUNCH} {FLAGS}\n")
+
+    text = with_changes(["bash", "flag.sh"], *change).texts["flag.sh"]
+
+    assert text.replace("--dataloader_num_workers 2 ", "", 1) == f"{LAUNCH} {FLAGS}\n" != text
+    with pytest.raises(InvalidInput, match="recompute none"):
+        with_changes(["bash", "code.sh"], *change)
+
+
+def test_present_layout_that_cannot_be_planned_is_named_as_the_cause(save):
+    sizes = "dp_shard_size: 4\ntensor_parallel_size: 2\nfsdp_version: 2\ncut_cross_entropy: true\n"
+
+    with pytest.raises(InvalidInput, match=r"layout of your files .* which tp would split"):
+        search(save("job.yaml", f"{AXOLOTL}{sizes}fsdp_config: {{offload_params: false}}"))
