@@ -61,6 +61,8 @@ class Method(ABC, Generic[OptionT]):
         """Returns why this machine cannot run the trials, where it is this machine that must."""
         if self.finds_its_gpus or options.launcher != "local" or cluster.device == "cpu":
             return None
+        if cluster.detected and cluster.gpu.capabilities.vendor == "apple":
+            return None
         return nvml.why_unavailable(cluster)
 
     def runner(self, plan: BasePlan[Any, Any, OptionT], options: RunOptions) -> Runner:

@@ -13,7 +13,10 @@ from pathlib import Path
 import pytest
 
 import autotune
+from autotune.jobs.serving.local import job as local_job
+from autotune.specs.hardware import apple
 from tests.gguf_files import llama_program, write_gguf
+from tests.specs.hardware import fake_nvml
 
 DESKTOP = {"model": "qwen3-30b-a3b", "precision": "Q4_K_M", "gpu": "rtx-3060", "gpus": 1}
 
@@ -115,6 +118,29 @@ def test_an_apple_chip_gives_its_gpu_a_share_of_the_ram_and_only_serves():
     assert autotune.export(small)["n-gpu-layers"] == small["gpu_layers"]
     with pytest.raises(autotune.InvalidInput, match="only for serving"):
         autotune.search(model="gpt2", gpu="m4-pro", gpus=1)
+
+
+def test_the_card_that_is_detected_is_used_and_the_ram_is_measured(monkeypatch):
+    fake_nvml.install(monkeypatch, "NVIDIA GeForce RTX 4070 Ti SUPER", 1, 16, nvlink=False)
+
+    config = autotune.inference("qwen3-14b", precision="q4_k_m", study="own")
+
+    assert (config["gpu"], config["gpu_layers"]) == ("rtx-4070-ti-super", 41)
+    assert "RAM was read at" in " ".join(config["evidence"]["assumptions"])
+    monkeypatch.setattr(local_job, "measure_ram_gb_per_second", lambda: 12.3)
+    assert autotune.inference("qwen3-14b", precision="q4_k_m", study="own")["gpu_layers"] == 41
+
+
+def test_on_a_mac_its_own_chip_is_planned_for_and_may_be_measured(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PATH", "")
+    for module in (apple, local_job):
+        monkeypatch.setattr(module, "this_chip", lambda: "Apple M2 Pro")
+    job = {"model": "qwen3-0.6b", "precision": "q8_0"}
+
+    assert autotune.inference(**job)["gpu"] == "m2-pro-19-core"
+    with pytest.raises(autotune.InvalidInput, match="llama-server is not on PATH"):
+        autotune.inference(**job, trials=1)
 
 
 def test_without_a_gpu_the_threads_are_searched():
