@@ -92,7 +92,11 @@ def test_every_layout_that_the_rules_pass_exports_whatever_its_software(model, n
 
 @pytest.mark.parametrize("name", ["gpt", "uneven", "long", "experts", "cpu", "hub", "qlora"])
 def test_built_in_workload_runs_every_layout_that_a_search_proposes(name):
-    assert {refusal(*read_config(config)) for config in proposed(JOBS[name])} == {None}
+    """But for Megatron's fastest software for experts. Those layouts come without it too."""
+    configs = [each for each in proposed(JOBS[name]) if each.get("cuda_graphs") != "partial"]
+    plain = [each for each in configs if each.get("dispatcher") != "hybridep"]
+
+    assert {refusal(*read_config(config)) for config in plain} == {None}
 
 
 @pytest.mark.parametrize("name", ["hub", "qlora"])

@@ -51,13 +51,6 @@ UNSEARCHED: Space = {
 LEAST_TOKENS_PER_CP_RANK = 2048
 _RULES = (*GRID_RULES, *BATCH_RULES, *STATE_RULES)  # in the order of the walk
 _OF_THE_BATCH = ("micro_batch", "accumulation")
-# What NVIDIA's recipes turn on for Megatron's experts, where the layout allows. The first is best.
-_EXPERT_SOFTWARE: list[Settings] = [
-    {"dispatcher": "hybridep", "ep_overlap": True},
-    {"dispatcher": "hybridep"},
-    {"dispatcher": "alltoall", "ep_overlap": True},
-    {"dispatcher": "alltoall"},
-]
 MAX_LAYOUTS = 2_000_000
 
 
@@ -177,25 +170,30 @@ class _Walk:
     ) -> Iterator[tuple[Settings, list[Settings]]]:
         """Yields the same layouts with the software that speeds up experts and keeps the numerics.
 
-        What the space or a pin names stays as it is.
+        It is what NVIDIA's recipes turn on. What the space or a pin names stays as it is.
         """
         job = self.job
         if not (self.tunes_experts and grid["framework"] == "megatron" and grid["ep"] > 1):
             return
-        grids = (each | grid for each in _EXPERT_SOFTWARE)
-        tuned = next((g for g in grids if not first_refusal(GRID_RULES, job, Layout(**g))), grid)
+        fused = self._if_it_runs({"dispatcher": "hybridep"}, grid)
+        # Megatron Core 0.16 overlaps neither around a recomputed layer nor around most MTP layers.
+        overlaps = job.mtp_layers <= (1 if grid["pp"] > 1 else 0)
+        overlapped = self._if_it_runs({"ep_overlap": True}, fused) if overlaps else fused
+        kept = [each for each in states if each["recompute"] != "full"]
         if "selective" in self.space["recompute"] and "recompute_modules" not in grid:
-            cheap = ("mla_up_proj",) if traits(job).latent else ()
-            modules = {
-                "recompute": "selective",
-                "recompute_modules": (*cheap, "layernorm", "moe_act"),
-            }
-            states = [*states, *(each | modules for each in states if each["recompute"] == "none")]
-        if "cuda_graphs" not in grid:  # Megatron cannot recompute a whole layer around a graph
-            states = [
-                e if e["recompute"] == "full" else e | {"cuda_graphs": "partial"} for e in states
-            ]
-        yield tuned, states
+            cheap = (*(["mla_up_proj"] if traits(job).latent else []), "layernorm", "moe_act")
+            selective = {"recompute": "selective", "recompute_modules": cheap}
+            kept += [each | selective for each in kept if each["recompute"] == "none"]
+        if "cuda_graphs" not in grid:
+            kept = [each | {"cuda_graphs": "partial"} for each in kept]
+        yield overlapped, kept
+        if fused != grid:
+            yield fused, [each for each in states if each["recompute"] == "full"]
+
+    def _if_it_runs(self, software: Settings, grid: Settings) -> Settings:
+        """Returns the grid with these settings added, or without them where a rule refuses that."""
+        tuned = software | grid
+        return grid if first_refusal(GRID_RULES, self.job, Layout(**tuned)) else tuned
 
     def _generations(self) -> list[Settings]:
         """Returns the ways to run a colocated vLLM. Another job gets those that are pinned."""
