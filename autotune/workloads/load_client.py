@@ -339,7 +339,7 @@ class Client:
 
 def _evenly(lengths: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
     """Yields them in an order of which any short stretch is typical, by the golden ratio."""
-    ordered = sorted(lengths, key=lambda each: each[::-1])
+    ordered = sorted(lengths, key=lambda each: (each[1], each[0]))
     for index in itertools.count():
         prompt, answer = ordered[int((0.5 + index * 0.6180339887) % 1 * len(ordered))]
         yield prompt, answer

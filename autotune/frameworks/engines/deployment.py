@@ -67,7 +67,7 @@ class Deployment:
             "quantised_on_loading": self.to_quantise in self.engine.quantises,
             "cache_has_scales": getattr(job.model.quantisation, "cache_precision", None) == "fp8",
         }
-        config |= tool.view(config) | own
+        config |= {**tool.view(config), **own}
         content = {}
         for key in tool.keys:
             value = key.write(config, {}) if key.write and key.adds else None

@@ -83,7 +83,7 @@ def shardings(job: Job, space: Space, gpus: int) -> tuple[list[Sharding], Counte
             if reason := refusal(job, sharding):
                 reasons[reason] += 1
             else:
-                sizes = space.get("max_batched_tokens") or [None]
+                sizes: Sequence[int | None] = space.get("max_batched_tokens") or [None]
                 valid += [sharding._replace(max_batched_tokens=size) for size in sizes]
     return sorted(valid, key=lambda each: (each.gpus, each.pp, each[:4])), reasons
 
