@@ -66,7 +66,8 @@ def layers_built(core):
 )
 def test_megatron_core_takes_the_flags_and_builds_the_planned_stages(values):
     job = resolve_job(values | {"global_batch": 32}, detect=False)
-    found = layouts(job, load_space(), {"framework": "megatron"})[0]
+    # Only later releases recompute under ep_overlap, and the contract tests check those.
+    found = layouts(job, load_space(), {"framework": "megatron", "ep_overlap": False})[0]
     for layout in random.Random(0).sample(found, 60):
         core = core_config(export_for(job.config | layout.settings()).content)
 

@@ -13,6 +13,7 @@ from autotune.frameworks.user_files.keys import (
     Tool,
     choice,
     count,
+    positive,
     switch,
     text,
     truth,
@@ -46,6 +47,10 @@ def _settle(found: Found) -> list[str]:
     # DeepSpeed keeps a float32 copy of any weights.
     if found.get("pure_bf16") and found["framework"] == "torch" and trainer.narrows_adam(found):
         found["optimizer"] = "adamw-bf16"
+    if tuning == "lora":  # under FSDP2, the accelerate that it pins widens frozen weights too
+        found["fsdp_would_widen"] = True
+        if found.get("zero") and found.get("fsdp_version") == 2:
+            found.setdefault("weight_bits", 32)
     return []
 
 
@@ -81,6 +86,7 @@ TOOL = Tool(
             )
         ),
         switch("neat_packing", "packing"),
+        Key("fsdp_config.version fsdp_config.fsdp_version", "fsdp_version", positive),
         fsdp.starter("fsdp_config.version", 2),  # the transformers that it pins starts FSDP1
         switch("use_muon", "optimizer", "muon"),
         switch("fp8", "precision", "fp8"),

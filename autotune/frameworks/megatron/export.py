@@ -239,6 +239,8 @@ def _states_refusal(job: Job, layout: Layout) -> str | None:
     if layout.recompute == "full":
         if layout.cuda_graphs == "partial":
             return "Megatron has no full recomputation with cuda_graphs partial"
+        if layout.ep_overlap and layout.ep > 1 and not job.shape.gated:
+            return "Megatron's ep_overlap cannot recompute a GPT's dropout"
         if layout.activation_offload:
             return "Megatron offloads activations or recomputes whole layers, but not both"
     graphed = layout.cuda_graphs not in (None, "none")

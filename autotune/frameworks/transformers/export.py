@@ -224,6 +224,9 @@ def package_notes(job: Job, layout: Layout) -> tuple[str, ...]:
             transformers_model.liger_kernels(job, layout) is not None
             and "The fused loss needs the package liger-kernel.",
             *transformers_model.release_notes(job, layout),
+            job.frozen
+            and uses_fsdp(layout)
+            and "Use accelerate 1.13 or later: older ones widen the frozen weights under FSDP.",
             "flash" in attention and f"{attention} needs FlashAttention {attention[-1]} installed.",
         ]
     )
