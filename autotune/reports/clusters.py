@@ -59,7 +59,10 @@ def cluster_sections(config: Config, name: Namer) -> list[Section]:
         "late" in statuses and "! misses the deadline",
     ]
     table = Table(
-        ["predicted", *columns, ""], rows, legend="; ".join(filter(None, legend)), left=(0,)
+        ["predicted", *columns, ""],
+        rows,
+        legend="; ".join(each for each in legend if each),
+        left=(0,),
     )
     choice = Note("Choice", evidence["why_this_cluster"])
     clusters = {(cell["gpu"], cell["gpus"]) for cell in cells.values()}

@@ -12,7 +12,7 @@ from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.job import JOB_KEYS, resolve_job
 from autotune.jobs.training.layout import layout_from
 from autotune.jobs.training.rules import refusal
-from autotune.jobs.training.space import WORDS, load_space, space_digest
+from autotune.jobs.training.space import DEFAULT, WORDS, load_space, space_digest
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import fold, several
 from autotune.specs.settings.job import Profile, Scope
@@ -150,7 +150,8 @@ def identity(request: Request) -> dict[str, Any]:
             for k in _COMPARED[1:]
             if len(each := sorted({j.config[k] for j in request.jobs})) > 1
         },
-        "pins": {key: request.pins[key] for key in sorted(request.pins)},
+        # A pin to the default is what studies meant before they could say so.
+        "pins": {key: pin for key, pin in sorted(request.pins.items()) if pin != [DEFAULT]},
         "space": space_digest(request.space),
         "layouts": digest(sorted(listed)) if listed else None,
         "baseline": request.baseline,

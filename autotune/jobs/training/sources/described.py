@@ -233,7 +233,9 @@ def _narrowed(request: Request, placeholders: Collection[str]) -> Request:
     }
     if "accumulation" in reached or "accumulation" in request.pins:
         reached.add("micro_batch")
-    pins = {key: [value] for key, value in unset.items() if key not in reached}
+    pins: dict[str, list[Any]] = {
+        key: [value] for key, value in unset.items() if key not in reached
+    }
     if request.baseline_files and request.baseline:
         # The user's files tell what the command does, and their pins only what it could do.
         known = {
