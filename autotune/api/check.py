@@ -42,7 +42,7 @@ def check(
     place = studies.find(study, storage)
     record = studies.read(place)
     config, allowed = answer_of(record), tolerance_from(tolerance, TOLERANCE)
-    if record.basis != "measured":
+    if record.basis == "predicted":
         raise InvalidInput(
             f"The study {record.name} holds predictions, so it has no score to check against. "
             f"Measure first, with `autotune {record.kind} --trials N`."

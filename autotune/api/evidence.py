@@ -6,7 +6,7 @@ A key outside `Evidence` is there only where it applies. docs/python-api.md says
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, overload
 
 Kind = Literal["search", "inference", "threads", "tune"]
-Basis = Literal["predicted", "measured"]
+Basis = Literal["predicted", "projected", "measured"]
 
 
 class Figures(TypedDict, total=False):
@@ -45,6 +45,12 @@ class TrainingFigures(Figures, total=False):
     mfu: float
     trained_parameters: int
     tight: bool
+    projected: bool
+    measured_seconds: float
+    predicted_seconds: float
+    predicted_seconds_range: list[float]
+    nccl_memory_gib: float
+    other_gpu: str
     traced: bool
     trace: dict[str, Any]
     module: dict[str, Any]

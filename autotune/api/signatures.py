@@ -215,6 +215,7 @@ class SearchSettings(
     steps: One[int]
     warmup: One[int]
     timed_micro_batches: One[int]
+    single_rank: One[bool]
     log_format: str | None
     metric_regex: str | None
 

@@ -98,9 +98,10 @@ def _predicted_against_measured(record: Record, name: Namer) -> list[Section]:
             error = f"{guess.value / result.value - 1:+.0%}"
         rows.append(Row((name(run.settings), _outcome(guess), _outcome(result), error)))
     unit = unit_of(record.metric)
-    charts = [Agreement(points, unit)] if points else []
-    table = Table(("settings", f"predicted {unit}", f"measured {unit}", "error"), rows)
-    return [Section([*charts, table], "Predicted against measured", detail=True)] if rows else []
+    charts = [Agreement(points, unit)] if points and record.basis == "measured" else []
+    table = Table(("settings", f"predicted {unit}", f"{record.basis} {unit}", "error"), rows)
+    title = f"Predicted against {record.basis}"
+    return [Section([*charts, table], title, detail=True)] if rows else []
 
 
 def _outcome(outcome: Outcome) -> str | Cell:
@@ -124,7 +125,7 @@ def _losers(entries: Sequence[Values], metric: str, name: Namer) -> list[Section
 def _result(entry: Values, metric: str) -> str | Cell:
     status, value = entry.get("status", "ok"), entry["figures"].get(metric)
     if status != "ok":
-        return _ended(status, value if entry["basis"] == "measured" else None)
+        return _ended(status, None if entry["basis"] == "predicted" else value)
     return "" if value is None else figure(value)
 
 
@@ -147,7 +148,7 @@ def _ending(run: Run) -> tuple[str | Cell, str]:
 
 
 def _environment(record: Record) -> Section:
-    where = "measured" if record.basis == "measured" else "planned"
+    where = "planned" if record.basis == "predicted" else record.basis
     facts = {key: value for key, value in record.hardware.items() if value is not None}
     rows = [
         Row((key, value if isinstance(value, str) else json.dumps(value)))

@@ -17,7 +17,7 @@ class Headline:
 
     answer: str
     remark: str  # how fast it is
-    basis: str  # predicted or measured
+    basis: str  # predicted, projected or measured
     figures: Sequence[tuple[str, str]]  # each with its unit, for the report's tiles
     one_line: bool = False  # the terminal puts the remark beside the answer
 
@@ -141,7 +141,7 @@ Item = Headline | Note | Caption | Paste | Table | Chart
 class Section:
     items: Sequence[Item]
     title: str = ""
-    basis: str = ""  # predicted or measured
+    basis: str = ""  # predicted, projected or measured
     detail: bool = False
     folded: bool = False  # the report shows only its title, until it is opened
 

@@ -30,6 +30,7 @@ class Problem:
     # The dotted keys of `job` that only narrow the search, and that a later release may change.
     derived: Sequence[str] = ()
     metric: str
+    basis: str = "measured"  # of its trials, or "projected" where a part of each is predicted
     direction: Direction
     dimensions: Mapping[str, Sequence[Any]]  # every value that each setting can take
     # The parameter that a trial gets for a setting which it leaves at None, for the plots.

@@ -122,7 +122,7 @@ def run_measured(
                     "more would have disturbed each other's timing."
                 )
             return place.storage.retry_during_outage(
-                lambda: _store(place, problem.kind, "measured", config)
+                lambda: _store(place, problem.kind, problem.basis, config)
             )
 
         try:

@@ -79,6 +79,7 @@ class _Step:
         self.inputs = [{key: fetch(each[key]) for key in each} for each in self.inputs]
         self.losses, self.contents = [*map(fetch, self.losses)], [*map(fetch, self.contents)]
         self.ended_at = time.perf_counter()
+        self.sent = sys.modules["_single_rank"].take() if "_single_rank" in sys.modules else {}
         self.event = None
         if torch.cuda.is_initialized():
             self.event = torch.cuda.Event(enable_timing=True)
@@ -109,6 +110,7 @@ class _Step:
             "checksum": (sum(self.identities) or checksum) if self.comparable else None,
             "content": content,
             "loss": sum(map(float, self.losses)) if self.losses else None,
+            **self.sent,
         }
 
 
@@ -172,6 +174,8 @@ class _Observer:
         self._rank, ranks = 0, 1
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if self.orders["single_rank"]:
+            self._rank = 0  # whichever it stands in for
         self.job |= {
             "driver": self.driver,
             "ranks": ranks,
@@ -376,6 +380,8 @@ def _override(owner: Any, name: str, **values: Any) -> None:
 def _patch_torch(observer: _Observer, torch: Any) -> None:
     torch.manual_seed(_seed())  # a script may build its model before it seeds, or never seed
     _patch_data_loaders(observer, torch.utils.data.dataloader)
+    if place := observer.orders["single_rank"]:
+        importlib.import_module("_single_rank").stand_in(**place)
     first_optimizer: list[Any] = []
 
     def after_update(optimizer: Any, *_: Any) -> None:
@@ -500,6 +506,20 @@ def _patch_deepspeed(observer: _Observer, module: Any) -> None:
         return result
 
     _disable(module.DeepSpeedEngine, "save_checkpoint", "save_16bit_model")
+
+
+def _patch_launcher(observer: _Observer, module: Any) -> None:
+    """For a single rank, torchrun and accelerate start one process, and wait for no other node."""
+
+    @_around(module, "launch_agent")
+    def launch_agent(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        if observer.orders["single_rank"]:
+            if config.max_nodes > 1:
+                config.rdzv_backend, config.rdzv_endpoint = "static", "127.0.0.1:0"
+            config.min_nodes = config.max_nodes = config.nproc_per_node = 1
+            config.rdzv_configs["rank"] = 0
+            os.environ.setdefault("OMP_NUM_THREADS", "1")  # as it does for several ranks
+        return original(config, *args, **kwargs)
 
 
 def _patch_argparse(observer: _Observer, argparse: Any) -> None:
@@ -951,6 +971,8 @@ def _change_megatron_arguments(observer: _Observer, args: Any) -> None:
     for name in ("save", "load", "save_interval", "tensorboard_dir", "wandb_project"):
         setattr(args, name, None)
     args.eval_iters = 0
+    if observer.orders["single_rank"]:
+        args.fake_process_group = args.moe_router_force_load_balancing = True
     for key, name in _MEGATRON_ARGUMENTS.items():
         setattr(args, name, settings.get(key, getattr(args, name, None)))
     if "zero" in settings:
@@ -996,6 +1018,7 @@ def _patch_megatron(observer: _Observer, module: Any) -> None:
 
 _PATCHES: dict[str, Callable[[_Observer, Any], None]] = {
     "torch": _patch_torch,
+    "torch.distributed.launcher.api": _patch_launcher,
     "numpy.random": _patch_numpy,
     "argparse": _patch_argparse,
     "deepspeed.runtime.engine": _patch_deepspeed,
@@ -1051,6 +1074,10 @@ def _start() -> None:
     os.environ.update(_TRACKERS_OFF)
     if threads := observer.settings.get("threads"):  # a launch script may have set its own
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    if place := observer.orders["single_rank"]:  # a script may read these before it imports torch
+        if os.environ.get("LOCAL_RANK", "0") != "0":  # another launcher has started all its ranks
+            os._exit(0)
+        os.environ.update(RANK=str(place["rank"]), WORLD_SIZE=str(place["ranks"]), LOCAL_RANK="0")
     random.seed(_seed())
     sys.meta_path.insert(0, _ImportHook(observer))
     for name in _PATCHES.keys() & sys.modules.keys():

@@ -50,7 +50,7 @@ def join(rank: int, ranks: int) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
 
 
-def stand_in(rank: int, ranks: int, local_ranks: int) -> None:
+def stand_in(rank: int, ranks: int, local_ranks: int, allowed_gib: float | None) -> None:
     """From here on, whatever group the job makes is one of stubs, in which it has this rank."""
     os.environ.update(
         RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(local_ranks)
@@ -67,6 +67,9 @@ def stand_in(rank: int, ranks: int, local_ranks: int) -> None:
         if kwargs.get("rank", -1) not in (-1, 0, rank):  # the job has spawned its other ranks
             os._exit(0)
         real_init("fake", store=FakeStore(), rank=rank, world_size=ranks)
+        if allowed_gib:  # so that the allocator frees its cache, or fails, where it really would
+            total_gib = torch.cuda.get_device_properties(0).total_memory / 2**30
+            torch.cuda.set_per_process_memory_fraction(min(1.0, allowed_gib / total_gib), 0)
 
     def new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
         return real_new_group(ranks)

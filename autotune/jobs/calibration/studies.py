@@ -54,7 +54,7 @@ def read_study_runs(
         raise InvalidInput(
             f"The study {record.name} was measured without a model, so it has no prediction to fit."
         )
-    if record.basis != "measured":
+    if record.basis == "predicted":
         raise InvalidInput(
             f"The study {record.name} holds only predictions. Measure one with --trials."
         )

@@ -41,6 +41,15 @@ class Method(ABC, Generic[OptionT]):
     ) -> Sequence[Slot]:
         """Returns up to `jobs` shares of the hardware, on each of which a trial can run."""
 
+    @property
+    def basis(self) -> str:
+        """Of its trials. It is "projected" where a part of each is predicted."""
+        return "measured"
+
+    def offer(self, cluster: Cluster) -> str:
+        """Returns a sentence on another way to run trials, where this machine cannot run these."""
+        return ""
+
     def identity(self) -> dict[str, Any]:
         """Returns what must be the same for a study to resume."""
         return {"measured_by": self.name}

@@ -25,7 +25,9 @@ class Entry(Generic[OptionT]):
 
     @property
     def basis(self) -> str:
-        return "predicted" if self.measured is None else "measured"
+        if self.measured is None:
+            return "predicted"
+        return "projected" if self.measured.get("projected") else "measured"
 
     @property
     def value(self) -> float:

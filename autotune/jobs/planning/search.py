@@ -83,6 +83,7 @@ class Search(ABC, Generic[OptionT]):
 
     def _run(self, asked: bool, measure_if_able: bool) -> Config:
         job, asked = self.plan.job, asked or bool(self.options.trials)
+        asked, offer = asked or self.method.basis == "projected", ""
         price_of(self.budget, job.config)  # a missing price is refused before any trial
         if self.options.sampler and not asked:
             raise InvalidInput("A sampler chooses what to measure. Add `measure` or `trials`.")
@@ -91,6 +92,7 @@ class Search(ABC, Generic[OptionT]):
         advice = "--trials 0 only predicts"
         if refusal := self.method.why_no_gpus(job.cluster, self.options):
             advice += ", --launcher slurm runs them on a cluster, and --device cpu on CPU ranks"
+            offer = self.method.offer(job.cluster)
         elif self._times_baseline and (reason := self.method.refusal(self._times_baseline)):
             if asked:
                 raise InvalidInput(f"Cannot measure the baseline: {reason}.")
@@ -100,14 +102,17 @@ class Search(ABC, Generic[OptionT]):
             if measurable:
                 return self._measure(measurable)
         if asked and refusal:
-            raise InvalidInput(f"Cannot run trials: {refusal}. {advice}.")
-        return self._predict(refusal if job.cluster.detected else None)
+            raise InvalidInput(f"Cannot run trials: {refusal}. {advice}. {offer}".rstrip())
+        if refusal and (job.cluster.detected or offer):
+            return self._predict(f"Nothing was measured: {refusal}. {offer}".rstrip())
+        return self._predict(None)
 
     @property
     def _times_baseline(self) -> OptionT | None:
         """The baseline, if a trial must time it. A log is no yardstick for our own workload."""
         logged = self.plan.request.logged
-        is_known = logged and not (logged.value and self.method.ran == "builtin")
+        is_the_job = self.method.ran != "builtin" and self.method.basis == "measured"
+        is_known = logged and (is_the_job or not logged.value)
         return None if is_known else self.plan.baseline
 
     def runner_to_check(self) -> Runner:
@@ -116,12 +121,12 @@ class Search(ABC, Generic[OptionT]):
             raise InvalidInput(f"Cannot run trials: {refusal}.")
         return self.method.runner(self.plan, self.options)
 
-    def _predict(self, refusal: str | None) -> Config:
+    def _predict(self, warning: str | None) -> Config:
         predictions = self.predictions()
         if predictions is None or predictions.config is None:
             raise NothingFits(self.why_no_answer())
-        if refusal:
-            predictions.config["evidence"]["warnings"].append(f"Nothing was measured: {refusal}.")
+        if warning:
+            predictions.config["evidence"]["warnings"].append(warning)
         priced = replace(predictions, config=self._priced(predictions.config))
         return store_predicted(priced, self.options)
 
@@ -193,7 +198,7 @@ class Search(ABC, Generic[OptionT]):
         problem = self.problem(measurable)
         how = self.method.identity() | {"launcher": options.launcher}
         return run_measured(
-            replace(problem, job=problem.job | how),
+            replace(problem, job=problem.job | how, basis=self.method.basis),
             self.method.runner(plan, options),
             self.sampler(measurable),
             self._measured,

@@ -12,6 +12,7 @@ from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.option import must_be_ported, setup_steps
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.rules import needs_porting, refusal, software_warnings
+from autotune.jobs.training.single_rank import parts_of
 from autotune.jobs.training.space import layouts, nearest_refusal
 from autotune.jobs.training.words import describe_beside
 from autotune.reports.words import part_name
@@ -56,7 +57,7 @@ def measured_figures(option: Option, standing: Standing) -> dict[str, Any]:
         figures[key] = max(readings, default=None)
     if timed := standing.outcomes[-1].figures.get("timed_micro_batches"):
         figures["timed_micro_batches"] = timed
-    return figures
+    return figures | parts_of(standing.outcomes, seconds)
 
 
 def assumptions(job: Job) -> list[str]:

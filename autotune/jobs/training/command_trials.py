@@ -19,6 +19,7 @@ from autotune.frameworks.targets import (
 )
 from autotune.frameworks.torchrun import ranks_per_node, thread_variables
 from autotune.jobs.training.observation import REPORT_LINE, Orders, Reports
+from autotune.jobs.training.single_rank import Place
 from autotune.jobs.training.steps import StepTimes
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared
@@ -64,11 +65,17 @@ class CommandTrials:
         self._warmup = warmup
 
     def measure(
-        self, job: Job, layout: Layout, resources: Resources, context: TrialContext
+        self,
+        job: Job,
+        layout: Layout,
+        resources: Resources,
+        context: TrialContext,
+        place: Place | None = None,
     ) -> Outcome:
         """Times the steps through the observer, unless the user has said how to read the log."""
         seconds = _SHORTEST_TIMING_SECONDS
         orders = Orders(warmup=self._warmup, steps=self._steps, seconds=seconds)
+        orders = replace(orders, single_rank=place and place._asdict())
         command = self.command(job, layout, resources, context.folder)
         reads_log = self._pattern or self._format
         outcome = self.run(command, job, resources, context, None if reads_log else orders)
@@ -90,6 +97,7 @@ class CommandTrials:
         readers = self._readers(job.global_batch, job.seq_len, job.cluster.gpus)
         log = _LogFollower(readers, job, self._steps, self._warmup, context.report)
         reports = orders and Reports(orders, context.report)
+        is_single = orders and orders.single_rank
 
         def read(line: Line, stream: Stream) -> bool:
             if reports and stream == "reports":
@@ -106,6 +114,8 @@ class CommandTrials:
                 reports.outcome(finished),
             )
             outcome = _for_batch(outcome, job.global_batch) if knows_batch else outcome
+        elif is_single:
+            return failure(finished) or missing(finished, "a report from the observer")
         else:
             world_size = log.world_size or finished.world_size
             if failed := log.failure(finished):
@@ -114,7 +124,10 @@ class CommandTrials:
             outcome = log.outcome({}, finished) or missing(finished, looked_for)
         if outcome.status is Status.OOM or not world_size:
             return outcome
-        if checks_ranks and world_size != resources.ranks:
+        if is_single and world_size != job.cluster.gpus:
+            reason = "the program joined no process group, so it is no rank of a cluster"
+            return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
+        if checks_ranks and not is_single and world_size != resources.ranks:
             reason = (
                 f"the program ran with a world size of {world_size}, not {resources.ranks}; "
                 "give its launcher {gpus}, or {nodes} and {gpus_per_node}"

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from autotune.jobs.training.single_rank import projection_note, projection_sections
 from autotune.jobs.training.tracing.summary import trace_sections, tracing_notes
 from autotune.jobs.training.words import (
     ABBREVIATIONS,
@@ -79,6 +80,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
     name = partial(describe_beside, winner=config)
     notes: list[Item] = [
         Note("Why", evidence["why"]),
+        projection_note(config),
         Note("Ran", _stand_in(answer)),
         Note("Software", [*_program(answer), *_software(config)]),
         Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
@@ -94,6 +96,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         table = replace(table, title="The best layouts there", detail=True)
     body = [*clusters, Section([_headline(answer)]), table]
     body += [*trace_sections(answer.winner.prediction or {}), Section(notes)]
+    body += projection_sections([answer.winner, *answer.alternatives][:_MOST_BARS], name)
     if evidence.get("comparison"):
         strategies = _comparison(config)
         body.insert(len(body) if strategies.detail else 0, strategies)
@@ -120,6 +123,8 @@ def _headline(answer: Answer) -> Headline:
     if basis == "predicted":
         traced = " from a trace" if figures.get("traced") else ""
         speed += f"{' from traces' if 'module' in answer.evidence else traced} and not measured"
+    elif basis == "projected":
+        speed += " from one rank"
     elif figures["runs"] > 1:
         speed += f" {figures['runs']} times"
     if timed := figures.get("timed_micro_batches"):
@@ -288,7 +293,7 @@ def _breakdowns(answer: Answer) -> Section:
         for result in (winner, *answer.alternatives)
         if result.prediction
     ]
-    measured = winner.figures if winner.predicted else None
+    measured = winner.figures if winner.predicted and winner.basis == "measured" else None
     capacity = answer.evidence.get("memory_limit_gib")
     return breakdowns(shown[:_MOST_BARS], "seconds a step", capacity, measured)
 

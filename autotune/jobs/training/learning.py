@@ -82,6 +82,12 @@ def measurement_of(case: Case, outcome: Outcome) -> Measurement:
     """Returns what a trial or a log tells, from its figures."""
     figures = outcome.figures
     found = {name: figures[key] for key, name in _FIGURES.items() if figures.get(key)}
+    if figures.get("projected"):  # whose predicted parts would only confirm themselves
+        found.pop("time", None)
+        if "allocated memory" in found:
+            found.pop("reserved memory", None)
+        if seconds := figures.get("measured_seconds"):
+            found["compute time"] = seconds
     if outcome.status is not Status.OOM:
         return Measurement(case=case, status="ok", measured=found)
     found.pop("time", None)
@@ -117,6 +123,7 @@ def _estimate(subject: Subject, constants: Constants) -> Estimate:
     return Estimate(
         values={
             "time": prediction.step_seconds,
+            "compute time": sum(s for part, s in prediction.time.items() if not _is_wait(part)),
             "allocated memory": prediction.tensor_memory_gib,
             "reserved memory": prediction.peak_memory_gib,
             "device memory": prediction.peak_memory_gib,
@@ -127,6 +134,11 @@ def _estimate(subject: Subject, constants: Constants) -> Estimate:
     )
 
 
+def _is_wait(part: str) -> bool:
+    """Whether a rank spends this part of a step on other ranks, which a single rank does not."""
+    return part.endswith("communication") or part in ("pipeline bubble", "uneven batches")
+
+
 def _memory(noise: float) -> Quantity:
     return Quantity(unit="GiB", noise=noise, affects="memory", site_noise=noise)
 
@@ -135,6 +147,7 @@ PREDICTOR = Predictor(
     constants=CONSTANTS,
     quantities={
         "time": Quantity(unit="s", noise=0.06, site_noise=0.08),
+        "compute time": Quantity(unit="s", noise=0.06, site_noise=0.08),
         "allocated memory": _memory(0.03),
         "reserved memory": _memory(0.05),
         "device memory": _memory(0.05),

@@ -61,7 +61,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates, generation: Generation | N
         uncached += size / GIB
     offloaded = state_on_host / GIB
     capacity = job.cluster.gpu.memory_gib
-    context = rates.context_gib + rates.group_gib * _groups(layout)
+    context = rates.context_gib + rates.group_gib * nccl_groups(layout)
     resident = 0.0
     if job.on_cpu:
         parts["optimizer"] += offloaded
@@ -94,7 +94,7 @@ def memory_of(job: Job, layout: Layout, rates: Rates, generation: Generation | N
     )
 
 
-def _groups(layout: Layout) -> int:
+def nccl_groups(layout: Layout) -> int:
     """NCCL keeps buffers for each group of ranks that communicates."""
     return (layout.dp > 1) + (layout.tp > 1) + (layout.pp > 1) + (layout.cp > 1) + (layout.ep > 1)
 

@@ -8,6 +8,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from math import ceil
 from typing import Any
 
@@ -20,7 +21,9 @@ from autotune.jobs.training.command_trials import CommandTrials
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.predict import predict
+from autotune.jobs.training.single_rank import Place, Projection, in_whole_step
 from autotune.jobs.training.steps import StepTimes
+from autotune.specs.hardware import nvml
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout, Trials
@@ -31,6 +34,7 @@ from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.trials.placeholders import names_in
+from autotune.tuning.running import RunOptions
 
 STEPS = 6
 WARMUP = 2  # the first step allocates the optimizer's state
@@ -40,6 +44,7 @@ _TOO_WIDE_TO_OVERLAP = (
     "Its threads needed the whole machine, so no trial ran beside it. "
     "Lower --threads to use --jobs."
 )
+_OFFER = "--single-rank runs one rank of each layout here, and predicts only the communication."
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,10 @@ class Method(any_job.Method[Option]):
         return replace(outcome, value=batch / outcome.value, figures=figures)
 
     @property
+    def basis(self) -> str:
+        return "projected" if self.trials.single_rank else "measured"
+
+    @property
     def steps(self) -> int:
         return self.trials.steps or STEPS
 
@@ -88,6 +97,12 @@ class Method(any_job.Method[Option]):
             )
         if self.ran != "builtin" and self.trials.timed_micro_batches:
             raise InvalidInput("timed_micro_batches is for the built-in workload only.")
+        reads_log = self.trials.log_format or self.trials.metric_regex
+        if self.trials.single_rank and (self.ran == "function" or reads_log):
+            raise InvalidInput(
+                "single_rank has to run inside the job, so it takes no measure, log_format or "
+                "metric_regex."
+            )
 
 
 @dataclass(frozen=True)
@@ -111,15 +126,57 @@ class UserFunction(Method):
 
 
 class OnRanks(Method):
-    """A method whose trials start a process for each rank."""
+    """A method whose trials start a process for each rank, or one that stands in for them all."""
 
     @abstractmethod
     def run(
-        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
-    ) -> Outcome: ...
+        self,
+        option: Option,
+        launcher: Launcher,
+        resources: Resources,
+        context: TrialContext,
+        place: Place | None = None,
+    ) -> Outcome:
+        """Given a `place`, only that rank runs, and the figures hold its collectives."""
+
+    def ranks_of(self, cluster: Cluster) -> int:
+        """Returns how many a trial starts."""
+        return 1 if self.trials.single_rank else cluster.gpus
+
+    def other_gpu(self, cluster: Cluster) -> nvml.Device | None:
+        """Returns the GPU that a single rank would run on, if it is not of the cluster's kind."""
+        if cluster.detected or not self.trials.single_rank:
+            return None
+        return min(self._idle_gpus, key=lambda device: device.memory_gib, default=None)
+
+    @cached_property
+    def _idle_gpus(self) -> list[nvml.Device]:
+        return [device for device in nvml.visible_devices() if device.idle]
+
+    def refusal(self, option: Option) -> str | None:
+        local = self.other_gpu(option.job.cluster)
+        if (
+            local
+            and option.prediction.fits
+            and option.prediction.tensor_memory_gib > local.memory_gib
+        ):
+            return f"one rank needs more than the {local.memory_gib:.0f} GiB of this {local.name}"
+        return None
+
+    def why_no_gpus(self, cluster: Cluster, options: RunOptions) -> str | None:
+        if not self.trials.single_rank:
+            return super().why_no_gpus(cluster, options)
+        if options.launcher != "local" or cluster.device == "cpu":
+            return None
+        return nvml.why_unavailable(replace(cluster, gpus=1, detected=True))
+
+    def offer(self, cluster: Cluster) -> str:
+        return _OFFER if 0 < len(self._idle_gpus) < cluster.gpus else ""
 
     def check(self, cluster: Cluster, launcher: Launcher) -> None:
         super().check(cluster, launcher)
+        if self.trials.single_rank and launcher.remote:
+            raise InvalidInput("--single-rank uses a local GPU. Run it under `srun --gpus 1`.")
         has_ranks = self.ran == "builtin" or cluster.gpus > 1
         if has_ranks and not launcher.remote and sys.platform != "linux":
             raise InvalidInput("Trials with ranks need Linux. Use --trials 0 to predict only.")
@@ -128,16 +185,22 @@ class OnRanks(Method):
         cluster = plan.job.cluster
         if self._runs_elsewhere(cluster, launcher):
             return [Slot()] * jobs
-        resources = any_job.resources_for(cluster, launcher, cluster.gpus)
+        resources = any_job.resources_for(cluster, launcher, self.ranks_of(cluster))
         return any_job.slots_for(launcher, jobs, resources)
 
     def time_step(self, option: Option, launcher: Launcher, context: TrialContext) -> Outcome:
         cluster, layout = option.job.cluster, option.layout
-        needs = any_job.resources_for(cluster, launcher, cluster.gpus, layout.threads)
+        needs = any_job.resources_for(cluster, launcher, self.ranks_of(cluster), layout.threads)
         # An offloaded optimizer competes for the host's memory and its bandwidth.
         if layout.offload != "none" and cluster.device == "cuda":
             needs = replace(needs, exclusive=not self._runs_elsewhere(cluster, launcher))
-        outcome = self.run(option, launcher, needs, context)
+        if self.trials.single_rank:
+            local = self.other_gpu(cluster)
+            projection = Projection(option.job, layout, option.profile, option.prediction, local)
+            quiet = replace(context, report=lambda seconds: False)  # they are not whole steps yet
+            outcome = projection.outcome(partial(self.run, option, launcher, needs, quiet))
+        else:
+            outcome = self.run(option, launcher, needs, context)
         figures, cpus = dict(outcome.figures), context.slot.cpus
         if peak_gib := figures.get("peak_memory_gib"):
             figures["memory_share"] = peak_gib / (cluster.memory_limit or cluster.gpu.memory_gib)
@@ -170,12 +233,19 @@ class UserCommand(OnRanks):
 
     def refusal(self, option: Option) -> str | None:
         names = sorted(targets_in(self.placeholders))
-        return next(filter(None, (refusal_of(option.job, option.layout, n) for n in names)), None)
+        reasons = (refusal_of(option.job, option.layout, name) for name in names)
+        return next(filter(None, reasons), None) or super().refusal(option)
 
     def run(
-        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
+        self,
+        option: Option,
+        launcher: Launcher,
+        resources: Resources,
+        context: TrialContext,
+        place: Place | None = None,
     ) -> Outcome:
-        return self.command_trials(launcher).measure(option.job, option.layout, resources, context)
+        trials = self.command_trials(launcher)
+        return trials.measure(option.job, option.layout, resources, context, place)
 
     def command_trials(self, launcher: Launcher) -> CommandTrials:
         return CommandTrials(self.command, launcher, self.trials, self.steps, self.warmup)
@@ -188,7 +258,10 @@ class BuiltIn(OnRanks):
     ran = "builtin"
 
     def refusal(self, option: Option) -> str | None:
-        return builtin.refusal(option.job, option.layout)
+        layout = option.layout
+        if self.trials.single_rank and layout.pp > 1 and builtin.runs_on_deepspeed(layout):
+            return "a stage of DeepSpeed's pipeline learns its inputs' shapes from another rank"
+        return builtin.refusal(option.job, layout) or super().refusal(option)
 
     def notes(self, option: Option) -> list[str]:
         return list(filter(None, [builtin.stands_in(option.job, option.layout)]))
@@ -224,7 +297,12 @@ class BuiltIn(OnRanks):
         return Workload(module="autotune.workloads.train", spec=spec, memory_limit_gib=limit_gib)
 
     def run(
-        self, option: Option, launcher: Launcher, resources: Resources, context: TrialContext
+        self,
+        option: Option,
+        launcher: Launcher,
+        resources: Resources,
+        context: TrialContext,
+        place: Place | None = None,
     ) -> Outcome:
         """Each step's time is scaled from the micro-batches that ran to all of the layout's."""
         job, layout = self.shortened(option.job, option.layout)
@@ -240,17 +318,21 @@ class BuiltIn(OnRanks):
                 skipped = event.get("skipped", False)
                 step = Step(number=event["step"], seconds=event["seconds"] + more, skipped=skipped)
                 times.add(step, warmup=event["warmup"])
+                if place:
+                    summary["collectives"] = in_whole_step(event["collectives"], left_out)
             return times.too_slow
 
-        workload = self.workload(job, layout, context)
+        workload, ranks = self.workload(job, layout, context), job.cluster.gpus
+        if place:
+            workload = replace(workload, spec=workload.spec | {"single_rank": place._asdict()})
         finished = launcher.run_workload(workload, context, resources, on_event)
         if failed := times.failure(finished):
             return failed
         if not times.seen_any:
             return missing(finished, "a step that made an update")
-        if finished.ok and summary.get("world_size") != resources.ranks:
+        if finished.ok and summary.get("world_size") != ranks:
             reason = f"the trial had a world size of {summary.get('world_size')}"
-            reason += f", not {resources.ranks}"
+            reason += f", not {ranks}"
             return Outcome(status=Status.FAILED, reason=reason, log=finished.log)
         summary["timed_micro_batches"] = layout.accumulation if left_out else None
         return times.outcome({k: v for k, v in summary.items() if v is not None}, finished)
@@ -259,6 +341,8 @@ class BuiltIn(OnRanks):
 def read_method(values: Mapping[str, Any], measure: Any, command: Any) -> Method:
     trials = Trials(**stated(Trials, values))
     given = {key: str(values[key]) for key in declared(Trials) if key in values}
+    if given.pop("single_rank", None) and trials.single_rank:
+        given["single_rank"] = "true"  # however it was typed, so that the study resumes
     if measure is not None and command is not None:
         raise InvalidInput("measure runs in this process, so it takes no command.")
     if measure is not None:

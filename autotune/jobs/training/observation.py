@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import fmean, median_low
 from typing import Any, Literal, Self
 
+from autotune.specs.inputs.values import given
+from autotune.specs.settings.training import Layout
 from autotune.trials.command import Command, Ending, Finished
 from autotune.trials.limit import Headway
 from autotune.trials.outcome import Outcome, Status
@@ -44,12 +46,15 @@ class Orders:
     # Without a window, short steps are timed for this long, and a loader is left to settle.
     seconds: float = 0.0
     prefetched_batches: int = 0
+    single_rank: Mapping[str, Any] | None = None  # the `Place` that its one process stands in for
 
     def given_to(self, command: Command, trial_folder: Path) -> Command:
         folder = (trial_folder / "observer").absolute()
         shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt
         (folder / "reports").mkdir(parents=True)
         shutil.copyfile(OBSERVER, folder / "sitecustomize.py")
+        if self.single_rank:
+            shutil.copyfile(OBSERVER.with_name("single_rank.py"), folder / "_single_rank.py")
         (folder / "orders.json").write_text(json.dumps(asdict(self)))
         paths = [str(folder), command.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")]
         env = {
@@ -131,6 +136,17 @@ class ObservedJob:
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
+    @property
+    def replicas(self) -> int:
+        return self.ranks // ((self.tp or 1) * (self.pp or 1))
+
+    def laid_out(self, assumed: Layout) -> Layout:
+        """Returns that layout, with whatever of it this job was seen to have."""
+        seen = {key: getattr(self, key) for key in ("tp", "pp", "zero", "offload", "accumulation")}
+        if self.global_batch and self.micro_batch:
+            seen["accumulation"] = max(1, self.global_batch // (self.micro_batch * self.replicas))
+        return replace(assumed, **given(seen | {"dp": self.tp and self.replicas}))
+
     def is_of(self, package: str) -> bool:
         return any(name.startswith(f"{package}.") for name in self.classes)
 
@@ -140,7 +156,7 @@ class Reports:
 
     def __init__(self, orders: Orders, report: Callable[[float], bool]) -> None:
         self.job: dict[str, Any] | None = None
-        self._report = report
+        self._report, self._is_single = report, bool(orders.single_rank)
         self._steps: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
         self._done = 0  # the steps that every rank has reported
         self._window: list[int] | None = None
@@ -157,12 +173,16 @@ class Reports:
             self._steps[event["step"]][event["rank"]] = event
         if "window" in event:
             self._window = min(event["window"], self._window or event["window"], key=max)
-        while self.job and len(self._steps[self._done]) >= self.job["ranks"]:
+        while self.job and len(self._steps[self._done]) >= self._reporting:
             if self._done >= max(1, self._first_timed) and not self._window:
                 self._too_slow = self._too_slow or self._report(self._seconds(self._done))
             self._done += 1
             self._headway.advance()
         return self._too_slow or self._is_complete
+
+    @property
+    def _reporting(self) -> int:
+        return self.job["ranks"] if self.job and not self._is_single else 1
 
     @property
     def _is_complete(self) -> bool:
@@ -186,6 +206,9 @@ class Reports:
             return Outcome(status=Status.FAILED, reason=reason, figures=figures, log=finished.log)
         samples = tuple(map(self._seconds, timed))
         figures |= self._figures(timed, sum(samples)) | {"training": self._training(end)}
+        if self._is_single:  # its losses mean nothing, and another split gives it other samples
+            del figures["training"]
+            figures["collectives"] = self._steps[timed[-1]][0]["collectives"]
         figures["wall_seconds"] = finished.wall_seconds
         warnings = self._headway.warnings(finished)
         if finished.ok:
@@ -210,7 +233,9 @@ class Reports:
         return fmean(rank["seconds"] for rank in self._steps[step].values())
 
     def _figures(self, timed: range, seconds: float) -> dict[str, Any]:
-        steps = [[*self._steps[number].values()] for number in timed]
+        # A single rank stands for each replica.
+        copies = ObservedJob.from_json(self.job or {}).replicas if self._is_single else 1
+        steps = [[*self._steps[number].values()] * copies for number in timed]
         records = [rank for step in steps for rank in step]
         waited = sum(max(rank["wait_seconds"] for rank in step) for step in steps)
         figures: dict[str, Any] = {
@@ -234,7 +259,7 @@ class Reports:
         for key in ("peak_memory_gib", "tensor_memory_gib", "resting_memory_gib"):
             if key in last[0]:
                 figures[key] = max(rank[key] for rank in last)
-        if "peak_memory_gib" in figures and len(last) > 1:
+        if "peak_memory_gib" in figures and self._reporting > 1:
             figures["peak_memory_gib_by_rank"] = [rank["peak_memory_gib"] for rank in last]
         return figures
 

@@ -343,6 +343,11 @@ class Trials:
     timed_micro_batches: int | None = setting(
         None, help="Micro-batches timed; the step is scaled from them."
     )
+    single_rank: bool | None = setting(
+        None,
+        help="Runs one rank of each layout on one local GPU, and predicts only its communication.",
+        switch=True,
+    )
     log_format: str | None = setting(
         None, help="megatron, megatron-bridge, nemo, deepspeed, torchtitan or transformers."
     )

@@ -145,7 +145,7 @@ def open_measured(place: Place, problem: Problem) -> optuna.Study:
             _require_same(study, replace(problem, job=shared))
             _copy(study, place.predictions)
             optuna.delete_study(study_name=place.name, storage=place.storage.optuna)
-        return _open(place, problem, "measured")
+        return _open(place, problem, problem.basis)
 
 
 def _copy(study: optuna.Study, place: Place) -> None:
@@ -163,7 +163,7 @@ def store_predictions(place: Place, problem: Problem, candidates: Sequence[Candi
     """Stores them under the name, or in its sibling if a measured study has it. Returns which."""
     with place.storage.explaining_refusals(), place.storage.lock():
         study = place.load()
-        if study is not None and study.user_attrs["basis"] == "measured":
+        if study is not None and study.user_attrs["basis"] != "predicted":
             if study.user_attrs["kind"] != problem.kind:  # the sibling compares the rest
                 _require_same(study, problem)
             place = place.predictions

@@ -47,6 +47,7 @@ class TrialStore:
     ) -> None:
         self._place = place
         self._storage = place.storage
+        self._basis = problem.basis
         self._cancel = cancel
         self._sampler = sampler
         self._study = self._storage.retry_during_outage(lambda: open_measured(place, problem))
@@ -86,7 +87,7 @@ class TrialStore:
             unset = {k: v for k, v in self._when_unset.items() if proposal.settings[k] is None}
             params = parameters(proposal.settings | unset, known)
             attributes = {
-                "basis": "measured",
+                "basis": self._basis,
                 "purpose": proposal.purpose or None,
                 "cutoff": proposal.cutoff,
                 "settings": proposal.settings,

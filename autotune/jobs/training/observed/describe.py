@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from autotune.jobs.training.observed.export import changes_in_words
+from autotune.jobs.training.single_rank import projection_note, projection_sections
 from autotune.jobs.training.words import settings_in_words
 from autotune.reports.answer import (
     Answer,
@@ -50,6 +51,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Paste("Change", changes) if changes else Note("Change", []),
         Note("Why", [*evidence["why"], *observed["proof"]]),
         Note("Cost", cost_in_words(evidence.get("budget"), evidence["figures"])),
+        projection_note(config),
         Note("Also", observed["advice"]),
         Note("Assumed", evidence["assumptions"]),
         Note("Trials", [s.removeprefix("Trials: ") for s in trial_sentences(answer, name)]),
@@ -62,7 +64,10 @@ def describe(config: Config, record: Record | None = None) -> Description:
         Section([]),
         Section([_headline(answer, name)]),
         Section([_before_and_after(answer)]),
-        _where_time_goes(answer),
+        *(
+            projection_sections([answer.winner, *answer.alternatives], name)
+            or [_where_time_goes(answer)]
+        ),
         Section(_others(answer, name)),
         Section(notes),
         *study_sections(record, evidence, name),
@@ -95,18 +100,18 @@ def _title(config: Config) -> str:
 
 
 def _headline(answer: Answer, name: Callable[[Config], str]) -> Headline:
-    figures, baseline = answer.winner.figures, answer.baseline
+    figures, basis, baseline = answer.winner.figures, answer.winner.basis, answer.baseline
     speed = f"{figure(figures['step_seconds'])} s a step, "
-    speed += f"{figure(figures['samples_per_second'])} samples/s, measured"
+    speed += f"{figure(figures['samples_per_second'])} samples/s, {basis}"
     tiles = [(write(figures[key]), title) for key, (title, write) in _shown(answer).items()]
     if answer.kept:
-        return Headline("Keep what you have", speed, "measured", tiles)
+        return Headline("Keep what you have", speed, basis, tiles)
     if baseline and baseline.gain:
-        speed = f"{baseline.gain:.2f}x as fast as your job, measured"
+        speed = f"{baseline.gain:.2f}x as fast as your job, {basis}"
         before = (figure(baseline.figures["step_seconds"]), "s a step before")
         after = (figure(figures["step_seconds"]), "s a step after")
         tiles = [before, after, (f"{baseline.gain:.2f}x", "as fast"), *tiles[1:]]
-    return Headline(name(answer.config), speed, "measured", tiles)
+    return Headline(name(answer.config), speed, basis, tiles)
 
 
 def _shown(answer: Answer) -> dict[str, tuple[str, Callable[[float], str]]]:
@@ -130,7 +135,7 @@ def _before_and_after(answer: Answer) -> Table:
         return Row([label, *cells], best=result is answer.winner)
 
     titles = [title for title, _ in shown.values()]
-    return Table(["measured", *titles], [row(*each) for each in _compared(answer).items()])
+    return Table([answer.winner.basis, *titles], [row(*each) for each in _compared(answer).items()])
 
 
 def _where_time_goes(answer: Answer) -> Section:
@@ -144,7 +149,7 @@ def _where_time_goes(answer: Answer) -> Section:
             parts = {"real samples": work - padding, "padding, by its share of the tokens": padding}
             bars.append((label, parts | {"waiting for data": waited}))
     chart: list[Item] = [Breakdowns(bars, "seconds a step")] if bars else []
-    return Section(chart, "Where a step goes", "measured", detail=True)
+    return Section(chart, "Where a step goes", answer.winner.basis, detail=True)
 
 
 def _others(answer: Answer, name: Callable[[Config], str]) -> list[Item]:

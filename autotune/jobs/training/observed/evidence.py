@@ -9,6 +9,7 @@ from autotune.jobs.training.observed.predict import task_of
 from autotune.jobs.training.observed.space import CHANGE_THE_TRAINING, why_held
 from autotune.jobs.training.observed.trials import ObservedCommand
 from autotune.jobs.training.option import Option
+from autotune.jobs.training.single_rank import parts_of
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Run, Settings
 from autotune.tuning.samplers.confirming import LEAST_GAIN, Confirmation
@@ -53,7 +54,7 @@ def figures_of(option: Option, standing: Standing) -> dict[str, Any]:
         figures[key] = max(readings(key), default=None)
     if by_rank := readings("peak_memory_gib_by_rank"):
         figures["peak_memory_gib_by_rank"] = list(map(max, zip(*by_rank, strict=True)))
-    return figures
+    return figures | parts_of(standing.outcomes, figures["step_seconds"])
 
 
 def tool_of(job: ObservedJob) -> str:
@@ -71,6 +72,8 @@ def observed_evidence(
     held = [f"{key} stays, since {why}." for key, why in why_held(job).items() if key in usual]
     changed = [key for key in CHANGE_THE_TRAINING if winner.get(key) != usual.get(key)]
     warnings = [_UNOBSERVED] if job.driver == "log" and trials.is_observed else []
+    if trials.trials.single_rank and winner != usual:
+        warnings.append("One rank's loss means nothing, so nothing shows that both train alike.")
     if changed:
         warnings.append(
             f"{' and '.join(changed)} changes what each step learns from, so it was compared by "

@@ -289,7 +289,13 @@ def _trials_of(values: Values, method: Method, options: RunOptions) -> ObservedC
     told = {k: v for k, v in values.items() if k in (*CLUSTER_KEYS, *settings, "set", "baseline")}
     asked = json.loads(json.dumps(told, default=lambda v: list(v) if type(v) is range else str(v)))
     return ObservedCommand(
-        method.trials, method.given, method.command, asked=asked, carried=carried, knobs=knobs
+        method.trials,
+        method.given,
+        method.command,
+        asked=asked,
+        carried=carried,
+        knobs=knobs,
+        profile=stated(Profile, values).get("profile"),
     )
 
 
@@ -331,6 +337,7 @@ def _problem(query: Query, trials: ObservedCommand) -> Problem:
         job=job | trials.identity() | {"launcher": query.options.launcher},
         hardware={key: cluster[key] for key in CLUSTER_KEYS if key in cluster},
         metric=METRIC,
+        basis=trials.basis,
         direction="maximize",
         dimensions={**wide, **words, **chosen},
     )

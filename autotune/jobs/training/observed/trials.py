@@ -19,6 +19,8 @@ from autotune.jobs.training.observed.space import (
     present_settings,
     variables_of,
 )
+from autotune.jobs.training.single_rank import Place, Projection
+from autotune.specs.inputs.files import AnyPath
 from autotune.trials.command import Resources
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.launcher import Launcher
@@ -45,6 +47,7 @@ class ObservedCommand(UserCommand):
     carried: Placeholders
     knobs: Mapping[str, Sequence[Any]]  # of `--set`
     first: Run | None = None
+    profile: AnyPath | None = None  # which prices the collectives of a single rank
 
     @cached_property
     def reference(self) -> Mapping[str, Any]:
@@ -82,6 +85,8 @@ class ObservedCommand(UserCommand):
         """It needs no plan, since that comes from its first trial."""
         launcher = options.open_launcher()
         self._filled(self.opening).check(self.carried.job.cluster, launcher)
+        if self.trials.single_rank:
+            self._check_single_rank(options)
 
         def measure(settings: Settings, context: TrialContext) -> Outcome:
             if options.trial_timeout is None:
@@ -96,6 +101,18 @@ class ObservedCommand(UserCommand):
             return slots_for(launcher, jobs, self._resources({}, launcher))
 
         return Runner(measure=measure, slots=slots, cancel=launcher.cancel, close=launcher.close)
+
+    def _check_single_rank(self, options: RunOptions) -> None:
+        cluster = self.carried.job.cluster
+        if "gpus" not in self.asked:
+            raise InvalidInput("--single-rank needs the size of the cluster, as in --gpus 64.")
+        if reason := self.why_no_gpus(cluster, options):
+            raise InvalidInput(f"Cannot run trials: {reason}. --device cpu runs a CPU rank.")
+        if local := self.other_gpu(cluster):
+            raise InvalidInput(
+                f"This machine has {local.name}, not {cluster.gpu.name}, so its times would not "
+                "be the cluster's. To have them predicted, give --model and use placeholders."
+            )
 
     def global_batch(self, settings: Settings, figures: Mapping[str, Any]) -> int:
         """A job that gives no sign of its batch counts one sample a step for each rank."""
@@ -112,7 +129,8 @@ class ObservedCommand(UserCommand):
         cores = (settings.get("threads") or 1) + settings.get("dataloader_workers", 0)
         if launcher.remote and not self.carried.vary_layout:
             cores = max(1, cluster.node_cores // cluster.ranks_per_node)  # the same in each trial
-        return resources_for(cluster, launcher, cluster.gpus if self.gpus_given else 1, cores)
+        ranks = self.ranks_of(cluster) if self.gpus_given else 1
+        return resources_for(cluster, launcher, ranks, cores)
 
     def _measure(self, settings: Settings, launcher: Launcher, context: TrialContext) -> Outcome:
         batch = self.global_batch(settings, self.reference)
@@ -129,17 +147,27 @@ class ObservedCommand(UserCommand):
 
         def report(seconds: float) -> bool:
             # Steps that hold other samples cannot be compared one by one.
-            return not _changes_training(changes) and context.report(batch / max(seconds, 1e-9))
+            comparable = not (_changes_training(changes) or self.trials.single_rank)
+            return comparable and context.report(batch / max(seconds, 1e-9))
 
-        outcome = trials.run(
-            replace(command, env=env),
-            job,
-            resources,
-            replace(context, report=report),
-            self._orders(changes),
-            checks_ranks=self.gpus_given,
-            knows_batch=self.carried.vary_layout,
-        )
+        def run(place: Place | None = None) -> Outcome:
+            orders = self._orders(changes)
+            return trials.run(
+                replace(command, env=env),
+                job,
+                resources,
+                replace(context, report=report),
+                orders and replace(orders, single_rank=place and place._asdict()),
+                checks_ranks=self.gpus_given,
+                knows_batch=self.carried.vary_layout,
+            )
+
+        if self.trials.single_rank:  # only the first stage's run tells whether there are others
+            first = run(Projection(job, layout, self.profile).place(0))
+            seen = ObservedJob.from_json(first.figures.get("job", {})).laid_out(layout)
+            outcome = Projection(job, seen, self.profile).outcome(run, first)
+        else:
+            outcome = run()
         return self._in_samples_per_second(self._judged(settings, changes, outcome), settings)
 
     def _changes(self, settings: Settings) -> Settings:

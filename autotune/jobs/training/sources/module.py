@@ -17,7 +17,7 @@ from autotune.jobs.planning.ranking import Ranking
 from autotune.jobs.planning.request import Reader, Request, digest, pinned
 from autotune.jobs.training import estimate as described
 from autotune.jobs.training.constants import CONSTANTS
-from autotune.jobs.training.method import BuiltIn, Method, UserCommand
+from autotune.jobs.training.method import BuiltIn, Method, OnRanks, UserCommand
 from autotune.jobs.training.option import Option, bare_prediction
 from autotune.jobs.training.plan import Plan, plan_of
 from autotune.jobs.training.problem import Identity
@@ -149,7 +149,7 @@ class _BuiltInLoop(BuiltIn):
     """Our own training loop around the user's module. It runs every layout, in whole steps."""
 
     def refusal(self, option: Option) -> str | None:
-        return None
+        return OnRanks.refusal(self, option)
 
     def notes(self, option: Option) -> list[str]:
         return []

@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.planning.budget import read_budget
-from autotune.jobs.planning.clusters import without_lists_of_one
+from autotune.jobs.planning.clusters import cells_of, without_lists_of_one
 from autotune.jobs.training.method import Method, UserCommand, read_method
 from autotune.jobs.training.request import PLAN_KEYS, in_our_words
 from autotune.jobs.training.search import Query, Source
@@ -37,6 +37,8 @@ def run(
     reject_unknown(values, (*KEYS, *_OF_OBSERVED_JOBS, *IGNORED_KEYS))
     values = in_our_words(without_lists_of_one(given(values)))
     options, method = run_options(values), read_method(values, measure, command)
+    if method.trials.single_rank and cells_of(values):
+        raise InvalidInput("--single-rank stands in for one cluster. Name just one.")
     if _runs_as_it_stands(values, method, options):
         values.pop("baseline", None)  # the export finds its files from the command
     elif "baseline" in values and not names_builder(values.get("model")):
@@ -50,7 +52,7 @@ def run(
         budget=read_budget(values),
         trace=stated(Tracing, values).get("trace"),
         log=stated(BaselineLog, values).get("baseline_log"),
-        measure_if_able=measure_if_able,
+        measure_if_able=measure_if_able or bool(method.trials.single_rank),
     )
     name = _name_for(query)
     if name != "observed" and (unused := [key for key in _OF_OBSERVED_JOBS if key in values]):
