@@ -22,7 +22,6 @@ from autotune.specs.inputs.values import given
 from autotune.specs.settings.budget import Budget
 from autotune.tuning.problem import Candidate, Problem, Run, Runner, Settings
 from autotune.tuning.running import Config, Predictions, RunOptions
-from autotune.tuning.sampler import Sampler
 from autotune.tuning.storage.studies import Record
 
 Values = Mapping[str, Any]
@@ -105,10 +104,6 @@ class Source(ABC):
         """Returns the predictions that guide the choice of trials."""
         return [problem.candidate(plan, option) for option in options]
 
-    def sampler(self, plan: Plan) -> Sampler | None:
-        """Returns what chooses the trials, where predictions cannot."""
-        return None
-
     def needs_more_memory(self, plan: Plan, a: Settings, b: Settings) -> bool:
         same_job = all(a.get(key) == b.get(key) for key in plan.varied_job_keys)
         return same_job and needs_more_memory(a, b)
@@ -175,9 +170,6 @@ class TrainingSearch(Search[Option]):
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
         return self.source.candidates(self.plan, options, self.method)
-
-    def own_sampler(self) -> Sampler | None:
-        return self.source.sampler(self.plan)
 
     def needs_more_memory(self, a: Settings, b: Settings) -> bool:
         return self.source.needs_more_memory(self.plan, a, b)
