@@ -119,6 +119,7 @@ ENVIRONMENT = Tool(
     keys=(
         devices("cuda_visible_devices hip_visible_devices rocr_visible_devices"),
         Key("omp_num_threads", "threads", positive, lambda config, _: config["threads"]),
+        count("cuda_device_max_connections", "cuda_connections"),
     ),
     unmodelled=r"pytorch_(cuda_)?alloc_conf",
 )
@@ -140,7 +141,6 @@ VARIABLES = (
     ),
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
-    "CUDA_DEVICE_MAX_CONNECTIONS",
 )
 TORCHRUN = Tool(
     title="torchrun",

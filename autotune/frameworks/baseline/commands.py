@@ -83,7 +83,8 @@ def launches_of(
     trace = script.follow(text)
     commands = trace.commands
     if commands and all(command.words[0].string.startswith("--") for command in commands):
-        commands = [replace(commands[0], words=[w for each in commands for w in each.words])]
+        flags = [word for each in commands for word in each.words]  # alone, with no program
+        commands = [replace(commands[0], words=flags, start=Text())]
     found = {n: _launch(c) for n, c in enumerate(commands) if _is_program(c)}
     variables = Variables({k: Text.joined(v) for k, v in script.scope.values.items()})
     if not found and registry.marks_of(llamacpp.TOOL, variables.values):  # a file of variables

@@ -262,6 +262,7 @@ def _settle_launch(reading: Reading) -> None:
     by_slurm = tasks > 1 or (tasks == 1 == found.get("node_gpus", found.get("job_gpus")))
     if (starts_ranks := reading.doubts.pop("processes", None)) and not has_launcher:
         reading.doubts["gpus"] = starts_ranks
+    found["has_launch"] = any(each.chosen.command.start for each in reading.files.scripts.values())
     is_alone = has_script and not (has_launcher or starts_ranks)
     found["started_by"] = ("slurm" if by_slurm else "python") if is_alone else "launcher"
     if (

@@ -153,7 +153,7 @@ def _settle_job(reading: Reading, values: Config, gpus: int) -> None:
         if config.get("dtype", config.get("torch_dtype")) in ("float16", "float32"):
             found["precision"] = "fp16"
             found["optimizer"] = found.get("optimizer", "adamw").removesuffix("-bf16")
-    if found["started_by"] == "python" and gpus > 1 and reading.files.scripts:
+    if found["started_by"] == "python" and gpus > 1:
         reading.warnings.append(
             "No launcher starts your program, but it is planned with a process for each GPU, as "
             "torchrun gives it."
@@ -301,7 +301,9 @@ def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> 
     ]
     generation = ["generation_batch", *_GENERATION] if config.get("task") == "grpo" else []
     offloads = config["offload"] != "none"
-    threads = ["threads"] if reading.files.scripts and (offloads or "threads" in asked) else []
+    threads = (
+        ["threads"] if reading.found["has_launch"] and (offloads or "threads" in asked) else []
+    )
     return [*launch, *_GRID, *_MEMORY, *BATCHES[1:], BATCHES[0], *generation, *software, *threads]
 
 
@@ -325,7 +327,7 @@ def check_expressible(reading: Reading, config: Config) -> None:
         reading.found["nodes"] > 1 or "nodes" in reading.raws(launchers.SLURM)
     )
     if reading.found["started_by"] == "python" or (
-        nodes > 1 and reading.files.scripts and (is_standalone or not has_nodes)
+        nodes > 1 and reading.found["has_launch"] and (is_standalone or not has_nodes)
     ):
         raise InvalidInput(
             f"Your files cannot start {config['gpus']} ranks on {nodes} node(s), since they have "
@@ -336,15 +338,13 @@ def check_expressible(reading: Reading, config: Config) -> None:
 def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) -> list[str]:
     """Returns what the user must know of the change."""
     sentences = []
-    if new["gpus"] > 1 and not (reading.gpus and reading.files.scripts):
+    if new["gpus"] > 1 and not (reading.gpus and reading.found["has_launch"]):
         nodes = f" on each of {new['nodes']} nodes" if new["nodes"] > 1 else ""
         sentences.append(f"Launch it on {new['ranks_per_node']} GPUs{nodes}, as it was planned.")
-    if new["offload"] != "none" and not reading.files.scripts:
+    if new["offload"] != "none" and not reading.found["has_launch"]:
         sentences.append(f"Launch it with OMP_NUM_THREADS={new['threads']}.")
     for tool in reading.tools:
-        sentences += tool.cautions(
-            old, new, {**reading.raws(launchers.ENVIRONMENT), **reading.raws(tool)}
-        )
+        sentences += tool.cautions(old, new, reading.raws(tool))
     if any(old.get(key) != new[key] for key in ("gpus", "tp", "pp", "ep", "zero")):
         sentences.append(
             "The sharding changes, so a sharded checkpoint may need converting to resume."

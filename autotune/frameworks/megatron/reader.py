@@ -168,14 +168,19 @@ def _follows(key: Key, serves: str, is_possible: str) -> Key:
     return replace(key, write=write, serves=serves)
 
 
+def _lacks_one_connection(old: Config, new: Config) -> bool:
+    """Before Blackwell, Megatron asserts CUDA_DEVICE_MAX_CONNECTIONS=1 under tp and cp."""
+    starts = old.get("tp", 1) * old.get("cp", 1) == 1 < new["tp"] * new["cp"]
+    return bool(starts and old.get("cuda_connections") != 1)
+
+
+def _needs(old: Config, new: Config) -> Config:
+    return {"cuda_connections": 1} if old["has_launch"] and _lacks_one_connection(old, new) else {}
+
+
 def _cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
-    return present(
-        [
-            old["tp"] * old["cp"] == 1 < new["tp"] * new["cp"]
-            and raws.get("cuda_device_max_connections") != "1"
-            and "Before Blackwell, tp and cp need CUDA_DEVICE_MAX_CONNECTIONS=1.",
-        ]
-    )
+    is_left = not old["has_launch"] and _lacks_one_connection(old, new)
+    return present([is_left and "Launch it with CUDA_DEVICE_MAX_CONNECTIONS=1."])
 
 
 def _weighs_embeddings(raw: Raw) -> int | None:
@@ -397,6 +402,7 @@ TOOL = Tool(
     limits=_limits,
     settle=_settle,
     view=_view,
+    needs=_needs,
     cautions=_cautions,
 )
 WITH_DEEPSPEED = replace(

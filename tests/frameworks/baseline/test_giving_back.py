@@ -143,6 +143,7 @@ def test_global_batch_stays_on_more_gpus_and_a_derived_variable_is_left_to_follo
         text,
         ("nodes=1", "nodes=2"),
         ("TP=1", "TP=2"),
+        ("srun", "CUDA_DEVICE_MAX_CONNECTIONS=1 srun"),
         ("MICRO=2", "MICRO=1"),
         ("    --micro-batch", "    --global-batch-size 16\n    --micro-batch"),
         ("--recompute-granularity full  ", ""),

@@ -444,3 +444,11 @@ def test_present_layout_that_cannot_be_planned_is_named_as_the_cause(save):
 
     with pytest.raises(InvalidInput, match=r"layout of your files .* which tp would split"):
         search(save("job.yaml", f"{AXOLOTL}{sizes}fsdp_config: {{offload_params: false}}"))
+
+
+def test_flags_alone_stay_flags_where_the_layout_needs_a_variable(save):
+    flags = f"{FLAGS} --deepspeed {save('ds.json', ZERO_3)}"
+
+    texts = given_back(flags, gpus=4, **PLAIN | {"zero": 3, "offload": "optimizer"}, micro_batch=1)
+
+    assert texts["command.sh"] == f"{flags}\n" and "offload_optimizer" in texts["ds.json"]
