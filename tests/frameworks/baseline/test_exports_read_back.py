@@ -106,6 +106,8 @@ def read_back(job_name, target, files):
 
 def settings(job, layout, target):
     found = layout.settings() | plain(software_of(job, layout))
+    if layout.recompute != "selective":  # a pin of these stays in layouts that do not use it
+        found["recompute_modules"] = None
     if layout.shards == 1:  # there is nothing to shard, and nothing to overlap
         found |= {"dp_overlap": None, "zero": None if target == "torchtitan" else layout.zero}
     return {key: value for key, value in found.items() if key not in BEYOND.get(target, ())}
