@@ -151,5 +151,7 @@ TOOL = Tool(
     view=fsdp.mesh,
     limits=lambda found: {} if found.get("has_deepspeed_file") else limits(found),
     needs=deepspeed.needs,
-    cautions=lambda *change: deepspeed.cautions(*change) if _holds_deepspeed(change[2]) else (),
+    cautions=lambda old, new: (
+        deepspeed.cautions(old, new) if new["framework"] == "deepspeed" else ()
+    ),
 )

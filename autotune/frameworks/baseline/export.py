@@ -70,7 +70,7 @@ def changed_files(config: Config) -> ChangedFiles:
         writer.write([setting for setting in held if setting in record["asked"]], {})
         return _result(files, writer, [])
     settings, old = writer.write_layout(record["asked"]), writer.old
-    notes = writer.job.notes(writer.reading, old, writer.wanted, [])
+    notes = writer.job.notes(writer.reading, old, writer.wanted)
     if left := [key for key in record["overridden"] if key not in settings]:
         notes.append(
             f"The search had another {', '.join(left)} than your files, which keep theirs."
@@ -237,6 +237,9 @@ class _Writer:
         self.job.check_expressible(self.reading, self._config)
         settings = self.job.written_settings(self.reading, self._config, asked)
         self.write(settings, {})
+        if self.job is serving and (devices := serving.devices_lacking(self.reading)):
+            self.wanted |= {"visible_gpus": devices, "ranks_per_node": devices}
+            self.write(["visible_gpus"], {})
         return settings
 
     def write(self, settings: Sequence[str], keys: Mapping[str, Value]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.reading import Reading
 from autotune.frameworks.engines.memory import default_step_tokens
-from autotune.frameworks.export import present as present_notes
 from autotune.frameworks.user_files.keys import Config, Found
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, cluster_of_config
 from autotune.specs.inputs.settings import declared, stated
@@ -116,21 +115,16 @@ def check_expressible(reading: Reading, config: Config) -> None:
         )
 
 
-def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) -> list[str]:
-    if unwritten:
-        listed = ", ".join(f"{key} {new[key]}" for key in unwritten)
-        raise InvalidInput(
-            f"Your files could not be changed to {listed}. Export without --to instead."
-        )
-    gpus = _gpus(reading)
-    return list(
-        present_notes(
-            [
-                new.get("servers", 1) > 1
-                and f"Start {new['servers']} such servers, each on GPUs of its own, and spread the "
-                "requests evenly over them.",
-                reading.found.get("visible_gpus", gpus) < gpus // new["nodes"]
-                and f"Let it see {gpus // new['nodes']} GPUs: your line hides some of them.",
-            ]
-        )
-    )
+def devices_lacking(reading: Reading) -> int | None:
+    """Returns how many GPUs a node needs, if the launch's list of devices has fewer."""
+    needed = _gpus(reading) // reading.found.get("nodes", 1)
+    return int(needed) if reading.found.get("visible_gpus", needed) < needed else None
+
+
+def notes(reading: Reading, old: Config, new: Config) -> list[str]:
+    if new.get("servers", 1) == 1:
+        return []
+    return [
+        f"Start {new['servers']} such servers, each on GPUs of its own, and spread the requests "
+        "evenly over them."
+    ]

@@ -335,7 +335,7 @@ def check_expressible(reading: Reading, config: Config) -> None:
         )
 
 
-def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) -> list[str]:
+def notes(reading: Reading, old: Config, new: Config) -> list[str]:
     """Returns what the user must know of the change."""
     sentences = []
     if new["gpus"] > 1 and not (reading.gpus and reading.found["has_launch"]):
@@ -344,7 +344,7 @@ def notes(reading: Reading, old: Config, new: Config, unwritten: Sequence[str]) 
     if new["offload"] != "none" and not reading.found["has_launch"]:
         sentences.append(f"Launch it with OMP_NUM_THREADS={new['threads']}.")
     for tool in reading.tools:
-        sentences += tool.cautions(old, new, reading.raws(tool))
+        sentences += tool.cautions(old, new)
     if any(old.get(key) != new[key] for key in ("gpus", "tp", "pp", "ep", "zero")):
         sentences.append(
             "The sharding changes, so a sharded checkpoint may need converting to resume."

@@ -73,7 +73,7 @@ def needs(old: Config, new: Config) -> Config:
     return {key: True for key, on in wanted.items() if on and new["framework"] == "deepspeed"}
 
 
-def cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
+def cautions(old: Config, new: Config) -> tuple[str, ...]:
     return present(
         [
             old["zero"] != 3 == new["zero"]

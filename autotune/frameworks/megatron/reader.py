@@ -178,7 +178,7 @@ def _needs(old: Config, new: Config) -> Config:
     return {"cuda_connections": 1} if old["has_launch"] and _lacks_one_connection(old, new) else {}
 
 
-def _cautions(old: Config, new: Config, raws: Raws) -> tuple[str, ...]:
+def _cautions(old: Config, new: Config) -> tuple[str, ...]:
     is_left = not old["has_launch"] and _lacks_one_connection(old, new)
     return present([is_left and "Launch it with CUDA_DEVICE_MAX_CONNECTIONS=1."])
 

@@ -69,7 +69,7 @@ class Tool:
     # Further settings of its own that a change from the first settings to the second calls for.
     needs: Callable[[Config, Config], Config] = lambda old, new: {}
     # What the user must know of a change from the first settings to the second.
-    cautions: Callable[[Config, Config, Raws], tuple[str, ...]] = lambda old, new, raws: ()
+    cautions: Callable[[Config, Config], tuple[str, ...]] = lambda old, new: ()
     switches: bool = False  # whether a true flag takes no value
     separator: str = "_"  # between the words of a key's name
 

@@ -452,3 +452,11 @@ def test_flags_alone_stay_flags_where_the_layout_needs_a_variable(save):
     texts = given_back(flags, gpus=4, **PLAIN | {"zero": 3, "offload": "optimizer"}, micro_batch=1)
 
     assert texts["command.sh"] == f"{flags}\n" and "offload_optimizer" in texts["ds.json"]
+
+
+def test_server_on_more_gpus_is_let_to_see_them():
+    line = "CUDA_VISIBLE_DEVICES=0 vllm serve llama-3-8b --max-model-len 4096"
+
+    config = autotune.inference(baseline=line, gpu="h100", gpus=2, tp=2)
+
+    assert autotune.export(config, "baseline")["command.sh"].startswith("CUDA_VISIBLE_DEVICES=0,1 ")
