@@ -1,5 +1,6 @@
 import random
 from dataclasses import fields
+from itertools import takewhile
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ RENAMED = {
     "fp8_format": "fp8",
     "norm_epsilon": "layernorm_epsilon",
     "swiglu": "gated_linear_unit",
+    "te_rng_tracker": "use_te_rng_tracker",
+    "cuda_graph_modules": "cuda_graph_scope",  # its name in Megatron Core 0.16
 }
 # Flags of the training script, which the model's config does not hold.
 OF_THE_SCRIPT = {
@@ -34,6 +37,9 @@ OF_THE_SCRIPT = {
 
 def core_config(words):
     options = {RENAMED.get(k, k): v for k, v in options_of(words).items() if k not in OF_THE_SCRIPT}
+    for flag in {"--recompute-modules", "--cuda-graph-modules"} & set(words):  # these take lists
+        name, rest = flag[2:].replace("-", "_"), words[words.index(flag) + 1 :]
+        options[RENAMED.get(name, name)] = list(takewhile(lambda word: word[0] != "-", rest))
     options["add_bias_linear"] = not options.pop("disable_bias_linear", False)
     options["activation_func"] = F.silu if "gated_linear_unit" in options else F.gelu
     if per_chunk := options.pop("num_layers_per_virtual_pipeline_stage", None):

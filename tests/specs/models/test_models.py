@@ -140,7 +140,7 @@ def test_towers_are_counted_and_that_is_stated():
     model = resolve_model({"model": "gemma-4-26b-a4b"})
 
     assert model.architecture.parameters - model.architecture.tower_parameters == 25_233_141_760
-    assert "573M parameters of its vision" in model.notes[0]
+    assert "towers hold 573M parameters" in model.notes[0]
 
 
 def test_prediction_layer_is_apart_from_the_parameters_until_it_is_trained():
