@@ -4,6 +4,7 @@ trl        TRL's SFTTrainer on samples of uneven lengths, with TRL's defaults
 lora       the Trainer with LoRA, a micro-batch of 1 and recomputation
 deepspeed  the Trainer under ZeRO-3, for two ranks
 cnn        a plain loop, whose samples each take 2 ms to read
+idle       a plain loop that reads tokens and computes next to nothing
 """
 
 import random
@@ -50,7 +51,7 @@ def lora():
 def deepspeed():
     config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
     config |= {"gradient_accumulation_steps": "auto"}
-    batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     train(llama(), deepspeed=config, ddp_backend="gloo", **batch)
 
 
@@ -81,5 +82,18 @@ def cnn():
         optimizer.step()
 
 
+def idle():
+    ids = torch.randint(VOCAB, (4, 512))
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer, ends = torch.optim.SGD([weight]), []
+    for count, _ in enumerate(torch.utils.data.DataLoader([batch] * 2000, batch_size=None), 1):
+        weight.sum().backward()
+        if count % 4 == 0:
+            optimizer.step()
+            ends.append(time.perf_counter())
+    print("step", (ends[-1] - ends[100]) / (len(ends) - 101))
+
+
 if __name__ == "__main__":
-    {"trl": trl, "lora": lora, "deepspeed": deepspeed, "cnn": cnn}[sys.argv[1]]()
+    {job.__name__: job for job in (trl, lora, deepspeed, cnn, idle)}[sys.argv[1]]()

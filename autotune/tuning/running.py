@@ -175,6 +175,8 @@ def run_first(
     if not will_do(run):
         store.set_aside([run])
         raise NothingFits(_nothing_ran("Your command did not run as it stands.", [run], place))
+    if run.outcome.status is not Status.OK:  # Optuna gives a pruned trial its last reading
+        run = replace(run, outcome=replace(run.outcome, value=None))
     left = options.timeout and max(0.01, options.timeout - (time.monotonic() - began_at))
     return run, replace(options, study=place.name, timeout=left)
 

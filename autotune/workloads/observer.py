@@ -37,6 +37,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _SCRATCH = os.path.join(_FOLDER, "output")  # stands in for the job's output folder
 _ENDED = 75  # not 0, so that a shell's `&&` and `set -e` go no further
 _LINGER_SECONDS = 120  # for which a rank that has finished waits to be ended
+_SEED = 0  # on every rank, so that ranks which make up or shuffle their data agree
 _MOST_STEPS = 200
 _WAITS_FOR_DATA = 0.05  # of its time, from which a job's loader has to reach a steady pace
 _LONGEST_LEAD_SECONDS = 20.0
@@ -378,7 +379,7 @@ def _override(owner: Any, name: str, **values: Any) -> None:
 
 
 def _patch_torch(observer: _Observer, torch: Any) -> None:
-    torch.manual_seed(_seed())  # a script may build its model before it seeds, or never seed
+    torch.manual_seed(_SEED)  # a script may build its model before it seeds, or never seed
     _patch_data_loaders(observer, torch.utils.data.dataloader)
     if place := observer.orders["single_rank"]:
         importlib.import_module("_single_rank").stand_in(**place)
@@ -478,13 +479,9 @@ def _identity(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def _seed() -> int:
-    return int(os.environ.get("RANK") or 0)
-
-
 def _patch_numpy(observer: _Observer, numpy_random: Any) -> None:
-    numpy_random.seed(_seed())
-    seeds = random.Random(_seed())  # as for `datasets`' shuffle without a seed
+    numpy_random.seed(_SEED)
+    seeds = random.Random(_SEED)  # as for `datasets`' shuffle without a seed
 
     @_around(numpy_random, "default_rng")
     def default_rng(original: Any, seed: Any = None) -> Any:
@@ -1078,7 +1075,7 @@ def _start() -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":  # another launcher has started all its ranks
             os._exit(0)
         os.environ.update(RANK=str(place["rank"]), WORLD_SIZE=str(place["ranks"]), LOCAL_RANK="0")
-    random.seed(_seed())
+    random.seed(_SEED)
     sys.meta_path.insert(0, _ImportHook(observer))
     for name in _PATCHES.keys() & sys.modules.keys():
         _PATCHES[name](observer, sys.modules[name])

@@ -1,12 +1,17 @@
-"""A tiny Llama, its tokenizer and samples of uneven lengths, for jobs that download nothing."""
+"""What the tests of observed jobs share: a tiny Llama and samples, so nothing is downloaded."""
 
 import json
 import random
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+import autotune
+from autotune.api.best import read_study
+from autotune.tuning.pruner import CannotWinPruner
 
 WORDS = [f"w{number}" for number in range(253)]
 SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -55,3 +60,28 @@ def write_samples(path, keys, count=400, mean_words=12):
 
     rows = ({key: text() for key in keys} for _ in range(count))
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def observe(tool, monkeypatch, command, **settings):
+    """Searches a command in a tool's environment. Returns the config and its trials' outcomes."""
+    for name, value in (tool.env | {"HF_HOME": str(Path("cache").absolute())}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(CannotWinPruner, "prune", lambda *_: False)  # no timing may decide a test
+    held = {"threads": 1, "dataloader_workers": 0, "steps": 4, "trials": 2}
+    config = autotune.search(command=command, **held | settings)
+    assert not Path("out").exists(), "a trial wrote to the job's output folder"
+    return config, [run.outcome for run in read_study(config["evidence"]["study"]).runs]
+
+
+def assert_same_training(before, after):
+    assert after.status == "ok", after.reason
+    ours, theirs = before.figures["training"], after.figures["training"]
+    assert all(ours["checksums"]) and ours["checksums"] == theirs["checksums"]
+    assert theirs["losses"] == pytest.approx(ours["losses"], rel=1e-4)
+
+
+def with_other_settings(config):
+    """Returns the config as if its second trial had won, which no timing in a test may decide."""
+    evidence = config["evidence"]
+    tried = [each["settings"] for each in evidence["alternatives"]]
+    return config | next(each for each in tried if each != evidence["baseline"]["settings"])

@@ -55,6 +55,7 @@ DEFAULT_TRIALS = 10  # the baseline, five others, and two fresh runs each of it 
 _DEFAULT_TRIALS_OF_PLACEHOLDERS = 12
 _TRAINER_SWITCHES = {key: key for key in JOB_SWITCHES} | {"compile": "torch_compile"}
 _WORKERS_OF_A_PLACEHOLDER = (0, 1, 2, 4, 8)
+_OUR_KEYS = {*JOB_KEYS, *declared(Layout, Loading), "evidence"} - {*JOB_SWITCHES}
 _MOST_STORED = 200
 
 
@@ -275,9 +276,10 @@ def _tells_the_job(run: Run) -> bool:
 def _trials_of(values: Values, method: Method, options: RunOptions) -> ObservedCommand:
     assert isinstance(method, UserCommand)
     knobs = dict(stated(Knobs, values).get("set", ()))
-    if ours := sorted(knobs.keys() & {*declared(Job, Layout, Loading)} - {*JOB_SWITCHES}):
-        flag = ours[0].replace("_", "-")
-        raise InvalidInput(f"{ours[0]} is a setting of ours. List its values with --{flag}.")
+    if ours := sorted(knobs.keys() & _OUR_KEYS):
+        raise InvalidInput(
+            f"{ours[0]} is a key of ours. Use its own flag, or give your knob another name."
+        )
     carried = read_placeholders(values, method.command, options.launcher == "local")
     settings = declared(Job, Layout, Loading)
     if "dataloader_workers" in method.placeholders:

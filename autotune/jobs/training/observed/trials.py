@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from autotune.errors import InvalidInput
@@ -145,7 +146,11 @@ class ObservedCommand(UserCommand):
             env = {name: value for name, value in env.items() if name in kept}
         env |= {name: value or None for name, value in variables_of(changes).items()}
 
+        usual = self.first.outcome.samples if self.first and self.first.outcome else ()
+        weights = (each / fmean(usual) for each in usual)
+
         def report(seconds: float) -> bool:
+            seconds /= max(1.0, next(weights, 1.0))  # a step of long samples is slow in any trial
             # Steps that hold other samples cannot be compared one by one.
             comparable = not (_changes_training(changes) or self.trials.single_rank)
             return comparable and context.report(batch / max(seconds, 1e-9))
@@ -209,7 +214,7 @@ class ObservedCommand(UserCommand):
         if peak and self.capacity_gib:
             figures["memory_share"] = peak / self.capacity_gib
         outcome = replace(outcome, figures=figures)
-        if outcome.status is not Status.OK or settings == self.first.settings:
+        if outcome.status not in (Status.OK, Status.SLOW) or settings == self.first.settings:
             return outcome
         if reason := self._shortage(settings, figures):
             return replace(outcome, status=Status.OOM, value=None, reason=reason)
@@ -276,7 +281,9 @@ class ObservedCommand(UserCommand):
         same_split = settings.get("micro_batch") == usual.get("micro_batch")
         if not any(ours.checksums):  # it may draw its samples itself, a micro-batch at a time
             ours = replace(ours, draws_random=True)
-        is_exact = job.device == "cpu" and job.precision == "fp32" and job.driver == "trainer"
+        # A plain loop's precision is unknown, and in 16 bits other threads round differently.
+        is_exact = job.precision == "fp32" if job.driver == "trainer" else "threads" not in changes
+        is_exact = is_exact and job.device == "cpu"
         is_exact = is_exact and (same_split or job.averages_over_step) and not job.is_of("axolotl")
         tolerance = _EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
         return ours.difference(theirs, tolerance, same_split)
