@@ -1,4 +1,4 @@
-"""What a target gives back, and how its launch line is written for a shell."""
+"""What a target gives back, and the parts that the targets' launch lines share."""
 
 import json
 import os
@@ -9,10 +9,13 @@ from typing import Any, Self
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.shell import Variable, shell_line
+from autotune.specs.settings.training import Job, Layout
 
 HERE = "."  # as a value in `env`: the folder that holds the files
 MASTER_ADDR = Variable("$MASTER_ADDR")
 NODE_RANK = Variable("$NODE_RANK")
+
+SCRIPT = "train.py"
 
 
 class ByHand(str):
@@ -73,3 +76,43 @@ def json_text(content: Any) -> str:
 def present(notes: Iterable[str | bool | int | None]) -> tuple[str, ...]:
     """The notes among `condition and "note"` expressions."""
     return tuple(note for note in notes if isinstance(note, str) and note)
+
+
+def torchrun(job: Job) -> list[str]:
+    """The same words on every node: the nodes find their ranks at the rendezvous."""
+    if job.cluster.nodes == 1:
+        return ["torchrun", *flags({"nproc-per-node": job.cluster.gpus})]
+    options = {
+        "nnodes": job.cluster.nodes,
+        "nproc-per-node": ranks_per_node(job),
+        "rdzv-backend": "c10d",
+    }
+    return ["torchrun", *flags(options), "--rdzv-endpoint", MASTER_ADDR]
+
+
+def ranks_per_node(job: Job) -> int:
+    gpus, nodes = job.cluster.gpus, job.cluster.nodes
+    refuse((gpus % nodes, f"{gpus} GPUs do not split evenly over {nodes} nodes"))
+    return gpus // nodes
+
+
+def flags_after(script: str, export: Export) -> list[str]:
+    return export.argv[export.argv.index(script) + 1 :]
+
+
+def thread_variables(layout: Layout) -> dict[str, str]:
+    # Left unset, torchrun gives each rank one thread, and an offloaded optimizer runs on that one.
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(layout.threads))
+
+
+def launch_notes(job: Job, script: str | None = SCRIPT) -> tuple[str, ...]:
+    return present(
+        [
+            script and f"{script} stands for your training script.",
+            job.cluster.nodes > 1
+            and ByHand(
+                f"Run the line on each of the {job.cluster.nodes} nodes, with MASTER_ADDR set to "
+                "the first one's host name."
+            ),
+        ]
+    )

@@ -53,7 +53,7 @@ class Framework:
     # The values that it has for a setting. A setting left out takes any value.
     runs: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     why_not: Mapping[str, str] = field(default_factory=dict)  # the reason for refusing another
-    runs_unported: bool = False  # takes a transformers model as it is
+    runs_transformers_models: bool = False  # takes a transformers model as it is
     runs_on_cpu: bool = False
     repeats_kv_heads: bool = False  # so tp may be a multiple of the KV heads
     uneven_chunks: bool = False  # some virtual stages may be a layer short
@@ -109,16 +109,16 @@ def own_rules(name: str) -> Rules:
     return getattr(module_of(name), "RULES", Rules())
 
 
-def runs_unported(job: Job, name: str, implementation: str | None = None) -> bool:
+def uses_transformers_code(job: Job, name: str, implementation: str | None = None) -> bool:
     """Whether the model's code is transformers' own. A named `implementation` decides it."""
     wanted = implementation == "transformers" if implementation else job.runs_transformers
-    return wanted and framework(name).runs_unported
+    return wanted and framework(name).runs_transformers_models
 
 
 def kernels_of(job: Job, name: str, implementation: str | None = None) -> str:
     """Two frameworks that run the same code compute at the same speed."""
-    unported = runs_unported(job, name, implementation)
-    return "transformers" if unported else framework(name).kernels or name
+    in_transformers = uses_transformers_code(job, name, implementation)
+    return "transformers" if in_transformers else framework(name).kernels or name
 
 
 def unmaintained(layout: Layout) -> str | None:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from autotune.frameworks import transformers_model
 from autotune.frameworks.export import Refusal
+from autotune.frameworks.hyperparameters import traits
 from autotune.frameworks.profile import Rule, framework, own_rules
 from autotune.frameworks.software import applying, expert_tp, software_of
-from autotune.frameworks.traits import traits
 from autotune.specs.hardware.cluster import generations
 from autotune.specs.settings.training import Job, Layout
 
@@ -78,7 +78,7 @@ def _job_refusal(job: Job, layout: Layout) -> str | None:
     profile = framework(layout.framework)
     if job.precision not in profile.runs.get("precision", [job.precision]):
         return f"{profile.title} does not train in {job.precision}"
-    if job.lora_rank and not profile.runs_unported:
+    if job.lora_rank and not profile.runs_transformers_models:
         return "LoRA is planned for DeepSpeed and native torch only"
     if job.weight_bits < 16 and job.precision in ("fp8", "fp4"):
         return f"bitsandbytes multiplies its weights in 16 bits, not in {job.precision}"
@@ -214,7 +214,7 @@ def _sequence_split(job: Job, layout: Layout) -> str | None:
 def _context_split(job: Job, layout: Layout) -> str | None:
     cp, ulysses = layout.cp, software_of(job, layout).cp_mode == "ulysses"
     # Megatron balances its causal attention over two chunks a rank, in either mode.
-    pieces = cp if ulysses and framework(layout.framework).runs_unported else 2 * cp
+    pieces = cp if ulysses and framework(layout.framework).runs_transformers_models else 2 * cp
     if job.seq_len % pieces:
         return f"cp {cp} cuts a sequence in {pieces}, and {job.seq_len} does not cut"
     if job.attention != "flash":

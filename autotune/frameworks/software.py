@@ -5,7 +5,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from autotune.frameworks.profile import framework, runs_unported
+from autotune.frameworks.profile import framework, uses_transformers_code
 from autotune.specs.inputs.files import package_data
 from autotune.specs.inputs.settings import declared
 from autotune.specs.models.execution import ModelCode
@@ -73,8 +73,8 @@ def expert_tp(layout: Layout) -> int:
 
 def _launched(job: Job, layout: Layout) -> dict[str, Any]:
     name, profile = layout.framework, framework(layout.framework)
-    unported = runs_unported(job, name, layout.implementation)
-    titan = name == "torch" and not unported and job.shape.gated and not job.on_cpu
+    in_transformers = uses_transformers_code(job, name, layout.implementation)
+    titan = name == "torch" and not in_transformers and job.shape.gated and not job.on_cpu
     routed = job.architecture.experts > 1
     graphed = titan and not routed and layout.pp == 1 and layout.offload == "none"
     loss = "linear_cross_entropy" if titan else "cross_entropy" if name == "megatron" else "none"
@@ -84,14 +84,14 @@ def _launched(job: Job, layout: Layout) -> dict[str, Any]:
     overlaps = layout.zero >= 2 or "deepspeed" not in name
     selective = ("per_op",) if profile.selective == "operators" else ("core_attn",)
     return {
-        "implementation": "transformers" if unported else "native",
+        "implementation": "transformers" if in_transformers else "native",
         "fused_loss": loss,
         "attention_kernel": _attention_kernel(job, layout, titan),
         # torchao's casts cost more than its narrow matmuls save, unless they are compiled.
         "compile": name == "torch" and job.precision in ("fp8", "fp4"),
         "grad_precision": _grad_precision(job, layout),
         "cp_mode": None if layout.cp == 1 else "ulysses" if name == "deepspeed" else "ring",
-        "fp8_recipe": _fp8_recipe(job, unported),
+        "fp8_recipe": _fp8_recipe(job, in_transformers),
         "cuda_graphs": "full" if graphed else "none",
         "recompute_modules": selective if layout.recompute == "selective" else None,
         "activation_offload": False,
@@ -133,11 +133,11 @@ def _grad_precision(job: Job, layout: Layout) -> str:
     return "fp32" if each.gradients >= 4 else "bf16"
 
 
-def _fp8_recipe(job: Job, unported: bool) -> str | None:
+def _fp8_recipe(job: Job, in_transformers: bool) -> str | None:
     if job.precision != "fp8":
         return None
     has_mxfp8 = "mxfp8" in job.cluster.gpu.capabilities.runs
-    return "mxfp8" if has_mxfp8 and not unported else "tensorwise"
+    return "mxfp8" if has_mxfp8 and not in_transformers else "tensorwise"
 
 
 def model_code(job: Job, layout: Layout) -> ModelCode:
@@ -150,7 +150,7 @@ def model_code(job: Job, layout: Layout) -> ModelCode:
 
 @lru_cache(maxsize=256)
 def _model_code(job: Job, name: str, implementation: str, loss: str, compiled: bool) -> ModelCode:
-    if runs_unported(job, name, implementation):
+    if uses_transformers_code(job, name, implementation):
         code = _transformers_code(job)
     else:
         # Only the built-in workload runs on CPU ranks.

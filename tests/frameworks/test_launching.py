@@ -25,7 +25,7 @@ def test_line_for_a_loop_of_ones_own_runs_the_built_in_workload_as_its_note_says
     export = export_for(config_of(**job, framework="torch", tp=2))
     write_files(export)
 
-    workload = re.search("put `(.*)` in place", " ".join(export.notes))[1]
+    workload = " ".join(re.search(r"run `(.*)` on (\S+)", " ".join(export.notes)).groups())
 
     printed = run_on_loopback(launch_line(export).replace("train.py --config torch.json", workload))
 

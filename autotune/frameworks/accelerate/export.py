@@ -5,29 +5,26 @@ from typing import Any
 import yaml
 
 from autotune.frameworks import transformers_model
-from autotune.frameworks.adapters import adapter_files
 from autotune.frameworks.export import (
     MASTER_ADDR,
     NODE_RANK,
+    SCRIPT,
     ByHand,
     Export,
     json_text,
+    launch_notes,
     present,
+    ranks_per_node,
     refuse,
+    thread_variables,
 )
 from autotune.frameworks.hyperparameters import MAX_GRAD_NORM
 from autotune.frameworks.software import shard_groups, software_of
 from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
 from autotune.frameworks.torch.export import OPTIMIZERS
-from autotune.frameworks.torchrun import (
-    SCRIPT,
-    launch_notes,
-    ranks_per_node,
-    thread_variables,
-)
 from autotune.frameworks.transformers import export as transformers
 from autotune.frameworks.transformers.export import fsdp_recomputes, uses_deepspeed, uses_fsdp
-from autotune.frameworks.transformers_model import model_notes, script_notes
+from autotune.frameworks.transformers_model import adapter_files, model_notes, script_notes
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "accelerate.yaml"
@@ -92,7 +89,7 @@ def _checked(job: Job, layout: Layout) -> Layout:
             (layout.tp > 1, f"{keyless} AutoTP"),
             (job.optimizer in ("adamw-bf16", "muon"), f"{keyless} {job.optimizer}"),
             (layout.grad_precision == "fp32" != job.precision, f"{keyless} fp32 gradients"),
-            (layout.dp_overlap is False and layout.zero > 1, f"{keyless} overlap_comm"),
+            (layout.dp_overlap is False and layout.zero == 3, f"{keyless} overlap_comm"),
         )
     else:
         shards = uses_fsdp(own) and layout.shards > 1
@@ -149,6 +146,11 @@ def _notes(job: Job, layout: Layout) -> tuple[str, ...]:
         _serves_trainer(job, layout)
         and f"With the Trainer, {transformers.FILE} holds the TrainingArguments, which cover the "
         "batch, the optimizer, recomputation and the loss. A loop of your own sets them as below.",
+        uses_deepspeed(layout)
+        and layout.zero == 2
+        and software_of(job, layout).dp_overlap
+        and "The YAML has no key for overlap_comm, which the plan counts on at ZeRO-2. The "
+        "transformers and deepspeed exports set it.",
         f"Give the DataLoader a batch size of {layout.micro_batch}.",
         job.optimizer != "adamw" and f"Use {OPTIMIZERS[job.optimizer]}.",
         uses_fsdp(layout)

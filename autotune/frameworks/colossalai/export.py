@@ -6,12 +6,25 @@ Checked against the source of colossalai 0.5.0.
 from pprint import pformat
 from typing import Any
 
-from autotune.frameworks.export import Export, json_text, present, refuse
-from autotune.frameworks.hyperparameters import MAX_GRAD_NORM, UNPORTED, hyperparameters, model_type
+from autotune.frameworks.export import (
+    SCRIPT,
+    Export,
+    json_text,
+    launch_notes,
+    present,
+    refuse,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import (
+    MAX_GRAD_NORM,
+    TRY_TRANSFORMERS,
+    hyperparameters,
+    model_type,
+)
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce, fixed_gradients
 from autotune.frameworks.targets import Target
-from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
 from autotune.specs.settings.training import Job, Layout
 
 BOOSTER_FILE = "colossalai.json"
@@ -201,7 +214,7 @@ def check_model(job: Job) -> None:
         refuse(
             (model.window, f"{dropping} sliding window"),
             (model.dropout and model.dropout.attention, f"{dropping} attention dropout"),
-            remedy=UNPORTED,
+            remedy=TRY_TRANSFORMERS,
         )
 
 

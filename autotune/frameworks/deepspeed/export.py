@@ -6,18 +6,28 @@ from datetime import datetime
 from typing import Any
 
 from autotune.frameworks import transformers_model
-from autotune.frameworks.adapters import adapter_files
 from autotune.frameworks.deepspeed.reader import TOOL
-from autotune.frameworks.export import Export, json_text, present
-from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
+from autotune.frameworks.export import (
+    SCRIPT,
+    Export,
+    json_text,
+    launch_notes,
+    present,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM, traits
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import recomputed_layers, software_of
 from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
-from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.frameworks.traits import traits
-from autotune.frameworks.transformers_model import model_notes, script_notes, task_arguments
+from autotune.frameworks.transformers_model import (
+    adapter_files,
+    model_notes,
+    script_notes,
+    task_arguments,
+)
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 

@@ -1,6 +1,6 @@
 title: DeepSpeed
 source: deepspeedai/DeepSpeed 0.20.3, runtime/{engine,config}.py, runtime/zero, runtime/pipe
-runs_unported: true
+runs_transformers_models: true
 runs_on_cpu: true
 stops_recomputing_early: true
 kernels: torch

@@ -3,8 +3,16 @@
 from functools import lru_cache
 from typing import Any
 
-from autotune.frameworks.export import Export, flags, present
-from autotune.frameworks.hyperparameters import LEARNING_RATE
+from autotune.frameworks.export import (
+    Export,
+    flags,
+    flags_after,
+    launch_notes,
+    present,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import LEARNING_RATE, key_heads, traits
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.megatron.model import hybrid_pattern, is_hybrid, model_notes, model_options
 from autotune.frameworks.megatron.reader import PIPELINE_WAYS, TOOL, pipeline
@@ -12,8 +20,6 @@ from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
 from autotune.frameworks.targets import Target
-from autotune.frameworks.torchrun import flags_after, launch_notes, thread_variables, torchrun
-from autotune.frameworks.traits import key_heads, traits
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from autotune.frameworks.export import Refusal, present, refuse
 from autotune.frameworks.hyperparameters import (
-    UNPORTED,
+    TRY_TRANSFORMERS,
     USUAL_INIT_STD,
     Hyperparameters,
     Rotary,
     hyperparameters,
+    key_heads,
     parts_of,
     yarn_attention_factor,
 )
-from autotune.frameworks.traits import key_heads
 from autotune.specs.models.architecture import Block
 from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
@@ -45,7 +45,9 @@ def shared_model_options(job: Job) -> dict[str, Any]:
     dropout, rotary = model.dropout, model.rotary
     # Megatron's fused kernel for the bias and the GELU is its only tanh approximation.
     if model.config and model.activation == "gelu_tanh" and "MLP" not in model.biased:
-        raise Refusal("Megatron has the model's tanh GELU only together with biases", UNPORTED)
+        raise Refusal(
+            "Megatron has the model's tanh GELU only together with biases", TRY_TRANSFORMERS
+        )
     return {
         "num-layers": shape.layers,
         "hidden-size": shape.hidden,
@@ -152,7 +154,7 @@ def _latent(model: Hyperparameters, part: LatentAttention, rotary: Rotary) -> di
             rotary.scaling not in (None, "yarn") or not rotary.truncate,
             f"Megatron's latent attention lacks the model's {rotary.scaling} rotary scaling",
         ),
-        remedy=UNPORTED,
+        remedy=TRY_TRANSFORMERS,
     )
     options: dict[str, Any] = {
         "multi-latent-attention": True,
@@ -201,7 +203,7 @@ def _recurrence(model: Hyperparameters) -> dict[str, Any]:
         return {}
     part, blocks = parts[0], model.architecture.blocks
     if not part.delta_rule:
-        refuse((part.kernel != 4, "Megatron's Mamba convolves 4 tokens"), remedy=UNPORTED)
+        refuse((part.kernel != 4, "Megatron's Mamba convolves 4 tokens"), remedy=TRY_TRANSFORMERS)
         return {
             "spec": _HYBRID_SPEC,
             "hybrid-layer-pattern": hybrid_pattern(blocks),
@@ -228,7 +230,7 @@ def plain(value: float) -> float:
 
 def whole(what: str, value: float) -> int:
     if value != int(value):
-        raise Refusal(f"Megatron takes a whole number as the {what}, not {value}", UNPORTED)
+        raise Refusal(f"Megatron takes a whole number as the {what}, not {value}", TRY_TRANSFORMERS)
     return int(value)
 
 
@@ -253,7 +255,7 @@ def _rotary(rotary: Rotary) -> dict[str, Any]:
             raise Refusal(
                 "Megatron's llama3 rotary scaling has low_freq_factor 1, high_freq_factor 4 and "
                 "original_max_position_embeddings 8192 built in, and the model's differ",
-                UNPORTED,
+                TRY_TRANSFORMERS,
             )
         options |= {"use-rope-scaling": True, "rope-scaling-factor": plain(rotary.factor)}
     elif rotary.scaling == "yarn":
@@ -263,7 +265,7 @@ def _rotary(rotary: Rotary) -> dict[str, Any]:
 
 def _mscale(rotary: Rotary, all_dim: float = 0.0) -> float:
     """Megatron derives the attention factor from --mscale, so this is that formula turned round."""
-    refuse((rotary.factor <= 1, "Megatron's YaRN needs a factor above 1"), remedy=UNPORTED)
+    refuse((rotary.factor <= 1, "Megatron's YaRN needs a factor above 1"), remedy=TRY_TRANSFORMERS)
     wanted = rotary.attention_factor * yarn_attention_factor(rotary.factor, all_dim)
     return (wanted - 1) / (yarn_attention_factor(rotary.factor) - 1)
 
@@ -301,7 +303,7 @@ def _experts(model: Hyperparameters) -> dict[str, Any]:
     if "sigmoid_router" in model.always:
         refuse(
             (not router.renormalises, "Megatron's sigmoid router always renormalises"),
-            remedy=UNPORTED,
+            remedy=TRY_TRANSFORMERS,
         )
         options |= {"moe-router-score-function": "sigmoid", "moe-router-dtype": "fp32"}
         options["moe-router-enable-expert-bias"] = True

@@ -3,14 +3,13 @@
 from typing import Any
 
 from autotune.frameworks.deepspeed import export as deepspeed
-from autotune.frameworks.export import Export, flags, json_text
+from autotune.frameworks.export import Export, flags, flags_after, json_text, launch_notes, torchrun
 from autotune.frameworks.hyperparameters import USUAL_BASE, hyperparameters
 from autotune.frameworks.megatron import export as megatron
 from autotune.frameworks.megatron.model import SHARED_FEATURES, shared_model_options, whole
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce, fixed_gradients
 from autotune.frameworks.targets import Target
-from autotune.frameworks.torchrun import flags_after, launch_notes, torchrun
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "deepspeed_megatron.json"

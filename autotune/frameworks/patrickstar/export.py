@@ -1,12 +1,18 @@
 """The config that PatrickStar's `initialize_engine` takes (version 0.4.6)."""
 
-from autotune.frameworks.export import Export, json_text, present
-from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
+from autotune.frameworks.export import (
+    SCRIPT,
+    Export,
+    json_text,
+    launch_notes,
+    present,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM, traits
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce, fixed_gradients
 from autotune.frameworks.targets import Target
-from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.frameworks.traits import traits
 from autotune.specs.models.architecture import Architecture
 from autotune.specs.settings.training import Job, Layout
 

@@ -4,21 +4,28 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks import builtin, transformers_model
-from autotune.frameworks.adapters import DTYPES, adapter_files
-from autotune.frameworks.export import Export, json_text, present, refuse
+from autotune.frameworks.export import (
+    SCRIPT,
+    Export,
+    json_text,
+    launch_notes,
+    present,
+    refuse,
+    thread_variables,
+    torchrun,
+)
 from autotune.frameworks.hyperparameters import hyperparameters
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import fixed_gradients
 from autotune.frameworks.software import expert_tp, shard_groups, software_of
 from autotune.frameworks.targets import DATA_SETTINGS, SHARED_SETTINGS, Target
-from autotune.frameworks.torchrun import SCRIPT, launch_notes, thread_variables, torchrun
-from autotune.frameworks.transformers_model import model_notes, script_notes
+from autotune.frameworks.transformers_model import DTYPES, adapter_files, model_notes, script_notes
 from autotune.specs.inputs.settings import plain
 from autotune.specs.settings.training import Job, Layout
 
 FILE = "torch.json"
 LAYOUT_FILE = "layout.json"
-_WORKLOAD = f"-m autotune.workloads.train {LAYOUT_FILE}"
+_WORKLOAD = "-m autotune.workloads.train"
 OPTIMIZERS = {
     "adamw": "torch.optim.AdamW",
     "adamw-bf16": "torch.optim.AdamW on bf16 weights",
@@ -94,8 +101,9 @@ def _write(job: Job, layout: Layout) -> Export:
         files[LAYOUT_FILE] = json_text(job.config | layout.settings() | model)
         missing = builtin.left_out(job, layout)
         notes.append(
-            f"To time the layout first, on random weights and tokens, put `{_WORKLOAD}` in place "
-            "of your script and its flag." + (f" That leaves out {missing}." if missing else "")
+            f"To time the layout first, on random weights and tokens, run `{_WORKLOAD}` on "
+            f"{LAYOUT_FILE} in place of your script."
+            + (f" That leaves out {missing}." if missing else "")
         )
     return Export(
         content=content,

@@ -1,6 +1,6 @@
 title: native torch
 source: torch 2.13.0, distributed/fsdp/_fully_shard; pytorch/torchtitan 0.4.0
-runs_unported: true
+runs_transformers_models: true
 runs_on_cpu: true
 stops_recomputing_early: true
 code: {gpt: foundry, llama: torchtitan}

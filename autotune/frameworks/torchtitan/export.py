@@ -6,16 +6,24 @@ from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
-from autotune.frameworks.adapters import DTYPES
-from autotune.frameworks.export import HERE, Export, Refusal, present, refuse
-from autotune.frameworks.hyperparameters import UNPORTED, hyperparameters
+from autotune.frameworks.export import (
+    HERE,
+    Export,
+    Refusal,
+    launch_notes,
+    present,
+    refuse,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import TRY_TRANSFORMERS, hyperparameters
 from autotune.frameworks.logs import Reader, Step, count_after, larger, number_after
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import expert_tp, recomputed_layers, shard_groups, software_of
 from autotune.frameworks.targets import Target
 from autotune.frameworks.torch.export import pipeline_schedule
-from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.frameworks.transformers import export as transformers
+from autotune.frameworks.transformers_model import DTYPES
 from autotune.specs.inputs.files import package_data
 from autotune.specs.models.resolve import resolve_model
 from autotune.specs.models.shape import Shape
@@ -138,7 +146,7 @@ def _check_model(job: Job) -> None:
             job.seq_len > _LONGEST[package],
             f"torchtitan's {package} takes at most {_LONGEST[package]} tokens",
         ),
-        remedy=UNPORTED,
+        remedy=TRY_TRANSFORMERS,
     )
 
 
@@ -148,7 +156,7 @@ def _check_unchanged(job: Job) -> None:
     ours, theirs = (replace(hyperparameters(each), config={}) for each in (job, preset))
     refuse(
         (ours != theirs, f"the model differs from torchtitan's {shipped['preset']}"),
-        remedy=UNPORTED,
+        remedy=TRY_TRANSFORMERS,
     )
 
 

@@ -10,24 +10,33 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks import transformers_model
-from autotune.frameworks.adapters import adapter_files, architecture
 from autotune.frameworks.deepspeed import export as deepspeed
-from autotune.frameworks.export import Export, flags, json_text, present, refuse
+from autotune.frameworks.export import (
+    SCRIPT,
+    Export,
+    flags,
+    flags_after,
+    json_text,
+    launch_notes,
+    present,
+    refuse,
+    thread_variables,
+    torchrun,
+)
+from autotune.frameworks.hyperparameters import traits
 from autotune.frameworks.logs import Reader, Step, count_after, number_after
 from autotune.frameworks.profile import Rules
 from autotune.frameworks.rules import enforce
 from autotune.frameworks.software import recomputed_layers, shard_groups, software_of
 from autotune.frameworks.targets import SCRIPT_SETTINGS, Target
-from autotune.frameworks.torchrun import (
-    SCRIPT,
-    flags_after,
-    launch_notes,
-    thread_variables,
-    torchrun,
-)
-from autotune.frameworks.traits import traits
 from autotune.frameworks.transformers.reader import TOOL
-from autotune.frameworks.transformers_model import adapter_notes, loading_arguments, script_notes
+from autotune.frameworks.transformers_model import (
+    adapter_files,
+    adapter_notes,
+    architecture,
+    loading_arguments,
+    script_notes,
+)
 from autotune.specs.settings.training import Job, Layout
 from autotune.trials.command import Line
 

@@ -3,12 +3,18 @@
 from typing import Any
 
 from autotune.frameworks import transformers_model
-from autotune.frameworks.adapters import lora_settings, quantization_settings
-from autotune.frameworks.export import Export, present, refuse
+from autotune.frameworks.export import (
+    Export,
+    launch_notes,
+    present,
+    refuse,
+    thread_variables,
+    torchrun,
+)
 from autotune.frameworks.software import software_of
 from autotune.frameworks.targets import DATA_SETTINGS, SHARED_SETTINGS, TASK_SETTINGS, Target
-from autotune.frameworks.torchrun import launch_notes, thread_variables, torchrun
 from autotune.frameworks.transformers import export as transformers
+from autotune.frameworks.transformers_model import lora_settings, quantization_settings
 from autotune.specs.inputs.shell import Variable
 from autotune.specs.settings.training import Job, Layout
 

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.export import MASTER_ADDR, NODE_RANK, Export, present
+from autotune.frameworks.export import (
+    MASTER_ADDR,
+    NODE_RANK,
+    Export,
+    present,
+    ranks_per_node,
+    thread_variables,
+)
 from autotune.frameworks.logs import Pattern, Reader
 from autotune.frameworks.targets import (
     export_placeholders,
@@ -17,7 +24,6 @@ from autotune.frameworks.targets import (
     targets_in,
     write_exports,
 )
-from autotune.frameworks.torchrun import ranks_per_node, thread_variables
 from autotune.jobs.training.observation import REPORT_LINE, Orders, Reports
 from autotune.jobs.training.single_rank import Place
 from autotune.jobs.training.steps import StepTimes

@@ -8,8 +8,7 @@ from autotune.errors import InvalidInput
 from autotune.frameworks import slurm
 from autotune.frameworks import targets as registry
 from autotune.frameworks.engines.profile import engines
-from autotune.frameworks.export import Export, Refusal
-from autotune.frameworks.torchrun import ranks_per_node
+from autotune.frameworks.export import Export, Refusal, ranks_per_node
 from autotune.jobs.training.config import read_config
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.inputs.values import choice, fold

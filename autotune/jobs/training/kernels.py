@@ -265,7 +265,7 @@ def _block_launch_seconds(
     routing = 0.0
     if (experts := max((each.experts for each in block.linears), default=1)) > 1:
         # Transformer Engine's grouped matmul is a loop over cuBLAS calls. torch's is one kernel.
-        looped = run.code.looped_experts or not profile.runs_unported
+        looped = run.code.looped_experts or not profile.runs_transformers_models
         fused = software_of(job, layout).dispatcher in ("deepep", "hybridep")
         routing = rates.routing_launches * (_FUSED_DISPATCH_SHARE if fused else 1.0)
         if has_expert_modules(job, layout):

@@ -105,7 +105,7 @@ def predicting(option: Option, prediction: Prediction) -> Option:
 
 
 def setup_steps(name: str) -> int:
-    return (name != "torch") + (not framework(name).runs_unported)
+    return (name != "torch") + (not framework(name).runs_transformers_models)
 
 
 def handicap(name: str, offload: str) -> float:
@@ -148,7 +148,7 @@ def must_be_ported(job: Job, name: str) -> bool:
     """A preset names only an architecture, which Megatron may well have code of its own for."""
     is_checkpoint = job.model.is_hugging_face or job.lora_rank > 0
     is_foreign = is_checkpoint or (job.runs_transformers and name != "megatron")
-    return is_foreign and not framework(name).runs_unported
+    return is_foreign and not framework(name).runs_transformers_models
 
 
 def not_recommended(request: Request, job: Job, layout: Layout) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from autotune.frameworks import rules, transformers_model
 from autotune.frameworks.export import Refusal
+from autotune.frameworks.hyperparameters import traits
 from autotune.frameworks.profile import Rule, framework, frameworks, module_of, own_rules
 from autotune.frameworks.targets import targets
-from autotune.frameworks.traits import traits
 from autotune.specs.settings.training import Job, Layout
 
 # These optimizers work on whole matrices or come from other packages, unless Megatron has them.
@@ -36,7 +36,7 @@ def needs_porting(job: Job, name: str) -> str | None:
 
     A user who names the framework may have their own model code, so this is not a refusal.
     """
-    if has_own_data(job) and not framework(name).runs_unported:
+    if has_own_data(job) and not framework(name).runs_transformers_models:
         return "its export trains all of a model, on full rows of text"
     check = getattr(module_of(name), "check_model", None)
     try:
@@ -68,7 +68,7 @@ def default_framework(job: Job, settings: Mapping[str, Any]) -> str:
 def _job_kind(job: Job, layout: Layout) -> str | None:
     if layout.tp_mode != "1d" and not traits(job).dense_gpt:
         return f"{layout.tp_mode} has layers for dense GPT-family models only"
-    if not framework(layout.framework).runs_unported:
+    if not framework(layout.framework).runs_transformers_models:
         return None
     if job.lora_rank and layout.implementation == "native":
         return "LoRA is planned for transformers' own model code, with peft"
@@ -80,7 +80,7 @@ def _job_kind(job: Job, layout: Layout) -> str | None:
 
 
 def _task(job: Job, layout: Layout) -> str | None:
-    if not job.trains("language") and not framework(layout.framework).runs_unported:
+    if not job.trains("language") and not framework(layout.framework).runs_transformers_models:
         return "a frozen language model is planned for DeepSpeed and native torch only"
     if job.task == "lm":
         return None

@@ -161,12 +161,14 @@ class TrainingSearch(Search[Option]):
     def _is_left_to_a_command(self, option: Option) -> bool:
         """Our workload stands in for another framework only where the pins leave nothing else."""
         has_choice = self.method.ran == "builtin" and not self.plan.request.listed
-        is_foreign = not framework(option.layout.framework).runs_unported
+        is_foreign = not framework(option.layout.framework).runs_transformers_models
         return has_choice and is_foreign and self._has_own_frameworks
 
     @cached_property
     def _has_own_frameworks(self) -> bool:
-        return any(framework(o.layout.framework).runs_unported for o in self.plan.options)
+        return any(
+            framework(o.layout.framework).runs_transformers_models for o in self.plan.options
+        )
 
     def candidates(self, options: Sequence[Option]) -> list[Candidate]:
         return self.source.candidates(self.plan, options, self.method)

@@ -9,10 +9,10 @@ from math import isqrt
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.profile import frameworks, runs_unported
+from autotune.frameworks.hyperparameters import traits
+from autotune.frameworks.profile import frameworks, uses_transformers_code
 from autotune.frameworks.rules import first_refusal
 from autotune.frameworks.software import applying
-from autotune.frameworks.traits import traits
 from autotune.jobs.planning.request import FIRST_SETTINGS, Space, digest, pinned
 from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.layout import cores_per_rank, default_threads, least_depth, uneven_split
@@ -212,10 +212,10 @@ class _Walk:
         job, name = self.job, grid["framework"]
         free = job.model.source == "preset" and "implementation" not in self.space
         if free and has_own_data(job):  # so its published checkpoint is fine-tuned
-            loads = job.model.hub_name and frameworks()[name].runs_unported
+            loads = job.model.hub_name and frameworks()[name].runs_transformers_models
             return [grid | {"implementation": "transformers"}] if loads else [grid]
         free &= not job.lora_rank and job.task == "lm"
-        both = free and runs_unported(job, name) and has_native(job, name)
+        both = free and uses_transformers_code(job, name) and has_native(job, name)
         return [grid, grid | {"implementation": "native"}] if both else [grid]
 
     def _passes(self, rules: Sequence[Any], layout: Layout) -> bool:

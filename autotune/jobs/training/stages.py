@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from autotune.frameworks.adapters import architecture, lora_settings
 from autotune.frameworks.profile import framework
 from autotune.frameworks.software import model_code, software_of
-from autotune.frameworks.transformers_model import architectures
+from autotune.frameworks.transformers_model import architecture, architectures, lora_settings
 from autotune.jobs.training.caching import reads
 from autotune.jobs.training.lengths import Rows, mean_batch
 from autotune.jobs.training.vision import trained_tower_parameters

@@ -269,7 +269,7 @@ def _offloading_seconds(
     rows = mean_batch(job, layout.micro_batch).rows
     moved = 2 * tokens_of(job, layout) * bytes_by_stage(job, layout, rows)[stage].offloaded
     seconds = moved / host_bytes_per_second(job, costs)
-    in_line = framework(layout.framework).runs_unported
+    in_line = framework(layout.framework).runs_transformers_models
     return seconds if in_line else _exposed(seconds, pace, costs.rates.exposed_reduction)
 
 

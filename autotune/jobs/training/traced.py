@@ -85,7 +85,7 @@ def not_starting(option: Option, reason: str) -> Option:
 def why_untraceable(job: Job, layout: Layout) -> str | None:
     """Returns the reason, where it is known without trying."""
     software, profile = software_of(job, layout), framework(layout.framework)
-    if not profile.runs_unported:
+    if not profile.runs_transformers_models:
         return f"{profile.title} runs only on GPUs"
     if layout.pp > 1:
         return "one rank cannot stand for the stages of a pipeline"

@@ -23,15 +23,15 @@ from transformers import (
 )
 
 from autotune.frameworks import transformers_model
-from autotune.frameworks.adapters import (
+from autotune.frameworks.software import shard_groups
+from autotune.frameworks.transformers.export import fsdp_recomputes
+from autotune.frameworks.transformers_model import (
     architecture,
+    attention_implementation,
     lora_settings,
     quantization_settings,
     task_type,
 )
-from autotune.frameworks.software import shard_groups
-from autotune.frameworks.transformers.export import fsdp_recomputes
-from autotune.frameworks.transformers_model import attention_implementation
 from autotune.specs.settings.training import Job, Layout
 from autotune.workloads.training import replicas
 from autotune.workloads.training.grid import Grid

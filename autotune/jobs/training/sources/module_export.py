@@ -5,17 +5,19 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks import slurm
-from autotune.frameworks.adapters import DTYPES
 from autotune.frameworks.deepspeed.export import BUCKET_ELEMENTS, PREFETCH_ELEMENTS
-from autotune.frameworks.export import Export, json_text, present
-from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
-from autotune.frameworks.torchrun import (
+from autotune.frameworks.export import (
     SCRIPT,
+    Export,
+    json_text,
     launch_notes,
+    present,
     ranks_per_node,
     thread_variables,
     torchrun,
 )
+from autotune.frameworks.hyperparameters import LEARNING_RATE, MAX_GRAD_NORM
+from autotune.frameworks.transformers_model import DTYPES
 from autotune.jobs.training.sources.module_job import STRATEGIES, ModuleJob, config_of, read_config
 from autotune.specs.hardware.cluster import GIB
 from autotune.specs.settings.training import Layout
