@@ -12,7 +12,11 @@ pp: any
 ep: any
 attention_dp: any
 
-# Copies of the model. `any` is as many as there is room for.
+# The most tokens in one pass. `any` is the engine's default for the GPU, unless 2048, 4096, 8192 or
+# 16384 is predicted to do better.
+max_batched_tokens: any
+
+# Copies of the model. `any` is as many as there is room for, or as a request rate needs.
 replicas: any
 
 # The most sequences that one replica runs. `any` goes up to what the KV cache holds, or 1024 for

@@ -26,6 +26,7 @@ _STALL_SECONDS = 10.0  # at least, of silence on all streams
 _MOST_ERRORS = 10  # then a load stops sending
 _TICK_SECONDS = 0.02
 _LEAST_VOCAB = 256  # every tokenizer has this many ids
+_MOST_PREFIXES_WARMED = 256
 _UNIQUE_TOKENS = 8  # fresh ones, after which no prefix cache can match
 
 
@@ -123,8 +124,15 @@ class Client:
         async def one_each() -> None:
             await asyncio.gather(*(self._send(self._request(), url) for url in self._urls))
 
-        for _ in range(2):  # the first may have to compile, or to fill the prefix cache
-            lagging = await self._watched(one_each())
+        async def each_prefix() -> None:
+            longest = max(prompt for prompt, _ in self._plan.lengths)
+            count = self._plan.distinct_prefixes if self._plan.prefix_hit_rate else 0
+            for url, _ in itertools.product(self._urls, range(min(count, _MOST_PREFIXES_WARMED))):
+                self._sent.append(Request(longest, 1, time.perf_counter()))
+                await self._send(self._sent[-1], url)
+
+        for sending in (one_each, each_prefix, one_each):  # the first may have to compile
+            lagging = await self._watched(sending())
             if self._errors:
                 raise RequestFailed(next(each.error for each in self._sent if each.error))
         self._slowest_seconds = self.request_seconds = max(each.seconds for each in self._sent)

@@ -13,13 +13,19 @@ GRPO = {"model": "qwen3-0.6b", "gpu": "a100-80gb", "gpus": 1, "task": "grpo", "s
 GRPO |= {"global_batch": 8, "framework": "torch", "recompute": "none", "vllm_sleep": False}
 GRPO |= {"sample_lengths": [200, 700], "completion_lengths": [150, 400], "micro_batch": [4, 8]}
 DESKTOP = {"model": "qwen3-30b-a3b", "precision": "q4_k_m", "gpu": "rtx-3060", "gpus": 1}
+SERVED = {"input_tokens": 8, "output_tokens": 6, "concurrency": 4, "trials": 2}
+LINE = ["vllm", "serve", "gpt2", "--max-num-seqs", "1"]
+KNOBS = {"tpot-ms": [5, 10]}
 
-# These resume. The two that need torch to be made, "traced" and "module", are only opened.
+# These resume. The two that need torch to be made, "traced" and "module", are only opened, as
+# are the two that need a server, "server" and "url".
 LATER_JOBS = {
     "clusters": lambda **run: autotune.search(**CLUSTERS, objective="cost", deadline="9d", **run),
     "fleet": lambda **run: autotune.inference(**FLEET, price=PRICES, **run),
     "grpo": lambda **run: autotune.search(**GRPO, **run),
     "llamacpp": lambda **run: autotune.inference(**DESKTOP, node_cores=8, **run),
+    "line": lambda **run: autotune.inference(**SERVED, gpu="h100", command=LINE, **run),
+    "knobs": lambda **run: autotune.inference(**SERVED, set=KNOBS, command=LINE, **run),
     "baseline": lambda **run: autotune.search(**TRAINING, baseline=DEEPSPEED, **run),
     "command": lambda **run: autotune.search(**OWN, command=COMMAND, **{"trials": 2} | run),
 }

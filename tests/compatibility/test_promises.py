@@ -64,7 +64,7 @@ def test_stored_profile_keeps_its_effect():
     assert CONSTANTS.load(STORED / "profile.yaml").values == CONSTANTS.shipped.values
 
 
-@pytest.mark.parametrize("name", [*LATER_JOBS, "traced", "module"])
+@pytest.mark.parametrize("name", [*LATER_JOBS, "traced", "module", "server", "url"])
 def test_stored_study_of_a_later_kind_opens_and_resumes(cli, name):
     shutil.copytree(LATER, "studies")
     before = read_study(name)

@@ -67,7 +67,7 @@ def test_prompts_have_the_workloads_lengths_and_share_only_their_prefixes(serve,
 
     measured(serve(), "steady", 8, lengths=lengths, prefix_hit_rate=0.5, distinct_prefixes=3)
 
-    sent = logged("prompt")
+    sent = logged("prompt")[5:]  # after the warm-up
     counts = Counter((len(each["prompt"]), each["max_tokens"]) for each in sent)
     assert sorted(counts) == lengths and max(counts.values()) < 0.45 * len(sent)
     assert len({tuple(each["prompt"][:20]) for each in sent}) == 3
