@@ -10,6 +10,7 @@ import asyncio
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Awaitable, Sequence
@@ -135,6 +136,8 @@ def main(plan_file: str, *line: str) -> int:
     gc.set_threshold(100_000)  # a collection would show as latency
     if plan.url:
         return asyncio.run(run(plan, [], [plan.url]))
+    if not shutil.which(line[0]):
+        sys.exit(f"error: the program {line[0]!r} was not found")
     ports = [free_port() for _ in range(plan.servers)]
     servers = []
     try:

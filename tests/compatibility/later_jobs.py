@@ -17,15 +17,17 @@ SERVED = {"input_tokens": 8, "output_tokens": 6, "concurrency": 4, "trials": 2}
 LINE = ["vllm", "serve", "gpt2", "--max-num-seqs", "1"]
 KNOBS = {"tpot-ms": [5, 10]}
 
-# These resume. The two that need torch to be made, "traced" and "module", are only opened, as
-# are the two that need a server, "server" and "url".
+# These resume. The two that need torch to be made, "traced" and "module", are only opened.
 LATER_JOBS = {
     "clusters": lambda **run: autotune.search(**CLUSTERS, objective="cost", deadline="9d", **run),
     "fleet": lambda **run: autotune.inference(**FLEET, price=PRICES, **run),
     "grpo": lambda **run: autotune.search(**GRPO, **run),
     "llamacpp": lambda **run: autotune.inference(**DESKTOP, node_cores=8, **run),
-    "line": lambda **run: autotune.inference(**SERVED, gpu="h100", command=LINE, **run),
-    "knobs": lambda **run: autotune.inference(**SERVED, set=KNOBS, command=LINE, **run),
     "baseline": lambda **run: autotune.search(**TRAINING, baseline=DEEPSPEED, **run),
     "command": lambda **run: autotune.search(**OWN, command=COMMAND, **{"trials": 2} | run),
+}
+# These resume with their trials spent, so no server starts. "server" and "url" are only opened.
+SERVER_JOBS = {
+    "line": lambda **run: autotune.inference(**SERVED, gpu="h100", command=LINE, **run),
+    "knobs": lambda **run: autotune.inference(**SERVED, set=KNOBS, command=LINE, **run),
 }

@@ -12,7 +12,7 @@ from autotune.jobs.training.constants import CONSTANTS
 from autotune.specs.hardware.topology import Topology
 from tests.compatibility import surface
 from tests.compatibility.jobs import JOBS, TRIALS
-from tests.compatibility.later_jobs import LATER_JOBS
+from tests.compatibility.later_jobs import LATER_JOBS, SERVER_JOBS
 
 STORED = Path(__file__).with_name("format-1")
 LATER = Path(__file__).with_name("later-kinds")  # studies of format 1, and a profile of format 2
@@ -64,7 +64,7 @@ def test_stored_profile_keeps_its_effect():
     assert CONSTANTS.load(STORED / "profile.yaml").values == CONSTANTS.shipped.values
 
 
-@pytest.mark.parametrize("name", [*LATER_JOBS, "traced", "module", "server", "url"])
+@pytest.mark.parametrize("name", [*LATER_JOBS, "traced", "module"])
 def test_stored_study_of_a_later_kind_opens_and_resumes(cli, name):
     shutil.copytree(LATER, "studies")
     before = read_study(name)
@@ -76,6 +76,17 @@ def test_stored_study_of_a_later_kind_opens_and_resumes(cli, name):
 
     assert before.runs
     assert read_study(name).runs[: len(before.runs)] == before.runs
+
+
+@pytest.mark.parametrize("name", [*SERVER_JOBS, "server", "url"])
+def test_stored_study_of_a_server_opens_and_resumes(cli, name):
+    shutil.copytree(LATER, "studies")
+    before = autotune.best(name)["evidence"]["figures"]
+
+    assert cli("show", name).exit_code == cli("report", name).exit_code == 0
+    assert cli("export", name).exit_code == (2 if name == "url" else 0)
+    if name in SERVER_JOBS:
+        assert SERVER_JOBS[name](study=name)["evidence"]["figures"] == before
 
 
 def test_stored_study_of_workers_with_a_secret_resumes_with_another(stored):

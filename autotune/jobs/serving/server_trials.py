@@ -177,6 +177,7 @@ def run_loads(
     resources: Resources,
 ) -> tuple[list[Load], Outcome]:
     """Returns the loads, and how the trial ended. That is OK if the loads can be used."""
+    line = ["env", *line] if line and "=" in line[0] else line  # as a shell takes NAME=VALUE
     plan_file = write_text(context.folder.resolve() / "plan.json", json.dumps(asdict(plan)))
     keys = [flags_in(line).get("api-key"), *map(os.environ.get, _ENGINES_KEY_VARIABLES)]
     env = {} if plan.url else {KEY_VARIABLE: next((str(key) for key in keys if key), None)}
