@@ -206,7 +206,7 @@ def _answer(
 def _launch(option: Option, method: Method | None) -> dict[str, Any]:
     """Returns the evidence of how to start it: by the user's own line, or else by our export."""
     found = launch_of(option.exportable())
-    if line := method and method.their_line(option):
+    if line := method and found["launch"] and method.their_line(option):
         return found | {"server_line": line, "launch": [shell_line(line)]}
     return found
 

@@ -20,6 +20,7 @@ from autotune.jobs.serving.local.job import default_space
 from autotune.jobs.serving.local.space import placements
 from autotune.jobs.serving.memory import least_gib
 from autotune.specs.inputs.files import AnyPath, read_settings, search_space_path
+from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given, integer
 from autotune.specs.settings.job import Knobs, Profile, Scope
@@ -165,6 +166,11 @@ def read_knobs(values: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
     knobs = dict(sorted(stated(Knobs, values).get("set", ())))
     if own := knobs.keys() & {"host", "port"}:
         raise InvalidInput(f"A trial's server listens on loopback, so {own.pop()} cannot be set.")
+    for name, listed in knobs.items():
+        if any(without_secrets(words := [f"--{name}", str(each)]) != words for each in listed):
+            raise InvalidInput(
+                f"{name} is a secret, which trials would store. Put it in your line."
+            )
     if (count := prod(map(len, knobs.values()))) > _MOST_KNOB_COMBINATIONS:
         raise InvalidInput(
             f"The values of set make {count:,} combinations, and the limit is "

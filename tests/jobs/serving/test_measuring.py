@@ -156,6 +156,7 @@ def test_a_command_gets_the_exported_file_and_can_be_checked_again(cli):
         ({"command": "bench", "measure": print}, "only one of"),
         ({"command": "bench", "set": {"block-size": [16, 32]}}, "an engine's flags"),
         ({"set": {"block-size": [16, 32]}, "trials": 0}, "trials have to choose"),
+        ({"set": {"api-key": "sesame-street-42"}}, "is a secret"),
         ({"set": {"host": "elsewhere"}}, "listens on loopback"),
     ],
 )
