@@ -26,7 +26,7 @@ from autotune.trials.context import TrialContext
 from autotune.trials.launcher import launcher_for
 
 SHAPE = {"family": "llama", "layers": 4, "hidden": 384, "heads": 6, "vocab": 4096}
-JOB = SHAPE | {"gpus": 2, "device": "cpu", "seq_len": 256, "global_batch": 4, "threads": 1}
+JOB = SHAPE | {"gpus": 2, "device": "cpu", "seq_len": 128, "global_batch": 4, "threads": 1}
 USUAL = {"framework": "torch", "micro_batch": 1, "recompute": "none", "zero": 0}
 LAYOUTS = {
     "DDP": {},
@@ -78,7 +78,7 @@ def both_ways(pins, launcher, folder, steps):
     """Returns the outcomes of real ranks and of a single one, and the formulas' prediction."""
     job, layout = read_config(autotune.estimate(**JOB | USUAL | pins))
     option = Option(job, layout, predict(job, layout, CONSTANTS.load(None)))
-    asked = {"steps": steps, "warmup": min(steps, 2)}
+    asked = {"steps": steps, "warmup": min(steps, 3)}
     methods = (CpuTimed(Trials(**asked, single_rank=single), {}) for single in (False, True))
     context = TrialContext(folder=folder, timeout_seconds=600)
     return *(method.time_step(option, launcher, context) for method in methods), option.prediction

@@ -19,7 +19,7 @@ from autotune.specs.inputs.files import read_json
 from autotune.workloads import single_rank
 from autotune.workloads.module_loading import built, load
 from autotune.workloads.module_training import ModuleTrainer
-from autotune.workloads.training.memory import PeakMemory
+from autotune.workloads.training.memory import TrainingMemory
 
 SAMPLE_STEPS = 10
 
@@ -45,7 +45,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         from autotune.workloads.training.deepspeed_engine import build_cpu_adam
 
         build_cpu_adam()
-    build, memory = load(spec["builder"]), PeakMemory(device)
+    build, memory = load(spec["builder"]), TrainingMemory(device)
     trainer = ModuleTrainer(job, layout, device, *built(build, layout.micro_batch))
     memory.reset()
     report = emit if dist.get_rank() == 0 else lambda event: None
@@ -65,6 +65,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         seconds, sent = time.perf_counter() - start, single_rank.take()
         event = {"step": step, "warmup": step < warmup, "seconds": most(seconds)[0]}
         report(event | {"loss": f"{loss:.4f}"} | sent)
+        memory.end_step()
     peak, tensors = memory.gib()
     peak, most_tensors = most(peak, tensors or 0.0)
     held = {"peak_memory_gib": peak, "tensor_memory_gib": most_tensors or None}

@@ -25,7 +25,7 @@ from autotune.specs.models.resolve import resolve_model
 from autotune.specs.settings.training import Job, Layout
 from autotune.workloads import single_rank
 from autotune.workloads.training.grid import Grid
-from autotune.workloads.training.memory import PeakMemory
+from autotune.workloads.training.memory import TrainingMemory
 from autotune.workloads.training.native import NativeTrainer
 from autotune.workloads.training.update import StepResult
 
@@ -70,7 +70,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
         torch.device("cpu") if job.on_cpu else torch.device("cuda", torch.cuda.current_device())
     )
     report = emit if dist.get_rank() == 0 or single_rank.is_active() else lambda event: None
-    memory = PeakMemory(device)
+    memory = TrainingMemory(device)
     grid = Grid(job, layout, device, spec.get("seed") or 0)
     torch.manual_seed(grid.seed)
     trainer = build_trainer(grid, spec)
@@ -82,6 +82,7 @@ def run(spec: dict[str, Any], emit: Callable[[dict[str, Any]], None]) -> None:
     while done < warmup + spec["steps"]:
         event = _timed_step(trainer, grid)
         report({"step": done + skipped, "warmup": done < warmup} | event)
+        memory.end_step()
         skipped += event["skipped"]
         done += not event["skipped"]
         if skipped > MAX_SKIPPED_STEPS:

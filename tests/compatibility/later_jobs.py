@@ -16,6 +16,9 @@ DESKTOP = {"model": "qwen3-30b-a3b", "precision": "q4_k_m", "gpu": "rtx-3060", "
 SERVED = {"input_tokens": 8, "output_tokens": 6, "concurrency": 4, "trials": 2}
 LINE = ["vllm", "serve", "gpt2", "--max-num-seqs", "1"]
 KNOBS = {"tpot-ms": [5, 10]}
+ONE_RANK = {"model": "stories15M", "gpus": 8, "device": "cpu", "global_batch": 8, "seq_len": 32}
+ONE_RANK |= {"node_cores": 8, "node_memory_gib": 64, "single_rank": True, "steps": 2}
+ONE_RANK |= {"layouts": [{"framework": "torch", "zero": 3, "micro_batch": 1}]}
 
 # These resume. The two that need torch to be made, "traced" and "module", are only opened.
 LATER_JOBS = {
@@ -23,6 +26,7 @@ LATER_JOBS = {
     "fleet": lambda **run: autotune.inference(**FLEET, price=PRICES, **run),
     "grpo": lambda **run: autotune.search(**GRPO, **run),
     "llamacpp": lambda **run: autotune.inference(**DESKTOP, node_cores=8, **run),
+    "single-rank": lambda **run: autotune.search(**ONE_RANK, **{"trials": 1} | run),
     "baseline": lambda **run: autotune.search(**TRAINING, baseline=DEEPSPEED, **run),
     "command": lambda **run: autotune.search(**OWN, command=COMMAND, **{"trials": 2} | run),
 }

@@ -27,10 +27,10 @@ def device(request):
 def compare(device, request, capsys):
     """Prints a measured figure beside its reference. On a GPU they must agree within `factor`."""
 
-    def check(what, reference, measured, factor, source="predicted"):
+    def check(what, reference, measured, factor, source="predicted", basis="measured"):
         if device == "cuda" or request.config.get_verbosity() > 0:
             with capsys.disabled():
-                figures = f"{source} {reference:.4g}, measured {measured:.4g}"
+                figures = f"{source} {reference:.4g}, {basis} {measured:.4g}"
                 print(f"\n  {request.node.name} {what}: {figures}", end=" ")
         assert reference > 0 and measured > 0
         return device == "cpu" or 1 / factor < measured / reference < factor

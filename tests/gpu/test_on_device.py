@@ -141,3 +141,27 @@ def test_the_memory_limit_holds(device):
 
     with pytest.raises(autotune.NothingFits, match=r"\(oom\)"):
         train(device, **SIZES["cuda"], memory_limit=limit_gib)
+
+
+def test_one_rank_of_an_8b_beside_the_formulas_and_torchtitan(device, compare):
+    # torchtitan's Llama 3.1 8B on 8 H100s of 96 GB, in bf16 and without torch.compile. Source:
+    # pytorch/torchtitan at b5bcd76c6, benchmarks/.
+    published = {"step_seconds": 2.84, "peak_memory_gib": 82.4}
+    layout = {"framework": "torch", "zero": 3, "recompute": "selective", "micro_batch": 2}
+    run = {"model": "llama-3-8b", "seq_len": 8192, "global_batch": 16, "trace": False}
+    if device == "cpu":
+        run = job(device) | {"seq_len": TOKENS[device], "global_batch": 16}
+    elif (gib := min(each.memory_gib for each in visible_devices())) < 39:
+        pytest.skip("needs a GPU of 40 GB")
+    elif gib < 90:  # the same batch, in less memory
+        layout |= {"micro_batch": 1} | ({"recompute": "full"} if gib < 79 else {})
+    run |= {"gpus": 8, "single_rank": True, "trials": 1, "steps": 3}
+
+    evidence = autotune.search(**run, layouts=[layout], baseline=layout)["evidence"]
+
+    assert (evidence["basis"], evidence["trials"]) == ("projected", {"ok": 1})
+    for key, factor in {"step_seconds": TIME_FACTOR, "peak_memory_gib": MEMORY_FACTOR}.items():
+        found = evidence["figures"][key]
+        assert compare(key, evidence["predicted"][key], found, factor, basis="projected")
+        if device == "cuda":  # only printed, as the GPU may be another
+            compare(key, published[key], found, factor, "torchtitan on H100s", "projected")

@@ -15,7 +15,7 @@ from autotune.jobs.training.memory import nccl_groups
 from autotune.jobs.training.predict import Prediction
 from autotune.jobs.training.tracing.pricing import COLLECTIVES
 from autotune.reports.answer import Namer, Result
-from autotune.reports.description import Breakdowns, Caption, Note, Section
+from autotune.reports.description import Breakdowns, Caption, Item, Note, Section
 from autotune.reports.words import figure
 from autotune.specs.hardware import nvml
 from autotune.specs.inputs.files import AnyPath
@@ -71,23 +71,19 @@ class Projection:
         """`run` times one rank, and finds the "collectives" of its step. `first` is rank 0's."""
         stages: dict[int, Outcome] = {}
         for stage in self._stages():
-            stages[stage] = first if first and not stage else run(self.place(stage))
+            stages[stage] = self._judged(first if first and not stage else run(self.place(stage)))
             if stages[stage].status is not Status.OK:
-                return _labelled(self._failure(stages[stage]))
-            if reason := self._why_unfaithful(stages[stage].figures):
-                return _labelled(
-                    Outcome(status=Status.FAILED, reason=reason, log=stages[stage].log)
-                )
+                return _labelled(stages[stage])
         slowest = max(stages.values(), key=lambda each: each.value or 0)
         figures = dict(slowest.figures) | self._memory([each.figures for each in stages.values()])
-        measured = slowest.value or 0.0
+        measured, samples = slowest.value or 0.0, slowest.samples
         if self.other_gpu and self.prediction:
             measured, samples = 0.0, (0.0,)
             predicted = self.prediction.step_seconds
             low, high = self.prediction.step_seconds_range
             figures["other_gpu"] = self.other_gpu.name
         else:
-            samples, bubble = slowest.samples, self._bubble(stages)
+            bubble = self._bubble(stages)
             sent = [Collective(*each) for each in figures["collectives"]]
             predicted = bubble + self._communication(sent, measured, None)
             low = bubble + self._communication(sent, measured, 0.0) / _LINK_SPREAD
@@ -120,19 +116,17 @@ class Projection:
         layers = self.layout.rank_layers(self.job.shape.layers)
         return sorted({0, layers.index(max(layers)), self.layout.pp - 1})
 
-    def _failure(self, outcome: Outcome) -> Outcome:
-        """Running out of a smaller GPU's memory says nothing of the cluster's."""
-        local, gpu = self.other_gpu, self.job.cluster.gpu
+    def _judged(self, outcome: Outcome) -> Outcome:
+        """Fails a run that says nothing of the cluster."""
+        local, gpu, layout = self.other_gpu, self.job.cluster.gpu, self.layout
+        kinds = {Collective(*each).kind for each in outcome.figures.get("collectives", ())}
         if outcome.status is Status.OOM and local and local.memory_gib < gpu.memory_gib:
             reason = f"it does not fit this machine's {local.name}, but may fit a {gpu.name}"
-            return replace(outcome, status=Status.FAILED, reason=reason)
-        return outcome
-
-    def _why_unfaithful(self, figures: Figures) -> str | None:
-        sends = any(Collective(*each).kind == "send" for each in figures["collectives"])
-        if sends and self.layout.pp * self.layout.cp == 1:
-            return "it sends to single ranks, as a pipeline does, and its other stages are unknown"
-        return None
+        elif "send" in kinds and layout.pp * layout.cp == 1:
+            reason = "it sends to single ranks, as a pipeline does, and its stages are unknown"
+        else:
+            return outcome
+        return Outcome(status=Status.FAILED, reason=reason, log=outcome.log)
 
     def _memory(self, stages: Sequence[Figures]) -> dict[str, Any]:
         buffers = self._costs.rates.group_gib * nccl_groups(self.layout)
@@ -229,6 +223,6 @@ def projection_sections(results: Sequence[Result], name: Namer) -> list[Section]
         if "predicted_seconds" in each.figures
     ]
     caption = Caption("One rank ran alone. What it would have waited for others is predicted.")
-    items = [caption, Breakdowns(bars, "seconds a step")]
+    items: list[Item] = [caption, Breakdowns(bars, "seconds a step")]
     title = "The measured and the predicted part of a step"
     return [Section(items, title, "projected", detail=True)] if bars else []
