@@ -1,6 +1,8 @@
 """`autotune.best`."""
 
+import copy
 import logging
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -19,7 +21,34 @@ def best(study: AnyPath, storage: "Address | None" = None) -> dict[str, Any]:
         study: Its name, or the path of a journal file that holds only it.
         storage: The file, database URL or Optuna storage that holds it, if not `studies/`.
     """
-    return answer_of(read_study(study, storage))
+    return printable(answer_of(read_study(study, storage)))
+
+
+class _Evidence(dict[str, Any]):
+    """A dict that prints only its main figures. Its copies and pickles hold no class of ours."""
+
+    def __repr__(self) -> str:
+        figures = {k: v for k, v in self.get("figures", {}).items() if isinstance(v, int | float)}
+        shown = {key: self[key] for key in ("basis", "study", "warnings") if key in self}
+        texts = {key: repr(value) for key, value in (shown | {"figures": figures}).items()}
+        if len(figures) < len(self.get("figures", ())):
+            texts["figures"] = texts["figures"].removesuffix("}") + ", ...}"
+        return "{" + ", ".join(f"{key!r}: {texts.get(key, '...')}" for key in self) + "}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(dict(self), memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # which `torch.load` accepts
+
+
+def printable(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with evidence that prints in a few lines, where it would fill pages."""
+    import yaml
+
+    for dumper in (yaml.SafeDumper, yaml.Dumper):
+        dumper.add_representer(_Evidence, yaml.SafeDumper.represent_dict)
+    return config | {"evidence": _Evidence(config["evidence"])}
 
 
 def read_study(study: AnyPath, storage: "Address | None" = None) -> "Record":

@@ -1,16 +1,19 @@
 """Serve the Optuna dashboard on this machine alone."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna_dashboard
+from optuna.storages import BaseStorage
 
 from autotune.errors import InvalidInput
-from autotune.reports.dashboard import as_shown
+from autotune.reports.dashboard import as_shown, importances
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.values import integer
 from autotune.tuning.storage import studies
@@ -18,6 +21,7 @@ from autotune.tuning.storage.base import STUDIES_FOLDER
 from autotune.tuning.storage.journal import journals, open_storage
 
 _HOST = "127.0.0.1"  # the dashboard has no login
+_IMPORTANCES = re.compile(r"/api/studies/(\d+)/param_importances/?")
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -51,6 +55,21 @@ def _for_reading(dashboard: WSGIApplication) -> WSGIApplication:
     return application
 
 
+def _with_our_importances(dashboard: WSGIApplication, storage: BaseStorage) -> WSGIApplication:
+    def application(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        shares = None
+        if asked := _IMPORTANCES.fullmatch(request["PATH_INFO"]):
+            with suppress(KeyError):  # the dashboard says that there is no such study
+                shares = importances(storage, int(asked[1]))
+        if shares is None:
+            return dashboard(request, respond)
+        respond("200 OK", [("Content-Type", "application/json")])
+        bars = [{"name": name, "importance": share} for name, share in shares.items()]
+        return [json.dumps({"param_importances": [bars]}).encode()]
+
+    return application
+
+
 def open_dashboard(
     study: AnyPath | None, storage: AnyPath | None, port: Any
 ) -> tuple[WSGIServer, str]:
@@ -62,7 +81,8 @@ def open_dashboard(
         place = studies.find(study or _latest_journal(), storage)
         opened = place.storage
         page = f"/studies/{opened.optuna.get_study_id_from_name(place.name)}"
-    application = _for_reading(optuna_dashboard.wsgi(as_shown(opened.optuna)))
+    dashboard = optuna_dashboard.wsgi(as_shown(opened.optuna))
+    application = _for_reading(_with_our_importances(dashboard, opened.optuna))
     try:
         server = make_server(_HOST, port, application, _Server, _QuietHandler)
     except OSError as error:

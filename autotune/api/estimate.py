@@ -18,6 +18,15 @@ _SERVING_ONLY_KEYS = tuple(
     for key in declared(serving_settings.Job, serving_settings.Layout, serving_settings.Synonyms)
     if key not in declared(training_settings.Job, training_settings.Layout)
 )
+_ALWAYS_DERIVED = ("dp", "accumulation")
+_FOLLOWS_FROM = {
+    "micro_batch": {"accumulation"},
+    "stage_layers": {"pp"},
+    "threads": {"offload"},
+    "replicas": {"tp", "pp"},
+    "concurrency": {"tp", "pp", "replicas", "max_batch"},
+    "max_batch": {"concurrency"},
+}
 
 
 def estimate(
@@ -29,7 +38,7 @@ def estimate(
     """Predicts the memory and speed of one layout, with a breakdown of each.
 
     A layout that is too big still gets its figures, with `fits` false. `dp` and `accumulation`
-    are derived when they are left out.
+    are derived when they are left out, or when a config is edited in what they follow from.
 
     Args:
         model: A preset, a Hub name, or a config.json or its folder. Shape keys may stand in.
@@ -49,7 +58,7 @@ def estimate(
     from autotune.specs.inputs.settings import plain, stated
     from autotune.specs.settings.job import Profile
 
-    values = given(python_values({"model": model, **row}))
+    values = _without_stale(given(python_values({"model": model, **row})))
     path = stated(Profile, {"profile": profile}).get("profile")
     if names_builder(model) and not _is_serving(values):
         from autotune.jobs.training.sources import module
@@ -64,6 +73,19 @@ def estimate(
     if (budget := read_budget(values)).price or budget.train_tokens:
         found |= cost_figures(budget, found, found) | {"budget": plain(budget)}
     return cast(Estimate, found | profile_config(path))
+
+
+def _without_stale(values: dict[str, Any]) -> dict[str, Any]:
+    """In an edited config, a setting that followed from an edited one is derived again."""
+    evidence = values.get("evidence")
+    winner = evidence.get("winner", {}) if isinstance(evidence, Mapping) else {}
+    edited = {key for key in winner if values.get(key) != winner[key]}
+    stale = {
+        key
+        for key in winner.keys() - edited
+        if key in _ALWAYS_DERIVED or edited.intersection(_FOLLOWS_FROM.get(key, ()))
+    }
+    return {key: value for key, value in values.items() if key not in stale}
 
 
 def estimate_table(

@@ -111,6 +111,7 @@ class Evidence(TypedDict):
 
 
 class PlanEvidence(Evidence):
+    winner: NotRequired[dict[str, Any]]
     memory_limit_gib: NotRequired[float]
     ran: NotRequired[Literal["command", "function", "server", "builtin"]]
     untried: NotRequired[dict[str, Any]]

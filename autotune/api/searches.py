@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack, cast
 
+from autotune.api.best import printable
 from autotune.api.evidence import ThreadsConfig, TuneConfig
 from autotune.api.signatures import (
     InferenceConfig,
@@ -47,7 +48,7 @@ def search(
 
     _check_how_to_measure(measure, command)
     values = python_values({"model": model, **settings})
-    return cast(SearchConfig, run(values, measure=measure, command=command))
+    return cast(SearchConfig, printable(run(values, measure=measure, command=command)))
 
 
 def inference(
@@ -80,7 +81,7 @@ def inference(
 
     _check_how_to_measure(measure, command)
     values = python_values({"model": model, **settings})
-    return cast(InferenceConfig, run(values, measure=measure, command=command))
+    return cast(InferenceConfig, printable(run(values, measure=measure, command=command)))
 
 
 def threads(
@@ -103,7 +104,7 @@ def threads(
     from autotune.jobs.threads.search import run
 
     values = python_values(settings) | {"model": model, "engine": engine, "command": command}
-    return cast(ThreadsConfig, run(values))
+    return cast(ThreadsConfig, printable(run(values)))
 
 
 def tune(
@@ -127,7 +128,8 @@ def tune(
     """
     from autotune.jobs.tune.search import run
 
-    return cast(TuneConfig, run(measure, space, command, narrow, python_values(settings)))
+    config = run(measure, space, command, narrow, python_values(settings))
+    return cast(TuneConfig, printable(config))
 
 
 def _check_how_to_measure(measure: object, command: object) -> None:

@@ -1,7 +1,8 @@
 """The answer of a search as a typed object, and the parts of its description that jobs share."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from autotune.reports.description import (
     Section,
     Table,
 )
-from autotune.reports.words import figure, part_name, status_word, unit_of
+from autotune.reports.words import figure, key_values, part_name, status_word, unit_of
 from autotune.specs.inputs.shell import shell_line
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.problem import Run, settings_key
@@ -77,12 +78,33 @@ def study_sections(record: Record | None, evidence: Values, name: Namer) -> list
     """Returns what a report says of the whole study, or nothing without its record."""
     if record is None:
         return []
+    name = telling_apart(name, [run.settings for run in (*record.runs, *record.predictions)])
     return [
         *_predicted_against_measured(record, name),
         *_losers(evidence["alternatives"], record.metric, name),
         _trials(record, name),
         _environment(record),
     ]
+
+
+def telling_apart(name: Namer, every: Sequence[Values]) -> Namer:
+    """Adds to a name its cluster, and the settings in which those of that name differ."""
+    alike = defaultdict(list)
+    for settings in every:
+        alike[name(settings)].append(settings)
+    places = _differing(every, ("instance", "gpu", "gpus", "seq_len"))
+    hidden = {text: _differing(group, ChainMap(*group)) for text, group in alike.items()}
+
+    def full_name(settings: Values) -> str:
+        keys = dict.fromkeys([*places, *hidden.get(text := name(settings), ())])
+        more = key_values({key: settings.get(key) for key in keys})
+        return f"{text} ({more})" if more else text
+
+    return full_name
+
+
+def _differing(group: Sequence[Values], keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if len({repr(each.get(key)) for each in group}) > 1]
 
 
 def _predicted_against_measured(record: Record, name: Namer) -> list[Section]:
@@ -143,8 +165,7 @@ def _trials(record: Record, name: Namer) -> Section:
 def _ending(run: Run) -> tuple[str | Cell, str]:
     if (outcome := run.outcome) is None:
         return status_cell("running"), ""
-    ran = outcome.status is Status.OK
-    return _outcome(outcome), run.purpose if ran else outcome.reason.partition("\n")[0]
+    return _outcome(outcome), outcome.reason.partition("\n")[0] or run.purpose
 
 
 def _environment(record: Record) -> Section:

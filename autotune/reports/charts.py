@@ -105,11 +105,13 @@ def _breakdowns(data: Breakdowns) -> go.Figure:
             hovertext=[_label(f"{part}: {figure(size)} {data.unit}") for size in sizes],
             hoverinfo="text",
         )
-    if data.capacity:
-        longest = max(data.capacity, *(sum(sizes.values()) for _, sizes in data.bars))
-        _mark_limit(chart, data.capacity, f"capacity, {figure(data.capacity)}")
-        chart.update_xaxes(range=[0, 1.03 * longest])
-    return chart
+    if not data.capacity:
+        return chart
+    longest = max(sum(sizes.values()) for _, sizes in data.bars)
+    if longest < data.capacity / 2:  # a line so far out would flatten the bars
+        return chart.update_xaxes(title=_label(f"{data.unit}, of {figure(data.capacity)}"))
+    _mark_limit(chart, data.capacity, f"capacity, {figure(data.capacity)}")
+    return chart.update_xaxes(range=[0, 1.03 * max(longest, data.capacity)])
 
 
 def visible_parts(data: Breakdowns) -> list[str]:

@@ -19,6 +19,8 @@ from autotune.reports.words import count, figure
 
 Config = Mapping[str, Any]
 
+_COST_OF_A_MILLION = ("cost_per_million_tokens", " a million tokens")
+
 
 def cost_in_words(budget: Config | None, figures: Config) -> list[str]:
     if not budget or not (budget["price"] or budget["train_tokens"]):
@@ -67,7 +69,28 @@ def cluster_sections(config: Config, name: Namer) -> list[Section]:
     choice = Note("Choice", evidence["why_this_cluster"])
     clusters = {(cell["gpu"], cell["gpus"]) for cell in cells.values()}
     charts = _chart(cells, budget) if len(clusters) > 1 else []
-    return [Section([table]), Section([choice]), *charts]
+    return [Section([table]), Section([choice]), _prices(cells, budget), *charts]
+
+
+def _prices(cells: Config, budget: Config) -> Section:
+    """Says what a GPU-hour was taken to cost, and names the cheapest cluster that will do."""
+    prices, costs = {}, {}
+    key, unit = ("cost", "") if budget["train_tokens"] else _COST_OF_A_MILLION
+    longest = max(c.get("seq_len", 0) for c in cells.values() if c["evidence"]["status"] == "ok")
+    for label, cell in cells.items():
+        if hourly := (figures := cell["evidence"]["figures"]).get("cost_per_hour"):
+            prices[cell.get("instance") or cell["gpu"]] = hourly / (cell["gpus"] or 1)
+        if cell["evidence"]["status"] == "ok" and cell.get("seq_len", 0) == longest:
+            costs[label] = figures[key]
+    cheapest = min(costs, key=costs.__getitem__)
+    listed = ", ".join(f"{price:g} on {name}" for name, price in prices.items())
+    in_time = " that meets the deadline" if budget["deadline"] else ""
+    unit = unit if budget["price"] else f" GPU-hours{unit}"
+    sentences = [
+        f"A GPU-hour costs {listed}." if budget["price"] else "None was given with --price.",
+        f"The cheapest{in_time} is {cheapest}, at {count(costs[cheapest])}{unit}.",
+    ]
+    return Section([Note("Prices", sentences)], detail=True)
 
 
 def _columns(budget: Config, serves: bool, scales: bool) -> dict[str, str]:

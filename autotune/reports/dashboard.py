@@ -1,18 +1,26 @@
-"""Show stored studies to Optuna's dashboard in the form that it draws well."""
+"""Show stored studies to Optuna's dashboard, so that it agrees with our answer and our report."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import Any
 
 from optuna.distributions import IntDistribution
 from optuna.storages import BaseStorage
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from autotune.reports.words import figure
+from autotune.tuning.problem import settings_key
+from autotune.tuning.racing.race import WARM_UP
+from autotune.tuning.storage.studies import run_from
 
 _WORDS = ("status", "reason", "basis", "purpose", "log")
 _FIGURES = ("peak_memory_gib", "step_seconds", "ttft_ms", "tpot_ms", "train_days", "cost")
 _LONGEST_REASON = 200
+# For each kind of study, the settings that move with others and cannot be changed alone.
+_DERIVED = {"search": ("dp", "accumulation"), "inference": ("replicas", "concurrency")}
+_NO_STORED_REASON = "it is tight, misses a limit, or is unmaintained or needs porting"
 
 
 def as_shown(storage: BaseStorage) -> BaseStorage:
@@ -22,16 +30,89 @@ def as_shown(storage: BaseStorage) -> BaseStorage:
 
     def get_all_trials(study_id: int, deepcopy: bool = True, states: Any = None) -> Any:
         trials = storage.get_all_trials(study_id, deepcopy=False)
-        if "format_version" in storage.get_study_user_attrs(study_id):  # it is one of ours
-            trials = _adapted(trials)
+        if _is_ours(study := storage.get_study_user_attrs(study_id)):
+            trials = _adapted(_with_answer(trials, study)[0])
         return [trial for trial in trials if states is None or trial.state in states]
 
+    def get_best_trial(study_id: int) -> FrozenTrial:
+        trials = storage.get_all_trials(study_id, deepcopy=False)
+        answer = _with_answer(trials, storage.get_study_user_attrs(study_id))[1]
+        best = answer or storage.get_best_trial(study_id)  # of a study that has no answer yet
+        shown: FrozenTrial = get_all_trials(study_id)[best.number]
+        return shown
+
     view.get_all_trials = get_all_trials  # type: ignore[method-assign]
+    view.get_best_trial = get_best_trial  # type: ignore[method-assign]
     return view
 
 
+def importances(storage: BaseStorage, study_id: int) -> dict[str, float] | None:
+    """Returns the largest change that each setting made alone, as shares. None if it is not ours.
+
+    Optuna's own estimate needs trials that were drawn independently, and ours crowd near the best.
+    """
+    if not _is_ours(study := storage.get_study_user_attrs(study_id)):
+        return None
+    trials = _scored(storage.get_all_trials(study_id, deepcopy=False))
+    derived = set(_DERIVED.get(study["kind"], ()))
+    if study["kind"] == "search" and len({trial.params.get("offload") for trial in trials}) > 1:
+        derived.add("threads")
+    changes = {
+        name: _largest_change(trials, name, derived)
+        for name in {name for trial in trials for name in trial.params} - derived
+    }
+    ranked = sorted(filter(changes.get, changes), key=lambda name: -changes[name])
+    return {name: changes[name] / sum(changes.values()) for name in ranked}
+
+
+def _largest_change(trials: Sequence[FrozenTrial], name: str, derived: set[str]) -> float:
+    """Compares the medians of trials that differ in nothing else."""
+    groups: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        settings = trial.user_attrs["settings"]
+        others = {key: v for key, v in settings.items() if key != name and key not in derived}
+        groups[settings_key(others)][repr(settings.get(name))].append(trial.values[0])
+    medians = ([median(values) for values in group.values()] for group in groups.values())
+    return max(max(each) - min(each) for each in medians)
+
+
+def _is_ours(study: Mapping[str, Any]) -> bool:
+    return "format_version" in study
+
+
+def _scored(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
+    complete = (trial for trial in trials if trial.state is TrialState.COMPLETE)
+    return [trial for trial in complete if trial.user_attrs.get("purpose") != WARM_UP]
+
+
+def _with_answer(
+    trials: Sequence[FrozenTrial], study: Mapping[str, Any]
+) -> tuple[Sequence[FrozenTrial], FrozenTrial | None]:
+    """Also returns the answer's trial: of its runs, the nearest to the figure that it reports.
+
+    An answer that has no trial, such as a baseline known from its log, is shown as one more.
+    """
+    if not (_is_ours(study) and "config" in study and (scored := _scored(trials))):
+        return trials, None
+    evidence = study["config"]["evidence"]
+    winner = study["config"] | evidence.get("winner", {})
+    value = evidence["figures"][study["metric"]]
+    if own := [each for each in scored if each.user_attrs["settings"].items() <= winner.items()]:
+        # A trial leaves out some settings that are unset, so the one that names most is meant.
+        return trials, min(
+            own, key=lambda each: (-len(each.user_attrs["settings"]), abs(each.values[0] - value))
+        )
+    added = copy.copy(scored[0])
+    added.number, added.values, added.intermediate_values = len(trials), [value], {}
+    added.params = {name: winner[name] for name in added.params if name in winner}
+    reason = "It is the answer, and no trial of this study ran it."
+    added.user_attrs = {"status": "ok", "reason": reason, "figures": evidence["figures"]}
+    added.system_attrs = {}
+    return [*trials, added], added
+
+
 def _adapted(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
-    """A setting that no two trials differ in explains nothing, but would be given an importance."""
+    """A setting that no two trials differ in explains nothing, and is hidden."""
     scored = [trial for trial in trials if trial.values] or trials
     names = {name for trial in scored for name in trial.params}
     varied = {n for n in names if len({repr(t.params.get(n)) for t in scored}) > 1} or names
@@ -49,15 +130,18 @@ def _adapt(stored: FrozenTrial, varied: set[str], ranges: Mapping[str, Any]) -> 
     trial, attributes = copy.copy(stored), stored.user_attrs
     trial.params = {name: value for name, value in stored.params.items() if name in varied}
     trial.distributions = {n: ranges.get(n, stored.distributions[n]) for n in trial.params}
+    # Optuna gives a pruned trial its last reading, and the report the speed that it had reached.
+    if (run := run_from(stored)) and run.outcome and run.outcome.value is not None:
+        trial.values = [run.outcome.value]
     figures = attributes.get("figures", {})
     words = {key: attributes[key] for key in _WORDS if key in attributes}
-    trial.user_attrs = {
-        key: text.partition("\n")[0][:_LONGEST_REASON] for key, text in words.items()
-    }
-    trial.user_attrs |= {key: figure(figures[key]) for key in _FIGURES if figures.get(key)}
     # The dashboard knows only the older form of a constraint, which older studies lack.
     if constraints := list(stored.constraints.values()):
         trial.system_attrs = {"constraints": constraints}
         if max(constraints) > 0:
-            trial.user_attrs["status"] = "not recommended"
+            words |= {"status": "not recommended", "reason": words.get("reason", _NO_STORED_REASON)}
+    trial.user_attrs = {
+        key: text.partition("\n")[0][:_LONGEST_REASON] for key, text in words.items()
+    }
+    trial.user_attrs |= {key: figure(figures[key]) for key in _FIGURES if figures.get(key)}
     return trial

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import resources
 
 import jinja2
@@ -16,15 +17,20 @@ from autotune.reports.words import figure
 from autotune.tuning.storage.studies import Record
 
 
+@dataclass(frozen=True)
+class Launch:
+    """How to start a config, from its export."""
+
+    lines: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    cautions: Sequence[str] = ()  # that the line alone is not enough, as on several nodes
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
 def html_page(
-    description: Description,
-    record: Record,
-    *,
-    launch: Sequence[str] = (),
-    notes: Sequence[str] = (),
-    files: Mapping[str, str] | None = None,
+    description: Description, record: Record, launch: Launch, others: Mapping[str, Launch]
 ) -> str:
-    """`launch`, `notes` and `files` are those of the answer's export. They stand beside it."""
+    """`others` start the best of each batch or cluster, named as in "at batch 8"."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -39,8 +45,7 @@ def html_page(
         headline=next(item for item in items if isinstance(item, Headline)),
         record=record,
         launch=launch,
-        notes=notes,
-        files=files or {},
+        others=others,
         plotly=Markup(get_plotlyjs()),
     )
 

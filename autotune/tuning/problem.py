@@ -74,7 +74,7 @@ class Candidate:
     alternatives: Mapping[tuple[str, str], Alternative] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)  # JSON-ready, stored with the trial
     reason: str = ""  # why it cannot run, where it is predicted not to
-    eligible: bool = True  # False for one that is shown but may not be the answer
+    objection: str = ""  # why it may not be the answer, though it is predicted to run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,25 @@
+import itertools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
+from wsgiref.util import setup_testing_defaults
 
+import optuna
 import psutil
 import pytest
 
 import autotune
+from autotune.api.best import read_study
+from autotune.api.dashboard import open_dashboard
+from autotune.reports.dashboard import as_shown
 from autotune.tuning.storage.journal import open_storage
+
+STORED = sorted((Path(__file__).parents[1] / "compatibility").glob("*/*.journal"))
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +128,107 @@ def test_the_dashboards_best_trial_is_the_answer_and_its_rows_are_short(dashboar
     assert any(trial["constraints"] == [1] for trial in study["trials"])
     assert "accumulation" not in {each["name"] for each in study["union_search_space"]}
     assert max(len(each["value"]) for t in study["trials"] for each in t["user_attrs"]) <= 200
+
+
+def get(server, path):
+    setup_testing_defaults(request := {"PATH_INFO": f"/api/{path}"})
+    replies = server.get_app()(request, lambda *_: None)
+    return json.loads(b"".join(replies))
+
+
+def shown(study, storage=None, path=""):
+    """Returns what the dashboard's page is given for a study, with no browser."""
+    server, address = open_dashboard(study, storage, 0)
+    with server:
+        return get(server, f"studies/{address.rpartition('/')[2]}{path}")
+
+
+def words(trial):
+    return {each["key"]: each["value"] for each in trial["user_attrs"]}
+
+
+@pytest.mark.parametrize("journal", STORED, ids=lambda path: path.stem)
+def test_the_best_trial_of_every_kind_of_study_is_the_answer(journal):
+    record = read_study(shutil.copy(journal, "study.journal"))
+    winner = record.config | record.config["evidence"].get("winner", {})
+
+    (best,) = shown("study.journal")["best_trials"]
+
+    assert record.runs[best["number"]].settings.items() <= winner.items()
+    assert words(best)["status"] == "ok"
+
+
+def test_a_lucky_run_is_not_the_best_trial():
+    scores = {1: itertools.chain([10, 99], itertools.repeat(10)), 2: itertools.repeat(20)}
+    config = autotune.tune(
+        lambda s: next(scores[s["x"]]), {"x": [1, 2]}, direction="maximize", trials=30, study="s"
+    )
+
+    study = shown("s")
+
+    assert config["x"] == 2 and [99] in [trial.get("values") for trial in study["trials"]]
+    assert study["best_trials"][0]["values"] == [20]
+
+
+def test_a_late_cluster_is_not_the_best_trial_and_says_why():
+    job = {"model": "gpt2", "gpu": "h100", "gpus": [1, 4], "tp": 1, "pp": 1, "train_tokens": "1T"}
+    job |= {"framework": "torch", "objective": "cost", "micro_batch": 8, "global_batch": 64}
+    days = autotune.search(**job)["evidence"]["figures"]["train_days"]
+    config = autotune.search(**job, deadline=days / 2, study="s")
+
+    study = shown("s")
+
+    assert study["best_trials"][0]["values"] == [config["evidence"]["figures"]["cost"]]
+    cheapest = min(study["trials"], key=lambda trial: trial["values"])
+    assert "misses the deadline" in words(cheapest)["reason"]
+
+
+def test_a_baseline_that_is_known_from_its_log_is_the_best_trial():
+    job = {"model": "gpt2", "gpus": 1, "gpu": "h100", "global_batch": 8, "framework": "megatron"}
+    Path("log").write_text(" iteration 9/ 99 | elapsed time per iteration (ms): 1000.0 |\n" * 9)
+    Path("run.sh").write_text(
+        "torchrun --nproc-per-node 1 pretrain_gpt.py --micro-batch-size 2 --global-batch-size 8 "
+        "--seq-length 1024 --bf16\n"
+    )
+    autotune.search(
+        **job, baseline="run.sh", baseline_log="log", trials=2, measure=lambda _: 2.0, study="s"
+    )
+
+    (best,) = shown("s")["best_trials"]
+
+    assert best["values"] == [8.0] and "no trial" in words(best)["reason"]
+
+
+def test_importances_agree_with_the_data(storage):
+    def speed(settings):
+        return 20 * settings["threads"] + 6 * settings["bind"]
+
+    space = {"threads": [1, 2, 4], "bind": [False, True], "idle": [1, 2]}
+    autotune.tune(speed, space, direction="maximize", study="s")
+
+    (tuned,) = shown("s", path="/param_importances")["param_importances"]
+    (planned,) = shown("predicted", storage, "/param_importances")["param_importances"]
+
+    shares = {each["name"]: each["importance"] for each in tuned}
+    assert shares == pytest.approx({"threads": 60 / 66, "bind": 6 / 66})
+    assert "offload" in [each["name"] for each in planned[:3]]
+
+
+def test_every_layout_that_is_not_recommended_says_why(storage):
+    trials = [words(trial) for trial in shown("predicted", storage)["trials"]]
+
+    reasons = {each["reason"] for each in trials if each["status"] == "not recommended"}
+
+    assert len(reasons) > 1 and all(reasons)
+
+
+def test_a_pruned_trial_has_the_value_of_the_report():
+    study = optuna.create_study(study_name="s")
+    study.set_user_attr("format_version", 1)
+    trial = study.ask()
+    trial.report(5.0, 0)
+    for key, value in {"settings": {}, "value": 7.0, "status": "slow"}.items():
+        trial.set_user_attr(key, value)
+    study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+
+    assert as_shown(study._storage).get_all_trials(0)[0].values == [7.0]

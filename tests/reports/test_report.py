@@ -2,14 +2,20 @@ import csv
 import io
 import itertools
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import autotune
 from autotune import best
+from autotune.api.best import read_study
 from autotune.api.export import export_for
+from autotune.api.jobs import describe
 from autotune.frameworks.export import launch_line
+from autotune.jobs.training.tracing.summary import trace_sections
+from autotune.reports.charts import plot
+from autotune.reports.description import Breakdowns
 from autotune.reports.words import count, figure
 from tests.reports.conftest import MARKUP
 
@@ -65,7 +71,7 @@ def opened(cli, storage, page, study):
     page.locator(".js-plotly-plot .main-svg").first.wait_for()
 
 
-@pytest.mark.parametrize("study", ["measured", "inference", "threads"])
+@pytest.mark.parametrize("study", ["predicted", "clusters", "inference", "threads"])
 def test_report_works_on_a_phone(cli, storage, page, study):
     page.set_viewport_size({"width": 390, "height": 800})
 
@@ -76,9 +82,9 @@ def test_report_works_on_a_phone(cli, storage, page, study):
     )
     assert all(width > 250 and not drags and fixed for width, drags, fixed in plots)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    table = page.locator(".scroll:visible").first
-    table.evaluate("box => box.scrollLeft = 1000")
-    assert table.locator("td").first.bounding_box()["x"] >= 0
+    page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
+    edges = page.locator("td").evaluate_all("all => all.map(e => e.getBoundingClientRect().right)")
+    assert max(edges) <= 390
     flags = page.locator(".answer pre span").evaluate_all("all => all.map(e => e.offsetHeight)")
     assert len(set(flags)) == 1
 
@@ -106,7 +112,7 @@ def test_a_measured_report_charts_its_runners_up_as_predictions_below_the_capaci
 def test_each_batchs_winner_is_marked_among_the_strategies(cli, storage):
     cli("report", "predicted", "--storage", storage)
 
-    assert Path("predicted.html").read_text("utf-8").count('<td class="figure best">') == 2
+    assert Path("predicted.html").read_text("utf-8").count('<td class="figure best"') == 2
 
 
 def test_a_tie_is_called_a_tie():
@@ -153,3 +159,67 @@ def test_figure_has_three_significant_digits(value, text):
 
 def test_count_takes_a_suffix():
     assert [count(n) for n in (950, 51_300, 999_900, 4.2e9)] == ["950", "51.3k", "1.00M", "4.20B"]
+
+
+def page_of(cli, study, storage=None):
+    assert cli("report", study, *(["--storage", storage] if storage else [])).exit_code == 0
+    return Path(f"{study}.html").read_text("utf-8").partition("<body>")[2]
+
+
+@pytest.mark.parametrize("study", ["predicted", "clusters", "inference"])
+def test_no_two_trials_share_a_name(storage, study):
+    record = read_study(study, storage)
+
+    (section,) = [s for s in describe(record.config, record).sections if s.title.startswith("All")]
+
+    names = [row.cells[0] for row in section.items[-1].rows]
+    assert len(set(names)) == len(names) > 1
+    assert study != "clusters" or all("gpu=" in name and "gpus=" in name for name in names)
+
+
+def test_layouts_that_are_ruled_out_are_listed_and_each_batch_has_a_launch_line(cli, storage):
+    text = page_of(cli, "predicted", storage)
+
+    assert text.partition("Ruled out")[2].partition("</section>")[0].count("it needs") > 9
+    for batch in (8, 128):
+        assert "torchrun" in text.partition(f"best at batch {batch}<")[2].partition("</div>")[0]
+
+
+def test_clusters_have_their_prices_and_the_cheapest_its_launch_line(cli):
+    job = {"model": "gpt2", "gpu": ["a100-40gb", "h100"], "gpus": 16, "tp": 1, "pp": 1}
+    autotune.search(**job, framework="torch", price="a100-40gb=0.5,h100=4", study="s")
+
+    text = page_of(cli, "s")
+
+    assert "A GPU-hour costs 0.5 on a100-40gb, 4 on h100-80gb." in text
+    assert "The cheapest is 16 x a100-40gb" in text
+    launch = text.partition("best on 16 x a100-40gb")[2].partition("</details>")[0]
+    assert "torchrun" in launch and "on each of the 2 nodes" in launch
+
+
+def test_the_page_of_a_rate_shows_its_limits_and_lines_keep_their_nodes(cli):
+    job = {"model": "llama-2-7b", "gpu": "h100", "gpus": 2, "gpus_per_node": 1, "tp": 1, "pp": 2}
+    autotune.inference(**job, request_rate=2, max_tpot_ms=50, max_ttft_ms=900, study="s")
+
+    text = page_of(cli, "s")
+
+    assert "ms a token (limit 50)" in text and "(limit 900)" in text
+    points = text.partition("Launch lines of those points")[2].partition("</section>")[0]
+    _, *each_point = points.split("<b>Point")
+    assert each_point and all("2 nodes" in each for each in each_point)
+
+
+def test_a_capacity_far_above_the_bars_does_not_flatten_them():
+    chart = plot(Breakdowns([("small", {"weights": 2.0})], "GiB", capacity=80))
+
+    assert not chart.layout.shapes and chart.layout.xaxis.title.text == "GiB, of 80.0"
+
+
+def test_the_rows_of_a_trace_add_up():
+    journal = Path(__file__).parents[1] / "compatibility/later-kinds/traced.journal"
+    figures = best(shutil.copy(journal, "traced.journal"))["evidence"]["figures"]
+
+    *parts, total = (float(row.cells[1]) for row in trace_sections(figures)[1].items[0].rows)
+
+    assert sum(parts) == pytest.approx(total, rel=0.01)
+    assert total == pytest.approx(figures["tensor_memory_gib"], rel=0.01)

@@ -295,7 +295,9 @@ class Comparison(ABC):
             "level": cell in able[1:] and self._is_level(cell, able[0]),
             "figures": figures,
         }
-        return (cell.option.config() if cell.option else cell.place) | {"evidence": evidence}
+        if cell.option is None:
+            return cell.place | {"evidence": evidence}
+        return cell.option.config() | {"evidence": evidence | {"winner": cell.option.chosen()}}
 
     def _why_chosen(self, able: Sequence[ClusterPlan], cells: Sequence[ClusterPlan]) -> list[str]:
         chosen, sentences = able[0], []
@@ -351,10 +353,13 @@ class Comparison(ABC):
         most = max(self.sizes(self._cluster(place))[-1] for place in largest.values())
         return "\n".join([*lines, f"No number of these GPUs up to {most:,} would do.{limit}"])
 
-    def _candidates(self, cell: ClusterPlan, eligible: bool) -> list[Candidate]:
+    def _candidates(self, cell: ClusterPlan, is_able: bool) -> list[Candidate]:
         if cell.plan is None or cell.option is None:
             return []
         best = list(islice((o for o in cell.plan.options if o.can_win), _LAYOUTS_STORED))
+        unable = "a longer sequence fits too"
+        if cell.status == "late":
+            unable = f"its cluster misses the deadline: at best {cell.why}"
         found = []
         for option in best or [cell.option]:
             figures = option.figures()
@@ -366,7 +371,7 @@ class Comparison(ABC):
                     memory_share=option.prediction.memory_share,
                     figures={k: float(f"{v:.5g}") for k, v in figures.items() if k in _STORED},
                     reason="" if best else cell.why,
-                    eligible=eligible and option.value <= cell.option.value,
+                    objection=cell.plan.objection(option, cell.option) if is_able else unable,
                 )
             )
         return found

@@ -54,6 +54,11 @@ class BaseOption(ABC, Generic[JobT, LayoutT, PredictionT]):
     def config(self) -> dict[str, Any]:
         return self.job.config | self.layout.settings() | profile_config(self.profile)
 
+    def chosen(self) -> dict[str, Any]:
+        """Returns the layout as its config has it, by which `estimate` tells what was edited."""
+        config = self.config()
+        return {key: config[key] for key in self.layout.settings() if config.get(key) is not None}
+
 
 OptionT = TypeVar("OptionT", bound=BaseOption[Any, Any, Any])
 
@@ -83,6 +88,16 @@ class BasePlan(Generic[JobT, LayoutT, OptionT]):
         if baseline is None or not self._may_keep(baseline):
             return best
         return best if best and best.value > PREDICTED_GAIN_NEEDED * baseline.value else baseline
+
+    def objection(self, option: OptionT, winner: OptionT | None) -> str:
+        """Says why a layout may not be the answer, or was passed over for a slower winner."""
+        if option.refusal or (winner and option.value <= winner.value):
+            return option.refusal or ""
+        if winner is self.baseline and option.can_win:
+            return "it gains too little over your baseline for a prediction to be sure"
+        if getattr(option.prediction, "tight", False):
+            return "it is tight: too near the memory limit for what it gains"
+        return "it gains too little for its offload, special settings or set-up"
 
     def _may_keep(self, baseline: OptionT) -> bool:
         """Whether it runs, and the user has not asked for something else."""

@@ -44,7 +44,8 @@ class Entry(Generic[OptionT]):
         return "ok" if self.measured is not None or self.option.prediction.fits else "oom"
 
     def brief(self) -> Config:
-        return self.option.config() | {"evidence": {"basis": self.basis, "figures": self.figures}}
+        evidence = {"basis": self.basis, "figures": self.figures, "winner": self.option.chosen()}
+        return self.option.config() | {"evidence": evidence}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,7 @@ class Ranking(Generic[OptionT]):
         winner = self.winner
         usual: dict[str, Any] = {
             "figures": winner.figures,
+            "winner": winner.option.chosen(),
             "ties": [self.plan.settings(option) for option in self.tied[:_MOST_TIES]],
             "warnings": [*self.plan.request.warnings, *warnings, *self.warnings],
         }

@@ -134,17 +134,18 @@ def _job_in_words(config: Config) -> str:
     return f"{model_and_hardware(config)}, {lengths}, {config['precision']}, {title}"
 
 
-def _launch(evidence: Config) -> list[Item]:
+def _launch(evidence: Config, label: str = "Launch") -> list[Item]:
     lines, notes = evidence["launch"], evidence.get("launch_notes", [])
     if not lines:
-        return [Note("Launch", notes)]
+        return [Note(label, notes)]
     others = f"Start {len(lines) - 1} more like it, each on the next GPUs and port."
-    return [Paste("Launch", lines[:1]), Note("", [others, *notes] if len(lines) > 1 else notes)]
+    return [Paste(label, lines[:1]), Note("", [others, *notes] if len(lines) > 1 else notes)]
 
 
 def _tiles(config: Config) -> list[tuple[str, str]]:
     evidence, at = config["evidence"], _at_percentile(config)
     figures, units = evidence["figures"], _UNITS | {"ttft_ms": _UNITS["ttft_ms"] + at}
+    units |= {key: f"{units[key]} (limit {most:g})" for key, most in _limits(config).items()}
     tiles = [(figure(figures[key]), unit) for key, unit in units.items() if figures.get(key)]
     if (load := evidence.get("load")) and load["request_rate"]:
         verdict = "requests/s are held" if load["held"] else "requests/s are NOT held"
@@ -154,6 +155,10 @@ def _tiles(config: Config) -> list[tuple[str, str]]:
     if gain := evidence.get("baseline", {}).get("gain"):
         tiles.append((f"{gain:.2f}x", "the baseline"))
     return tiles
+
+
+def _limits(config: Config) -> dict[str, float]:
+    return {key: most for key in ("ttft_ms", "tpot_ms") if (most := config.get(f"max_{key}"))}
 
 
 def _at_percentile(config: Config) -> str:
@@ -199,7 +204,7 @@ def _baseline(answer: Answer) -> Note:
 
 def _load(config: Config) -> list[str]:
     load, figures = config["evidence"]["load"], config["evidence"]["figures"]
-    limits = {key: config[f"max_{key}"] for key in ("ttft_ms", "tpot_ms") if config[f"max_{key}"]}
+    limits = _limits(config)
     within = " within the limits" if limits and limits.keys() <= figures.keys() else ""
     if "capacity_requests_per_second" not in load:  # a steady load on a server that is not planned
         return [f"It falls short: {load['why']}."] if load["why"] else []
@@ -347,8 +352,8 @@ def _frontier(config: Config) -> list[Section]:
         label = f"{number}: {name}, {in_flight} in flight, {_latencies(figures)}"
         series.setdefault(name, []).append(Point(figures["tpot_ms"], figures[_THROUGHPUT], label))
         rows.append(Row([str(number), name, in_flight, *reversed(_cells(point)), _remark(point)]))
-        if launch := entry.get("launch"):
-            lines.append(Paste(f"Point {number}", launch[:1]))
+        if entry.get("launch"):
+            lines += _launch(entry, f"Point {number}")
     columns = ("point", "layout", "in flight", "TPOT ms", "TTFT ms", "tokens/s", "")
     items: list[Item] = [
         Caption(

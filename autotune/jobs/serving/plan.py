@@ -186,7 +186,7 @@ def problem_for(plan: Plan) -> Problem:
     )
 
 
-def candidate(plan: Plan, option: Option, *, eligible: bool = True) -> Candidate:
+def candidate(plan: Plan, option: Option) -> Candidate:
     figures = option.figures()
     return Candidate(
         settings=plan.trial_settings(option),
@@ -195,7 +195,6 @@ def candidate(plan: Plan, option: Option, *, eligible: bool = True) -> Candidate
         time_shares={name: s / figures["request_seconds"] for name, s in figures["time"].items()},
         figures=figures,
         reason=option.refusal or "",
-        eligible=eligible,
     )
 
 

@@ -236,7 +236,7 @@ class _Search(Search[Option]):
         shown = (*also, *filter(None, [plan.baseline]), *plan.options[:_MOST_STORED])
         by_layout = {option.layout: option for option in shown}
         stored = ranked(by_layout.values())
-        candidates = [candidate(plan, each, eligible=each.can_win) for each in stored]
+        candidates = [candidate(plan, each) for each in stored]
         return Predictions(problem_for(plan), candidates, predicted_answer(plan, self.method))
 
     def why_no_answer(self) -> str:

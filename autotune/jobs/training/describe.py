@@ -21,6 +21,7 @@ from autotune.jobs.training.words import (
 from autotune.reports.answer import (
     Answer,
     Column,
+    Namer,
     Result,
     baseline_note,
     breakdowns,
@@ -30,6 +31,7 @@ from autotune.reports.answer import (
     results_table,
     status_cell,
     study_sections,
+    telling_apart,
     trial_sentences,
     untried_note,
 )
@@ -101,7 +103,7 @@ def describe(config: Config, record: Record | None = None) -> Description:
         strategies = _comparison(config)
         body.insert(len(body) if strategies.detail else 0, strategies)
     if answer.winner.prediction:
-        body += [_breakdowns(answer), _ruled_out(evidence["layouts"])]
+        body += [_breakdowns(answer), _ruled_out(evidence, record, name)]
     first = Section([_module(evidence.get("module")), *opening(answer).items])
     return Description(
         job_in_words(config), [first, *body, *study_sections(record, evidence, name)]
@@ -180,12 +182,18 @@ def _table(answer: Answer) -> Table:
         if len({repr(r.settings[key]) for r in results if r.settings.get(key) is not None}) > 1
     ]
 
+    wholes = [result for result in results if is_whole(result.settings)]
+
     def name(result: Result) -> str:
         settings = result.settings
         if not is_whole(settings):
             return describe_layout(settings)
         framework = _SHORT_NAMES.get(settings["framework"], settings["framework"])
         words = f"{framework}{_name_mark(result)} {describe_split(settings)}"
+        twins = [r for r in wholes if describe_split(r.settings) == describe_split(settings)]
+        stages = settings["stage_layers"]
+        if stages and any(r.settings["stage_layers"] != stages for r in twins):
+            words += f" layers {stages[0]}..{stages[-1]}"
         if named := software_in_words(settings, compared):
             words += f" ({named})"
         batch = settings.get("global_batch", config.get("global_batch"))
@@ -195,7 +203,7 @@ def _table(answer: Answer) -> Table:
         gib = result.figures.get("peak_memory_gib") or result.figures.get("tensor_memory_gib")
         return figure(gib) + _memory_mark(result) if gib else "-"
 
-    shown = [r for r in results if is_whole(r.settings) and not is_left_to_the_report(r)]
+    shown = [r for r in wholes if not is_left_to_the_report(r)]
     used = {word.rstrip("0123456789") for r in shown for word in describe_split(r.settings).split()}
     used |= {mark for r in shown for mark in _name_mark(r) + _memory_mark(r)}
     legend = [f"{word} {text}" for word, text in (ABBREVIATIONS | _MARKS).items() if word in used]
@@ -298,12 +306,32 @@ def _breakdowns(answer: Answer) -> Section:
     return breakdowns(shown[:_MOST_BARS], "seconds a step", capacity, measured)
 
 
-def _ruled_out(counts: Config) -> Section:
+def _ruled_out(evidence: Config, record: Record | None, name: Namer) -> Section:
+    counts, too_big = evidence["layouts"], _too_big(evidence, record)
+    name = telling_apart(name, [settings for settings, _ in too_big])
+    items: list[Item] = []
+    if too_big:
+        rows = [Row((name(settings), reason)) for settings, reason in too_big]
+        sample = Caption(f"{len(rows)} of those that are predicted OOM.")
+        items += [sample, Table(("layout", "why"), rows, left=(0, 1))]
     rows = [Row((reason, f"{number:,}")) for reason, number in counts["invalid_reasons"].items()]
     caption = Caption("The commonest reasons why a layout, or a whole branch of them, was invalid.")
     title = f"Ruled out: {counts['oom']:,} layouts predicted OOM, {counts['invalid']:,} invalid"
-    table = Table(("reason", "times"), rows)
-    return Section([caption, table], title, detail=True, folded=True)
+    items += [caption, Table(("reason", "times"), rows)] if rows else []
+    return Section(items, title, detail=True, folded=True)
+
+
+def _too_big(evidence: Config, record: Record | None) -> list[tuple[Config, str]]:
+    """Returns the study's sample of them. A study of clusters has one for each strategy at most."""
+    if record is None or "by_cluster" in evidence:
+        cells = (cell for row in evidence.get("comparison", ()) for cell in row["cells"].values())
+        return [(cell["settings"], cell["reason"]) for cell in cells if cell["status"] == "oom"]
+    runs = record.runs if record.basis == "predicted" else record.predictions
+    return [
+        (run.settings, run.outcome.reason.removeprefix("predicted OOM: "))
+        for run in runs
+        if run.outcome and run.outcome.status == "oom"
+    ]
 
 
 def describe_estimate(estimate: Config) -> Description:

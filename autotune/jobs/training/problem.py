@@ -113,11 +113,7 @@ def _with_rate_times(job: Job, rate: str, factor: float) -> Job:
 
 def stored_candidates(plan: Plan, options: Sequence[Option]) -> list[Candidate]:
     winner = plan.winner()
-    fastest = winner.value if winner else 0
-    # One that is faster than the winner was passed over as tight, or as not recommended.
-    return [
-        replace(candidate(plan, o), eligible=not o.refusal and o.value <= fastest) for o in options
-    ]
+    return [replace(candidate(plan, o), objection=plan.objection(o, winner)) for o in options]
 
 
 def worth_storing(plan: Plan, also: Iterable[Option] = ()) -> list[Option]:

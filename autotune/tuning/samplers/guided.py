@@ -109,7 +109,7 @@ class GuidedSampler(Sampler):
     def _chances_of_running(self, known: Sequence[tuple[int, Run]]) -> Array:
         """Zero for the candidates that have been tried, or that an OOM rules out."""
         surrogate = FeasibilitySurrogate(self._candidates, self._similarity)
-        is_open = np.array([candidate.eligible for candidate in self._candidates])
+        is_open = np.ones(len(self._candidates), dtype=bool)
         is_open[[index for index, _ in known]] = False
         ended = {index: run.outcome for index, run in (*self._observed, *known) if run.outcome}
         for index, outcome in ended.items():

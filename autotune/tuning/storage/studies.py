@@ -188,13 +188,13 @@ def _predicted_trial(candidate: Candidate, known: Mapping[str, Any]) -> FrozenTr
         user_attrs={
             "basis": "predicted",
             "status": status.value,
-            **({} if runs else {"reason": candidate.reason}),
+            **({"reason": reason} if (reason := candidate.reason or candidate.objection) else {}),
             "settings": candidate.settings,
             "figures": candidate.figures,
         },
         # This keeps Optuna's own `best_trial` from naming one that we would not recommend.
         # Optuna reads this form of a constraint as well as its own, and its dashboard only this.
-        system_attrs={"constraints": [0 if candidate.eligible else 1]} if runs else None,
+        system_attrs={"constraints": [1 if candidate.objection else 0]} if runs else None,
     )
 
 

@@ -31,7 +31,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_words(error: BaseException) -> str:
-    return f"{type(error).__name__}: {shortened(str(error).strip().partition(chr(10))[0])}"
+    message = shortened(str(error).strip().partition("\n")[0])
+    return f'its code raised {type(error).__name__} ("{message}")'
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
@@ -76,3 +77,10 @@ def set_fsdp_device(device: torch.device) -> None:
     if not hasattr(_fully_shard, "_get_device_from_mesh"):
         raise AttributeError("torch's fully_shard no longer calls _get_device_from_mesh")
     _fully_shard._get_device_from_mesh = lambda mesh: device
+
+
+def empty_lower_right(queries: int, keys: int) -> CausalBias:
+    """Is torch's `causal_lower_right`, whose constructor fails under any dispatch mode."""
+    bias = torch.Tensor._make_subclass(CausalBias, torch.empty(0))
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias

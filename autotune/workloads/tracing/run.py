@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -15,10 +16,11 @@ from autotune.jobs.training.tracing.record import STEPS, Trace
 from autotune.specs.hardware.cluster import GIB, Cluster
 from autotune.specs.settings.training import Job
 from autotune.workloads import single_rank, train
-from autotune.workloads.tracing import gpu
+from autotune.workloads.tracing import gpu, internals
 from autotune.workloads.tracing import gpu as stand_ins
 from autotune.workloads.tracing.hollow import Hollow
 from autotune.workloads.tracing.recorder import Recorder
+from autotune.workloads.training import model
 from autotune.workloads.training.grid import Grid
 
 _Job = TypeVar("_Job", bound=Job)
@@ -47,6 +49,7 @@ def trace(spec: dict[str, Any]) -> Trace:
     layout = replace(layout, fused_loss=software.fused_loss)  # whose default depends on the device
     grid = Grid(for_cpu_ranks(job), layout, device)
     grid.pace.mark = recorder.start_micro_batch  # type: ignore[method-assign]
+    model.lower_right = cache(internals.empty_lower_right)
     hf_config = spec["config"]["evidence"]["hf_config"]
     return record(Hollow(recorder), lambda: train.build_trainer(grid, {"hf_config": hf_config}))
 

@@ -58,7 +58,7 @@ class Attention(nn.Module):
             self.q_norm = Norm(grid, f"{name}.q_norm", per_head=True)
             self.k_norm = Norm(grid, f"{name}.k_norm", per_head=True)
         for chunk in grid.context_chunks if grid.cp.size > 1 else ():
-            _lower_right(len(chunk), chunk.stop)  # which cannot be made while recomputing
+            lower_right(len(chunk), chunk.stop)  # which cannot be made while recomputing
 
     def forward(self, x: Tensor) -> Tensor:
         grid = self.grid
@@ -119,13 +119,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, grid: Grid) -> Tensor:
         return scores.softmax(-1) @ v
     if windowed:
         return F.scaled_dot_product_attention(q, k, v, _mask(grid, queries, keys))
-    mask = _lower_right(queries, keys) if queries < keys else None
+    mask = lower_right(queries, keys) if queries < keys else None
     return F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=mask is None, enable_gqa=group > 1
     )
 
 
-_lower_right = cache(causal_lower_right)
+lower_right = cache(causal_lower_right)
 
 
 @cache

@@ -112,3 +112,14 @@ def test_a_storage_object_holds_the_study(kind):
 
     assert optuna.load_study(study_name="s", storage=storage).best_params == {"x": 2}
     assert autotune.best("s", storage) == config
+
+
+def test_suggestions_keep_to_one_framework_and_to_layouts_that_could_win():
+    best, seen = autotune.search(**JOB), []
+    study = optuna.create_study(sampler=samplers.RandomSampler(seed=0))
+
+    study.optimize(lambda trial: seen.append(autotune.suggest(trial, **JOB)) or 0, n_trials=20)
+
+    assert {config["framework"] for config in seen} == {best["framework"]}
+    slowest = max(config["evidence"]["figures"]["step_seconds"] for config in seen)
+    assert slowest <= 1.25 * best["evidence"]["figures"]["step_seconds"]

@@ -171,7 +171,9 @@ def memory_of(trace: Trace, capacity_gib: float | None) -> TracedMemory:
     by_kind, by_module = Counter[str](), Counter[str]()
     for block in alive:
         by_kind[block.kind] += block.bytes
-        by_module[block.module or _OWNERLESS.get(block.kind, "(whole model)")] += block.bytes
+        by_module[block.module or _OWNERLESS.get(block.kind, "(shared flat buffers)")] += (
+            block.bytes
+        )
     last_step = next(span.first_event for span in trace.spans if span.step == STEPS)
     host = replay_plainly(trace, host=True).allocated
     return TracedMemory(

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # every answer is described with this module, and few have a 
     from autotune.jobs.training.tracing.record import Trace
 
 _MODULES_KEPT = 12
-_MODULES_IN_TERMINAL = 6
+_MODULES_SHOWN = 6
 _PHASES = {
     "start-up": "in start-up",
     "forward": "in the forward pass",
@@ -80,10 +80,11 @@ def trace_sections(figures: Mapping[str, Any]) -> list[Section]:
         )
     if trace["stand_ins"]:
         sentences.append(f"Stand-ins ran for {', '.join(trace['stand_ins'])}.")
-    rows = [
-        Row([name, figure(gib), Bar(gib / peak)], detail=place >= _MODULES_IN_TERMINAL)
-        for place, (name, gib) in enumerate(trace["by_module"].items())
-    ]
+    held = dict(islice(trace["by_module"].items(), _MODULES_SHOWN))
+    if len(trace["by_module"]) > _MODULES_SHOWN:
+        held["all other modules"] = peak - sum(held.values())
+    rows = [Row([name, figure(gib), Bar(gib / peak)]) for name, gib in held.items()]
+    rows.append(Row(["total", figure(peak), ""]))
     series = {
         name: [Point(point[0], point[column], name) for point in trace["curve"]]
         for column, name in ((1, "allocated"), (2, "reserved"))
