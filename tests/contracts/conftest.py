@@ -1,11 +1,20 @@
 """Tests against the real outside tools, each in the environment that `.ci/contracts` gives it."""
 
+import json
 import os
+import shlex
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from tests.frameworks.loopback import run_on_loopback
+
+pytest.register_assert_rewrite("tests.contracts.training")
+
+from tests.contracts.training import write_tiny_model  # noqa: E402
 
 HERE = Path(__file__).resolve().parent
 ENVS = Path(os.environ.get("AUTOTUNE_TEST_ENVS") or HERE.parents[1] / ".venv" / "contracts")
@@ -29,6 +38,10 @@ class Tool:
         return ENVS / self.name / "bin" / "python"
 
     @property
+    def examples(self):
+        return ENVS / self.name / "source" / "examples"
+
+    @property
     def env(self):
         """The variables of a shell in which the tool's environment is active."""
         return (
@@ -50,6 +63,17 @@ class Tool:
         assert done.returncode == 0, f"{words}:\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
         return done.stdout
 
+    def answer(self, program, question):
+        """Runs a script of programs/ that reads one JSON file and writes another."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "in.json").write_text(json.dumps(question))
+            words = [self.python, HERE / "programs" / program, "in.json", "out.json"]
+            variables = self.env | {"HF_HOME": folder}
+            run_on_loopback(
+                f"cd {shlex.quote(folder)} && {shlex.join(map(str, words))}", **variables
+            )
+            return json.loads(Path(folder, "out.json").read_text())
+
 
 @pytest.fixture(scope="session")
 def tool(require):
@@ -60,3 +84,8 @@ def tool(require):
         return Tool(name)
 
     return installed
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("model"))

@@ -45,12 +45,18 @@ class Pipeline:
             PipelineStage(stage, i, count, grid.device, edges[i], edges[i + 1], group=grid.pp.group)
             for i, stage in stages.items()
         ]
+        if grid.device.type == "cpu":
+            # This greeting only warms NCCL up, and torch 2.9 gives its two ends different sizes.
+            for part in parts:
+                part._get_init_p2p_neighbors_ops = list
         self.schedule = get_schedule_class(pipeline_schedule(layout))(
             parts if len(parts) > 1 else parts[0],
             layout.accumulation,
             loss_fn=self._loss,
             scale_grads=False,
         )
+        if not _WITHOUT_OUTPUTS:
+            self.schedule._merge_outputs = lambda outputs: None  # it cannot join scalar losses
 
     def __call__(self, loss_scale: float) -> Tensor | None:
         """Returns the mean loss on the last stage."""
