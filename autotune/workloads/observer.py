@@ -129,7 +129,7 @@ def _tokens_of(inputs: dict[str, Any]) -> tuple[list[int], int, int, int]:
         ids, positions = inputs[key].long(), inputs.get("position_ids")
         mask = inputs.get(key.replace("input_ids", "attention_mask"))
         has_mask = mask is not None and mask.shape == ids.shape
-        real = mask != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)  # type: ignore[call-overload,unused-ignore]
+        real: Any = mask != 0 if has_mask else torch.ones_like(ids, dtype=torch.bool)
         if not has_mask and positions is not None and positions.shape == ids.shape:
             starts = (positions.flatten() == 0).nonzero().flatten().tolist()
             lengths += [b - a for a, b in zip(starts, [*starts[1:], ids.numel()])]  # noqa: B905
@@ -177,6 +177,9 @@ class _Observer:
             self._rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         if self.orders["single_rank"]:
             self._rank = 0  # whichever it stands in for
+        # Only their checksum is reported, since they may hold secrets.
+        words = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
+        words = words or sys.argv[:1]
         self.job |= {
             "driver": self.driver,
             "ranks": ranks,
@@ -184,7 +187,7 @@ class _Observer:
             "cores": _usable_cores(),
             "threads": torch.get_num_threads(),
             "device": "cuda" if torch.cuda.is_initialized() else "cpu",
-            "argv": [word for word in sys.argv if not word.startswith("--local_rank=")],
+            "argv": [len(words), zlib.crc32("\0".join(words).encode(errors="replace"))],
             **job,
         }
         if torch.cuda.is_initialized():
@@ -832,7 +835,7 @@ def _callback(observer: _Observer, trainer: Any, base: Any) -> Any:
 
 def _describe_trainer(observer: _Observer, trainer: Any) -> dict[str, Any]:
     args, model = trainer.args, trainer.model
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     parameters = list(model.parameters())
     batch_norm = sys.modules["torch"].nn.modules.batchnorm._BatchNorm
     replicas = args.world_size // max(1, getattr(trainer, "get_tp_size", lambda: 1)())

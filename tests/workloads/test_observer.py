@@ -11,6 +11,7 @@ from autotune.api.best import read_study
 from autotune.jobs.training.observation import OBSERVER
 from autotune.tuning.pruner import CannotWinPruner
 
+SECRET = "hf_" + "a1" * 10
 LOOP = """
 import argparse, time, torch
 
@@ -23,7 +24,7 @@ class Slow(torch.utils.data.Dataset):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--output-dir")
-folder = parser.parse_args().output_dir
+folder = parser.parse_known_args()[0].output_dir
 open(f"{folder}/log.txt", "w").close()
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -111,7 +112,7 @@ def test_plain_loop_behind_a_shell_script_gets_workers_and_leaves_no_trace():
     Path("out").mkdir()
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("open('own-site', 'w').close()")
-    launch = f"{sys.executable} train.py --output-dir out > train.log 2>&1"
+    launch = f"{sys.executable} train.py --output-dir out --token {SECRET} > train.log 2>&1"
     Path("run.sh").write_text(f"export PYTHONPATH=site\n{launch}\ntouch after\n")
 
     autotune.search(command="bash run.sh", dataloader_workers=2, threads=1, trials=2, study="loop")
@@ -123,6 +124,7 @@ def test_plain_loop_behind_a_shell_script_gets_workers_and_leaves_no_trace():
     assert before.outcome.figures["job"]["places"] == {"dataloader_workers": "train.py:17"}
     ours, theirs = (run.outcome.figures["training"]["checksums"] for run in (before, after))
     assert ours == theirs and len(set(ours)) == 10
+    assert not any(SECRET.encode() in data for data in files_in("studies").values())
     assert Path("own-site").exists()
     assert not (files_in("out") or Path("last-line").exists() or Path("after").exists())
 

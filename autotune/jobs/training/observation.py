@@ -30,7 +30,7 @@ _COMPARED_STEPS = 3  # rounding errors grow with each update, and soon hide a re
 _MOST_LENGTHS = 1000
 # Where dropout or augmentation draws other numbers. A loss that is not scaled for accumulation is
 # off by a factor of two at least.
-_TOLERANCE_OF_CHANCE = 0.15
+_TOLERANCE_OF_CHANCE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,14 +294,17 @@ class Training:
     content: float  # the sum of the first step's inputs, which random augmentation changes
     draws_random: bool  # as dropout does
 
+    def differs_by_chance(self, other: "Training", same_split: bool) -> bool:
+        same_inputs = math.isclose(self.content, other.content, rel_tol=1e-5)
+        return not same_inputs or (self.draws_random and not same_split)
+
     def difference(self, other: "Training", tolerance: float, same_split: bool) -> str | None:
         """Returns how `other` changes this training, or None if it is the same."""
         for step, sums in enumerate(zip(self.checksums, other.checksums, strict=False), 1):
             if None not in sums and sums[0] != sums[1]:
                 return f"its step {step} holds other samples than the baseline's"
         losses = list(zip(self.losses, other.losses, strict=False))
-        same_inputs = math.isclose(self.content, other.content, rel_tol=1e-5)
-        if not same_inputs or (self.draws_random and not same_split):
+        if self.differs_by_chance(other, same_split):
             losses, tolerance = losses[:1], max(tolerance, _TOLERANCE_OF_CHANCE)
         for step, (ours, theirs) in enumerate(losses, 1):
             if ours is not None and theirs is None:

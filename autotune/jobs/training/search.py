@@ -48,9 +48,9 @@ class Source(ABC):
     @abstractmethod
     def plan(self, query: Query) -> Plan: ...
 
-    @abstractmethod
     def plan_of_winner(self, config: Values, settings: Settings, detect: bool) -> Plan:
-        """Returns a plan that holds the winner of a stored study, to time it again."""
+        """Returns a plan that holds the winner of a stored study, for the usual `runner_for`."""
+        raise NotImplementedError
 
     @abstractmethod
     def identity(self, plan: Plan) -> problem.Identity:

@@ -5,7 +5,7 @@ counts is that of fresh runs of the two, which take turns.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,16 +69,24 @@ def confirmation(runs: Sequence[Run], baseline: Settings) -> Confirmation | None
 
 
 class ConfirmingSampler(Sampler):
-    """`listed` are values that the user asked for. Each gets a trial, if the budget allows."""
+    """Keeps the last runs of the budget for the confirmation.
+
+    Args:
+        explorer_of: Returns the sampler that chooses among the given candidates.
+        listed: The values that the user asked for. Each gets a trial, if the budget allows.
+        shares_the_fault: Whether the second settings would be rejected, as the first were.
+    """
 
     def __init__(
         self,
-        explorer: Sampler,
+        explorer_of: Callable[[Sequence[Settings]], Sampler],
         baseline: Settings,
         candidates: Sequence[Settings],
         listed: Mapping[str, Sequence[Any]],
+        shares_the_fault: Callable[[Settings, Settings], bool],
     ) -> None:
-        self._explorer = explorer
+        self._explorer_of = explorer_of
+        self._shares_the_fault = shares_the_fault
         self._baseline = baseline
         self._candidates = candidates
         self._listed = listed
@@ -91,8 +99,8 @@ class ConfirmingSampler(Sampler):
         is_confirming = bool(runs) and runs[-1].purpose == CONFIRM
         found = confirmation(runs, self._baseline)
         choice: Proposal | Stop = Stop("the runs that are left were kept for the confirmation")
-        # While nothing has beaten the baseline, just one pair of runs is kept for a late find.
-        room = left - (kept_back if found or is_confirming else min(kept_back, 2))
+        # While nothing has beaten the baseline, one more run of it is kept to judge a late find.
+        room = left - (kept_back if found or is_confirming else min(kept_back, 1))
         if room > 0 and not (is_confirming and room <= _MOST_RUNS - _USUAL_RUNS):
             choice = self._explore(explored, room)
         if isinstance(choice, Proposal) or any(run.outcome is None for run in runs):
@@ -108,15 +116,23 @@ class ConfirmingSampler(Sampler):
 
     def _explore(self, runs: Sequence[Run], room: float) -> Proposal | Stop:
         best = [*(each.settings for each in standings(runs, "maximize")), self._baseline][0]
+        ends = ((run.settings, run.outcome and run.outcome.status) for run in runs)
+        rejected = [settings for settings, status in ends if status is Status.REJECTED]
+        allowed = [
+            each
+            for each in self._candidates
+            if each == self._baseline or not any(self._shares_the_fault(r, each) for r in rejected)
+        ]
         untried = [
             best | {key: value}
             for key, values in self._listed.items()
             for value in values
             if all(run.settings.get(key) != value for run in runs)
-            and best | {key: value} in self._candidates
+            and best | {key: value} in allowed
         ]
         if len(untried) < room:
-            choice = self._explorer.propose(runs, None if room == math.inf else int(room))
+            left = None if room == math.inf else int(room)
+            choice = self._explorer_of(allowed).propose(runs, left)
             if isinstance(choice, Proposal) and choice.purpose != "repeat":
                 return choice
         return Proposal(settings=untried[0]) if untried else Stop("nothing left is likely to win")

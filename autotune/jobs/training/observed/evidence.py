@@ -62,14 +62,26 @@ def tool_of(job: ObservedJob) -> str:
     return next(named, _DRIVERS[job.driver])
 
 
+def assumptions(trials: ObservedCommand) -> list[str]:
+    assert trials.first is not None
+    carried, usual = trials.carried, trials.first.settings
+    held = [f"{k} stays, since {why}." for k, why in why_held(trials.job).items() if k in usual]
+    is_counted = carried.fixed_batch or "micro_batch" in carried.keys
+    uncounted = [] if is_counted or trials.reference.get("global_batch") else [_UNCOUNTED]
+    return [*carried.job.notes, *uncounted, *held]
+
+
 def observed_evidence(
-    trials: ObservedCommand, winner: Settings, found: Confirmation | None, runs: Sequence[Run]
+    trials: ObservedCommand,
+    winner: Settings,
+    figures: Mapping[str, Any],
+    found: Confirmation | None,
+    runs: Sequence[Run],
 ) -> dict[str, Any]:
     assert trials.first is not None
     job, usual = trials.job, trials.first.settings
     ran = [run.outcome for run in runs if run.settings == winner and run.outcome]
-    figures = next(each.figures for each in reversed(ran) if each.status is Status.OK)
-    held = [f"{key} stays, since {why}." for key, why in why_held(job).items() if key in usual]
+    last = next(each.figures for each in reversed(ran) if each.status is Status.OK)
     changed = [key for key in CHANGE_THE_TRAINING if winner.get(key) != usual.get(key)]
     warnings = [_UNOBSERVED] if job.driver == "log" and trials.is_observed else []
     if trials.trials.single_rank and winner != usual:
@@ -79,14 +91,13 @@ def observed_evidence(
             f"{' and '.join(changed)} changes what each step learns from, so it was compared by "
             "real tokens a second. Check your evaluation with it."
         )
-    is_counted = trials.carried.fixed_batch or "micro_batch" in trials.carried.keys
-    uncounted = [] if is_counted or trials.reference.get("global_batch") else [_UNCOUNTED]
+    same_split = winner.get("micro_batch") == usual.get("micro_batch")
     observed = {
         "tool": tool_of(job),
         "job": {k: v for k, v in trials.reference.get("job", {}).items() if k not in _BULKY},
         "asked": trials.asked,
         "first": usual,
-        "proof": [] if changed or winner == usual else _proof(trials.reference, figures),
+        "proof": [] if changed or winner == usual else _proof(trials.reference, last, same_split),
         "advice": _advice(job, winner, figures),
         "confirmation": found
         and {
@@ -99,7 +110,6 @@ def observed_evidence(
     return {
         "observed": observed,
         "why": _why(trials, found, runs),
-        "assumptions": [*trials.carried.job.notes, *uncounted, *held],
         "warnings": [*warnings, *_if_unrepeatable(usual, runs)],
     }
 
@@ -110,7 +120,7 @@ def _why(trials: ObservedCommand, found: Confirmation | None, runs: Sequence[Run
     if not (trials.carried.has_baseline and trials.first.outcome.value):
         return [f"It was the fastest of the {tried} settings that were tried."]
     if found is None:
-        others = f"None of the {tried - 1} other settings was {LEAST_GAIN - 1:.0%} faster."
+        others = f"Nothing else that was tried trains the same and is {LEAST_GAIN - 1:.0%} faster."
         return [others if tried > 1 else "No other setting was tried."]
     before, after = len(found.baseline.values), len(found.challenger.values)
     if found.is_shown:
@@ -125,7 +135,7 @@ def _why(trials: ObservedCommand, found: Confirmation | None, runs: Sequence[Run
     ]
 
 
-def _proof(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+def _proof(before: Mapping[str, Any], after: Mapping[str, Any], same_split: bool) -> list[str]:
     """Says what was compared, and so claims nothing that could not be."""
     if "training" not in before.keys() & after.keys():
         return []
@@ -133,7 +143,10 @@ def _proof(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     steps = sum(bool(a and a == b) for a, b in zip(ours.checksums, theirs.checksums, strict=False))
     pairs = [(a, b) for a, b in zip(ours.losses, theirs.losses, strict=False) if a and b]
     sentences = [f"Both trained on the same samples in each of {steps} steps."] if steps else []
-    if pairs:
+    if pairs and ours.differs_by_chance(theirs, same_split):
+        gap = abs(pairs[0][1] / pairs[0][0] - 1)
+        sentences.append(f"Their first loss differs by {gap:.1%}, as the job draws random numbers.")
+    elif pairs:
         gap = max(abs(b / a - 1) for a, b in pairs)
         verdict = "are equal" if not gap else f"differ by {gap:.0e}" if gap < 0.001 else ""
         sentences.append(f"Their first {len(pairs)} losses {verdict or f'differ by {gap:.1%}'}.")

@@ -48,7 +48,7 @@ def job_values(job: ObservedJob, figures: Mapping[str, Any]) -> dict[str, Any]:
     task, arguments = task_of(job), job.arguments
     lengths = figures.get("lengths") or job.lengths
     targets = {name.rpartition(".")[2].removesuffix("_proj") for name in job.lora_targets}
-    values = {
+    values: dict[str, Any] = {
         "model": job.hf_config,
         "task": task,
         "transformers_release": job.transformers_release,

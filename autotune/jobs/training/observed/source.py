@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -17,7 +17,7 @@ from autotune.jobs.training.job import JOB_KEYS
 from autotune.jobs.training.method import Method, UserCommand, read_method
 from autotune.jobs.training.observation import ObservedJob
 from autotune.jobs.training.observed import export, space
-from autotune.jobs.training.observed.evidence import figures_of, observed_evidence
+from autotune.jobs.training.observed.evidence import assumptions, figures_of, observed_evidence
 from autotune.jobs.training.observed.placeholders import (
     JOB_SWITCHES,
     NEED_A_MODEL,
@@ -27,7 +27,7 @@ from autotune.jobs.training.observed.predict import Forecast, described_job, job
 from autotune.jobs.training.observed.trials import ObservedCommand
 from autotune.jobs.training.option import Option, bare_prediction
 from autotune.jobs.training.plan import Plan
-from autotune.jobs.training.problem import METRIC, Identity
+from autotune.jobs.training.problem import METRIC, Identity, problem_for
 from autotune.jobs.training.search import Query, Source, TrainingSearch, Values
 from autotune.specs.hardware.resolve import CLUSTER_KEYS
 from autotune.specs.inputs.settings import declared, stated
@@ -35,7 +35,7 @@ from autotune.specs.inputs.values import given
 from autotune.specs.models.resolve import MODEL_KEYS
 from autotune.specs.settings.budget import Budget
 from autotune.specs.settings.job import Knobs, Profile
-from autotune.specs.settings.training import Job, Layout, Loading
+from autotune.specs.settings.training import LIST_SETTINGS, Job, Layout, Loading
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import (
     Candidate,
@@ -99,50 +99,34 @@ class ObservedPlan(Plan):
 
 @dataclass(frozen=True)
 class _Search(TrainingSearch):
+    """Adds the proof: rejected settings rule out their like, and the best must win again."""
+
     plan: ObservedPlan
-    asked: Problem
-
-    def problem(self, options: Sequence[Option]) -> Problem:
-        settings = [self.plan.settings(option) for option in options]
-        values = {key: [each[key] for each in settings] for key in settings[0]}
-        plain_values = {k: v for k, v in values.items() if not isinstance(v[0], list)}
-        return replace(self.asked, dimensions=plain_values)
-
-    def predictions(self, also: Sequence[Option] = ()) -> Predictions | None:
-        if self.plan.trials.carried.vary_layout:
-            return None
-        best = sorted(self.plan.options, key=lambda option: -option.value)[:_MOST_STORED]
-        problem = self.problem(self.plan.options)
-        return Predictions(problem, [option.candidate for option in best], None)
-
-    def candidates(self, options: Sequence[Option]) -> list[Candidate]:
-        return [option.candidate for option in self.plan.options]
-
-    def needs_more_memory(self, a: Settings, b: Settings) -> bool:
-        placeholders = self.plan.trials.carried
-        if placeholders.vary_layout:
-            return placeholders.needs_more_memory(a, b)
-        return space.needs_more_memory(a, b)
 
     def why_untried(self, option: Option) -> None:
         return None
 
     def own_sampler(self) -> Sampler | None:
-        carried, options = self.plan.trials.carried, self.plan.options
-        return carried.sampler([*map(self.plan.settings, options)]) if carried.vary_layout else None
+        plan, carried = self.plan, self.plan.trials.carried
+        return carried.sampler([*map(plan.settings, plan.options)]) if carried.vary_layout else None
 
     def sampler(self, measurable: Sequence[Option]) -> Sampler:
-        plan, explorer = self.plan, super().sampler(measurable)
+        plan, usual = self.plan, super().sampler
         if plan.baseline is None:
-            return explorer
-        settings = [plan.settings(option) for option in plan.options]
-        return ConfirmingSampler(explorer, plan.settings(plan.baseline), settings, plan.listed)
+            return usual(measurable)
+        baseline = plan.settings(plan.baseline)
+        return ConfirmingSampler(
+            lambda allowed: usual([plan.option(each) for each in allowed]),
+            baseline,
+            [plan.settings(option) for option in plan.options],
+            plan.listed,
+            partial(space.shares_the_fault, baseline),
+        )
 
     def measured_answer(self, runs: Sequence[Run]) -> Config:
         plan = self.plan
         ranking = by_measurement(plan, runs, METRIC, figures_of)
-        baseline = plan.baseline and plan.settings(plan.baseline)
-        found = None if baseline is None else confirmation(runs, baseline)
+        found = confirmation(runs, plan.settings(plan.baseline)) if plan.baseline else None
         entries = {entry.option: entry for entry in ranking.entries}
         for standing in (found.baseline, found.challenger) if found else ():
             option = plan.option(standing.settings)
@@ -154,10 +138,13 @@ class _Search(TrainingSearch):
             is_level = winner in level and (winner is not plan.baseline or found is None)
             tied = [o for o in level if is_level and o not in (winner, plan.baseline)]
             ranking = replace(ranking, entries=ranked, tied=tied)
-        config = answer.measured(ranking, self.method, source=SOURCE.name, assumptions=[])
+        config = answer.measured(
+            ranking, self.method, source=SOURCE.name, **SOURCE.evidence(ranking)
+        )
         evidence = config["evidence"]
-        own = observed_evidence(plan.trials, plan.settings(ranking.winner.option), found, runs)
-        evidence["assumptions"] += own.pop("assumptions")
+        own = observed_evidence(
+            plan.trials, plan.settings(ranking.winner.option), evidence["figures"], found, runs
+        )
         evidence["warnings"] += own.pop("warnings")
         return config | {"evidence": evidence | own}
 
@@ -175,9 +162,8 @@ class Observed(Source):
         options = query.options.with_defaults(
             trials=_DEFAULT_TRIALS_OF_PLACEHOLDERS if placeholders.vary_layout else DEFAULT_TRIALS
         )
-        problem = _problem(query, trials)
         first, options = run_first(
-            problem,
+            _first_problem(trials, options),
             trials.runner(None, options),
             options,
             Proposal(
@@ -191,7 +177,7 @@ class Observed(Source):
                 "Days and costs are counted in tokens, and none were seen in this job."
             )
         plan = self.plan(replace(query, method=trials))
-        search = _Search(plan, options, trials, self, problem, budget=query.budget)
+        search = _Search(plan, options, trials, self, budget=query.budget)
         return search.run(asked=True, measure_if_able=True)
 
     def plan(self, query: Query) -> ObservedPlan:
@@ -250,14 +236,29 @@ class Observed(Source):
         first = next((run for run in same if run.outcome and run.outcome.value), same[0])
         return replace(trials, first=first).runner(None, options), max(ran, key=len)
 
-    def plan_of_winner(self, config: Values, settings: Settings, detect: bool) -> Plan:
-        raise NotImplementedError("`runner_for` times the winner with no plan.")
-
     def identity(self, plan: Plan) -> Identity:
-        raise NotImplementedError("The study is opened before there is a plan.")
+        assert isinstance(plan, ObservedPlan)
+        return _identity(plan.trials)
+
+    def predictions(self, plan: Plan, also: Sequence[Option] = ()) -> Predictions | None:
+        assert isinstance(plan, ObservedPlan)
+        if plan.trials.carried.vary_layout:
+            return None
+        best = sorted(plan.options, key=lambda option: -option.value)[:_MOST_STORED]
+        problem = problem_for(plan, plan.options, self.identity(plan))
+        return Predictions(problem, [option.candidate for option in best], None)
+
+    def candidates(self, plan: Plan, options: Sequence[Option], method: Method) -> list[Candidate]:
+        return [option.candidate for option in options if isinstance(option, _Option)]
+
+    def needs_more_memory(self, plan: Plan, a: Settings, b: Settings) -> bool:
+        assert isinstance(plan, ObservedPlan)
+        carried = plan.trials.carried
+        return (carried if carried.vary_layout else space).needs_more_memory(a, b)
 
     def evidence(self, ranking: Ranking[Option]) -> dict[str, Any]:
-        raise NotImplementedError("The evidence comes from the runs, and not from their ranking.")
+        assert isinstance(ranking.plan, ObservedPlan)
+        return {"assumptions": assumptions(ranking.plan.trials)}
 
     def export(self, config: Values, target: str | None) -> Export:
         return export.exported(config, target)
@@ -321,27 +322,34 @@ def _as_number(name: str, value: Any) -> float:
         raise InvalidInput(f"{name} must be a number, not {value!r:.60}.") from None
 
 
-def _problem(query: Query, trials: ObservedCommand) -> Problem:
+def _identity(trials: ObservedCommand) -> Identity:
     """All of it is known before the first trial, so a resumed study need not run that again."""
-    placeholders, command = trials.carried, trials.command
-    job: dict[str, Any] = {"model": None, **placeholders.stated, "choices": placeholders.choices}
+    carried, command = trials.carried, trials.command
+    job: dict[str, Any] = {"model": None, **carried.stated, "choices": carried.choices}
     extra = ("set", "dataloader_workers", "baseline")
-    keys = extra if placeholders.vary_layout else (*extra, *declared(Layout), *JOB_SWITCHES)
+    keys = extra if carried.vary_layout else (*extra, *declared(Layout), *JOB_SWITCHES)
     job |= {key: trials.asked[key] for key in keys if key in trials.asked}
-    cluster = placeholders.job.cluster.config()
     scripts = [word for word in command if word.endswith((".py", ".sh", ".yaml", ".yml"))]
-    wide = {key: [0, 4096] for key in space.VARIED if declared(Layout, Loading)[key].kind is int}
-    words = {key: declared(Layout)[key].choices for key in ("recompute", "offload")}
-    chosen = {key: each for key, each in placeholders.choices.items() if type(each[0]) is not tuple}
+    return Identity(PurePath((scripts or command)[0]).stem, job | carried.job.cluster.config())
+
+
+def _first_problem(trials: ObservedCommand, options: RunOptions) -> Problem:
+    """Its dimensions are wide enough for whatever settings the job turns out to have."""
+    identity, settings = _identity(trials), declared(Layout, Loading)
+    dimensions = {
+        **{key: [0, 4096] for key in space.VARIED if settings[key].kind is int},
+        **{key: settings[key].choices for key in ("recompute", "offload")},
+        **{key: each for key, each in trials.carried.choices.items() if key not in LIST_SETTINGS},
+    }
+    job = {key: value for key, value in identity.settings.items() if key not in CLUSTER_KEYS}
     return Problem(
         kind="search",
-        name=PurePath((scripts or command)[0]).stem,
-        job=job | trials.identity() | {"launcher": query.options.launcher},
-        hardware={key: cluster[key] for key in CLUSTER_KEYS if key in cluster},
+        name=identity.name,
+        job=job | trials.identity() | {"launcher": options.launcher},
+        hardware={key: value for key, value in identity.settings.items() if key in CLUSTER_KEYS},
         metric=METRIC,
-        basis=trials.basis,
         direction="maximize",
-        dimensions={**wide, **words, **chosen},
+        dimensions=dimensions,
     )
 
 

@@ -180,6 +180,19 @@ def needs_more_memory(a: Settings, b: Settings) -> bool:
     return a["micro_batch"] >= b["micro_batch"] and keeps_more and accumulates_too
 
 
+def shares_the_fault(baseline: Settings, rejected: Settings, other: Settings) -> bool:
+    """Whether `other` makes the changes that are likeliest to have had a trial rejected."""
+    changed = [key for key in baseline if rejected[key] != baseline[key]]
+    suspects = [key for key in changed if key not in ("accumulation", "recompute", *_OF_ANY_JOB)]
+    # A job that cannot take one other micro-batch, or number of workers, can take none.
+    return all(
+        other[key] != baseline[key]
+        if key in ("micro_batch", "dataloader_workers")
+        else other[key] == rejected[key]
+        for key in suspects or changed
+    )
+
+
 def _divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 

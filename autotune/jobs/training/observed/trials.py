@@ -1,6 +1,7 @@
 """Run the user's job with other settings, and reject a trial that is no longer their job."""
 
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -202,11 +203,10 @@ class ObservedCommand(UserCommand):
         figures = dict(outcome.figures)
         job = ObservedJob.from_json(figures.get("job", {}))
         if self.first is None:
-            if program := figures.get("job", {}).pop("argv", None):  # which may hold secrets
-                words = self._filled(settings).command
-                own = [*words[max(0, len(words) - len(program) + 1) :]] == program[1:]
-                is_last = bool(program[1:]) or words[-1] == program[0]
-                figures["job"]["ends_the_command"] = own and is_last
+            if argv := figures.get("job", {}).pop("argv", None):
+                last_words = "\0".join(self._filled(settings).command[-argv[0] :])
+                checksum = zlib.crc32(last_words.encode(errors="replace"))
+                figures["job"]["ends_the_command"] = checksum == argv[1]
             return replace(outcome, settings=self._settings_of(job, settings))
         for bulky in ("job", "lengths"):
             figures.pop(bulky, None)

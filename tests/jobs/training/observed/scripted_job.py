@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+import zlib
 from pathlib import Path
 
 folder = Path(os.environ["AUTOTUNE_OBSERVER"])
@@ -14,7 +15,7 @@ orders = json.loads((folder / "orders.json").read_text())
 own = json.loads(Path("job.json").read_text()) if Path("job.json").exists() else {}
 job = {
     "driver": "trainer",
-    "argv": sys.argv,
+    "argv": [len(sys.argv) - 1, zlib.crc32("\0".join(sys.argv[1:]).encode())],
     "ranks": 1,
     "cores": 1,
     "threads": 1,

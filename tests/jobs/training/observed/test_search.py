@@ -112,6 +112,13 @@ def test_trial_that_changes_the_training_is_rejected_with_the_reason(job, reason
     assert ends(config) == [("rejected", reason)] and config["evidence"]["baseline"]["kept"]
 
 
+def test_after_one_rejected_micro_batch_no_other_is_tried_and_the_rest_still_is():
+    config = search({"loss": "5.0 * accumulation"})
+
+    assert (config["micro_batch"], config["recompute"]) == (8, "none")
+    assert config["evidence"]["trials"]["rejected"] == 1
+
+
 def test_baseline_that_runs_out_of_memory_leads_to_a_smaller_micro_batch():
     config = search({"oom": "micro_batch > 2 or recompute == 'none'"}, trials=8)
 
