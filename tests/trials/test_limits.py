@@ -113,7 +113,7 @@ def test_built_in_training_at_its_limit_keeps_its_finished_steps():
 
 
 def test_the_built_in_decoder_at_its_limit_keeps_its_finished_rounds(monkeypatch):
-    monkeypatch.setattr("autotune.jobs.serving.builtin_trials.ROUNDS", 10**6)
+    monkeypatch.setattr("autotune.jobs.serving.method.ROUNDS", 10**6)
     load = {"gpus": 1, "input_tokens": 4, "output_tokens": 32, "concurrency": 1}
 
     config = autotune.inference("stories260K", device="cpu", **load, trials=1, trial_timeout=5)

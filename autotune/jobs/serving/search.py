@@ -20,11 +20,11 @@ from autotune.jobs.planning.clusters import (
 from autotune.jobs.planning.search import Search
 from autotune.jobs.serving import unplanned
 from autotune.jobs.serving.answer import measured_answer, predicted_answer
-from autotune.jobs.serving.builtin_trials import BuiltIn
 from autotune.jobs.serving.explain import why_no_answer
 from autotune.jobs.serving.job import JOB_KEYS
 from autotune.jobs.serving.layout import needs_more_memory
 from autotune.jobs.serving.method import (
+    BuiltIn,
     Function,
     Method,
     UserCommand,
