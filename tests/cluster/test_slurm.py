@@ -198,3 +198,13 @@ def test_threads_tune_and_inference_run_their_trials_as_jobs(slurm, cli):
     assert {json.loads(result.stdout)["evidence"]["basis"] for result in results} == {"measured"}
     assert len(set(Path("jobs.txt").read_text().split())) == 4
     assert list(Path("studies").glob("*/trial-000/output.node1.log"))
+
+
+def test_observed_job_is_tuned_in_slurm_jobs(slurm, cli, repo):
+    job = repo / "tests/jobs/training/observed/scripted_job.py"
+    how = ["--gpus", 1, "--device", "cpu", "--micro-batch", 2, "--recompute", "none", "--trials", 4]
+
+    result = cli("search", *how, *ON_SLURM, "--", sys.executable, job)
+
+    assert json.loads(result.stdout)["evidence"]["baseline"]["gain"] > 1.5
+    assert slurm.jobs() == []

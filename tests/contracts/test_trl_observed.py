@@ -1,5 +1,6 @@
 """Unchanged Trainer and TRL jobs, through their own launchers, where autotune is not installed."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,11 @@ def test_grpo_keeps_its_generation_batch_and_is_timed_over_whole_cycles(trl, mon
     assert len(before.samples) == len(after.samples) == 6
     changes = autotune.export(with_other_settings(config), "baseline")["changes.txt"]
     assert "steps_per_generation=6," in changes
+
+
+def test_example_runs(repo, scripts_on_path):
+    printed = subprocess.check_output(
+        [repo / "examples/observe/tune.sh", "--trials", "1"], text=True
+    )
+
+    assert "Your Trainer job on 1" in printed and "Nothing changed" in printed

@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from autotune.jobs.training.observation import ObservedJob, Training
-from autotune.jobs.training.observed.predict import task_of
+from autotune.jobs.training.observed.predict import fixed_width, task_of
 from autotune.jobs.training.observed.space import CHANGE_THE_TRAINING, why_held
 from autotune.jobs.training.observed.trials import ObservedCommand
 from autotune.jobs.training.option import Option
@@ -98,7 +98,7 @@ def observed_evidence(
         "asked": trials.asked,
         "first": usual,
         "proof": [] if changed or winner == usual else _proof(trials.reference, last, same_split),
-        "advice": _advice(job, winner, figures),
+        "advice": _advice(trials, winner, figures),
         "confirmation": found
         and {
             "baseline": found.baseline.values,
@@ -153,13 +153,20 @@ def _proof(before: Mapping[str, Any], after: Mapping[str, Any], same_split: bool
     return sentences
 
 
-def _advice(job: ObservedJob, winner: Settings, figures: Mapping[str, Any]) -> list[str]:
+def _advice(trials: ObservedCommand, winner: Settings, figures: Mapping[str, Any]) -> list[str]:
+    job = trials.job
     advice, arguments = [], {**job.arguments, **winner}
     padding, waited = figures.get("padding_share", 0.0), figures.get("data_wait_share", 0.0)
     flags = ["--packing true"] if arguments.get("packing") is False else []
     if job.driver == "trainer" and task_of(job) == "lm" and not arguments.get("group_by_length"):
         flags.append("--group-by-length true")
-    if (1 - padding) * _PADDING_WORTH_NAMING <= 1:
+    is_worth_naming = (1 - padding) * _PADDING_WORTH_NAMING <= 1
+    if is_worth_naming and (width := fixed_width(job, trials.reference)):
+        advice.append(
+            f"{padding:.0%} of the tokens are padding, since every sample is padded to {width:,}. "
+            "Pad each micro-batch only to its longest sample, and search again."
+        )
+    elif is_worth_naming:
         remedy = f"{' or '.join(flags)} would cut that" if flags else "Packing would cut that"
         advice.append(
             f"{padding:.0%} of the tokens are padding. {remedy}, for up to "

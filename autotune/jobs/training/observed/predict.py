@@ -46,7 +46,8 @@ def job_values(job: ObservedJob, figures: Mapping[str, Any]) -> dict[str, Any]:
     if job.driver != "trainer":
         return given({**job.shape, "precision": job.precision}) if job.shape else {}
     task, arguments = task_of(job), job.arguments
-    lengths = figures.get("lengths") or job.lengths
+    width = fixed_width(job, figures)
+    lengths = [width] if width else figures.get("lengths") or job.lengths
     targets = {name.rpartition(".")[2].removesuffix("_proj") for name in job.lora_targets}
     values: dict[str, Any] = {
         "model": job.hf_config,
@@ -87,9 +88,18 @@ def job_values(job: ObservedJob, figures: Mapping[str, Any]) -> dict[str, Any]:
     return given(values)
 
 
+def fixed_width(job: ObservedJob, figures: Mapping[str, Any]) -> int | None:
+    """Returns the length that every sample is padded to, as with `padding="max_length"`."""
+    if not (job.micro_batch and figures.get("padding_share") and figures.get("lengths")):
+        return None
+    widest = figures["widest_tokens"] / job.micro_batch / (2 if task_of(job) == "dpo" else 1)
+    usual = fmean(figures["lengths"]) / (1 - figures["padding_share"])
+    return round(widest) if usual > 0.99 * widest else None
+
+
 def longest_sample(job: ObservedJob, figures: Mapping[str, Any]) -> int:
     """Where only a part of the data was seen, the longest is taken to reach the job's limit."""
-    seen = max((*job.lengths, *figures.get("lengths", ())), default=0)
+    seen = max((*job.lengths, *figures.get("lengths", ()), fixed_width(job, figures) or 0))
     return seen if job.all_seen else max(seen, job.arguments.get("max_length") or 0)
 
 
@@ -105,14 +115,11 @@ def described_job(values: Mapping[str, Any], settings: Settings, detect: bool) -
         return None
 
 
-def memory_for_longest_batch(
-    job: ObservedJob, micro_batch: int, figures: Mapping[str, Any]
-) -> float | None:
-    """Scales a trial's peak on a GPU to a micro-batch that is padded to the longest sample."""
+def memory_for(tokens: int, figures: Mapping[str, Any]) -> float | None:
+    """Scales a trial's peak on a GPU to a micro-batch of so many tokens, if that is more."""
     if not (figures.get("resting_memory_gib") and figures.get("widest_tokens")):
         return None
-    rows = micro_batch * (2 if task_of(job) == "dpo" else 1)
-    growth = max(0.0, rows * longest_sample(job, figures) / figures["widest_tokens"] - 1)
+    growth = max(0.0, tokens / figures["widest_tokens"] - 1)
     activations = figures["tensor_memory_gib"] - figures["resting_memory_gib"]
     return figures["tensor_memory_gib"] + activations * growth
 
@@ -180,7 +187,8 @@ class Forecast:
     def _padded(self, micro_batch: int) -> float:
         """Returns the tokens with padding for each real one, in micro-batches of this size."""
         figures = self.outcome.figures
-        lengths = figures["lengths"] if figures.get("padding_share") else [1]
+        is_uneven = figures.get("padding_share") and not fixed_width(self.job, figures)
+        lengths = figures["lengths"] if is_uneven else [1]
         batches = (lengths[at : at + micro_batch] for at in range(0, len(lengths), micro_batch))
         return fmean(map(max, batches)) / fmean(lengths)
 

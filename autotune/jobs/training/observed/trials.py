@@ -13,7 +13,7 @@ from autotune.jobs.planning.method import resources_for, slots_for
 from autotune.jobs.training.method import UserCommand
 from autotune.jobs.training.observation import ObservedJob, Orders, Training
 from autotune.jobs.training.observed.placeholders import Placeholders, with_knobs
-from autotune.jobs.training.observed.predict import memory_for_longest_batch, task_of
+from autotune.jobs.training.observed.predict import longest_sample, memory_for, task_of
 from autotune.jobs.training.observed.space import (
     CHANGE_THE_TRAINING,
     VARIED,
@@ -249,8 +249,8 @@ class ObservedCommand(UserCommand):
         """A job that ran for a few steps may still die on its longest batch, an hour later."""
 
         def need(settings: Settings, figures: Mapping[str, Any]) -> float:
-            figures = {**figures, "lengths": self.reference.get("lengths", ())}
-            longest = memory_for_longest_batch(self.job, settings.get("micro_batch", 1), figures)
+            tokens = settings.get("micro_batch", 0) * longest_sample(self.job, self.reference)
+            longest = memory_for(tokens * (2 if task_of(self.job) == "dpo" else 1), figures)
             return longest or figures.get("tensor_memory_gib") or figures.get("peak_memory_gib", 0)
 
         assert self.first is not None

@@ -56,6 +56,7 @@ if value("oom", "False"):
 lengths = [10, 80, 20, 10, 40, 10, 20, 10]
 size = 1 if job["arguments"]["group_by_length"] else job["micro_batch"]
 padded = sum(max(lengths[at : at + size]) * size for at in range(0, 8, size))
+padded = 8 * own["width"] if "width" in own else padded
 usual = f"({padded} / 1000 + 0.04 * accumulation) * (1.3 if recompute == 'full' else 1)"
 window = orders["window"] or [2, 8]
 for step in range(window[1]):
@@ -66,7 +67,7 @@ for step in range(window[1]):
         samples=0,
         lengths=lengths,
         padded_tokens=padded,
-        widest_tokens=80 * job["micro_batch"],
+        widest_tokens=own.get("width", 90) * job["micro_batch"],
         checksum=value("checksum", "1 + arguments['group_by_length']") + step,
         content=1,
         loss=value("loss", "5.0") - step / 10,

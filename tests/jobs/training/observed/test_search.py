@@ -58,6 +58,13 @@ def test_answer_report_and_export_name_the_arguments_to_change(cli):
         assert "activation_checkpointing=False," in text
 
 
+def test_job_that_pads_to_a_fixed_length_expects_nothing_of_a_smaller_micro_batch():
+    config = search({"width": 128, "job": {"hf_config": LLAMA}}, trials=4)
+
+    assert runs()[1]["settings"] == {"recompute": "none"}
+    assert "every sample is padded to 128" in config["evidence"]["observed"]["advice"][0]
+
+
 def test_flags_are_given_back_in_the_command():
     flags = [
         "--per_device_train_batch_size",
@@ -133,7 +140,7 @@ def test_setting_that_would_die_on_the_longest_batch_is_not_the_answer():
 
     config = search({"job": job, "memory": memory}, micro_batch=8)
 
-    assert ends(config) == [("oom", "its longest batch would need about 18 GiB of 10")]
+    assert ends(config) == [("oom", "its longest batch would need about 16.2 GiB of 10")]
 
 
 def test_knobs_reach_a_placeholder_an_argument_and_a_variable():
