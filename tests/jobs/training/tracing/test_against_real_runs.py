@@ -76,9 +76,12 @@ def test_traced_peak_of_a_transformers_model_is_the_real_one(strategy, llama, re
     check(estimate, real_peak_gib(spec))
 
 
-@pytest.mark.parametrize("layout", [TORCH, TORCH | {"tp": 2, "zero": 3}, DEEPSPEED | {"zero": 2}])
+@pytest.mark.parametrize(
+    "layout",
+    [TORCH, TORCH | {"tp": 2, "zero": 3}, TORCH | {"cp": 2, "zero": 3}, DEEPSPEED | {"zero": 2}],
+)
 def test_traced_peak_of_the_built_in_model_is_the_real_one(layout, real_peak_gib):
-    job = JOB | {"global_batch": 8 // layout.get("tp", 1)}
+    job = JOB | {"global_batch": 8 // layout.get("tp", 1) // layout.get("cp", 1)}
     estimate = autotune.estimate(seq_len=128, trace=True, **SHAPE, **job, **layout)
 
     check(estimate, real_peak_gib(spec_for(*read_config(estimate))))

@@ -12,6 +12,7 @@ PRIVATE_NAMES = [
     "torch._C._distributed_c10d._create_work_from_future",
     "torch._C._get_dispatch_mode",
     "torch._C._TorchDispatchModeKey.FAKE",
+    "torch.Tensor._make_subclass",
     "torch.autograd._get_sequence_nr",
     "torch.distributed.ProcessGroup.unbox",
     "torch.distributed.fsdp._fully_shard._fully_shard:_get_device_from_mesh",

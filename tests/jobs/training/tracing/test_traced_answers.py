@@ -48,6 +48,20 @@ def test_offloaded_states_are_the_hosts_and_not_the_gpus(wide, framework, least_
     assert found["time"]["PCIe"] > 0
 
 
+@pytest.mark.parametrize("framework", ["torch", "deepspeed"])
+def test_context_parallelism_is_traced_with_a_share_of_the_activations(wide, framework):
+    shape = {"layers": 2, "hidden": 1024, "heads": 8, "vocab": 32000}
+    job = JOB | ({"model": wide} if framework == "deepspeed" else shape) | {"seq_len": 16384}
+
+    whole, split = (
+        autotune.estimate(**job, framework=framework, zero=2, cp=cp, trace=True) for cp in (1, 4)
+    )
+
+    assert split["traced"], split["warnings"]
+    held = [each["trace"]["by_kind"]["activations"] for each in (whole, split)]
+    assert held[1] < held[0] / 2
+
+
 def test_four_bit_weights_are_traced_at_half_a_byte(wide):
     found = autotune.estimate(
         wide, **JOB, framework="torch", lora_rank=8, weight_bits=4, trace=True
