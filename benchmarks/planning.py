@@ -1,6 +1,9 @@
-"""Wall time and peak memory of planning, as whole commands, beside the cost of starting at all.
+"""CPU time and peak memory of planning, as whole commands, beside the cost of starting at all.
 
-python benchmarks/planning.py
+    python benchmarks/planning.py [WORD]     # only the commands that contain WORD
+
+Times are user plus system seconds, with bytecode cached. The commands take turns with the
+baseline, so that a busy machine slows both alike.
 """
 
 import os
@@ -8,50 +11,52 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 RUNS = 5
-AUTOTUNE = [sys.executable, "-m", "autotune"]
-# Each with its targets: seconds and MB.
+BASELINE = "python -c 'import optuna'"
+# Each with its targets: times the baseline, and MB.
 COMMANDS = {
-    "baseline: python -c 'import optuna'": ([sys.executable, "-c", "import optuna"], None, None),
-    "baseline: python -c 'import torch'": ([sys.executable, "-c", "import torch"], None, None),
-    "--help": (AUTOTUNE, 0.4, None),
-    "search --help": (AUTOTUNE, 0.4, None),
-    "search --model gpt-4b --gpus 8 --trials 0": (AUTOTUNE, 2, 200),
-    "search --model llama-3.1-405b --gpus 16384 --gpu h100": (AUTOTUNE, 10, None),
-    "search --model llama-3.1-405b --gpus 16384 --gpu h100 --seq-len 131072": (AUTOTUNE, 10, None),
-    "search --model deepseek-v3 --gpus 2048 --gpu h100": (AUTOTUNE, 5, None),
+    "--help": (1.5, None),
+    "search --help": (1.5, None),
+    "search --model gpt-4b --gpus 8 --trials 0": (3, 200),
+    "search --model deepseek-v3 --gpus 2048 --gpu h100": (10, None),
+    "search --model llama-3.1-405b --gpus 16384 --gpu h100": (30, None),
+    "search --model llama-3.1-405b --gpus 16384 --gpu h100 --seq-len 131072": (30, None),
     "search --model qwen3-32b --gpu h100,h200,b200 --gpus 64,128,256 --global-batch 1024": (
-        AUTOTUNE,
-        8,
+        25,
         None,
     ),
 }
 
 
-def run(argv, folder):
-    start = time.perf_counter()
-    process = subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL)
+def run(name, folder):
+    """Returns its CPU seconds and its peak MB."""
+    words = ["-c", "import optuna"] if name == BASELINE else ["-m", "autotune", *name.split()]
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    process = subprocess.Popen(
+        [sys.executable, *words], cwd=folder, env=environment, stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"{argv} failed")
+        sys.exit(f"{name} failed")
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - start, usage.ru_maxrss * bytes_per_unit / 1e6
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * bytes_per_unit / 1e6
 
 
-def main():
-    missed = False
-    print(f"{'seconds':>8}{'target':>8}{'MB':>6}{'target':>8}  median of {RUNS}")
+def main(word=""):
+    targets = {BASELINE: (None, None)} | {k: v for k, v in COMMANDS.items() if word in k}
     with tempfile.TemporaryDirectory() as folder:
-        for name, (start, most_seconds, most_mb) in COMMANDS.items():
-            argv = start + name.split() if start is AUTOTUNE else start
-            readings = [run(argv, folder) for _ in range(RUNS)]
-            seconds, mb = map(statistics.median, zip(*readings, strict=True))
-            missed |= seconds > (most_seconds or seconds) or mb > (most_mb or mb)
-            print(f"{seconds:8.2f}{most_seconds or '':>8}{mb:6.0f}{most_mb or '':>8}  {name}")
+        rounds = [{name: run(name, folder) for name in targets} for _ in range(RUNS)]
+    missed = False
+    print(f"{'seconds':>8}{'times':>7}{'target':>8}{'MB':>6}{'target':>8}  median of {RUNS}")
+    for name, (most_times, most_mb) in targets.items():
+        seconds = statistics.median(each[name][0] for each in rounds)
+        times = statistics.median(each[name][0] / each[BASELINE][0] for each in rounds)
+        mb = statistics.median(each[name][1] for each in rounds)
+        missed |= times > (most_times or times) or mb > (most_mb or mb)
+        print(f"{seconds:8.2f}{times:7.1f}{most_times or '':>8}{mb:6.0f}{most_mb or '':>8}  {name}")
     sys.exit(missed)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

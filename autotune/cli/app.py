@@ -5,6 +5,7 @@ import inspect
 import itertools
 import re
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Annotated, Any
@@ -151,5 +152,11 @@ def main() -> None:
     # A scheduler's or a container's request to stop gets the same clean end as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A search makes many small objects and few cycles, so frequent collection only costs time.
-    gc.set_threshold(100_000)
-    app(prog_name="autotune")
+    gc.set_threshold(500_000)
+    # Typer builds every flag of every command that it holds.
+    named = [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]
+    app.registered_commands = named or app.registered_commands
+    try:
+        app(prog_name="autotune")
+    finally:
+        gc.freeze()  # or Python would search all objects for cycles as it exits

@@ -10,7 +10,9 @@ from math import inf
 from autotune.errors import InvalidInput
 from autotune.frameworks.targets import program
 from autotune.jobs.planning.plan import BasePlan, best_of_each
-from autotune.jobs.training.layout import needs_more_memory, strategy_of
+from autotune.jobs.training.constants import costs_for
+from autotune.jobs.training.layout import cores_per_rank, needs_more_memory, strategy_of
+from autotune.jobs.training.learning import with_learned
 from autotune.jobs.training.option import Option as Option
 from autotune.jobs.training.option import (
     handicap,
@@ -19,6 +21,7 @@ from autotune.jobs.training.option import (
     option_of,
     preference,
 )
+from autotune.jobs.training.predict import predict_within
 from autotune.jobs.training.request import Request, baseline_layout
 from autotune.jobs.training.rules import refusal
 from autotune.jobs.training.space import (
@@ -31,6 +34,8 @@ from autotune.jobs.training.space import (
     nearest_refusal,
 )
 from autotune.jobs.training.stages import balanced_stage_layers
+from autotune.jobs.training.states import states_of
+from autotune.specs.hardware.cluster import GIB
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Job, Layout, Software
 from autotune.trials.outcome import Status
@@ -43,6 +48,7 @@ _OF_A_BLOCK = {"matmuls", "attention", "element-wise"}
 _OF_A_BLOCK |= {f"{axis} communication" for axis in ("tp", "cp", "ep")}
 _OF_THE_SPLIT = _OF_A_BLOCK | {"output layer", "pipeline bubble", "pp communication"}
 _OF_THE_PIPELINE = ("dp", "pp", "virtual_stages", "stage_layers")
+_RECOMPUTE = declared(Layout)["recompute"].choices
 _LEVEL = 1 - TIE_TOLERANCE  # of the best. A layout that is as fast may be preferred to it
 _CEILING_SLACK = 1.01  # those parts sum gradients too, whose width depends on the states
 
@@ -56,30 +62,36 @@ Plan = BasePlan[Job, Layout, Option]
 MOST_PREDICTED_WHOLE, MOST_TO_CHOOSE_FROM = 2_000, 30_000
 
 
-@dataclass
+@dataclass(eq=False)
 class _StatePlan:
     """One way to hold a branch's states, as it is followed from one micro-batch to the next."""
 
     states: Settings
+    first: Layout  # at the smallest micro-batch
     rivals: Hashable  # names the layouts of which only the best matters
     handicap: float
-    speed: float = 0.0  # at the last micro-batch that was predicted
+    # At the last micro-batch that was predicted:
+    speed: float = 0.0
+    ceilings: tuple[float, float] = (0.0, 0.0)  # of its split, and of a block alone
 
 
 class Pruner:
     """It never predicts past a micro-batch that is surely too big, as larger ones need no less.
 
-    With `bounded`, it also passes over layouts that would lose to one that fits even if sharding,
-    offload and recomputation cost nothing. It keeps the best of each framework and strategy, or
-    with `best_only` the best of all.
+    With `bounded`, it also passes over layouts that are surely too big, those that
+    would lose to one that fits even if sharding, offload and recomputation cost nothing, and those
+    that only add recomputation or drop threads where nothing is tight. It keeps the best of each
+    framework and strategy, or with `best_only` the best of all. Of those that have none that fits,
+    it keeps the smallest.
     """
 
-    def __init__(self, request: Request, *, bounded: bool, best_only: bool) -> None:
+    def __init__(self, request: Request, *, bounded: bool, best_only: bool, too_big: float) -> None:
         self._request, self._bounded, self._best_only = request, bounded, best_only
+        self._too_big = too_big  # the share of the memory above which a layout is of no interest
         self._best: dict[Hashable, float] = defaultdict(float)
+        self._least_memory_share: dict[Hashable, float] = defaultdict(lambda: inf)
         # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
         self._unpiped: dict[Hashable, float] = {}
-        self._any_fits = False
         # The software of which the user listed values, to see the best layout with each.
         listed = request.space | dict(request.pins)
         self._compared = [
@@ -88,66 +100,90 @@ class Pruner:
         self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
 
     def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
-        def predicted(line: _StatePlan, batch: Settings) -> Option:
-            layout = Layout(**branch.grid, **line.states, **batch)
-            return option_of(self._request, job, layout, objection)
+        def drop(dropped: list[_StatePlan], why: str, done: int) -> None:
+            for line in dropped:
+                lines.remove(line)
+                self.unpredicted[why] += len(branch.batches) - done
 
         lines = [self._line(job, branch, states) for states in sorted(branch.states, key=_burden)]
-        lightest = lines[0]
         split = (job, *(value for key, value in branch.grid.items() if key not in _OF_THE_PIPELINE))
-        reach = self._unpiped.get(split, inf) / (1 + _least_bubble(branch))
-        ceiling = unpiped = 0.0
+        if self._bounded:
+            bubble = 1 + _least_bubble(branch)
+            reaches = {how: self._unpiped.get((split, how), inf) / bubble for how in _RECOMPUTE}
+            reaches = {how: min(reach, reaches["none"]) for how, reach in reaches.items()}
+            drop([e for e in lines if self._loses(e, reaches[e.first.recompute])], "slower", 0)
+            drop([line for line in lines if self._states_overflow(job, line)], "oom", 0)
+            drop(_with_idle_cores(job, lines), "slower", 0)
         for done, batch in enumerate(branch.batches):
-            later = len(branch.batches) - done - 1
-            for line in [line for line in lines if self._loses(line, reach)]:
-                lines.remove(line)
-                self.unpredicted["slower"] += later + 1
-            if not lines:
-                return
-            probe = predicted(lightest, batch)
-            now = _ceiling(probe, _OF_THE_SPLIT), _ceiling(probe, _OF_A_BLOCK)
-            if unpiped:
-                self._unpiped[split] = _reach(unpiped, now[1])
-            reach, (ceiling, unpiped) = _reach(ceiling, now[0]), now
+            ceiling = reach = inf  # of this micro-batch and of the larger ones, by the first line
             # What recomputation and offload can at most leave of a sharding's speed.
             unburdened: dict[Hashable, float] = {}
-            too_big: set[Hashable] = set()  # whatever is recomputed
+            roomy: set[Hashable] = set()  # the ways to shard and offload that fit with ease
             for line in list(lines):
-                sharding = line.states["zero"], line.states["dp_shard"]
-                if (held := (sharding, line.states["offload"])) in too_big:
-                    lines.remove(line)
-                    self.unpredicted["oom"] += later + 1
-                    continue
-                if line is not lightest and self._loses(line, unburdened.get(sharding, ceiling)):
+                first = line.first
+                sharding = first.zero, first.dp_shard
+                held = sharding, first.offload
+                if held in roomy or self._loses(line, unburdened.get(sharding, ceiling)):
                     self.unpredicted["slower"] += 1
                     continue
-                option = probe if line is lightest else predicted(line, batch)
+                layout = Layout(**branch.grid, **line.states, **batch) if done else first
+                later = len(branch.batches) - done - 1
+                if not (option := self._predicted(job, layout, line, objection)):
+                    self.unpredicted["oom"] += 1
+                    drop([line] if later > 1 else [], "oom", done + 1)  # as in `_record`
+                    continue
                 yield option
-                if not any(_burden(line.states)):
-                    unburdened[sharding] = option.value * (1 - 1e-9)
-                # Until something fits, the layout that comes nearest has to be found.
-                if self._bounded and self._any_fits and _states_share(option) > SURELY_TOO_BIG:
-                    too_big.add(held)
+                before = line.ceilings
+                line.ceilings = _ceiling(option, _OF_THE_SPLIT), _ceiling(option, _OF_A_BLOCK)
+                if ceiling == inf:
+                    ceiling, reach = line.ceilings[0], _reach(before[0], line.ceilings[0])
+                    if before[1]:
+                        self._unpiped[split, first.recompute] = _reach(before[1], line.ceilings[1])
+                if self._bounded and first.recompute == "none":
+                    if first.offload == "none":
+                        unburdened[sharding] = option.value * (1 - 1e-9)
+                    if option.prediction.fits and not option.prediction.tight:
+                        roomy.add(held)
                 if ending := self._record(line, option, later):
-                    lines.remove(line)
-                    self.unpredicted[ending] += later
+                    drop([line], ending, done + 1)
+            drop([line for line in lines if self._loses(line, reach)], "slower", done + 1)
+
+    def _predicted(
+        self, job: Job, layout: Layout, line: _StatePlan, objection: str | None
+    ) -> Option | None:
+        request = self._request
+        layout = with_learned(job, layout, request.constants)
+        most = max(self._too_big, self._least_memory_share[line.rivals]) if self._bounded else inf
+        prediction = predict_within(job, layout, request.constants, most)
+        return prediction and Option(job, layout, prediction, objection, request.profile)
 
     def _line(self, job: Job, branch: Branch, states: Settings) -> _StatePlan:
-        name = branch.grid["framework"]
+        first = Layout(**branch.grid, **states, **branch.batches[0])
         rivals: Hashable = job
         if self._bounded and not self._best_only:
             software = tuple(branch.grid.get(key) for key in self._compared)
-            rivals = job, name, software, strategy_of(Layout(**branch.grid, **states))
-        return _StatePlan(states, rivals, handicap(name, states["offload"]))
+            rivals = job, first.framework, software, strategy_of(first)
+        return _StatePlan(states, first, rivals, handicap(first.framework, first.offload))
 
     def _loses(self, line: _StatePlan, speed: float) -> bool:
         return self._bounded and speed / line.handicap < _LEVEL * self._best[line.rivals]
 
+    def _states_overflow(self, job: Job, line: _StatePlan) -> bool:
+        constants = self._request.constants
+        layout = with_learned(job, line.first, constants)
+        rates = costs_for(job, layout.framework, constants, layout.implementation).rates
+        held = max(
+            each.weights + each.gradients + each.optimizer for each in states_of(job, layout)
+        )
+        share = rates.site_state_factor * held / GIB / job.cluster.gpu.memory_gib
+        return share > max(SURELY_TOO_BIG, self._least_memory_share[line.rivals])
+
     def _record(self, line: _StatePlan, option: Option, later: int) -> str | None:
         """Returns why the line's larger micro-batches need no prediction, if they need none."""
         prediction, before, line.speed = option.prediction, line.speed, option.value
+        if prediction.memory_share < self._least_memory_share[line.rivals]:
+            self._least_memory_share[line.rivals] = prediction.memory_share
         if prediction.fits:
-            self._any_fits = True
             self._best[line.rivals] = max(self._best[line.rivals], option.merit)
         # A step of one pass holds no earlier gradients, so the last batch may need a little less.
         elif prediction.memory_share > SURELY_TOO_BIG or (self._best_only and later > 1):
@@ -157,14 +193,16 @@ class Pruner:
         return "slower" if self._loses(line, _reach(before, line.speed) / spared) else None
 
 
-def _burden(states: Settings) -> tuple[bool, bool]:
-    return states["offload"] != "none", states["recompute"] != "none"
+def _burden(states: Settings) -> tuple[int, bool]:
+    """Puts the ways to hold the states in order, from the one that computes the least."""
+    return _RECOMPUTE.index(states["recompute"]), states["offload"] != "none"
 
 
-def _states_share(option: Option) -> float:
-    """Returns the share of a GPU that the weights and the optimizer's state take."""
-    memory = option.prediction.memory
-    return (memory["weights"] + memory["optimizer"]) / option.job.cluster.gpu.memory_gib
+def _with_idle_cores(job: Job, lines: list[_StatePlan]) -> list[_StatePlan]:
+    """Returns the offloaded ones that have a twin with more threads, and the cores for them."""
+    offloaded, cores = [e for e in lines if e.first.offload != "none"], cores_per_rank(job)
+    most = max((e.first.threads for e in offloaded if e.first.threads <= cores), default=0)
+    return [each for each in offloaded if each.first.threads < most]
 
 
 def _reach(before: float, now: float) -> float:
@@ -234,13 +272,16 @@ def make_plan(
 ) -> Plan:
     """With `best_only`, nothing is predicted that could not become the winner."""
     invalid, unpredicted = Counter[str](), Counter[str]()
+    ran_out = request.logged is not None and request.logged.status is Status.OOM
+    if ran_out:  # so a layout that is predicted to fit is no reason to pass over a leaner one
+        most_whole = max(most_whole, MOST_TO_CHOOSE_FROM)
     if request.listed:
         options = [option_of(request, *pair) for pair in request.listed]
     else:
         options, unpredicted = _searched(request, invalid, most_whole, best_only)
     layout = baseline_layout(request)
     baseline = None if layout is None else option_of(request, request.job, layout)
-    if baseline and request.logged and request.logged.status is Status.OOM:
+    if baseline and ran_out:
         options = [_without_logged_oom(option, baseline) for option in options]
         baseline = _without_logged_oom(baseline, baseline)
     plan = plan_of(request, options, baseline)
@@ -287,7 +328,9 @@ def _searched(
     if best_only:
         found = [each for each in found if not each[-1]]
     large = sum(len(branch) for _, branch, _ in found) > most_whole
-    pruner = Pruner(request, bounded=large or best_only, best_only=best_only)
+    # Only trials and traces can show that a layout fits although it misses by far.
+    too_big = SURELY_TOO_BIG if most_whole >= MOST_TO_CHOOSE_FROM else _NEAR_MISS
+    pruner = Pruner(request, bounded=large or best_only, best_only=best_only, too_big=too_big)
     options = [option for each in found for option in pruner.options(*each)]
     space |= request.pins
     if "stage_layers" not in space and not request.held:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import repeat
+from math import inf
 from typing import Any
 
 from autotune.costs.constants import Constants, Rates
@@ -63,14 +64,25 @@ class Prediction:
 
 
 def predict(job: Job, layout: Layout, constants: Constants) -> Prediction:
+    prediction = predict_within(job, layout, constants, inf)
+    assert prediction is not None
+    return prediction
+
+
+def predict_within(
+    job: Job, layout: Layout, constants: Constants, most_share: float
+) -> Prediction | None:
+    """Returns None, in a third of the time, if it needs more than this share of the memory."""
     costs = costs_for(job, layout.framework, constants, layout.implementation)
     generation = generation_of(job, layout, costs) if job.task == "grpo" else None
     memory = memory_of(job, layout, costs.rates, generation)
-    time = time_of(job, layout, costs, memory, generation)
-    seconds = sum(time.values())
     capacity = job.cluster.gpu.memory_gib
     host_share = memory.host_gib / job.cluster.node_memory_gib
     share = max(memory.least_gib / capacity, host_share)
+    if share > most_share:
+        return None
+    time = time_of(job, layout, costs, memory, generation)
+    seconds = sum(time.values())
     reason = _shortage(job, memory) if share > 1 else None
     if generation and generation.shortage:
         reason, share = generation.shortage, max(share, generation.memory_share)
