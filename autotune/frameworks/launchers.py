@@ -60,6 +60,12 @@ def _tasks(names: str, setting: str, per_rank: str, otherwise: str = "") -> Key:
     return Key(names, setting, positive, write, adds=False, serves="gpus")
 
 
+def _task_gpus(config: Config, raws: Raws) -> Value:
+    old = word(raws.get("gpus_per_task", ""))
+    is_a_rank = config["started_by"] == "slurm"
+    return old if is_a_rank else re.sub(r"\d+$", str(config["ranks_per_node"]), old)
+
+
 def _included(raw: Raw) -> int | None:
     """Of host-1:0,1@host-2:0,1. A host without a list gives all its GPUs."""
     hosts = [host.partition(":")[2] for host in word(raw).split("@")]
@@ -102,6 +108,7 @@ SLURM = Tool(
         _counted("nodes", "nodes", adds=False),
         _counted("gpus_per_node gres", "node_gpus", "ranks_per_node", adds=False, serves="gpus"),
         _counted("gpus", "job_gpus", "gpus", adds=False, serves="gpus"),
+        Key("gpus_per_task", "task_gpus", _last_number, _task_gpus, adds=False, serves="gpus"),
         _tasks("ntasks_per_node", "tasks_per_node", "ranks_per_node"),
         _tasks("tasks_per_node", "tasks_per_node", "ranks_per_node"),
         _tasks("ntasks", "tasks", "gpus", "nodes"),
@@ -123,6 +130,14 @@ ENVIRONMENT = Tool(
     ),
     unmodelled=r"pytorch_(cuda_)?alloc_conf",
 )
+CONTAINER = Tool(
+    title="its container",
+    kind=None,
+    keys=(
+        _counted("gpu_count", "visible_gpus", "ranks_per_node", adds=False, serves="gpus"),
+        devices("nvidia_visible_devices"),
+    ),
+)
 # LLaMA-Factory and ms-swift start torchrun themselves, with these variables.
 TORCHRUN_VARIABLES = Tool(
     title="its environment",
@@ -139,6 +154,7 @@ VARIABLES = (
         for k in tool.keys
         for n in k.names.split()
     ),
+    "NVIDIA_VISIBLE_DEVICES",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
 )

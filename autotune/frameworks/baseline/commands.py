@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from autotune.errors import InvalidInput
 from autotune.frameworks import launchers
@@ -24,8 +25,10 @@ from autotune.frameworks.user_files.text import UNKNOWN, Text
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^\r\n]*)", re.M)
 _DOCUMENT = re.compile(r"\.(json|ya?ml|py)$", re.I)
 _SCRIPT_OF_A_TOOL = re.compile(r"(trl/scripts|swift/cli|axolotl/cli)/\w+(?=\.py$)")
+_CONTAINER_GPUS = re.compile(r'(?:--gpus=)?"?(device=)?(\d[\d,]*)"?')
 _CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "training_args", "args_file")
 _SLURM_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus", "-C": "--constraint"}
+_SLURM_OPTIONS |= {"-c": "--cpus-per-task"}
 _START_THEIR_RANKS = {llama_factory.TOOL: launchers.TORCHRUN_VARIABLES}
 _START_THEIR_RANKS |= dict.fromkeys((swift.TOOL, swift.MEGATRON), swift.VARIABLES)
 _TAKE_A_FILE = (llama_factory.TOOL, axolotl.TOOL)
@@ -121,6 +124,7 @@ def _all_else(
 ) -> tuple[list[str], list[str]]:
     """Returns the `others` and the `asides` of a launch."""
     read = {id(word) for _, s in launch.sections if isinstance(s, Flags) for word in s.words}
+    read |= {id(word) for word, _, _ in _variables_among(launch.command.words)}
     others = [word.string for word in launch.command.words if id(word) not in read]
     asides: list[str] = []
     exports = 0
@@ -138,10 +142,9 @@ def compose_script(tree: Tree) -> Text | None:
     """Returns the commands of a Docker Compose file's services as a script."""
     lines = []
     for service in re.findall(r"^(services\.[^.]+)\.command$", "\n".join(tree.values), re.M):
-        words: list[Text] = []
+        words = _container_options(tree, service)
         for key in (f"{service}.{name}" for name in ("image", "entrypoint", "command")):
-            quote = Text.implied("'")
-            words += [Text.joined([quote, item, quote]) for item in tree.items_of(key)]
+            words += map(_quoted, tree.items_of(key))
             if text := tree.text_of(key):  # its lines are one command
                 words.append(
                     Text(re.sub(r"\\?\r?\n", lambda m: " " * len(m[0]), text.string), text.origins)
@@ -150,18 +153,52 @@ def compose_script(tree: Tree) -> Text | None:
     return Text.joined(lines, "\n") if lines else None
 
 
+def _container_options(tree: Tree, service: str) -> list[Text]:
+    """Returns a service's GPUs and variables as the words of `docker run`."""
+    words = [Text.implied("docker run"), *map(_quoted, tree.items_of(f"{service}.environment"))]
+    for name in launchers.VARIABLES:
+        if value := tree.text_of(f"{service}.environment.{name.lower()}"):
+            words.append(Text.joined([Text.implied(f"{name}="), _quoted(value)]))
+    for device in tree.parts_of(f"{service}.deploy.resources.reservations.devices"):
+        if number := device.text_of("count"):
+            words += [Text.implied("--gpus"), number]
+        elif ids := device.items_of("device_ids"):
+            words.append(Text.joined([Text.implied("--gpus device="), Text.joined(ids, ",")]))
+    return words
+
+
+def _quoted(item: Text) -> Text:
+    """Returns one word, in which variables are still filled in."""
+    quote = Text.implied("'" if re.search(r'["`]|\$\$', item.string) else '"')
+    return Text.joined([quote, item, quote])
+
+
+def _variables_among(words: Sequence[Text]) -> Iterator[tuple[Text, str, Text]]:
+    """Yields each word that sets a variable, as after `env` or `docker run -e`, with both parts.
+
+    A container's `--gpus 2` or `--gpus device=0,1` counts as one too.
+    """
+    is_container = any(_name(word.string) in ("docker", "podman") for word in words[:3])
+    for before, word in pairwise(words):
+        name, sign, _ = word.string.removeprefix("--env=").partition("=")
+        if sign and name in launchers.VARIABLES:
+            yield word, name, word[word.string.index(name) + len(name) + 1 :]
+        gpus = _CONTAINER_GPUS.fullmatch(word.string)
+        if gpus and is_container and "--gpus" in (before.string, name):
+            name = "NVIDIA_VISIBLE_DEVICES" if gpus[1] else "GPU_COUNT"
+            yield word, name, word[gpus.start(2) : gpus.end(2)]
+
+
 def _line(words: Iterable[Text]) -> str:
     return "\0".join(word.string for word in words)
 
 
 def _add_surroundings(launch: Launch, directives: Flags) -> None:
     command = launch.command
-    # `env A=1 ...` and `docker run -e A=1 ...` set a variable too.
-    pairs = ((word.string.partition("=")[0], word) for word in command.words if "=" in word.string)
     environment = command.environment | {
-        name: word[len(name) + 1 :] for name, word in pairs if name in launchers.VARIABLES
+        name: value for _, name, value in _variables_among(command.words)
     }
-    tools = [launchers.ENVIRONMENT]
+    tools = [launchers.CONTAINER, launchers.ENVIRONMENT]
     if not launch.program and all(tool.kind is None for tool, _ in launch.sections[:-1]):
         tools += filter(None, [_START_THEIR_RANKS.get(launch.tool)])
     own = [(tool, Variables(environment, command.start)) for tool in tools]
@@ -192,6 +229,9 @@ def _slurm_variables(directives: Flags) -> dict[str, list[Text]]:
         "nodes": "NNODES JOB_NUM_NODES",
         "ntasks": "NTASKS",
         "ntasks_per_node": "NTASKS_PER_NODE",
+        "gpus_per_task": "GPUS_PER_TASK",
+        "cpus_per_task": "CPUS_PER_TASK",
+        "gpus": "GPUS",
         "gres": "GPUS_ON_NODE GPUS_PER_NODE",
         "gpus_per_node": "GPUS_ON_NODE GPUS_PER_NODE",
     }.items():

@@ -56,6 +56,7 @@ class FileReference:
     tool: Tool | None  # None for a file of the launch's program
     prefix: str = ""  # under which its keys stand, where it holds a part of another's
     file: str | None = None
+    is_made: bool = False  # or changed, by a command of the script that is not followed
 
 
 @dataclass(kw_only=True)
@@ -69,7 +70,6 @@ class Files:
     scripts: dict[str, Launches] = field(default_factory=dict)
     references: list[FileReference] = field(default_factory=list)
     sourced: set[str] = field(default_factory=set)  # scripts that others read their variables from
-    lacks_sources: bool = False
     notes: list[str] = field(default_factory=list)
     _script: Launches | None = None  # that is being read
 
@@ -135,7 +135,9 @@ class Files:
         if not (_DOCUMENT.search(file) or is_json(text.string) or _YAML_START.match(text.string)):
             self._open_script(file, text)
         elif isinstance(tree := _document(file, text), Tree) and (script := compose_script(tree)):
-            self._open_script(file, script)
+            has_variables = Path(file).with_name(".env").is_file()  # Compose reads it unasked
+            first = Text.implied("source .env" if has_variables else "")
+            self._open_script(file, Text.joined([first, script], "\n"))
         elif "fsdp" not in tree.values and any(re.fullmatch(fsdp.MARKS, k) for k in tree.values):
             self._add(Part(trainer.TOOL, tree, file, "fsdp_config."), first=True)
         elif tool := tool_of(tree.values, flags=False):
@@ -156,7 +158,7 @@ class Files:
         self._script = self.scripts[file] = script
         launch = script.chosen
         if script.jobs > 1:
-            at = launch.command.start.places()[0]
+            at = next(place for each in launch.command.words for place in each[:1].places())
             self.notes.append(
                 f"{self.shown(file)} launches {script.jobs} jobs. Only the one on line "
                 f"{self.texts[at.file].count(chr(10), 0, at.start) + 1} was read."
@@ -199,10 +201,13 @@ class Files:
 
     def _follow(self, reference: FileReference) -> None:
         name, named_in, tool = reference.path.string, reference.named_in, reference.tool
-        written = self._script.trace.written.get(name) if self._script else None
+        made = self._script.trace.written if self._script else {}
+        written = {os.path.normpath(k): text for k, text in made.items()}.get(
+            os.path.normpath(name)
+        )
         file = self.find(name, named_in) if written is None else named_in if written else None
         if not file or os.path.isdir(file):
-            self.references.append(reference)
+            self.references.append(replace(reference, is_made=written is not None))
             return
         if not written:
             if file not in self.given and self._is_given(tool):
@@ -238,15 +243,11 @@ class Files:
         )
 
     def _source(self, name: str, named_in: str, entered: str) -> Text | None:
-        # A virtual environment's scripts hold nothing of the job.
-        if re.search(r"activate|conda|rc$|profile", Path(name).name):
-            return None
         with suppress(InvalidInput):
             if file := self.find(name, named_in, entered):
                 text = self._text(file)
                 self.sourced.add(file)
                 return text
-        self.lacks_sources = True
         self.notes.append(f"{self.shown(named_in)} runs {readable(name)}, which was not found.")
         return None
 

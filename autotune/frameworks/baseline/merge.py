@@ -30,7 +30,7 @@ from autotune.specs.inputs.files import MAX_YAML_BYTES, read_yaml
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.settings import stated
 from autotune.specs.inputs.values import given, reject_unknown
-from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
+from autotune.specs.models.resolve import MODEL_KEYS, preset_names, resolve_model
 from autotune.specs.models.shape import SHAPE_KEYS
 from autotune.specs.settings.training import Job
 from autotune.trials.placeholders import as_text
@@ -48,6 +48,8 @@ _NEEDED_GPUS = {
 }
 _COMMAND = re.compile(r"(^|\s)--[a-z]|\S\s+-[a-z]+\s|\s(serve|train|launch|sft|\S+\.py)(\s|$)")
 _PAIR_START = re.compile(r"\s+|,(?=\s*[\w-]+=)")  # a value may be a list, as in stage_layers=7,9
+# The parts of a checkpoint's name that say nothing of its shape.
+_SAME_SHAPE = re.compile(r"^meta-|-(instruct|chat|base|hf|it)(?![^-])")
 _CHANGE_THE_TRAINING = ("lora_rank", "weight_bits", "optimizer")
 
 
@@ -198,7 +200,9 @@ def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool)
         "overridden": overridden,
         "writable": job.stays_with_the_tool(reading, values),
         "read": what_was_read(reading, job.OWN_KEYS, values),
-        "warnings": warnings(reading, [*values, *own]),
+        "warnings": warnings(
+            reading, [*values, *own, *(training.LAUNCH if "gpus" in values else ())]
+        ),
         "assumed": training.assumptions(reading, values) if kind == "search" else {},
     }
     return given(theirs | pins | values | {"baseline": layout, "baseline_files": record})
@@ -222,6 +226,10 @@ def _find_model(reading: Reading, values: Config) -> None:
         return
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         cause = f"its model, {name}, is not on this machine"
+        if (preset := _SAME_SHAPE.sub("", Path(name).name.lower())) in preset_names():
+            found["model"] = preset
+            reading.notes.append(f"{name} is not here, and is taken to be {preset} (--model).")
+            return
     else:
         return
     raise InvalidInput(

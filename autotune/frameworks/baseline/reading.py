@@ -35,6 +35,7 @@ _SHORT_VALUE = re.compile(r"[\w.+:, -]{1,24}")
 _TASK_IN_A_NAME = re.compile(
     r"(?<![a-z])([cdip]po|[go]rpo|simpo|kto|rloo|gkd|rlhf|rm|reward|distil+\w*)(?![a-z])"
 )
+_ADAPTERS_IN_A_NAME = {"lora_rank": r"(?<![a-z])(q?lora|peft)(?![a-z])", "weight_bits": "qlora"}
 # What flags or a file that we cannot see may set, where the rest leaves it to a default.
 _MAY_BE_HIDDEN = (*BATCHES[1:], "precision", "zero", "recompute", "seq_len")
 _HELD_BY: dict[Tool | None, Sequence[str]] = {
@@ -81,7 +82,8 @@ class Reading:
             return None if "gpus" in self.doubts else int(found["gpus"])
         if found.get("started_by") == "slurm":
             return int(found.get("tasks") or found["tasks_per_node"] * nodes)
-        per_node = found.get("ranks_per_node") or found.get("visible_gpus", found.get("node_gpus"))
+        counts = ("ranks_per_node", "visible_gpus", "node_gpus", "task_gpus")
+        per_node = next(filter(None, map(found.get, counts)), None)
         if per_node and not {"nodes", "gpus"} & unresolved:
             return int(per_node * nodes)
         if "job_gpus" in found:
@@ -137,7 +139,7 @@ def read(files: Files, known: Config) -> Reading:
     for tool in reading.tools:
         reading.notes += tool.settle(reading.found)
     reading.found = given(reading.found)
-    _doubt_the_task(reading)
+    _doubt_by_program_name(reading)
     return reading
 
 
@@ -221,7 +223,8 @@ def _doubt_what_is_unseen(reading: Reading) -> None:
                 reading.doubts.setdefault(setting, cause)
 
     for lost in files.missing:
-        cause = f"{readable(lost.path.string)} was not found (give it with another --baseline)"
+        fate = "is written by the script" if lost.is_made else "was not found"
+        cause = f"{readable(lost.path.string)} {fate} (give it with another --baseline)"
         if lost.tool is deepspeed.TOOL:
             reading.found.setdefault("framework", "deepspeed")
         hide(["recompute"] if lost.prefix else _HELD_BY.get(lost.tool, _MAY_BE_HIDDEN), cause)
@@ -234,8 +237,9 @@ def _doubt_what_is_unseen(reading: Reading) -> None:
                 continue
             cause = f"{readable(each.string)} may hold further flags"
             is_unset = unknown[2] is None
-            if ANY_FLAGS in (unknown[2] or "") or (is_unset and files.lacks_sources):
-                hide(["gpus"] if part.tool in LAUNCHERS.values() else _MAY_BE_HIDDEN, cause)
+            if ANY_FLAGS in (unknown[2] or ""):
+                hidden = ["tp"] if part.tool.kind == "inference" else _MAY_BE_HIDDEN
+                hide(["gpus"] if part.tool in LAUNCHERS.values() else hidden, cause)
             elif (
                 is_unset
                 and part.tool is launchers.TORCHRUN
@@ -276,17 +280,21 @@ def _settle_launch(reading: Reading) -> None:
         )
 
 
-def _doubt_the_task(reading: Reading) -> None:
+def _doubt_by_program_name(reading: Reading) -> None:
+    """A script such as train_dpo.py or qlora.py may fix in its code what its name says."""
     task = reading.found.get("task")
     if task not in (None, "lm"):
         reading.doubts.pop("task", None)
-    for script in reading.files.scripts.values():
-        launch = script.chosen
+    launches = (script.chosen for script in reading.files.scripts.values())
+    for launch in (each for each in launches if each.tool in USERS_SCRIPTS):
         files = (each.string for each in launch.command.words if each.string.endswith(".py"))
         for name in map(os.path.basename, (launch.program, *files)):
-            hint = _TASK_IN_A_NAME.search(name.lower())
-            if hint and hint[1] != task and launch.tool in USERS_SCRIPTS:
-                reading.doubts["task"] = f"the program is called {readable(name)}"
+            cause = f"the program is called {readable(name)}"
+            if (hint := _TASK_IN_A_NAME.search(name.lower())) and hint[1] != task:
+                reading.doubts["task"] = cause
+            for setting, pattern in _ADAPTERS_IN_A_NAME.items():
+                if re.search(pattern, name.lower()) and setting not in reading.found:
+                    reading.doubts.setdefault(setting, cause)
 
 
 def _spelling(part: Part, name: str) -> str:

@@ -34,6 +34,7 @@ TRAINERS = (
 TOOLS = (
     launchers.WRAPPER,
     launchers.SLURM,
+    launchers.CONTAINER,
     launchers.ENVIRONMENT,
     launchers.TORCHRUN_VARIABLES,
     swift.VARIABLES,

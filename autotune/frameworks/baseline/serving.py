@@ -37,8 +37,8 @@ def settings_of(
             f"it uses {feature}, which autotune does not predict. To measure it, give "
             "its line after --, or its address as --url."
         )
-    unknown = reading.unresolved.keys() & {"tp", "pp", "data_parallel", "replicas"}
-    if "pp" in found and not unknown:  # llama-server takes all the GPUs that it finds
+    _ask(reading)
+    if "pp" in found:  # llama-server takes all the GPUs that it finds
         found["gpus"] = _gpus(reading)
         if found.get("nodes", 1) > 1:
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
@@ -59,6 +59,17 @@ def settings_of(
         layout |= given({key: job.get(key) for key in ("engine", "gpu_memory_utilization")})
         job.pop("gpu_memory_utilization", None)
     return job, layout, {}
+
+
+def _ask(reading: Reading) -> None:
+    """Raises InvalidInput where the present split over the GPUs would be a guess."""
+    causes = {key: f"{flag} could not be resolved" for key, flag in reading.unresolved.items()}
+    for key, cause in (causes | reading.doubts).items():
+        setting = "replicas" if key == "data_parallel" else key
+        if setting in ("tp", "pp", "replicas") and setting not in reading.found:
+            raise InvalidInput(
+                f"Your files do not settle {setting}, since {cause}: add --baseline {setting}=N."
+            )
 
 
 def _gpus(reading: Reading) -> int:

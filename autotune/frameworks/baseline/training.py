@@ -1,5 +1,6 @@
 """From what the files say to a training job, its present layout, and the limits of a search."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from autotune.errors import InvalidInput
@@ -37,9 +38,12 @@ _QUESTIONS = {
     "zero": ("sharding", "--baseline zero=N (0 for none), with any tp, pp or offload"),
     "weight_bits": ("quantisation", "--weight-bits 4, or 8 or 16"),
     "lora_rank": ("LoRA rank", "--lora-rank N, with 0 for full training"),
+    "trained_parts": ("trained parts", "--trained-parts projector, or tower,projector"),
     "recompute": ("recomputation", "--baseline recompute=none or recompute=full"),
     **{key: (key, f"--baseline {key}=VALUE") for key in ("tp", "pp", "cp", "ep", "offload")},
 }
+# A request for GPUs to PBS, LSF or Grid Engine. Only Slurm's are read and written.
+_OTHER_SCHEDULERS = re.compile(r"^#(PBS|BSUB|\$) .*(gpu|select=|nodes)", re.M)
 _SETTLED_BY = {"gpus": LAUNCH, "global_batch": BATCHES}
 
 
@@ -101,6 +105,10 @@ def _ask(reading: Reading, values: Config, own: Config, gpus: int | None) -> Non
     lacking |= {"global_batch"} - reading.batches(gpus or 1).keys()
     if found.get("uses_lora") or found.get("weight_bits", 16) < 16:
         lacking |= {"lora_rank"} - found.keys()
+    elif found.get("freezes_language_model") and not values.get(
+        "lora_rank", found.get("lora_rank")
+    ):
+        doubts["trained_parts"] = "they freeze the language model"
     answered = {*values, *own, *(["global_batch"] if {*BATCHES[1:]} <= own.keys() else [])}
     answered |= {"lora_rank"} if found.get("uses_lora") is False else set()
     answered |= set() if gpus is None else {"gpus"}
@@ -256,6 +264,8 @@ def unwritable_settings(reading: Reading, own: Config) -> list[str]:
     }
     held -= own.keys() - reading.sources.keys() - reading.unresolved.keys()  # the code sets these
     held -= reading.doubts.keys()
+    if reading.files.missing:  # it may repeat these, and would then contradict an edit
+        held -= {"micro_batch", "zero", "offload"}
     held -= {"offload"} if "zero" in reading.doubts else set()
     held -= {*BATCHES} if {*BATCHES} & reading.doubts.keys() else set()
     return [key for key in ("zero", "offload", "recompute", "micro_batch") if key not in held]
@@ -321,6 +331,11 @@ def check_expressible(reading: Reading, config: Config) -> None:
         )
     if reading.gpus in (None, config["gpus"]):
         return
+    if any(_OTHER_SCHEDULERS.search(reading.files.texts[file]) for file in reading.files.scripts):
+        raise InvalidInput(
+            "Your script asks a scheduler other than Slurm for its GPUs. Change their number "
+            "there and in the launch, and search again without --gpus."
+        )
     nodes = launch_settings(config)["nodes"]
     is_standalone = "standalone" in reading.raws(launchers.TORCHRUN)
     has_nodes = "nodes" in reading.sources and (

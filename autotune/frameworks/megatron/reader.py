@@ -171,6 +171,8 @@ def _follows(key: Key, serves: str, is_possible: str) -> Key:
 def _lacks_one_connection(old: Config, new: Config) -> bool:
     """Before Blackwell, Megatron asserts CUDA_DEVICE_MAX_CONNECTIONS=1 under tp and cp."""
     starts = old.get("tp", 1) * old.get("cp", 1) == 1 < new["tp"] * new["cp"]
+    # Megatron-DeepSpeed asserts it under sequence parallelism alone.
+    starts = starts or (new["sequence_parallel"] and not old.get("sequence_parallel"))
     return bool(starts and old.get("cuda_connections") != 1)
 
 

@@ -52,6 +52,8 @@ DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 DTYPES |= {name: name for name in DTYPES.values()}
 _USUAL_RANK = 16
 _LORA_SWITCHES = "use_peft use_lora lora_enable use_peft_lora use_qlora qlora q_lora"
+_TUNING_METHOD = "train_mode training_mode tuning_strategy peft_type peft_method finetune_type"
+_USES_LORA = {"lora": True, "qlora": True, "full": False, "none": False}
 _CHECKPOINTING = "gradient_checkpointing_kwargs."
 DEFAULTS = {"framework": "torch", "zero": 0, "recompute": "none", "implementation": "transformers"}
 DEFAULTS |= {"fused_loss": "none", "accumulation": 1}
@@ -130,6 +132,9 @@ SHARED_KEYS = (
     switch("bf16", "precision", "bf16", otherwise="fp32"),
     *optimizer("optim"),
     *LENGTH_KEYS,
+    Key("freeze_llm freeze_language_model tune_mm_mlp_adapter", "freezes_language_model", truth),
+    Key("tune_llm tune_mm_llm", "freezes_language_model", lambda raw: not truth(raw)),
+    Key("mm_tunable_parts", "freezes_language_model", lambda raw: "language" not in word(raw)),
     SYNC_EACH_BATCH,
     flag("torch_compile", "compile"),
     switch("use_cpu no_cuda", "device", "cpu"),
@@ -150,6 +155,8 @@ UNMODELLED = (
 
 def _uses_lora(raws: Raws) -> bool:
     """Scripts that have a switch for it ignore the rank without that."""
+    if any(word(raws.get(name, "")).lower() == "full" for name in _TUNING_METHOD.split()):
+        return False
     return is_on(raws, _LORA_SWITCHES) or not raws.keys() & _LORA_SWITCHES.split()[:4]
 
 
@@ -160,6 +167,8 @@ def settle(found: Found) -> list[str]:
         and "layers" in found
     ):
         found["recompute_layers"] = -(-found["layers"] // found["recompute_every"])
+    if "source_length" in found and "target_length" in found:
+        found.setdefault("seq_len", found["source_length"] + found["target_length"])
     found["lacks_quant_storage"] = found.get("weight_bits") == 4
     assumes_rank = found.get("has_trls_lora") and "lora_rank" not in found
     if assumes_rank:
@@ -219,6 +228,8 @@ _RECOMPUTE = switch(
 _COMMON_KEYS = (
     text(_MODEL, "model"),
     count(_LENGTH, "seq_len"),
+    count("max_source_length source_max_len max_input_length", "source_length"),
+    count("max_target_length target_max_len max_output_length", "target_length"),
     choice(
         "dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype",
         "weights_dtype",
@@ -230,9 +241,11 @@ _COMMON_KEYS = (
         Key(name, "uses_lora", lambda raw: truth(raw) or None, otherwise=False)
         for name in _LORA_SWITCHES.split()
     ),
+    Key(_TUNING_METHOD, "uses_lora", lambda raw: _USES_LORA.get(word(raw).lower())),
+    Key(_TUNING_METHOD, "weight_bits", lambda raw: 4 if word(raw).lower() == "qlora" else None),
     switch("use_peft", "has_trls_lora"),
     Key("deepspeed use_deepspeed", "asks_for_deepspeed", lambda raw: word(raw).lower() == "true"),
-    count("lora_r lora_rank lora_dim", "lora_rank", when=_uses_lora),
+    count("lora_r lora_rank lora_dim use_llm_lora", "lora_rank", when=_uses_lora),
     switch("use_peft", "lora_targets", ("q", "v")),  # peft's choice for most models
     peft.targets("lora_target_modules target_modules", when=_uses_lora),
     *peft.quantised(),
@@ -256,7 +269,8 @@ _COMMON_KEYS = (
 )
 _WORD = r"(.*[._])?({})([._].*)?"
 SUSPECTS = {
-    "global_batch": r"(?!.*(val|test|infer|predict|process|encod|dataset|ref_|generation))"
+    "global_batch": r"(?!.*(val|test|infer|predict|ref_|generation))"
+    + r"(?!.*(process|encod|dataset|map_|tokeniz))"
     + _WORD.format(r"batch(_?size)?|bsz?|[mg]bs|micro_?batch|accum\w*|grad_?acc|gas|update_freq"),
     "precision": r"(?!.*(bnb|compute|eval|save))(.*[._])?(precision|dtype|amp|fp8|half|[fb][pf]16)",
     "zero": r"strategy|plugin|device_map|parallelism_config.*|(.*[._])?("
@@ -293,6 +307,7 @@ TOOL = Tool(
     ),
     links=(*LINKS, Link(_CHECKPOINTING[:-1], prefix=_CHECKPOINTING)),
     unmodelled=UNMODELLED,
+    unplanned="pre_seq_len|num_virtual_tokens",  # prefix and prompt tuning
     suspects=SUSPECTS,
     limits=limits,
     settle=settle,

@@ -96,6 +96,12 @@ class Tree(Section):
         node = self._pairs[key][2] if key in self._pairs else None
         return Tree(self._text, node) if isinstance(node, MappingNode) else None
 
+    def parts_of(self, key: str) -> list["Tree"]:
+        """Returns the mappings of a list."""
+        node = self._pairs[key][2] if key in self._pairs else None
+        items = node.value if isinstance(node, SequenceNode) else []
+        return [Tree(self._text, item) for item in items if isinstance(item, MappingNode)]
+
     def text_of(self, key: str) -> Text | None:
         node = self._pairs[key][2] if key in self.values else None
         return self._scalar(node) if isinstance(node, ScalarNode) else None

@@ -22,6 +22,7 @@ from autotune.frameworks.user_files.shell_words import (
     flags_in,
     is_empty,
     statements,
+    without_unset,
 )
 from autotune.frameworks.user_files.text import UNKNOWN, Text
 
@@ -33,6 +34,11 @@ _OPENERS = ("if", "case", "for", "select", "while", "until", "{", "(")
 _CLOSERS = ("fi", "esac", "done", "}", ")")
 _DECLARATIONS = ("export", "declare", "local", "readonly", "typeset")
 _SET_THEIR_ARGUMENTS = ("read", "let", "mapfile", "readarray", "getopts")
+# Scripts and commands that set up the machine's software, and hold nothing of the job.
+_SETS_UP_SOFTWARE = re.compile(
+    r"^/(opt|usr|etc)/|(activate|conda|mamba|profile|hook|spack|pyenv|ssh-agent)[^/]*$|rc$"
+)
+_EVALUATES_OUTPUT = re.compile(r'eval "?(\$\([^\n]*\)|`[^`]*`)"?')
 _EXPORTED = "export "  # before a variable's name, it names another that marks it as exported
 _FOLDER = "cd "
 
@@ -68,6 +74,7 @@ class Script:
     _functions: dict[str, Block] = field(default_factory=dict)
     _uncalled: dict[str, Block] = field(default_factory=dict)
     _locals: dict[str, list[Text] | None] = field(default_factory=dict)  # their outer values
+    _undecided: int = 0  # how many conditions around this statement could not be decided
     _exits: int = 0
     _returns: int = 0  # `return`, `break` and `continue`
 
@@ -180,7 +187,9 @@ class Script:
         endings, exits = [] if certain else [dict[str, list[Text] | None]()], self._exits
         for block in possible:
             mark = len(self.scope.journal)
+            self._undecided += 1
             self._block(block)
+            self._undecided -= 1
             ending = self.scope.undo(mark)
             endings += [ending] if self._exits == exits else []
             self._exits = exits
@@ -193,7 +202,10 @@ class Script:
 
     def _skip(self, block: Block) -> None:
         """With other arguments it might run, so an edit must not change what it would read."""
-        self.scope.note_uses(" ".join(statement.source for statement in block))
+        for statement in block:
+            code = statement.source
+            is_text = statement.head in ("echo", "cat") and not re.search(r"\$[(\[]|`", code)
+            self.scope.note_uses(" ".join(re.findall(r"\$\S+", code)) if is_text else code)
 
     def _simple(self, statement: Statement) -> bool | None:
         scope, words = self.scope, list(statement.words)
@@ -226,7 +238,9 @@ class Script:
             names = NAME.findall(word.string)[:1] if word.string[0] != "-" else []
             if keyword in ("local", "declare", "typeset") and "g" not in options and names:
                 self._locals.setdefault(names[0], self.scope.values.get(names[0]))
-            if set(options) - set("-xrag") or not NAME.match(word.string):
+            if word.string.lstrip('"').startswith(("$(", "`")):
+                self.scope.forget_all(word)
+            elif set(options) - set("-xrag") or not NAME.match(word.string):
                 self.scope.note_uses(word.string)
                 self.scope.forget(NAME.findall(word.string) if names else (), word)
             elif ASSIGNMENT.match(word.string):
@@ -270,10 +284,14 @@ class Script:
             status = _test(rest if name == "test" else rest[:-1])
             self.trace.uses += rest if status is None else [str(status)]
             return status
-        elif name == "eval":
+        elif name == "eval" and not _EVALUATES_OUTPUT.fullmatch(statement.source):
             self._source(Text.joined(words[1:], " "))
-        elif name in ("source", ".") and rest and (text := self.open_file(rest[0], self._folder)):
-            self._source(text)
+        elif name in ("source", ".", "eval") and rest:
+            self._include(statement, None if name == "eval" else rest[0])
+        elif name == "let" and (match := re.fullmatch(r"(\w+)=(.*)", " ".join(rest))):
+            number, word = scope.arithmetic(Text.implied(match[2])), words[-1][len(match[1]) + 1 :]
+            value = word.unknown(f"${match[1]}") if number is None else word.giving(str(number))
+            self._set(match[1], [value], exports=False)
         elif name == "exit":
             self._exits += 1
         elif name in ("return", "break", "continue"):
@@ -300,6 +318,15 @@ class Script:
         elif name != ":" and not self._follow_shell(statement, words):
             self._run(statement, words)
         return {"true": True, ":": True, "false": False}.get(name)
+
+    def _include(self, statement: Statement, file: str | None) -> None:
+        """Follows `source FILE`. Without a file, it is `eval` of some command's output."""
+        if _SETS_UP_SOFTWARE.search(file or statement.source):
+            return
+        if file and (text := self.open_file(file, self._folder)) is not None:
+            self._source(text)
+        elif not (file and self._undecided):  # as after `[ -f FILE ] &&`, where it is optional
+            self.scope.forget_all(statement.words[0])
 
     def _call(self, name: str, arguments: list[Text]) -> None:
         self._uncalled.pop(name, None)
@@ -348,7 +375,7 @@ class Script:
             self.trace.written[targets[0].string] = content or Text.joined(words[1:], " ")
             return
         self.trace.uses += [content.string] if content else []
-        self.trace.written |= {each.string: Text() for each in targets}
+        self.trace.written |= {each.string: Text() for each in (*targets, *_changed_files(words))}
         exported = (name for name in self.watched if {name, _EXPORTED + name} <= values.keys())
         command = Command(
             words=[*self.wrapper, *words],
@@ -367,6 +394,13 @@ class Script:
     @property
     def _folder(self) -> str:
         return Text.joined(self.scope.values.get(_FOLDER, ())).string
+
+
+def _changed_files(words: list[Text]) -> list[Text]:
+    name, *rest = (word.string for word in words)
+    if name in ("sed", "perl", "yq") and any(re.match(r"-\w?i|--in-?place", w) for w in rest):
+        return words[1:]
+    return words[-1:] if name in ("cp", "mv", "ln") else []
 
 
 def _groups(block: Block) -> Iterator[Block]:
@@ -414,12 +448,15 @@ def _test(words: list[str]) -> bool | None:
     match words:
         case ["!", *rest]:
             return None if (result := _test(rest)) is None else not result
+        case [value] if (empty := is_empty(value)) is not None:
+            return not empty
         case ["-z" | "-n" as sign, value] if (empty := is_empty(value)) is not None:
             return empty == (sign == "-z")
         case [value, "=" | "==" | "!=" as sign, ""]:
             return _test(["-n" if sign == "!=" else "-z", value])
-        case [left, "=" | "==" | "!=" as sign, right] if not UNKNOWN.search(left + right):
-            return fnmatchcase(left, right) == (sign != "!=")
+        case [left, "=" | "==" | "!=" as sign, right]:
+            if not UNKNOWN.search(without_unset(left) + right):
+                return fnmatchcase(without_unset(left), right) == (sign != "!=")
         case [left, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge" as sign, right]:
             if re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
                 return bool(getattr(operator, sign[1:])(int(left), int(right)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.user_files.text import ANY_FLAGS, UNKNOWN, Text
+from autotune.frameworks.user_files.text import ANY_FLAGS, UNKNOWN, Text, readable
 
 MAX_CHARACTERS = 2_000_000  # that all of a script's words may expand to
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=")
@@ -26,6 +26,9 @@ _REFERENCE = re.compile(r"\$(?:[A-Za-z_]\w*|[\d@*#?$!])")
 _BRACED = re.compile(r"(#?)(\w+|[@*#])(?:\[([@*]|\d+)\])?(:?[-=+?]|$)")
 _PLAIN = re.compile(r".[^\\'\"$`<]*", re.S)
 _SETS_A_NUMBER = re.compile(r"\+\+|--|(?<![=!<>])=(?!=)")
+# The usual ways to count the items of a list such as 0,1,2, without their blanks and quotes.
+_COUNTS_ITEMS = (r"tr,\n|wc-l", "tr,|wc-w", "awk-F,{printNF}")
+_UNSEEN = "unseen code"  # a variable that is set once code which we could not see has run
 _OPERATIONS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -173,6 +176,12 @@ class Scope:
         for name in names:
             self.set(name, [cause.unknown(f"${name}", [ANY_FLAGS])])
 
+    def forget_all(self, cause: Text) -> None:
+        """Code that we cannot see may have set any variable but Slurm's."""
+        names = [n for n in self.values if n.isidentifier() and not n.startswith("SLURM_")]
+        self.note_uses(" ".join(names))
+        self.forget([*names, _UNSEEN], cause)
+
     def note_uses(self, code: str) -> None:
         """Records what code that is not followed could read. It cannot read what it assigns to."""
         names = NAME.findall(re.sub(r"(?<![\w$({])\w+=(?!=)", " ", code))
@@ -263,6 +272,11 @@ class Scope:
         if name in "@*#" or name.isdigit():
             items = self.values.get("@", [])
             items = items[int(name) - 1 : int(name)] or None if name.isdigit() else items
+        elif items is None and _UNSEEN in self.values:
+            items = [reference.unknown(f"${name}", [ANY_FLAGS])]
+        elif items and (counts or index not in (None, "0", "@", "*")) and _has_unknown(items):
+            self.note_uses(source)  # an unknown word may be any number of items
+            return [reference.unknown(f"${name}")]
         elif items is not None and index not in ("@", "*"):
             items = items[int(index or 0) :][:1]
         is_set = _is_set(items, ":" in sign) if sign else True
@@ -286,8 +300,12 @@ class Scope:
         return [item.through(reference) for item in items]
 
     def _output(self, reference: Text) -> Text:
-        """Works out arithmetic, `expr` and `cat <<EOF`. Any other command's output is unknown."""
+        """Works out arithmetic, a list's length and `cat <<EOF`. Any other output is unknown."""
         inner = reference[1:-1] if reference.string[0] == "`" else reference[2:-1]
+        if re.fullmatch(r"\s*(#.*)?", inner.string):  # a comment among continued lines
+            return Text()
+        if (number := self._piped_number(inner)) is not None:
+            return reference.giving(str(number))
         if inner.string.startswith(("(", "expr ")):
             expression = self.whole(inner if inner.string[0] == "(" else inner[5:])
             result = self.arithmetic(expression)
@@ -301,6 +319,19 @@ class Scope:
         command = re.split(r"[^-a-z_]", inner.string.strip())[0]
         return reference.unknown(f"$({command})", [ANY_FLAGS])
 
+    def _piped_number(self, command: Text) -> int | None:
+        if not (match := re.fullmatch(r"\s*echo +([^|]*?) *\|(.*)", command.string)):
+            return None
+        value = self.whole(command[match.start(1) : match.end(1)])
+        filters = re.sub(r"""[\s'"]""", "", match[2])
+        if filters in _COUNTS_ITEMS and re.fullmatch(r"\d+(,\d+)*", value.string):
+            return value.string.count(",") + 1
+        return self.arithmetic(value) if filters == "bc" else None
+
+
+def _has_unknown(items: Iterable[Text]) -> bool:
+    return any(UNKNOWN.search(item.string) for item in items)
+
 
 def flags_in(text: str) -> list[str]:
     """Returns the names of the flags that some text holds or, in its unknown parts, may hold."""
@@ -313,6 +344,15 @@ def is_empty(value: str) -> bool | None:
     if UNKNOWN.sub("", value):
         return False
     return None if any(each[2] is not None for each in UNKNOWN.finditer(value)) else True
+
+
+def without_unset(value: str) -> str:
+    """Empties the variables that the environment would give. A missing argument stays unknown."""
+
+    def emptied(part: re.Match[str]) -> str:
+        return "" if part[2] is None and re.match(r"\$\D", readable(part[0])) else part[0]
+
+    return UNKNOWN.sub(emptied, value)
 
 
 def _is_set(items: list[Text] | None, must_be_filled: bool) -> bool | None:

@@ -36,6 +36,11 @@ SCRIPTS = [
     "A=1\nA=2 true\nfor n in 4; do launch $A $n; done",
     "while [[ $# -gt 0 ]]; do A=2; shift; done\nA=${A:-1}\ncat <<EOF "
     '>/dev/null\nA=3 "\nEOF\nlaunch $A',
+    "launch --a 1 `# why` \\\n  `# --b 2` \\\n  --c",
+    "G=4,5,6; A=$(echo $G | tr ',' '\\n' | wc -l); B=$(echo \"$G\" | awk -F',' '{print NF}')\n"
+    "let C=12/A; launch $A $B $C",
+    'A=1; [ "$DEBUG" = 1 ] && A=2; if [[ $MODE != quick ]]; then B=3; fi; [ "$A" ] && C=4\n'
+    "[ -z ${D+x} ] && D=5; launch $A $B $C $D",
 ]
 
 
