@@ -146,22 +146,13 @@ Several: TypeAlias = _T | Iterable[_T | str] | str | None
     return subprocess.check_output(ruff, input=source, text=True, cwd=REPO)
 
 
-def table(group: Group) -> str:
-    lines = ["| setting | value | default | meaning |", "|---|---|---|---|"]
-    for name, each in group.settings.items():
-        if name in declared(Software) and group.classes != (Software,):
-            continue  # a layout inherits these, but they have a table of their own
-        # What a search chooses has no default, and neither has what follows from other settings.
-        unset = group.pinned or any(each.default is none for none in (MISSING, None, ()))
-        default = ",".join(map(str, each.default)) if type(each.default) is tuple else each.default
-        cells = (
-            f"`{name}`",
-            each.placeholder if each.flag else "no flag",
-            "" if unset else str(default).lower(),
-            each.description,
-        )
-        lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    return "\n".join(lines)
+def entry(each: Setting, group: Group) -> str:
+    # What a search chooses has no default, and neither has what follows from other settings.
+    unset = group.pinned or any(each.default is none for none in (MISSING, None, ()))
+    default = ",".join(map(str, each.default)) if type(each.default) is tuple else each.default
+    stated = unset or "Default:" in each.description
+    suffix = "" if stated else f" Default: {str(default).lower()}."
+    return f"- `{each.name}`{'' if each.flag else ' (no flag)'}: {each.description}{suffix}"
 
 
 def reference() -> str:
@@ -174,9 +165,15 @@ def reference() -> str:
         "its layout.",
     ]
     searches = {name: groups for name, groups in COMMANDS.items() if name not in DERIVED}
+    sections: dict[tuple[str, str], list[str]] = {}  # by title and by the commands that take them
     for group in dict.fromkeys(group for groups in searches.values() for group in groups):
         users = ", ".join(f"`{name}`" for name, groups in searches.items() if group in groups)
-        parts += [f"## {group.title}", f"For {users}.", table(group)]
+        # A layout inherits its software, which has a section of its own.
+        inherited = () if group.classes == (Software,) else declared(Software)
+        own = (each for name, each in group.settings.items() if name not in inherited)
+        sections.setdefault((group.title, users), []).extend(entry(each, group) for each in own)
+    for (title, users), entries in sections.items():
+        parts += [f"## {title}", f"For {users}.", "\n".join(entries)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -1,7 +1,7 @@
 """Host time of one layer, forward and backward, where the tensors are too small to matter.
 
-The ratios to the plain GPT layer are the launch shares in autotune/models/parts, and `operators`
-in autotune/frameworks/model_code.yaml.
+The ratios to the plain GPT layer are the launch shares in autotune/specs/models/parts, and
+`operators` in autotune/frameworks/model_code.yaml.
 Run: python benchmarks/host_time.py
 """
 

@@ -5,7 +5,15 @@ them as the shipped one.
 
     python benchmarks/inference.py [FOLDER ...] [--write]
 
-docs/serving-model.md names the sources of the tables.
+docs/accuracy.md names the sources of the tables. Older ones count less in the fit. These rows are
+known to be missed:
+
+- The 21 vLLM rows among aiconfigurator's Llama runs, by about half. Some are faster than the GPU
+  could prefill, so they probably hit the prefix cache.
+- Its GB200 rows of Qwen3 and its vLLM rows of Qwen3-235B, which ran at a third to two thirds of the
+  prediction, for reasons that are not known.
+- Argonne's pipelines of Llama-2-7B, which ran at a quarter to a half of it above batch 1. Its vLLM
+  also predates `async_scheduling`: with that set to false, those rows fall from 23% to 6%.
 """
 
 import argparse

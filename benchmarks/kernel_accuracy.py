@@ -4,7 +4,27 @@
     python benchmarks/kernel_accuracy.py FOLDER --by-gpu   # each GPU left out whole
     python benchmarks/kernel_accuracy.py FOLDER --write    # refit autotune/costs/fitted.yaml
 
-FOLDER holds tables of timed kernels (docs/kernels.md). Every fit starts from the priors.
+FOLDER holds tables of timed kernels (autotune/jobs/calibration/kernels.py). Every fit starts from
+the priors. Half of the shapes are scored by a fit to the other half, and then the reverse. A shape
+is left out for every GPU, library and type at once, and a matmul's or an expert's at every batch
+size too. A GPU that is left out keeps its catalogue entry, with its best published matmul. The
+roofline is the larger of arithmetic and bytes, plus a floor, fitted to the same rows. The targets
+are 10% for matmuls, 12% for attention, and 20% for experts and collectives.
+
+Most published rows come from ai-dynamo/aiconfigurator. The rest are from microsoft/vidur,
+MooreThreads/SimuMax, NVIDIA/cudnn-frontend, ROCm/aiter, baidu-research/DeepBench,
+stas00/ml-engineering, Azure's AI benchmarking guide, VIA-Research/vTrain,
+argonne-lcf/alcf-nccl-tests, KeitaW/p5-nccl-test-2024-07-19 and dstackai/dstack.
+
+- Most rows are bursts, which end before the power limit lowers the clock and find small inputs in
+  the L2 cache. A job gains from neither, so the constants for both predict benchmarks only. The
+  column `no burst` does without them.
+- SimuMax's B200 matmuls are a quarter slower than the other sources'. They are scored, but inform
+  only how time varies with shape. Rows that cross a network of unstated speed are not scored.
+- The MI300X's matmuls are mostly eight weight shapes with a kernel tuned for each, so half of the
+  shapes say little of the others. The A100 PCIe's attention is 24 rows from one source.
+- Only one site informs each of Slingshot, TCPX and TCPXO, the V100's links, NVLink bridges, grouped
+  matmuls and DeepEP. Only the A100 40 GB's rows span more than four nodes.
 """
 
 import argparse

@@ -6,7 +6,9 @@ fit to all the runs as the shipped one.
 
     python benchmarks/local_serving.py [TABLE ...] [--write]
 
-docs/local.md names the sources of the tables.
+The runs were published by jeano76, GoodOlClint, msb-msb, Akciali (AlexsJones/llmfit), carteakey,
+ai-maestro.online, ikawrakow, Xiongjie Dai, and llama.cpp's authors (discussion 4167, second-hand,
+pull request 11397, and benches/). Most of the false OOMs are rows that lack the cache's type.
 """
 
 import argparse

@@ -1,11 +1,18 @@
-"""Replay published sweeps: how often does a search of 3 trials end within 2% of the best?
+"""Replay published sweeps: how often does the recommended layout run within 10% of the best?
 
 A trial "measures" a layout by looking its row up, and each sweep is predicted with constants that
-were fitted without its site. Beside `autotune.search` run Optuna's TPE, random search, and walking
-down the predicted ranking without learning. `--wrong-links` repeats the replay with the links'
-bandwidth stated wrongly, to show what learning from trials is worth.
+were fitted without its site. A recommendation that did not run is a miss, and so is none at all.
+Each baseline puts the layouts in an order. It recommends the fastest of those that its trials
+reach, or with no trial the first:
 
-    python benchmarks/search_replay.py [FOLDER or TABLE.csv ...] [--trials 3] [--wrong-links]
+- ranking: our own prediction, with no learning from trials.
+- rule: the least model parallelism, recomputation and sharding, and then the largest micro-batch.
+  It is told which layouts really ran, so it never picks an OOM.
+- TPE and random: Optuna's default sampler, and blind draws.
+
+`--wrong-links` adds replays with the links' bandwidth misstated, to show what learning is worth.
+
+    python benchmarks/search_replay.py [FOLDER or TABLE.csv ...] [--trials 0 3 6] [--wrong-links]
 """
 
 import argparse
@@ -31,7 +38,7 @@ from autotune.specs.hardware.catalogue import find_gpu
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Layout
 
-WITHIN = 1.02
+MARGINS = (0.10, 0.02)
 LINK_ERRORS = (4, 0.25)
 
 
@@ -46,9 +53,10 @@ class Sweep:
         row = self.rows[index]
         return float(row["step_seconds"]) if row["status"] == "ok" else float("inf")
 
-    def succeeds(self, tried):
+    def loss(self, tried):
+        """Returns the share by which the fastest of those layouts is slower than the best."""
         best = min(map(self.seconds, range(len(self.rows))))
-        return min(map(self.seconds, tried), default=float("inf")) <= WITHIN * best
+        return min(map(self.seconds, tried), default=float("inf")) / best - 1
 
 
 def read_sweeps(paths):
@@ -90,9 +98,9 @@ def with_links_times(job, factor, folder):
     return job | {"gpu": str(path), "inter_node_gbps": network * factor}
 
 
-def guided(sweep, job, trials, folder):
+def recommended(sweep, job, estimates, trials, folder):
+    """Returns the index of the answer of `autotune.search` in a list, and its time a trial."""
     keys = list(sweep.layouts[0])
-    estimates = [autotune.estimate(**job, **layout) for layout in sweep.layouts]
     index_of = {tuple(estimate[key] for key in keys): i for i, estimate in enumerate(estimates)}
     calls = []
 
@@ -111,15 +119,31 @@ def guided(sweep, job, trials, folder):
     except autotune.NothingFits:
         answer = []
     (folder / "journal").unlink(missing_ok=True)
-    ranking = sorted(
+    return answer, [later - earlier for earlier, later in itertools.pairwise(calls)]
+
+
+def by_prediction(estimates):
+    return sorted(
         range(len(estimates)),
         key=lambda i: (not estimates[i]["fits"], estimates[i]["step_seconds"]),
     )
-    gaps = [later - earlier for earlier, later in itertools.pairwise(calls)]
-    return sweep.succeeds(answer), sweep.succeeds(ranking[:trials]), gaps
 
 
-def tpe(sweep, trials, seed):
+def by_rule(sweep, estimates):
+    def preference(index):
+        layout = estimates[index]
+        return (
+            layout["tp"] * layout["pp"] * layout["cp"],
+            ("none", "selective", "full").index(layout["recompute"]),
+            layout["zero"],
+            -layout["micro_batch"],
+        )
+
+    ran = [index for index, row in enumerate(sweep.rows) if row["status"] == "ok"]
+    return sorted(ran, key=preference)
+
+
+def by_tpe(sweep, trials, seed):
     """Over the real dimensions. A combination that the sweep lacks costs no trial."""
     choices = {key: sorted({each[key] for each in sweep.layouts}) for key in sweep.layouts[0]}
     # The rest follow from these.
@@ -136,32 +160,49 @@ def tpe(sweep, trials, seed):
             study.tell(trial, sweep.seconds(index))
         else:
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-    return sweep.succeeds(tried)
+    return tried
 
 
 def replay(sweep, profile, arguments, folder):
-    trials, seeds = arguments.trials, arguments.seeds
-    count = len(sweep.layouts)
-    draws = (random.Random(seed).sample(range(count), trials) for seed in range(100 * seeds))
-    scores = {
-        "TPE": statistics.mean(tpe(sweep, trials, seed) for seed in range(seeds)),
-        "random": statistics.mean(map(sweep.succeeds, draws)),
-    }
-    gaps = []
-    for factor in (1, *LINK_ERRORS * arguments.wrong_links):
+    """Returns the losses by number of trials and method, one for each seed, and our own times."""
+    most, seeds = max(1, *arguments.trials), arguments.seeds
+    losses, gaps, orders = {}, [], {}
+    for factor in (1, *(LINK_ERRORS if arguments.wrong_links else ())):
         job = with_links_times(sweep.job, factor, folder) | {"profile": profile}
         suffix = "" if factor == 1 else f" x{factor:g}"
-        ours, ranking, own_gaps = guided(sweep, job, trials, folder)
-        scores |= {"ranking" + suffix: ranking, "autotune" + suffix: ours}
-        gaps += own_gaps
-    return scores, gaps
+        estimates = [autotune.estimate(**job, **layout) for layout in sweep.layouts]
+        orders["ranking" + suffix] = [by_prediction(estimates)]
+        for trials in arguments.trials:
+            answer, own_gaps = recommended(sweep, job, estimates, trials, folder)
+            losses[trials, "autotune" + suffix] = [sweep.loss(answer)]
+            gaps += own_gaps
+    indices = range(len(sweep.layouts))
+    orders["rule"] = [by_rule(sweep, estimates)]
+    orders["TPE"] = [by_tpe(sweep, most, seed) for seed in range(seeds)]
+    orders["random"] = [random.Random(seed).sample(indices, most) for seed in range(100 * seeds)]
+    for trials, (method, own) in itertools.product(arguments.trials, orders.items()):
+        losses[trials, method] = [sweep.loss(order[: max(1, trials)]) for order in own]
+    return losses, gaps
+
+
+def print_shares(by_table, budgets, margin):
+    methods = list(dict.fromkeys(method for _, method in by_table["all"][0]))
+    print(f"Sweeps whose recommended layout ran within {margin:.0%} of the best")
+    print(f"{'table':<16}{'sweeps':>7}{'trials':>7}" + "".join(f"{each:>15}" for each in methods))
+    for (table, sweeps), trials in itertools.product(by_table.items(), budgets):
+        shares = (
+            statistics.mean(loss <= margin for losses in sweeps for loss in losses[trials, method])
+            for method in methods
+        )
+        print(f"{table:<16}{len(sweeps):>7}{trials:>7}" + "".join(f"{x:>15.0%}" for x in shares))
+    print()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*")
     parser.add_argument("--wrong-links", action="store_true")
-    parser.add_argument("--trials", type=int, default=3)
+    parser.add_argument("--trials", type=int, nargs="+", default=[0, 3, 6])
     parser.add_argument("--seeds", type=int, default=3, help="for TPE; random gets 100 times more")
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -169,16 +210,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         profiles = held_out_profiles(arguments.tables, Path(folder))
         for sweep in read_sweeps(table_paths(arguments.tables)):
-            scores, own_gaps = replay(sweep, profiles[sweep.table], arguments, Path(folder))
-            by_table[sweep.table].append(scores)
+            losses, own_gaps = replay(sweep, profiles[sweep.table], arguments, Path(folder))
+            by_table[sweep.table].append(losses)
             gaps += own_gaps
-    by_table["all"] = [scores for table in by_table.values() for scores in table]
-    columns = list(by_table["all"][0])
-    print(f"{'table':<16}{'sweeps':>7}" + "".join(f"{column:>15}" for column in columns))
-    for table, sweeps in by_table.items():
-        rates = (statistics.mean(scores[column] for scores in sweeps) for column in columns)
-        print(f"{table:<16}{len(sweeps):>7}" + "".join(f"{rate:>15.0%}" for rate in rates))
-    print(f"Own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s")
+    by_table["all"] = [losses for table in by_table.values() for losses in table]
+    for margin in MARGINS:
+        print_shares(by_table, arguments.trials, margin)
+    if gaps:
+        print(f"Own time a trial: median {statistics.median(gaps):.3f} s, most {max(gaps):.3f} s")
 
 
 if __name__ == "__main__":

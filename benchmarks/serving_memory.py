@@ -5,7 +5,7 @@ The baseline takes the pool to be 0.9 of what the predicted weights leave of the
     python benchmarks/serving_memory.py TABLE.csv
 
 The table has a row for each start, with the settings of `autotune.estimate`, `weights_gib` and
-`kv_pool_gib`. docs/serving-model.md names its source. Rows without a model's shape are skipped.
+`kv_pool_gib`. docs/accuracy.md names its source. Rows without a model's shape are skipped.
 """
 
 import csv

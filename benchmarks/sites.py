@@ -1,4 +1,33 @@
-"""The published training runs: which tables are one site's, and how far each is trusted."""
+"""The published training runs: which tables are one site's, and how far each is trusted.
+
+vtrain                VIA-Research/vTrain. It does not state its GPUs' memory or its bandwidth
+mosaicml              mosaicml/llm-foundry
+bigscience-a100       BigScience's BLOOM tuning
+bigscience-v100       BigScience's GPT-2 trials
+nvidia-seqsel         arXiv 2205.05198, through Calculon
+dgxc                  NVIDIA/dgxc-benchmarking
+megatron-bridge       NVIDIA-NeMo/Megatron-Bridge
+megatron-moe-recipes  NVIDIA/Megatron-LM's MoE recipes
+moe-model-zoo         yanring/Megatron-MoE-ModelZoo
+simumax               MooreThreads/SimuMax. Its B200s are 20% slower, as its own matmuls are
+torchtitan            pytorch/torchtitan, 2024
+torchtitan-2025       pytorch/torchtitan and pytorch/ao. Its B200s were power-limited
+torchtune             pytorch/torchtune
+llmq                  IST-DASLab/llmq
+llama-factory         LLaMA-Factory, in llmq's baselines
+fms-acceleration      foundation-model-stack/fms-acceleration
+prime-rl              PrimeIntellect-ai/prime-rl. It is slow outside attention, for no stated reason
+answer-ai             AnswerDotAI/fsdp_qlora
+qwen-readme           QwenLM/Qwen
+nanotron              Hugging Face's Ultra-Scale Playbook. It does not tell OOMs from crashes
+colossalai-gemini     hpcaitech/ColossalAI
+colossalai-issue-124  hpcaitech/ColossalAI, issue 124, of 2022. Its DeepSpeed runs partitioned
+                      activations, which no setting expresses
+
+One site alone informs each of these constants: NVIDIA `routing_launches` and `exposed_exchange`,
+vtrain `score_traffic_factor` and `update_traffic_factor`, torchtitan `cast_traffic_factor`, and
+qwen-readme `sharding_hook_us`. Few runs bear on `routing_spread` or on the CPU optimizer's rates.
+"""
 
 from pathlib import Path
 

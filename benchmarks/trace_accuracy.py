@@ -4,6 +4,18 @@ A trace takes seconds, so this takes a seeded sample: `--each` rows of every str
 source, a kind of reading, a ZeRO stage, a kind of weights and a loss. `--each 0` takes them all.
 A row that cannot be traced is scored by the formulas, as the product would answer it.
 
+The trace's tensor memory has no fitted constant, though the choice to leave SwiGLU unfused was made
+after looking at other rows of these tables. The published runs had older libraries:
+
+- FSDP1 held each frozen layer's input and its gradient to the end of the backward pass, and FSDP2
+  does not. Traces of LoRA under FSDP are up to 35% below those rows.
+- transformers 5 keeps experts in tensors that bitsandbytes does not quantise. QLoRA on Mixtral now
+  needs nearly three times the memory that was published.
+- Full training in pure bf16 is 10% below the rows, as the formulas are. The likely cause is a copy
+  of the weights, which torch's unfused AdamW holds and our fused one does not.
+
+QLoRA on Llama 3 8B with a fused cross-entropy, and SantaCoder on one GPU, are unexplained.
+
     python benchmarks/trace_accuracy.py [FOLDER] [--each 1] [--seed 0] [--most-layers N]
 """
 

@@ -1,7 +1,9 @@
 """Score each table of training runs by a fit that has seen no run of its site.
 
 Beside it stand the unfitted priors and a plain rule, 40% MFU. `--write` saves the fit to all the
-sites as the shipped one.
+sites as the shipped one. Errors are medians within a table and then over tables, and the other
+scores pool all rows. A row with no prediction counts as wrong, and a good pick needs a sweep of 5
+rows or more. `reserved` readings leave out the CUDA context, which shows on small runs.
 
     python benchmarks/training_accuracy.py [FOLDER or TABLE.csv ...] [--write] [--rows FILE.csv]
 """

@@ -1,6 +1,7 @@
 # What `autotune search` tries. Copy this file, edit it and pass it with --space.
 # A flag such as --tp 1,2 overrides a line here. A line left out keeps the value shown.
 # `any` stands for every value that divides evenly. dp and accumulation follow from the rest.
+# Any other setting of a layout or its software may have a line too, such as `stage_layers`.
 
 framework: [deepspeed, torch, megatron, megatron-deepspeed, colossalai, patrickstar]
 
@@ -9,7 +10,7 @@ tp_mode: [1d, 2d, 2.5d, 3d]
 tp_depth: [1, 2]  # of a 2.5d grid
 sequence_parallel: [false, true]
 
-pp: any  # layers that do not divide are split unevenly
+pp: any  # where the layers do not divide, the end stages get fewer
 virtual_stages: [1, 2, 4]
 
 cp: [1, 2, 4, 8, 16, 32]  # tried while each rank keeps 2048 tokens of a sequence

@@ -1,5 +1,5 @@
 # The priors of the cost model. fitted.yaml holds their fit to the table of kernels that `table`
-# names, and docs/kernels.md has the formulas.
+# names, and docs/formulas.md outlines the formulas.
 #
 # A value is given for a family of GPUs, or with `by: engine` for an engine's kernels on a family
 # too, or with `by: network` for a kind of network. `spread` is how far a fit may move a constant

@@ -1,4 +1,4 @@
-"""The time of matmuls, expert layers and attention. docs/kernels.md explains the formulas."""
+"""The time of matmuls, expert layers and attention. docs/formulas.md gives an outline."""
 
 from math import hypot, sqrt
 from typing import NamedTuple

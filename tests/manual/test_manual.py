@@ -13,7 +13,11 @@ import typer.main
 from autotune.cli.app import app
 
 REPO = Path(__file__).parents[2]
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("[es]*/README.md"))]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/*.md", "[es]*/README.md")
+    for page in sorted(REPO.glob(pattern))
+]
 
 
 def blocks(page, language):
@@ -30,8 +34,14 @@ def run(*argv):
     return subprocess.check_output(argv, text=True)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_readme_commands_run(cli):
-    shown = commands(REPO / "README.md")
+    # Those with `--` start a script of the reader's own.
+    shown = {tuple(words): None for words in commands(REPO / "README.md") if "--" not in words}
     assert len(shown) >= 5
 
     for arguments in shown:
@@ -39,14 +49,15 @@ def test_readme_commands_run(cli):
         assert result.exit_code == 0, (arguments, result.stderr)
 
 
-def test_readme_shows_what_its_first_command_prints(cli, monkeypatch):
+def test_readme_shows_what_its_plan_prints(cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (shown,) = blocks(REPO / "README.md", "text")
+    command, *shown = blocks(REPO / "README.md", "console")[-1].splitlines()
+    shown = [line for line in shown if line not in ("", "...")]
 
-    printed = cli(*commands(REPO / "README.md")[0]).stdout
+    printed = map(str.rstrip, cli(*shlex.split(command)[2:]).stdout.splitlines())
 
-    # The last line names the study, which is new each time.
-    assert shown.splitlines()[:-1] == [line.rstrip() for line in printed.splitlines()[:-1]]
+    assert len(shown) >= 5
+    assert [line for line in printed if line in shown] == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
@@ -58,10 +69,13 @@ def test_page_names_only_flags_and_files_that_exist(page):
         assert flags <= {flag for parameter in known[name].params for flag in parameter.opts}
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+    sections = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text())
+    for link, section in sections:
+        assert section in anchors(page.parent / (link or page.name)), (link, section)
 
 
 def test_no_page_has_a_placeholder_for_its_sample():
-    assert [page.name for page in PAGES if re.search(r"(?m)^[A-Z_]{8,}$", page.read_text())] == []
+    assert [page.name for page in PAGES if re.search(r"(?m)^[A-Z_@]{5,}$", page.read_text())] == []
 
 
 def test_every_page_is_in_the_readme():

@@ -1,4 +1,29 @@
-"""Read tables of timed kernels. docs/kernels.md lists their columns."""
+"""Read tables of timed kernels, which `validate` scores and `calibrate` fits.
+
+A table holds one kind of kernel. Every row has `gpu` and, except where noted, `microseconds` for
+one call. Columns in brackets are optional.
+
+- Matmul: m, n, k for (m x k) by (k x n), where m counts tokens; [dtype, batch, and a role that
+  begins with `grouped` for experts].
+- Attention: phase (forward, backward, prefill or decode), kv_tokens, heads, head_dim; [batch,
+  q_tokens, kv_heads, v_head_dim, kv_dtype, causal, window, and kernel, where fa2 and sdpa mean
+  FlashAttention 2].
+- Experts, in an engine's fused kernel: tokens of the whole group, hidden, ffn_hidden, experts,
+  experts_per_token; [dtype, tp, ep, and routing: balanced, or power-law for the busiest rank].
+- Element-wise: bytes that it must move; [operation. Only sums, copies and cuDNN's norm are fitted].
+- Collective: operation (all-reduce, all-gather, reduce-scatter, all-to-all or send), ranks, bytes
+  as nccl-tests counts them; [nodes with inter_node_gbps, network, link].
+- DeepEP: ranks, tokens of each rank, hidden, experts_per_token, dispatch_microseconds,
+  combine_microseconds; [nodes, and mode: throughput or low-latency].
+- Transfer: operation (host-to-device, device-to-host, memory-copy or memory-triad), gb_per_second.
+
+`dtype` is bf16 (the default), fp16, fp32, fp8, fp8-block, mxfp8, int8, nvfp4, mxfp4-a8, or one of
+w8a16, w4a16 and mxfp4-a16, which narrow only the weights. A `library` that begins with vllm, sglang
+or trtllm selects that engine's kernels. `timing` is burst (the default) for a few calls on the same
+inputs, or sustained for a long loop.
+
+A fit changes only the GPUs that were measured, or the family of a GPU that a file describes.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -305,7 +330,7 @@ def _reader(path: AnyPath, columns: set[str]) -> Callable[[Row, Gpu], Found]:
     raise InvalidInput(
         f"{path} times kernels, but does not say which. It needs the columns m, n and k for "
         "matmuls, kv_tokens for attention, experts for experts, ranks for collectives, or bytes "
-        "for element-wise kernels (docs/kernels.md)."
+        "for element-wise kernels (docs/calibration.md)."
     )
 
 

@@ -1,4 +1,8 @@
-"""Read the user's own description of a GPU and the machine around it."""
+"""Read the user's own description of a GPU and the machine around it.
+
+The fields of `_GpuFile` are the file's keys. Without `like`, those that have no default are needed.
+Rates are the data sheet's: dense, and one way.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -20,7 +24,7 @@ class _GpuFile(BaseModel):
 
     name: str | None = None  # for the reader: a config names the GPU by this file's path
     like: str | None = None  # the catalogue entry that gives every figure left out
-    generation: str
+    generation: str  # one of generations.yaml. It selects the fitted constants
     memory_gib: _Figure
     tflops: _Figure
     fp8_tflops: _Figure | None = None
@@ -28,15 +32,16 @@ class _GpuFile(BaseModel):
     multiprocessors: _Count
     memory_gb_per_second: _Figure
     link: Literal["nvlink", "mesh", "pcie"]
-    link_gb_per_second: _Figure
-    pcie_gb_per_second: _Figure
+    link_gb_per_second: _Figure  # to all peers together
+    pcie_gb_per_second: _Figure  # to the host
     fp4_tflops: _Figure | None = None
-    graphics_chip: bool = False
+    graphics_chip: bool = False  # Ampere or Blackwell, but not the A100's or the B200's chip
+    # The best 16-bit matmul that you measure, over `tflops`. Left out, it is the family's usual.
     best_matmul_share: Annotated[float, Field(gt=0, le=1.5)] | None = None
-    host_link_gb_per_second: _Figure | None = None
+    host_link_gb_per_second: _Figure | None = None  # for a link to the host that is not PCIe
     bridge_gb_per_second: _Figure | None = None
-    bridged: bool = False
-    peer_to_peer: bool = True
+    bridged: bool = False  # NVLink bridges join pairs of PCIe cards
+    peer_to_peer: bool = True  # False where messages pass through the host's RAM, as on a GeForce
     nvlink_domain: _Count | None = None
     gpus_per_node: _Count | None = None
     inter_node_gbps: _Figure = 100
