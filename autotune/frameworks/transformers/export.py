@@ -335,9 +335,9 @@ class Log(Reader):
 
 
 def suits(job: Job, layout: Layout) -> bool:
-    """Whether the user named a model or an implementation of transformers."""
+    """Whether the job, or an implementation that the user named, calls for transformers."""
     named = layout.implementation
-    return named == "transformers" if named else bool(job.model.model_type) or job.task != "lm"
+    return named == "transformers" if named else job.runs_transformers
 
 
 # These hold wherever transformers' model code runs, in a loop of the user's own too.

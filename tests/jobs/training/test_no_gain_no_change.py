@@ -199,3 +199,12 @@ def test_an_answer_that_stored_no_source_exports_as_one_that_does(name, source):
 
     assert "source" not in stored["evidence"]
     assert autotune.export(stored) == autotune.export(named)
+
+
+def test_lora_on_a_preset_names_the_trainer_that_its_export_launches():
+    layout = {"framework": "torch", "zero": 3, "recompute": "full"}
+
+    config = autotune.search(model="llama-3-8b", gpus=2, gpu="h100", lora_rank=8, layouts=[layout])
+
+    assert config["evidence"]["program"] == "the transformers Trainer"
+    assert autotune.export(config) == autotune.export(config, "transformers")
