@@ -14,7 +14,6 @@ from autotune.trials.command import (
     Workload,
 )
 from autotune.trials.context import Slot, TrialContext
-from autotune.trials.local import LocalLauncher
 
 
 class Launcher(Protocol):
@@ -80,4 +79,6 @@ def launcher_for(
             raise InvalidInput(
                 f"--{flag} is for Slurm jobs. Add --launcher slurm, or leave it out."
             )
+    from autotune.trials.local import LocalLauncher
+
     return LocalLauncher()

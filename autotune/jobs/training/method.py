@@ -10,14 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InvalidInput
 from autotune.frameworks import builtin
 from autotune.frameworks.logs import Step
 from autotune.frameworks.targets import refusal_of, targets_in, write_exports
 from autotune.jobs.planning import method as any_job
-from autotune.jobs.training.command_trials import CommandTrials
 from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.predict import predict
@@ -35,6 +34,9 @@ from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.trials.placeholders import names_in
 from autotune.tuning.running import RunOptions
+
+if TYPE_CHECKING:
+    from autotune.jobs.training.command_trials import CommandTrials
 
 STEPS = 6
 WARMUP = 2  # the first step allocates the optimizer's state
@@ -247,7 +249,9 @@ class UserCommand(OnRanks):
         trials = self.command_trials(launcher)
         return trials.measure(option.job, option.layout, resources, context, place)
 
-    def command_trials(self, launcher: Launcher) -> CommandTrials:
+    def command_trials(self, launcher: Launcher) -> "CommandTrials":
+        from autotune.jobs.training.command_trials import CommandTrials  # with the observer's parts
+
         return CommandTrials(self.command, launcher, self.trials, self.steps, self.warmup)
 
 

@@ -20,6 +20,8 @@ _BOUNDS = {
 }
 _MOST_CHOICES_LISTED = 12
 _TYPO_LIKENESS = 0.7  # below it, a suggestion is more often another thing than a misspelling
+_MOST_EXACT = 2**53  # of the whole numbers that a float holds
+_DIGITS = re.compile("[0-9]{1,15}")
 _SHORT_COUNT = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([km])")
 
 _END = r"(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)"
@@ -47,7 +49,7 @@ def number(name: str, value: Any, *, low: float | None = None, high: float = mat
     return float(_validated(name, value, float, low, high))
 
 
-def integer(name: str, value: Any, *, low: float = 1, high: float = 2**53) -> int:
+def integer(name: str, value: Any, *, low: float = 1, high: float = _MOST_EXACT) -> int:
     """Returns a whole number from `low` to `high`. A spreadsheet's 8.0 counts as 8.
 
     As in the lengths of sequences and batches, 8k is 8,192 and 1M is 1,048,576.
@@ -58,10 +60,17 @@ def integer(name: str, value: Any, *, low: float = 1, high: float = 2**53) -> in
 
 
 def boolean(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
     return bool(_validated(name, str(value).strip().removesuffix(".0"), bool, None, None))
 
 
 def _validated(name: str, value: Any, kind: type, low: float | None, high: float | None) -> Any:
+    # Importing pydantic takes a tenth of a search, so a plain number in its range does without.
+    plain = int(value) if isinstance(value, str) and _DIGITS.fullmatch(value) else value
+    is_plain = type(plain) in (int, kind) and high is not None and 0 <= plain < _MOST_EXACT
+    if is_plain and (plain > 0 if low is None else plain >= low) and plain <= high:
+        return plain
     from pydantic import ValidationError
 
     try:
@@ -80,7 +89,6 @@ def _validated(name: str, value: Any, kind: type, low: float | None, high: float
 
 @cache
 def _adapter(kind: Any, low: float | None, high: float | None) -> Any:
-    # Imported here, so that `autotune --help` does not wait for it.
     from pydantic import BeforeValidator, Field, TypeAdapter
 
     if kind is bool:

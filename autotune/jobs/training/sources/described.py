@@ -20,9 +20,6 @@ from autotune.jobs.planning.ranking import Ranking
 from autotune.jobs.training import answer, problem
 from autotune.jobs.training.advice import faster_software, nothing_fits, software_that_fits
 from autotune.jobs.training.answer import comparison
-from autotune.jobs.training.command_trials import command_export
-from autotune.jobs.training.config import read_config
-from autotune.jobs.training.export import export_for
 from autotune.jobs.training.generation import COLOCATED
 from autotune.jobs.training.job import JOB_KEYS, resolve_job
 from autotune.jobs.training.logged import (
@@ -143,6 +140,11 @@ class DescribedModel(Source):
         return _comparison(values, budget, [place]).what_would_do(place)
 
     def export(self, config: Values, target: str | None) -> Export:
+        # A search does not wait for these.
+        from autotune.jobs.training.command_trials import command_export
+        from autotune.jobs.training.export import export_for
+        from autotune.jobs.training.config import read_config
+
         if str(target).strip().lower() != "command":
             return export_for(config, target)
         if not (command := (config.get("evidence") or {}).get("command")):
