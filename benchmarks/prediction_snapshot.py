@@ -18,7 +18,7 @@ from pathlib import Path
 import autotune
 
 LAYOUTS_OF_EACH_JOB = 2500
-CONFIG = str(Path(__file__).parents[1] / "tests" / "training" / "llama_config.json")
+CONFIG = str(Path(__file__).parents[1] / "tests/jobs/training/llama_config.json")
 MODELS = ["gpt2", "gpt-4b", "llama-2-7b", "llama-3-70b", "mistral-7b", "mixtral-8x7b"]
 MODELS += ["qwen2.5-7b", "qwen3-0.6b", "qwen3-30b-a3b", CONFIG]
 GPUS = ["a100-80gb", "h100-80gb", "v100-32gb", "b200", "l40s", "mi300x", "cpu"]

@@ -170,7 +170,7 @@ def main() -> None:
     # A scheduler's or a container's request to stop gets the same clean end as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A search makes many small objects and few cycles, so frequent collection only costs time.
-    gc.set_threshold(500_000)
+    gc.set_threshold(1_000_000)
     # Typer builds every flag of every command that it holds.
     named = [each for each in app.registered_commands if [each.name] == sys.argv[1:2]]
     app.registered_commands = named or app.registered_commands

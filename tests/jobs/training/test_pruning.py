@@ -33,3 +33,16 @@ def test_passing_layouts_over_changes_neither_the_winner_nor_any_strategys_best(
     assert quick.winner().merit == pytest.approx(whole.winner().merit, rel=0.005)
     assert pruned.winner().merit == pytest.approx(whole.winner().merit, rel=0.005)
     assert speeds(pruned) == pytest.approx(speeds(whole), rel=0.02)
+
+
+def test_strategy_that_cannot_fit_still_shows_its_smallest_layout():
+    request = read_request({"model": "llama-2-7b", "gpus": 4, "gpu": "rtx-4090", "pp": 1}, False)
+
+    def shortages(plan):
+        cells = (cell for row in comparison(plan) for cell in row["cells"].values())
+        return [cell["reason"] for cell in cells if cell["status"] == "oom"]
+
+    whole = shortages(make_plan(request, most_whole=10**9))
+
+    assert whole
+    assert shortages(make_plan(request, most_whole=0)) == whole

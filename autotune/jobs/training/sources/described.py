@@ -142,8 +142,8 @@ class DescribedModel(Source):
     def export(self, config: Values, target: str | None) -> Export:
         # A search does not wait for these.
         from autotune.jobs.training.command_trials import command_export
-        from autotune.jobs.training.export import export_for
         from autotune.jobs.training.config import read_config
+        from autotune.jobs.training.export import export_for
 
         if str(target).strip().lower() != "command":
             return export_for(config, target)
