@@ -5,11 +5,11 @@ The flags, the typed keywords and docs/settings.md all follow from these lists.
 
 from dataclasses import dataclass
 
-from autotune.jobs.training.tracing.settings import Tracing
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import Setting, declared
 from autotune.specs.models.shape import ModelName, Shape
 from autotune.specs.settings import budget, criteria, job, running, serving, threads, training, tune
+from autotune.specs.settings.training import Tracing
 
 
 @dataclass(frozen=True)

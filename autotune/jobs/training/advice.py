@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.frameworks.software import software_of
 from autotune.jobs.planning.clusters import fewest_gpus, usual_sizes
-from autotune.jobs.training.logged import UNEXPLAINED, with_unexplained
+from autotune.jobs.training.baseline_log import UNEXPLAINED, with_unexplained
 from autotune.jobs.training.option import Option, not_recommended, option_of, preference
 from autotune.jobs.training.plan import Plan
 from autotune.jobs.training.predict import predict
@@ -186,7 +186,7 @@ def _other_software(request: Request, changes_numerics: bool) -> list[str]:
 def _gpus_in_words(request: Request, job: Job, gpus: int) -> str:
     in_place = replace(request, pins={"offload": ["none"], **request.pins})
     offloads = not _fits(in_place, _on_gpus(request, job, gpus))
-    return f"{gpus} GPU{'s' * (gpus > 1)}{', with offload' * offloads}"
+    return f"{gpus} GPU{'s' if gpus > 1 else ''}{', with offload' if offloads else ''}"
 
 
 def _other_layouts(plan: Plan) -> Iterator[str]:

@@ -26,7 +26,7 @@ from autotune.frameworks.targets import (
 )
 from autotune.jobs.training.observation import REPORT_LINE, Orders, Reports
 from autotune.jobs.training.single_rank import Place
-from autotune.jobs.training.steps import StepTimes
+from autotune.jobs.training.step_times import StepTimes
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.shell import Variable

@@ -12,10 +12,9 @@ from autotune.jobs.training.learning import with_learned
 from autotune.jobs.training.plan import Option
 from autotune.jobs.training.predict import predict
 from autotune.jobs.training.rules import refusal
-from autotune.jobs.training.tracing.settings import Tracing
 from autotune.specs.inputs.files import AnyPath
 from autotune.specs.inputs.settings import declared, stated
-from autotune.specs.settings.training import Job, Layout
+from autotune.specs.settings.training import Job, Layout, Tracing
 
 KEYS = (*JOB_KEYS, *declared(Layout, Tracing))
 _TRACEABLE = ("torch", "deepspeed")

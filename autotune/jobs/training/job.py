@@ -8,6 +8,7 @@ from operator import sub
 from typing import Any
 
 from autotune.errors import InvalidInput
+from autotune.frameworks.profile import frameworks
 from autotune.jobs.training.lengths import longest_sample, summarised
 from autotune.jobs.training.rules import has_own_data
 from autotune.specs.hardware.cluster import Cluster
@@ -49,6 +50,9 @@ UNKNOWN_MODEL = Model(
 def resolve_job(values: Mapping[str, Any], detect: bool = True) -> Job:
     """Returns the job that `values` describe. Keys that belong to something else are left alone."""
     model, own = resolve_model(values), stated(Job, values)
+    if "target" in own:
+        known = dict.fromkeys(name for each in frameworks().values() for name in each.targets)
+        own["target"] = choice("target", own["target"], known)
     notes: list[str] = []
     cluster = evenly_filled(resolve_cluster(values, detect=detect), notes)
     if model.weight_precision:

@@ -21,7 +21,7 @@ from autotune.jobs.training.constants import CONSTANTS
 from autotune.jobs.training.plan import Option, Plan
 from autotune.jobs.training.predict import predict
 from autotune.jobs.training.single_rank import Place, Projection, in_whole_step
-from autotune.jobs.training.steps import StepTimes
+from autotune.jobs.training.step_times import StepTimes
 from autotune.specs.hardware import nvml
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared, stated

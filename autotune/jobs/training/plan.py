@@ -63,7 +63,7 @@ MOST_PREDICTED_WHOLE, MOST_TO_CHOOSE_FROM = 2_000, 30_000
 
 
 @dataclass(eq=False)
-class _StatePlan:
+class _Way:
     """One way to hold a branch's states, as it is followed from one micro-batch to the next."""
 
     states: Settings
@@ -76,18 +76,20 @@ class _StatePlan:
 
 
 class Pruner:
-    """It never predicts past a micro-batch that is surely too big, as larger ones need no less.
+    """Predicts a branch's layouts, from its smallest micro-batch to one that is surely too big.
 
-    With `bounded`, it also passes over layouts that are surely too big, those that
-    would lose to one that fits even if sharding, offload and recomputation cost nothing, and those
-    that only add recomputation or drop threads where nothing is tight. It keeps the best of each
-    framework and strategy, or with `best_only` the best of all. Of those that have none that fits,
-    it keeps the smallest.
+    With `bounded`, it also passes over a layout that:
+    - needs more than `too_big` times the memory,
+    - would lose to one that fits even if sharding, offload and recomputation cost nothing,
+    - only adds recomputation to one that fits with ease, or leaves cores idle.
+
+    It keeps the best of each framework and strategy, or with `best_only` the best of all. Where
+    none of them fits, it keeps the smallest.
     """
 
     def __init__(self, request: Request, *, bounded: bool, best_only: bool, too_big: float) -> None:
         self._request, self._bounded, self._best_only = request, bounded, best_only
-        self._too_big = too_big  # the share of the memory above which a layout is of no interest
+        self._too_big = too_big
         self._best: dict[Hashable, float] = defaultdict(float)
         self._least_memory_share: dict[Hashable, float] = defaultdict(lambda: inf)
         # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
@@ -100,107 +102,108 @@ class Pruner:
         self.unpredicted: Counter[str] = Counter()  # as "oom" or "slower"
 
     def options(self, job: Job, branch: Branch, objection: str | None) -> Iterator[Option]:
-        def drop(dropped: list[_StatePlan], why: str, done: int) -> None:
-            for line in dropped:
-                lines.remove(line)
+        def drop(dropped: list[_Way], why: str, done: int) -> None:
+            for way in dropped:
+                ways.remove(way)
                 self.unpredicted[why] += len(branch.batches) - done
 
-        lines = [self._line(job, branch, states) for states in sorted(branch.states, key=_burden)]
+        ways = [self._way(job, branch, states) for states in sorted(branch.states, key=_extra_work)]
         split = (job, *(value for key, value in branch.grid.items() if key not in _OF_THE_PIPELINE))
         if self._bounded:
             bubble = 1 + _least_bubble(branch)
             reaches = {how: self._unpiped.get((split, how), inf) / bubble for how in _RECOMPUTE}
             reaches = {how: min(reach, reaches["none"]) for how, reach in reaches.items()}
-            drop([e for e in lines if self._loses(e, reaches[e.first.recompute])], "slower", 0)
-            drop([line for line in lines if self._states_overflow(job, line)], "oom", 0)
-            drop(_with_idle_cores(job, lines), "slower", 0)
+            drop([e for e in ways if self._loses(e, reaches[e.first.recompute])], "slower", 0)
+            drop([way for way in ways if self._states_overflow(job, way)], "oom", 0)
+            drop(_with_idle_cores(job, ways), "slower", 0)
         for done, batch in enumerate(branch.batches):
-            ceiling = reach = inf  # of this micro-batch and of the larger ones, by the first line
+            ceiling = reach = inf  # of this micro-batch and of the larger ones, by the first way
             # What recomputation and offload can at most leave of a sharding's speed.
             unburdened: dict[Hashable, float] = {}
             roomy: set[Hashable] = set()  # the ways to shard and offload that fit with ease
-            for line in list(lines):
-                first = line.first
+            for way in list(ways):
+                first = way.first
                 sharding = first.zero, first.dp_shard
                 held = sharding, first.offload
-                if held in roomy or self._loses(line, unburdened.get(sharding, ceiling)):
+                if held in roomy or self._loses(way, unburdened.get(sharding, ceiling)):
                     self.unpredicted["slower"] += 1
                     continue
-                layout = Layout(**branch.grid, **line.states, **batch) if done else first
+                layout = Layout(**branch.grid, **way.states, **batch) if done else first
                 later = len(branch.batches) - done - 1
-                if not (option := self._predicted(job, layout, line, objection)):
+                if not (option := self._predicted(job, layout, way, objection)):
                     self.unpredicted["oom"] += 1
-                    drop([line] if later > 1 else [], "oom", done + 1)  # as in `_record`
+                    drop([way] if later > 1 else [], "oom", done + 1)  # as in `_record`
                     continue
                 yield option
-                before = line.ceilings
-                line.ceilings = _ceiling(option, _OF_THE_SPLIT), _ceiling(option, _OF_A_BLOCK)
+                before = way.ceilings
+                way.ceilings = _ceiling(option, _OF_THE_SPLIT), _ceiling(option, _OF_A_BLOCK)
                 if ceiling == inf:
-                    ceiling, reach = line.ceilings[0], _reach(before[0], line.ceilings[0])
+                    ceiling, reach = way.ceilings[0], _reach(before[0], way.ceilings[0])
                     if before[1]:
-                        self._unpiped[split, first.recompute] = _reach(before[1], line.ceilings[1])
+                        self._unpiped[split, first.recompute] = _reach(before[1], way.ceilings[1])
                 if self._bounded and first.recompute == "none":
                     if first.offload == "none":
                         unburdened[sharding] = option.value * (1 - 1e-9)
                     if option.prediction.fits and not option.prediction.tight:
                         roomy.add(held)
-                if ending := self._record(line, option, later):
-                    drop([line], ending, done + 1)
-            drop([line for line in lines if self._loses(line, reach)], "slower", done + 1)
+                if ending := self._record(way, option, later):
+                    drop([way], ending, done + 1)
+            drop([way for way in ways if self._loses(way, reach)], "slower", done + 1)
 
     def _predicted(
-        self, job: Job, layout: Layout, line: _StatePlan, objection: str | None
+        self, job: Job, layout: Layout, way: _Way, objection: str | None
     ) -> Option | None:
         request = self._request
         layout = with_learned(job, layout, request.constants)
-        most = max(self._too_big, self._least_memory_share[line.rivals]) if self._bounded else inf
+        most = max(self._too_big, self._least_memory_share[way.rivals]) if self._bounded else inf
         prediction = predict_within(job, layout, request.constants, most)
         return prediction and Option(job, layout, prediction, objection, request.profile)
 
-    def _line(self, job: Job, branch: Branch, states: Settings) -> _StatePlan:
+    def _way(self, job: Job, branch: Branch, states: Settings) -> _Way:
         first = Layout(**branch.grid, **states, **branch.batches[0])
         rivals: Hashable = job
         if self._bounded and not self._best_only:
             software = tuple(branch.grid.get(key) for key in self._compared)
             rivals = job, first.framework, software, strategy_of(first)
-        return _StatePlan(states, first, rivals, handicap(first.framework, first.offload))
+        return _Way(states, first, rivals, handicap(first.framework, first.offload))
 
-    def _loses(self, line: _StatePlan, speed: float) -> bool:
-        return self._bounded and speed / line.handicap < _LEVEL * self._best[line.rivals]
+    def _loses(self, way: _Way, speed: float) -> bool:
+        return self._bounded and speed / way.handicap < _LEVEL * self._best[way.rivals]
 
-    def _states_overflow(self, job: Job, line: _StatePlan) -> bool:
+    def _states_overflow(self, job: Job, way: _Way) -> bool:
         constants = self._request.constants
-        layout = with_learned(job, line.first, constants)
+        layout = with_learned(job, way.first, constants)
         rates = costs_for(job, layout.framework, constants, layout.implementation).rates
         held = max(
             each.weights + each.gradients + each.optimizer for each in states_of(job, layout)
         )
         share = rates.site_state_factor * held / GIB / job.cluster.gpu.memory_gib
-        return share > max(SURELY_TOO_BIG, self._least_memory_share[line.rivals])
+        return share > max(SURELY_TOO_BIG, self._least_memory_share[way.rivals])
 
-    def _record(self, line: _StatePlan, option: Option, later: int) -> str | None:
-        """Returns why the line's larger micro-batches need no prediction, if they need none."""
-        prediction, before, line.speed = option.prediction, line.speed, option.value
-        if prediction.memory_share < self._least_memory_share[line.rivals]:
-            self._least_memory_share[line.rivals] = prediction.memory_share
+    def _record(self, way: _Way, option: Option, later: int) -> str | None:
+        """Returns why the way's larger micro-batches need no prediction, if they need none."""
+        prediction, before, way.speed = option.prediction, way.speed, option.value
+        if prediction.memory_share < self._least_memory_share[way.rivals]:
+            self._least_memory_share[way.rivals] = prediction.memory_share
         if prediction.fits:
-            self._best[line.rivals] = max(self._best[line.rivals], option.merit)
+            self._best[way.rivals] = max(self._best[way.rivals], option.merit)
         # A step of one pass holds no earlier gradients, so the last batch may need a little less.
         elif prediction.memory_share > SURELY_TOO_BIG or (self._best_only and later > 1):
             return "oom"
         # With fewer of its layers recomputed, it would have less of that time.
         spared = 1 - prediction.time.get("recompute", 0.0) / prediction.step_seconds
-        return "slower" if self._loses(line, _reach(before, line.speed) / spared) else None
+        return "slower" if self._loses(way, _reach(before, way.speed) / spared) else None
 
 
-def _burden(states: Settings) -> tuple[int, bool]:
+def _extra_work(states: Settings) -> tuple[int, float, bool]:
     """Puts the ways to hold the states in order, from the one that computes the least."""
-    return _RECOMPUTE.index(states["recompute"]), states["offload"] != "none"
+    layers = states["recompute_layers"] or inf
+    return _RECOMPUTE.index(states["recompute"]), layers, states["offload"] != "none"
 
 
-def _with_idle_cores(job: Job, lines: list[_StatePlan]) -> list[_StatePlan]:
+def _with_idle_cores(job: Job, ways: list[_Way]) -> list[_Way]:
     """Returns the offloaded ones that have a twin with more threads, and the cores for them."""
-    offloaded, cores = [e for e in lines if e.first.offload != "none"], cores_per_rank(job)
+    offloaded, cores = [e for e in ways if e.first.offload != "none"], cores_per_rank(job)
     most = max((e.first.threads for e in offloaded if e.first.threads <= cores), default=0)
     return [each for each in offloaded if each.first.threads < most]
 

@@ -6,9 +6,13 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.costs.constants import Constants
 from autotune.jobs.planning.plan import best_of_each
 from autotune.jobs.training.layout import strategy_of
-from autotune.jobs.training.learning_software import on_other_software
+from autotune.jobs.training.learning import alternatives, assume
 from autotune.jobs.training.option import Option
 from autotune.jobs.training.plan import SURELY_TOO_BIG, Plan
 from autotune.jobs.training.predict import predict
@@ -17,9 +21,12 @@ from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import LIST_SETTINGS, Job, Layout
 from autotune.tuning.problem import (
     WHAT_IF_FACTORS,
+    Alternative,
     Candidate,
     Problem,
 )
+
+_MOST_PREDICTED_AGAIN = 60
 
 METRIC = "samples_per_second"
 _BEST_STORED = 200
@@ -28,6 +35,70 @@ _BEST_MEASURABLE = 1000
 _STORED_FIGURES = ("step_seconds", "tokens_per_second", "tflops_per_gpu", "mfu", "peak_memory_gib")
 # These are trial parameters only where a study has them in use.
 _RARE_SETTINGS = {"tp_mode": "1d", "tp_depth": 1, "virtual_stages": 1, "cp": 1, "ep": 1}
+
+
+def on_other_software(
+    options: Sequence[Option], constants: Constants
+) -> dict[Option, dict[tuple[str, str], Alternative]]:
+    """Returns what each would do on the other software that `calibrate` can infer of a site.
+
+    Among many layouts only some are predicted again, which are as unlike as can be. Each of the
+    rest gains or loses as much as the one whose time and memory divide most like its.
+    """
+    frameworks = np.array([option.layout.framework for option in options])
+    models = _nearest_models(
+        np.column_stack([_shares(options), np.equal.outer(frameworks, np.unique(frameworks))])
+    )
+    effects = {index: _effects(options[index], constants) for index in set(models)}
+    return {
+        option: {
+            key: Alternative(
+                odds=odds,
+                value=option.value * speed,
+                memory_share=option.prediction.memory_share * memory,
+            )
+            for key, (odds, speed, memory) in effects[model].items()
+        }
+        for option, model in zip(options, models, strict=True)
+    }
+
+
+def _effects(
+    option: Option, constants: Constants
+) -> dict[tuple[str, str], tuple[float, float, float]]:
+    """Returns each alternative's odds, and its factors on speed and on memory."""
+    subject = option.job, option.layout
+    assumed, found = predict(*subject, constants), {}
+    for setting, values in alternatives(subject).items():
+        for value, odds in values.items():
+            other = predict(*assume(subject, {setting: value}), constants)
+            found[f"{setting} of {option.layout.framework}", str(value)] = (
+                odds,
+                assumed.step_seconds / other.step_seconds,
+                other.memory_share / assumed.memory_share,
+            )
+    return found
+
+
+def _shares(options: Sequence[Option]) -> NDArray[np.float64]:
+    """Returns how each option's time divides, and beside it how its memory does."""
+    blocks = []
+    for parts in ([o.prediction.time for o in options], [o.prediction.memory for o in options]):
+        names = dict.fromkeys(name for each in parts for name in each)
+        sizes = np.array([[each.get(name, 0.0) for name in names] for each in parts])
+        blocks.append(sizes / sizes.sum(axis=1, keepdims=True))
+    return np.hstack(blocks)
+
+
+def _nearest_models(points: NDArray[np.float64]) -> list[int]:
+    """Chooses models, each the point farthest from those before, and returns every point's."""
+    nearest, distances = np.zeros(len(points), dtype=int), np.full(len(points), np.inf)
+    for _ in range(min(len(points), _MOST_PREDICTED_AGAIN)):
+        model = distances.argmax()
+        to_model = np.abs(points - points[model]).sum(axis=1)
+        nearest[to_model < distances] = model
+        distances = np.minimum(distances, to_model)
+    return list(map(int, nearest))
 
 
 @dataclass(frozen=True)

@@ -358,3 +358,13 @@ class Trials:
 
 # A trial's `settings` hold these, but its Optuna parameters cannot.
 LIST_SETTINGS = {name for name, each in declared(Job, Layout).items() if each.is_list}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tracing:
+    trace: bool | None = setting(
+        None,
+        help="Runs the real code on this CPU, with no arithmetic, for its memory and operations. "
+        "Default: only before built-in trials on GPUs.",
+        switch=True,
+    )

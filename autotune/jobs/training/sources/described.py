@@ -20,14 +20,14 @@ from autotune.jobs.planning.ranking import Ranking
 from autotune.jobs.training import answer, problem
 from autotune.jobs.training.advice import faster_software, nothing_fits, software_that_fits
 from autotune.jobs.training.answer import comparison
-from autotune.jobs.training.generation import COLOCATED
-from autotune.jobs.training.job import JOB_KEYS, resolve_job
-from autotune.jobs.training.logged import (
+from autotune.jobs.training.baseline_log import (
     anchored_to_log,
     changed_since_log,
     logged_lengths,
     with_log,
 )
+from autotune.jobs.training.generation import COLOCATED
+from autotune.jobs.training.job import JOB_KEYS, resolve_job
 from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.option import option_of
 from autotune.jobs.training.plan import (

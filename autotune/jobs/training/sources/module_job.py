@@ -118,7 +118,7 @@ def layout_from(values: Mapping[str, Any], job: ModuleJob) -> Layout:
     if not able or chosen.setdefault("framework", able[0]) not in able:
         choices = "; ".join(
             f"{name} at zero "
-            + ", ".join(f"{z}{f' with offload {o}' * (o != 'none')}" for z, o in each)
+            + ", ".join(f"{z}" if o == "none" else f"{z} with offload {o}" for z, o in each)
             for name, each in STRATEGIES.items()
         )
         raise InvalidInput(f"A module of your own trains on {choices}.")

@@ -152,7 +152,7 @@ class Predictor:
         if isinstance(trace, NoTrace):
             raise InvalidInput(
                 f"{job.module.name} does not run with a micro-batch of {micro_batch}"
-                f"{' and recomputation' * (recompute != 'none')}. {trace.reason}"
+                f"{'' if recompute == 'none' else ' and recomputation'}. {trace.reason}"
             )
         return trace
 

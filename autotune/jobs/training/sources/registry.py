@@ -10,7 +10,6 @@ from autotune.jobs.planning.clusters import cells_of, without_lists_of_one
 from autotune.jobs.training.method import Method, UserCommand, read_method
 from autotune.jobs.training.request import PLAN_KEYS, in_our_words
 from autotune.jobs.training.search import Query, Source
-from autotune.jobs.training.tracing.settings import Tracing
 from autotune.specs.inputs.builder import names_builder
 from autotune.specs.inputs.columns import IGNORED_KEYS
 from autotune.specs.inputs.settings import declared, stated
@@ -18,7 +17,7 @@ from autotune.specs.inputs.values import given, reject_unknown
 from autotune.specs.models.resolve import MODEL_KEYS
 from autotune.specs.settings.budget import Budget
 from autotune.specs.settings.job import BaselineLog, Comparison, Knobs
-from autotune.specs.settings.training import Loading, Trials
+from autotune.specs.settings.training import Loading, Tracing, Trials
 from autotune.tuning.running import RUN_KEYS, Config, RunOptions, run_options
 
 KEYS = (*PLAN_KEYS, *declared(Comparison, BaselineLog, Tracing, Trials, Budget), *RUN_KEYS)
