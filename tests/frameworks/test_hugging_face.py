@@ -240,4 +240,5 @@ def test_planned_attention_and_tensor_split_are_ones_that_the_architecture_has(m
 
     assert (attention == "sdpa") == model_class._supports_sdpa
     assert "flash" not in attention or model_class._supports_flash_attn
-    assert bool(refusal_of(config, "deepspeed")) == ("rowwise_split_input" in plan.values())
+    beyond_autotp = "AutoTP cannot split" in (refusal_of(config, "deepspeed") or "")
+    assert beyond_autotp == ("rowwise_split_input" in plan.values())

@@ -3,6 +3,8 @@ import re
 import pytest
 
 import autotune
+from autotune.jobs.training.export import export_for
+from tests.frameworks.configs import config_of
 
 JOB = {"model": "llama-2-7b", "gpu": "h100-80gb", "framework": "deepspeed", "zero": 3}
 
@@ -37,3 +39,12 @@ def test_users_own_memory_option_is_the_only_one(gpus, own):
     config = autotune.estimate(**JOB, gpus=gpus) | {"evidence": {"slurm_options": own}}
 
     assert re.findall("--mem.*", autotune.export(config, "slurm")) == [" ".join(own)]
+
+
+def test_accelerate_gets_its_node_rank_from_slurm_and_no_note_asks_for_it():
+    layout = {"framework": "torch", "implementation": "transformers", "zero": 3, "dp_shard": 8}
+
+    export = export_for(config_of(model="llama-3-8b", gpus=16, **layout), "slurm")
+
+    assert "NODE_RANK=$SLURM_NODEID" in export.content and "accelerate launch" in export.content
+    assert [note for note in export.notes if "NODE_RANK" in note or "MASTER_ADDR" in note] == []

@@ -1,5 +1,6 @@
 """The flags of TRL's own scripts for SFT, DPO and GRPO. Checked against TRL 1.21.0."""
 
+from pathlib import PurePath
 from typing import Any
 
 from autotune.frameworks import transformers_model
@@ -23,7 +24,7 @@ _RENAMED = {"bnb_4bit_use_double_quant": "use_bnb_nested_quant"}
 
 def _write(job: Job, layout: Layout) -> Export:
     content = transformers.training_arguments(job, layout) | transformers.distribution(job, layout)
-    model, script = job.model.hub_name, "sft" if job.task == "lm" else job.task
+    model, script = _checkpoint(job), "sft" if job.task == "lm" else job.task
     line = ["--model_name_or_path", model or Variable("$MODEL")]
     line += ["--dataset_name", Variable("$DATASET")]
     line += ["--reward_funcs", Variable("$REWARD")] if job.task == "grpo" else []
@@ -43,6 +44,12 @@ def _write(job: Job, layout: Layout) -> Export:
         env=thread_variables(layout),
         notes=(*launch_notes(job, None), *present(notes), *transformers.package_notes(job, layout)),
     )
+
+
+def _checkpoint(job: Job) -> str | None:
+    """A config under any name but config.json does not make its folder a checkpoint."""
+    file = PurePath(job.model.name or "")
+    return None if file.suffix == ".json" and file.name != "config.json" else job.model.hub_name
 
 
 def _sft_data(job: Job) -> dict[str, Any]:

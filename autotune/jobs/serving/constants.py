@@ -49,8 +49,8 @@ def unvalidated(job: Job, layout: Layout, constants: Constants) -> list[str]:
     fitted = {name for pair in constants.fitted_on for name in pair.split("/")}
     features = {
         f"{gpu.generation.capitalize()} GPUs": gpu.generation not in fitted
-        and not gpu.generation.startswith("cdna"),
-        "a current engine on AMD GPUs": gpu.generation.startswith("cdna"),
+        and gpu.capabilities.vendor != "amd",
+        "a current engine on AMD GPUs": gpu.capabilities.vendor == "amd",
         engine.title: job.engine not in fitted,
         f"{job.precision} weights on this GPU": job.precision in ("int8", "fp32")
         or (job.precision == "fp8" and not gpu.fp8_tflops)

@@ -35,7 +35,7 @@ def resolve_job(values: Mapping[str, Any], detect: bool = True, searching: bool 
     values, notes = own | stated(Synonyms, values), list[str]()
     name = values.get("engine", "builtin" if cluster.device == "cpu" else "vllm")
     engine = engines()[name]
-    if engine.nvidia_only and cluster.gpu.generation.startswith("cdna"):
+    if engine.nvidia_only and cluster.gpu.capabilities.vendor == "amd":
         raise InvalidInput(
             f"{engine.title} runs on NVIDIA GPUs only, and {cluster.gpu.name} is AMD's. "
             "Use --engine vllm or sglang."

@@ -179,7 +179,7 @@ def sequences_per_sample(job: Job) -> int:
 
 
 def _padded(job: Job, length: float) -> int:
-    on_cudnn = job.cluster.gpu.generation in ("hopper", "blackwell") and job.attention == "flash"
+    on_cudnn = "cudnn_attention" in job.cluster.gpu.capabilities.runs and job.attention == "flash"
     multiple = job.pad_to_multiple_of or (_CUDNN_MULTIPLE if job.task != "lm" and on_cudnn else 1)
     return int(-(-length // multiple) * multiple)
 

@@ -15,12 +15,12 @@ ampere: &ampere {vendor: nvidia, runs: [int8, fa2], flash_attention: fa2}
 ada: *ampere
 hopper:
   vendor: nvidia
-  runs: [int8, fa2, fa3, fa4, blockwise, deepep, hybridep]
+  runs: [int8, fa2, fa3, fa4, blockwise, deepep, hybridep, cudnn_attention]
   flash_attention: fa3
   server_ram_gb_per_second: 614
 blackwell:
   vendor: nvidia
-  runs: [int8, fa2, fa4, blockwise, mxfp8, deepep, hybridep]
+  runs: [int8, fa2, fa4, blockwise, mxfp8, deepep, hybridep, cudnn_attention]
   flash_attention: fa4
   server_ram_gb_per_second: 717
 cdna2: {vendor: amd, runs: [fa2], flash_attention: fa2}
