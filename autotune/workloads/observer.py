@@ -42,7 +42,6 @@ _MOST_STEPS = 200
 _WAITS_FOR_DATA = 0.05  # of its time, from which a job's loader has to reach a steady pace
 _LONGEST_LEAD_SECONDS = 20.0
 _SCANNED_SAMPLES = 1000
-_PRIME = 2**31 - 1
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -136,17 +135,17 @@ def _tokens_of(inputs: dict[str, Any]) -> tuple[list[int], int, int, int]:
         else:
             lengths += real.sum(-1).tolist()
         padded += ids.numel()
-        raw += int(ids[real].sum())
+        raw += int((ids * real).sum())
         if labels is not None and labels.shape == ids.shape:  # undoes a masked model's masks
             ids = torch.where(labels >= 0, labels.long(), ids)
-        checksum += _scrambled(ids[real])
+        checksum += _squares((ids + 1) * real)
     if not padded and labels is not None:
-        checksum = _scrambled(labels[labels >= 0].long())
+        checksum = _squares((labels.long() + 1).clamp(min=0))
     return lengths, padded, checksum, raw
 
 
-def _scrambled(values: Any) -> int:
-    return int(((values * 40503 + 1) % _PRIME).square().remainder(_PRIME).sum())
+def _squares(values: Any) -> int:
+    return int((values * values).sum())
 
 
 class _Observer:

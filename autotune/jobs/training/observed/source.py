@@ -119,7 +119,7 @@ class _Search(TrainingSearch):
             lambda allowed: usual([plan.option(each) for each in allowed]),
             baseline,
             [plan.settings(option) for option in plan.options],
-            plan.listed,
+            {"threads": space.threads_to_try(plan.trials.job), **plan.listed},
             partial(space.shares_the_fault, baseline),
         )
 

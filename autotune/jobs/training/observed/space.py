@@ -45,6 +45,13 @@ def most_workers(cores: int) -> int:
     return min(max(cores, _FEWEST_OFFERED_WORKERS), _MOST_WORKERS)
 
 
+def threads_to_try(job: ObservedJob) -> list[int]:
+    """No prediction knows how a CPU's threads scale, so one other number always gets a trial."""
+    cores = cores_per_rank(job)
+    fewer = _doublings(max(1, cores - 1))[-1]
+    return [] if job.device == "cuda" else [fewer if job.threads == cores else cores]
+
+
 def why_held(job: ObservedJob) -> dict[str, str]:
     """Returns the settings that this job has and that may not change, each with its reason."""
     held = {}
