@@ -22,11 +22,12 @@ from autotune.frameworks.user_files.shell import Command, Script, Trace
 from autotune.frameworks.user_files.shell_words import Scope, statements
 from autotune.frameworks.user_files.text import UNKNOWN, Text
 
+DOCUMENT = re.compile(r"\.(jsonc?|ya?ml|hjson|py)$", re.I)
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^\r\n]*)", re.M)
-_DOCUMENT = re.compile(r"\.(json|ya?ml|py)$", re.I)
 _SCRIPT_OF_A_TOOL = re.compile(r"(trl/scripts|swift/cli|axolotl/cli)/\w+(?=\.py$)")
 _CONTAINER_GPUS = re.compile(r'(?:--gpus=)?"?(device=)?(\d[\d,]*)"?')
-_CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg", "training_args", "args_file")
+_CONFIG_FLAGS = ["config", "config_file", "config_path", "cfg", "train_config"]
+_CONFIG_FLAGS += ["training_args", "args_file", "train_args_file"]
 _SLURM_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus", "-C": "--constraint"}
 _SLURM_OPTIONS |= {"-c": "--cpus-per-task"}
 _START_THEIR_RANKS = {llama_factory.TOOL: launchers.TORCHRUN_VARIABLES}
@@ -78,18 +79,23 @@ class Launches:
 
 
 def launches_of(
-    text: Text, open_file: Callable[[str, str], Text | None], kind: str, position: int | None
+    text: Text,
+    open_file: Callable[[str, str], Text | None],
+    kind: str,
+    position: int | None,
+    node_gpus: int | None,
 ) -> Launches:
     """Reads the command at `position`, or else the likeliest of those that `kind` is for."""
     directives = _directives(text)
-    script = Script(open_file, launchers.VARIABLES, Scope(_slurm_variables(directives)))
+    scope = Scope(_slurm_variables(directives), node_gpus=node_gpus)
+    script = Script(open_file, launchers.VARIABLES, scope)
     trace = script.follow(text)
     commands = trace.commands
     if commands and all(command.words[0].string.startswith("--") for command in commands):
         flags = [word for each in commands for word in each.words]  # alone, with no program
         commands = [replace(commands[0], words=flags, start=Text())]
     found = {n: _launch(c) for n, c in enumerate(commands) if _is_program(c)}
-    variables = Variables({k: Text.joined(v) for k, v in script.scope.values.items()})
+    variables = Variables({k: Text.joined(v) for k, v in scope.values.items()})
     if not found and registry.marks_of(llamacpp.TOOL, variables.values):  # a file of variables
         command = Command(words=[], start=Text(), environment={}, exports=0, folder="", exits=0)
         found = {0: Launch(command=command, sections=[(llamacpp.TOOL, variables)])}
@@ -116,7 +122,9 @@ def launches_of(
 
 def _is_program(command: Command) -> bool:
     words = [word.string for word in command.words[:5]]
-    return "install" not in words and (words[0] not in _UTILITIES or words[1:2] == ["run"])
+    if "install" in words or words[:2] == ["command", "-v"] or words[1:] == ["--version"]:
+        return False
+    return words[0] not in _UTILITIES or words[1:2] == ["run"]
 
 
 def _all_else(
@@ -323,7 +331,7 @@ def _add_program(launch: Launch, words: Sequence[Text], named: Tool | None) -> N
         launch.documents += [
             path
             for path in paths
-            if _DOCUMENT.search(path.string)
+            if DOCUMENT.search(path.string)
             or (UNKNOWN.fullmatch(path.string) and path in (*configs, *is_config))
         ]
     if module := flags.text_of("module"):  # torchtitan's recipe

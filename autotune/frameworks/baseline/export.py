@@ -163,9 +163,12 @@ def _reopened(record: Mapping[str, Any]) -> Files:
                 f"{file} has changed since the search, so the layout may not suit it. Search again "
                 "with --baseline."
             )
-    kind = record.get("kind") or "search"
     return Files(
-        given=record["given"], texts=texts, folder=Path(record["folder"]), kind=kind
+        given=record["given"],
+        texts=texts,
+        folder=Path(record["folder"]),
+        kind=record.get("kind") or "search",
+        node_gpus=record.get("node_gpus"),
     ).opened()
 
 
@@ -222,11 +225,11 @@ class _Writer:
         self.job = serving if "engine" in config else training
         self.reading, self._known, self._config = read(files, known), known, config
         self.old = self.job.present(self.reading, config)
-        self.wanted = {**config, **self.job.launch_settings(config)}
-        self.wanted["started_by"] = self.reading.found["started_by"]
+        planned = {**config, **self.job.launch_settings(config)}
+        self.wanted = planned | {"started_by": self.reading.found["started_by"]}
         self._needs: dict[str, Any] = {}
         for tool in self.reading.tools:
-            self.wanted |= tool.view({**config, **self.job.launch_settings(config)})
+            self.wanted |= tool.view(planned)
             self._needs |= tool.needs(self.old, config)
         self.wanted |= self._needs
         self.fixed: Collection[str] = ()  # the settings that may not be written

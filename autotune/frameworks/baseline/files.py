@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.errors import InvalidInput
-from autotune.frameworks.baseline.commands import Launches, compose_script, launches_of
+from autotune.frameworks.baseline.commands import DOCUMENT, Launches, compose_script, launches_of
 from autotune.frameworks.baseline.registry import TRAINERS, UNPLANNED, USERS_SCRIPTS, tool_of
 from autotune.frameworks.deepspeed import reader as deepspeed
 from autotune.frameworks.torch import fsdp
@@ -22,7 +22,6 @@ from autotune.specs.inputs.files import MAX_YAML_BYTES, read_bytes
 # The names of a command line, and of a dict of a tool's keys, that are given in place of files.
 LINE, DICT = "command.sh", "config.json"
 MAX_FILES = 32
-_DOCUMENT = re.compile(r"\.(jsonc?|ya?ml|hjson|py)$", re.I)
 _YAML_START = re.compile(r"(?:[\s\ufeff]|#[^\n]*\n|---)*+[\w-]+:(\s|$)")
 _FOLDERS_UP = 4
 
@@ -65,6 +64,7 @@ class Files:
     texts: dict[str, str]  # by their full paths, LINE or DICT. None of them is read again.
     folder: Path  # where the user was, from which relative paths lead
     kind: str
+    node_gpus: int | None = None  # that a script finds if it counts them
     positions: Mapping[str, int] = field(default_factory=dict)  # of the commands to read, if fixed
     parts: list[Part] = field(default_factory=list)  # a later one of a tool overrides an earlier
     scripts: dict[str, Launches] = field(default_factory=dict)
@@ -127,12 +127,13 @@ class Files:
             texts=dict(texts),
             folder=self.folder,
             kind=self.kind,
+            node_gpus=self.node_gpus,
             positions={file: script.position for file, script in self.scripts.items()},
         ).opened()
 
     def _open(self, file: str) -> None:
         text = self._text(file)
-        if not (_DOCUMENT.search(file) or is_json(text.string) or _YAML_START.match(text.string)):
+        if not (DOCUMENT.search(file) or is_json(text.string) or _YAML_START.match(text.string)):
             self._open_script(file, text)
         elif isinstance(tree := _document(file, text), Tree) and (script := compose_script(tree)):
             has_variables = Path(file).with_name(".env").is_file()  # Compose reads it unasked
@@ -154,7 +155,7 @@ class Files:
         def source(name: str, entered: str) -> Text | None:
             return self._source(name, file, entered)
 
-        script = launches_of(text, source, self.kind, self.positions.get(file))
+        script = launches_of(text, source, self.kind, self.positions.get(file), self.node_gpus)
         self._script = self.scripts[file] = script
         launch = script.chosen
         if script.jobs > 1:
@@ -239,7 +240,7 @@ class Files:
         """Only DeepSpeed's files are whole: those of other tools may add up."""
         own = (part for part in self.parts if part.file in self.given)
         return tool is deepspeed.TOOL and any(
-            p.tool is tool and _DOCUMENT.search(p.file) for p in own
+            p.tool is tool and DOCUMENT.search(p.file) for p in own
         )
 
     def _source(self, name: str, named_in: str, entered: str) -> Text | None:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,9 +27,9 @@ from autotune.frameworks.user_files.sections import key_name
 from autotune.specs.hardware.nvml import visible_devices
 from autotune.specs.inputs.columns import IGNORED_KEYS
 from autotune.specs.inputs.files import MAX_YAML_BYTES, read_yaml
-from autotune.specs.inputs.secrets import without_secrets
+from autotune.specs.inputs.secrets import line_without_secrets, without_secrets
 from autotune.specs.inputs.settings import stated
-from autotune.specs.inputs.values import given, reject_unknown
+from autotune.specs.inputs.values import given, integer, reject_unknown, several
 from autotune.specs.models.resolve import MODEL_KEYS, preset_names, resolve_model
 from autotune.specs.models.shape import SHAPE_KEYS
 from autotune.specs.settings.training import Job
@@ -50,6 +50,7 @@ _COMMAND = re.compile(r"(^|\s)--[a-z]|\S\s+-[a-z]+\s|\s(serve|train|launch|sft|\
 _PAIR_START = re.compile(r"\s+|,(?=\s*[\w-]+=)")  # a value may be a list, as in stage_layers=7,9
 # The parts of a checkpoint's name that say nothing of its shape.
 _SAME_SHAPE = re.compile(r"^meta-|-(instruct|chat|base|hf|it)(?![^-])")
+_USUAL_NODE_GPUS = 8
 _CHANGE_THE_TRAINING = ("lora_rank", "weight_bits", "optimizer")
 
 
@@ -162,6 +163,9 @@ def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool)
     if kind == "search" and "task" in values:
         known |= stated(Job, {"task": values["task"]})
     reading = read(files, known)
+    if node_gpus := _node_gpus(reading, values):
+        files = replace(files, node_gpus=node_gpus).edited(files.texts)
+        reading = read(files, known)
     _find_model(reading, values)
     if reading.found.keys() & {"pp", "recompute_every"} and "layers" not in reading.found:
         layers = resolve_model(reading.found | values).shape.layers if kind == "search" else None
@@ -193,8 +197,12 @@ def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool)
         "kind": kind,
         "given": names,
         "folder": str(files.folder),
+        "node_gpus": node_gpus,
         "digests": {file: digest(files.texts[file]) for file in sorted(used - {*items.texts})},
-        "texts": {name: without_secrets(text) for name, text in items.texts.items()},
+        "texts": {
+            name: (line_without_secrets if name == LINE else without_secrets)(text)
+            for name, text in items.texts.items()
+        },
         "settings": own,
         "asked": [key for key in job.OWN_KEYS if key in values and key not in job.JOB_KEYS],
         "overridden": overridden,
@@ -206,6 +214,19 @@ def _with_files(values: dict[str, Any], items: _Given, kind: Kind, detect: bool)
         "assumed": training.assumptions(reading, values) if kind == "search" else {},
     }
     return given(theirs | pins | values | {"baseline": layout, "baseline_files": record})
+
+
+def _node_gpus(reading: Reading, values: Config) -> int | None:
+    """Returns the job's GPUs if they are one machine's, and its script may count them itself."""
+    counts = {integer("gpus", each) for each in several(values.get("gpus", ()))}
+    counts |= {reading.gpus} if reading.gpus else set()
+    is_one_node = reading.found.get("nodes", 1) == 1 and "nodes" not in reading.unresolved
+    ranks = {"tp", "data_parallel"} if reading.files.kind == "inference" else {*training.LAUNCH}
+    if ranks.isdisjoint(reading.unresolved):  # then the machine may have more than the job takes
+        return None
+    if is_one_node and len(counts) == 1 and max(counts) <= _USUAL_NODE_GPUS:
+        return max(counts)
+    return None
 
 
 def _find_model(reading: Reading, values: Config) -> None:

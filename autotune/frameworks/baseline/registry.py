@@ -128,6 +128,8 @@ _SIGNS = (
     (megatron.WITH_DEEPSPEED, [megatron.TOOL.marks, "(micro|global)_batch_size", "deepspeed"]),
     (megatron.TOOL, [megatron.TOOL.marks, "(micro|global)_batch_size"]),
 )
+# A script with one of these only borrows the Trainer's names, and would refuse its other flags.
+_OF_AN_OWN_LOOP = {"zero_stage", "with_tracking", "checkpointing_steps", "max_train_steps"}
 _ONLY_IN_FILES = (accelerate.TOOL, axolotl.TOOL, deepspeed.TOOL, peft.LORA, peft.QUANTIZATION)
 
 
@@ -145,8 +147,7 @@ def tool_of(raws: Raws, *, flags: bool) -> Tool | None:
     excluded = _ONLY_IN_FILES if flags else ()
     for tool, patterns in _SIGNS:
         if tool not in excluded and all(any(map(re.compile(p).fullmatch, raws)) for p in patterns):
-            # A script that sets up DeepSpeed from its own flags only borrows the Trainer's names.
-            return None if tool in TRAINERS and "zero_stage" in raws else tool
+            return None if tool in TRAINERS and raws.keys() & _OF_AN_OWN_LOOP else tool
     if "shard" in word(raws.get("fsdp", "")):
         return trainer.TOOL
     others = [tool for tool in TOOLS if tool not in (*excluded, *TRAINERS) and not tool.varies]

@@ -1,6 +1,9 @@
 """From what the files say to a serving job and its present layout."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from autotune.errors import InvalidInput
 from autotune.frameworks.baseline.reading import Reading
@@ -9,6 +12,8 @@ from autotune.frameworks.user_files.keys import Config, Found
 from autotune.specs.hardware.resolve import CLUSTER_KEYS, cluster_of_config
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given
+from autotune.specs.models.gguf import is_gguf
+from autotune.specs.models.gguf_types import precision_name
 from autotune.specs.models.resolve import MODEL_KEYS, resolve_model
 from autotune.specs.settings.serving import Job, Layout
 
@@ -42,6 +47,9 @@ def settings_of(
         found["gpus"] = _gpus(reading)
         if found.get("nodes", 1) > 1:
             found["gpus_per_node"] = max(1, found["gpus"] // found["nodes"])
+    if found["engine"] == "llamacpp" and "model" in values and not is_gguf(str(values["model"])):
+        # The file that --model stands for is not read, but its name tells its type.
+        found["precision"] = _type_in_name(found.get("model", "")) or found.get("precision")
     job = given({key: found.get(key) for key in JOB_KEYS})
     layout = given({key: found.get(key) for key in (*declared(Layout), "data_parallel")})
     model = {key: (found | dict(values)).get(key) for key in MODEL_KEYS}
@@ -70,6 +78,13 @@ def _ask(reading: Reading) -> None:
             raise InvalidInput(
                 f"Your files do not settle {setting}, since {cause}: add --baseline {setting}=N."
             )
+
+
+def _type_in_name(file: str) -> str | None:
+    for name in re.findall(r"(?:ud-)?\w+", Path(file).stem.lower())[::-1]:
+        with suppress(InvalidInput):
+            return precision_name(name, ())
+    return None
 
 
 def _gpus(reading: Reading) -> int:

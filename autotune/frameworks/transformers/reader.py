@@ -281,7 +281,7 @@ SUSPECTS = {
     r".*(quant|[48]_?bit|nf4|int[48]|gptq|awq).*",
     "recompute": r"(.*[._])?(recomput\w*|(grad\w*|act\w*)_(checkpoint(ing)?|ckpt)(_enable)?)",
     "processes": r"world_size|(n|num)_?(gpus?|nodes|devices)|gpus|devices",
-    "lora_rank": _WORD.format("lora|peft"),
+    "lora_rank": _WORD.format("lora|peft|low_rank|use_adapters?"),
     "task": r"(dpo_|pref_)?beta|ref_model\w*|reward_(model|funcs)\w*",
 }
 TOOL = Tool(

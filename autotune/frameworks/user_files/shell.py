@@ -74,7 +74,7 @@ class Script:
     _functions: dict[str, Block] = field(default_factory=dict)
     _uncalled: dict[str, Block] = field(default_factory=dict)
     _locals: dict[str, list[Text] | None] = field(default_factory=dict)  # their outer values
-    _undecided: int = 0  # how many conditions around this statement could not be decided
+    _tested: set[str] = field(default_factory=set)  # a file that is tested for may be absent
     _exits: int = 0
     _returns: int = 0  # `return`, `break` and `continue`
 
@@ -187,9 +187,7 @@ class Script:
         endings, exits = [] if certain else [dict[str, list[Text] | None]()], self._exits
         for block in possible:
             mark = len(self.scope.journal)
-            self._undecided += 1
             self._block(block)
-            self._undecided -= 1
             ending = self.scope.undo(mark)
             endings += [ending] if self._exits == exits else []
             self._exits = exits
@@ -282,6 +280,7 @@ class Script:
             self._call(name, words[1:])
         elif name in ("[", "[[", "test"):
             status = _test(rest if name == "test" else rest[:-1])
+            self._tested.update(rest)
             self.trace.uses += rest if status is None else [str(status)]
             return status
         elif name == "eval" and not _EVALUATES_OUTPUT.fullmatch(statement.source):
@@ -325,7 +324,7 @@ class Script:
             return
         if file and (text := self.open_file(file, self._folder)) is not None:
             self._source(text)
-        elif not (file and self._undecided):  # as after `[ -f FILE ] &&`, where it is optional
+        elif file not in self._tested:
             self.scope.forget_all(statement.words[0])
 
     def _call(self, name: str, arguments: list[Text]) -> None:

@@ -28,6 +28,10 @@ _PLAIN = re.compile(r".[^\\'\"$`<]*", re.S)
 _SETS_A_NUMBER = re.compile(r"\+\+|--|(?<![=!<>])=(?!=)")
 # The usual ways to count the items of a list such as 0,1,2, without their blanks and quotes.
 _COUNTS_ITEMS = (r"tr,\n|wc-l", "tr,|wc-w", "awk-F,{printNF}")
+_COUNTS_GPUS = re.compile(
+    r"nvidia-smi (-L|--list-gpus|--query-gpu=\w+ --format=csv,noheader) *\| *wc -l"
+    r"|python3? -c .import torch; *print\(torch\.cuda\.device_count\(\)\)."
+)
 _UNSEEN = "unseen code"  # a variable that is set once code which we could not see has run
 _OPERATIONS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -157,6 +161,7 @@ class Scope:
     values: dict[str, list[Text]] = field(default_factory=dict)
     journal: list[tuple[str, list[Text] | None]] = field(default_factory=list)  # the old values
     uses: list[str] = field(default_factory=list)  # the values that went to code we do not follow
+    node_gpus: int | None = None  # what a command that counts the machine's GPUs prints
     _expanded: int = 0
 
     def set(self, name: str, value: list[Text] | None) -> None:
@@ -304,7 +309,7 @@ class Scope:
         inner = reference[1:-1] if reference.string[0] == "`" else reference[2:-1]
         if re.fullmatch(r"\s*(#.*)?", inner.string):  # a comment among continued lines
             return Text()
-        if (number := self._piped_number(inner)) is not None:
+        if (number := self._printed_number(inner)) is not None:
             return reference.giving(str(number))
         if inner.string.startswith(("(", "expr ")):
             expression = self.whole(inner if inner.string[0] == "(" else inner[5:])
@@ -319,7 +324,9 @@ class Scope:
         command = re.split(r"[^-a-z_]", inner.string.strip())[0]
         return reference.unknown(f"$({command})", [ANY_FLAGS])
 
-    def _piped_number(self, command: Text) -> int | None:
+    def _printed_number(self, command: Text) -> int | None:
+        if _COUNTS_GPUS.fullmatch(command.string.strip()):
+            return self.node_gpus
         if not (match := re.fullmatch(r"\s*echo +([^|]*?) *\|(.*)", command.string)):
             return None
         value = self.whole(command[match.start(1) : match.end(1)])

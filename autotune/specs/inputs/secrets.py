@@ -35,6 +35,10 @@ _BY_PLACE_OR_LOOK = {
     "CURL_CREDENTIALS": re.compile(
         r"""(\bcurl\b.{0,999}? (?:-u|--user) +["']?)([^\s"':$]*:[^\s"']+)"""
     ),
+    "URL_SECRET": re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}signature)=)([\w%+/=-]+)"),
+    "LOGIN_PASSWORD": re.compile(
+        r"""(\b(?:sshpass|(?:docker|podman) +login\b[^\n;&|]{0,999}?) +-p *["']?)([^\s"'$]+)"""
+    ),
     "WANDB_API_KEY": re.compile(r"(\bwandb +login +(?:--relogin +)?)(\w[\w-]+)"),
     "HF_TOKEN": re.compile(r"()(?<![\w/])(hf_[A-Za-z0-9]{16,})"),
     "SECRET": re.compile(
@@ -43,9 +47,10 @@ _BY_PLACE_OR_LOOK = {
     ),
 }
 _MAY_HOLD_ONE = re.compile(
-    rf"(?:{_ENDING})\b|://|bearer|authoriz|login|curl|hf_|sk-|gh._|pat[-_]|xox|akia"
+    rf"(?:{_ENDING})\b|://|bearer|authoriz|login|sshpass|curl|hf_|sk-|gh._|pat[-_]|xox|akia"
 )
 _OUR_VARIABLE = re.compile(rf"\$((?:[A-Z0-9_]*?(?:{_ENDING.upper()}))(?:_\d+)?)\b")
+_QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|('[^']*')""")
 
 # The words before "token" or "key" that make it a piece of text or a column of a data set.
 _OF_TEXT = re.compile(
@@ -191,6 +196,17 @@ def _takes_several(name: str, separator: str) -> bool:
 def without_secrets(value: Any) -> Any:
     """Returns a text, a command's words or any JSON data, with a variable for each secret."""
     return _Scrubber().data(value)
+
+
+def line_without_secrets(line: str) -> str:
+    """Returns a line in which a shell fills in each secret's variable, also in single quotes."""
+    scrubber = _Scrubber()
+    scrubbed = scrubber.text(line)
+
+    def outside(variable: re.Match[str]) -> str:
+        return f"'\"{variable[0]}\"'" if variable[1] in scrubber.variables.values() else variable[0]
+
+    return _QUOTED.sub(lambda m: _OUR_VARIABLE.sub(outside, m[0]) if m[1] else m[0], scrubbed)
 
 
 def secrets_of(job: Any) -> dict[str, str]:

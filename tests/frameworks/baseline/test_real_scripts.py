@@ -1,6 +1,8 @@
 """Idioms of public repositories' launch scripts are read right, asked about, or left unedited."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
@@ -78,6 +80,7 @@ def test_script_is_read_without_a_question(save, script, expected):
         (LAUNCH.replace("train.py", "train_lora.py"), "--lora-rank"),
         (LAUNCH.replace("train.py", "qlora.py --lora_r 8"), "--weight-bits"),
         (f"{LAUNCH} --peft_type lora", "--lora-rank"),
+        (f"{LAUNCH} --low_rank_training True", "--lora-rank"),
         (f"{LAUNCH} --tune_mm_mlp_adapter True", "--trained-parts"),
         (f"{LAUNCH} --pre_seq_len 128", "cannot be planned"),
         (LAUNCH.replace("llama-3.2-1b", "/data/Llama-3.2-1B-AWQ"), "--model"),
@@ -90,7 +93,7 @@ def test_what_the_script_leaves_open_is_asked(save, script, flag):
         search(save("run.sh", script))
 
 
-@pytest.mark.parametrize("flags", ["-tp $(nvidia-smi -L | wc -l)", "$(cat more.txt)"])
+@pytest.mark.parametrize("flags", ["-tp $(python count.py)", "$(cat more.txt)"])
 def test_servers_unknown_split_is_asked(flags):
     line = f"vllm serve qwen3-14b --max-model-len 8192 {flags}"
 
@@ -157,3 +160,80 @@ def test_variable_that_a_usage_message_only_names_is_no_other_use(save):
     texts = autotune.export(search(save("run.sh", text), zero=2, micro_batch=1), "baseline")
 
     assert json.loads(texts["ds.json"])["zero_optimization"]["stage"] == 2
+
+
+@pytest.mark.parametrize(
+    "count", ["nvidia-smi -L | wc -l", "python -c 'import torch; print(torch.cuda.device_count())'"]
+)
+def test_script_that_counts_its_gpus_finds_those_of_the_search(save, count):
+    line = LAUNCH.replace("node 4", "node $CARDS").replace("steps 8", "steps $((32 / CARDS))")
+    script = save("run.sh", f"CARDS=$({count})\n{line}")
+
+    config = search(script, gpus=8, micro_batch=2, zero=0)
+
+    text = autotune.export(config, "baseline")["run.sh"]
+    assert config["global_batch"] == 32
+    assert "--nproc_per_node $CARDS" in text
+    assert "--per_device_train_batch_size 2 --gradient_accumulation_steps 2" in text
+    with pytest.raises(InvalidInput, match="--global-batch"):
+        search(script, gpus=16)  # which are not one machine's
+
+
+@pytest.mark.parametrize(
+    ("file", "precision"),
+    [
+        ("qwen3-32b-Q4_K_M.gguf", "q4_k_m"),
+        ("/m/Qwen3-UD-Q3_K_XL-00001-of-00002.gguf", "ud-q3_k_xl"),
+    ],
+)
+def test_name_of_a_gguf_file_that_is_not_here_gives_its_type(file, precision):
+    line = f"llama-server --model {file} --n-gpu-layers 99"
+
+    config = autotune.inference(baseline=line, model="qwen3-32b", gpu="rtx-4090", gpus=1)
+
+    assert config["precision"] == precision
+    assert "--n-gpu-layers 99" in autotune.export(config, "baseline")["command.sh"]
+
+
+def test_line_is_stored_without_its_secrets_and_runs_once_they_are_set():
+    login = "docker login -u me -p hunter22"
+    flags = "--data 'https://host/x?sig=c2lnbmVk&a=1' --header 'Authorization: Bearer abc123'"
+    config = search(f"{login} && {LAUNCH} {flags}", micro_batch=2, zero=0)
+
+    line = autotune.export(config, "baseline")["command.sh"]
+
+    assert not any(each in json.dumps(config) for each in ("hunter22", "c2lnbmVk", "abc123"))
+    stand_ins = 'docker() { echo "$@"; }; torchrun() { echo "$@"; }\n'
+    secrets = {"LOGIN_PASSWORD": "one", "URL_SECRET": "two", "AUTH_TOKEN": "three"}
+    printed = subprocess.check_output(["/bin/bash", "-c", stand_ins + line], env=secrets, text=True)
+    assert all(each in printed for each in ("-p one", "sig=two&a=1", "Bearer three"))
+
+
+def test_loop_on_accelerate_is_given_none_of_the_trainers_flags(save):
+    line = f"accelerate launch --num_processes 4 run_clm_no_trainer.py {FLAGS} --with_tracking"
+    config = search(save("run.sh", f"command -v accelerate\n{line}"))
+
+    text = autotune.export(config, "baseline")["run.sh"]
+
+    assert config["global_batch"] == 32
+    assert re.findall(r"--\w+", text) == re.findall(r"--\w+", line)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": "dpo", "reference": "precomputed", "pad_to_multiple_of": 64},
+        {"task": "grpo", "num_generations": 4, "num_iterations": 2, "max_completion_length": 128}
+        | {"generation_batch": 32, "generation": "colocate", "gpu_memory_utilization": 0.4}
+        | {"vllm_tp": 2, "vllm_sleep": True},
+    ],
+)
+def test_trl_arguments_that_we_export_are_read_back_as_they_were(save, settings):
+    job = {"model": "llama-3.2-1b", "gpus": 2, "global_batch": 16, "seq_len": 512}
+    config = autotune.search(**job, **settings, gpu="h100", framework="torch", zero=0, tp=1, pp=1)
+    save("args.json", json.dumps(autotune.export(config, "transformers")))
+
+    line = f"trl {settings['task']} --config args.json --num_processes 2"
+    found = job_of(search(line, model=job["model"]))
+
+    assert {key: found[key] for key in job | settings} == job | settings
