@@ -159,6 +159,7 @@ class _Observer:
         self.output_folders: set[str] = set()
         self.step = _Step()
         self.count = 0  # of the steps that have ended
+        self.resting_bytes = 0  # of the GPU after a backward pass: all but the activations
         self.cycle = 1  # steps after which the job's work repeats
         self.knows_its_end = False  # otherwise it is never run for longer than it has to be
         self._unreported: _Step | None = None
@@ -283,7 +284,7 @@ class _Observer:
         if (step := self._unreported) is not None:
             record = step.record(self._reported)
             self._reported, self._unreported = step, None
-            self.report({"step": len(self._records), **record, **_peak_memory()})
+            self.report({"step": len(self._records), **record, **_peak_memory(self.resting_bytes)})
             self._records.append(record)
 
     def redirected(self, folder: Any) -> str:
@@ -319,13 +320,13 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _peak_memory() -> dict[str, float]:
+def _peak_memory(resting_bytes: int) -> dict[str, float]:
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized():
         return {
             "peak_memory_gib": cuda.max_memory_reserved() / 2**30,
             "tensor_memory_gib": cuda.max_memory_allocated() / 2**30,
-            "resting_memory_gib": cuda.memory_allocated() / 2**30,
+            "resting_memory_gib": resting_bytes / 2**30,
         }
     if sys.platform == "win32":
         return {}
@@ -796,6 +797,8 @@ def _watch_batches(observer: _Observer, trainer: Any) -> None:
             observer.saw_inputs(inputs)
         loss = original(model, inputs, *args, **kwargs)
         observer.step.losses.append(loss.detach().sum())
+        if loss.is_cuda and observer.count == 1:
+            observer.resting_bytes = sys.modules["torch"].cuda.memory_allocated()
         return loss
 
     if hasattr(trainer.args, "num_generations"):
