@@ -285,7 +285,8 @@ class _Writer:
         for part in self.reading.files.parts:
             for key in keys(part):
                 self._write(part, key, setting, add=False)
-        if self._differs(setting) or self.job.has_companions(self.reading):
+        # Megatron's settings may need more keys than those that we read them from.
+        if self._differs(setting) or any(tool.varies for tool in self.reading.tools):
             for part in sorted(self.reading.files.parts, key=suitability, reverse=True):
                 for key in keys(part):
                     self._write(part, key, setting, add=True)

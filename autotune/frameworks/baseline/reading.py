@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.errors import InvalidInput
 from autotune.frameworks import launchers
 from autotune.frameworks.accelerate import reader as accelerate
 from autotune.frameworks.baseline.files import Files, Part
@@ -185,6 +186,16 @@ def _read_tool(reading: Reading, tool: Tool, weak: Found) -> set[str]:
 def _value(reading: Reading, part: Part, key: Key, name: str) -> Any:
     raw = part.section.values[name.removeprefix(part.prefix)]
     if unknown := UNKNOWN.search(word(raw)):
+        script = reading.files.scripts.get(part.file)
+        if (
+            key.setting in ("model", "seq_len")
+            and script
+            and readable(unknown[0]) in script.trace.swept
+        ):
+            raise InvalidInput(
+                f"a loop changes {_spelling(part, name)}, and one layout may not suit all its "
+                "jobs. Give one of its launches as a command line."
+            )
         if key.setting == "model" and (path := reading.files.find(word(raw), part.file)):
             return path
         if not any(name in link.names.split() for link in part.tool.links):

@@ -124,10 +124,6 @@ def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> 
     return [key for key in wanted if key in held]
 
 
-def has_companions(reading: Reading) -> bool:
-    return False
-
-
 def check_expressible(reading: Reading, config: Config) -> None:
     if (theirs := reading.found.get("engine")) != config["engine"]:
         raise InvalidInput(

@@ -317,11 +317,6 @@ def written_settings(reading: Reading, config: Config, asked: Sequence[str]) -> 
     return [*launch, *_GRID, *_MEMORY, *BATCHES[1:], BATCHES[0], *generation, *software, *threads]
 
 
-def has_companions(reading: Reading) -> bool:
-    """Whether a setting may need more keys than those that we read it from, as Megatron's do."""
-    return any(tool.varies for tool in reading.tools)
-
-
 def check_expressible(reading: Reading, config: Config) -> None:
     theirs = reading.found.get("framework")
     if theirs not in (None, config["framework"]):

@@ -61,6 +61,7 @@ class Trace:
     written: dict[str, Text] = field(default_factory=dict)  # files that it makes; empty if unknown
     exports: list[tuple[str, str]] = field(default_factory=list)
     uses: list[str] = field(default_factory=list)  # text that goes anywhere else
+    swept: set[str] = field(default_factory=set)  # the variables of loops, each as `$NAME`
     statements: int = 0
 
 
@@ -136,6 +137,7 @@ class Script:
         else:
             self._skip([first])
             self.scope.forget(NAME.findall(name), first.words[0])
+            self.trace.swept.add(f"${name}")
             commands = len(self.trace.commands)
             self._choose(iter([(None, body)]))  # which finds the variables that the loop changes
             del self.trace.commands[commands:]

@@ -237,3 +237,12 @@ def test_trl_arguments_that_we_export_are_read_back_as_they_were(save, settings)
     found = job_of(search(line, model=job["model"]))
 
     assert {key: found[key] for key in job | settings} == job | settings
+
+
+def test_loop_is_tuned_only_if_its_jobs_can_share_a_layout(save):
+    rates = f"for rate in 1e-5 2e-5; do {LAUNCH} --learning_rate $rate; done"
+    models = f"for size in 1b 70b; do {LAUNCH.replace('-1b', '-$size')}; done"
+
+    assert search(save("rates.sh", rates), micro_batch=1, zero=0)["global_batch"] == 32
+    with pytest.raises(InvalidInput, match="a loop changes --model_name_or_path"):
+        search(save("models.sh", models), model="llama-3.2-1b")
