@@ -2,13 +2,13 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 from typing import Any
 
 from optuna.distributions import IntDistribution
 from optuna.storages import BaseStorage
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from autotune.reports.words import figure
 from autotune.tuning.problem import settings_key
@@ -53,7 +53,8 @@ def importances(storage: BaseStorage, study_id: int) -> dict[str, float] | None:
     """
     if not _is_ours(study := storage.get_study_user_attrs(study_id)):
         return None
-    trials = _scored(storage.get_all_trials(study_id, deepcopy=False))
+    shown = map(_with_reported_value, storage.get_all_trials(study_id, deepcopy=False))
+    trials = _scored(shown, ("ok", "slow"))
     derived = set(_DERIVED.get(study["kind"], ()))
     if study["kind"] == "search" and len({trial.params.get("offload") for trial in trials}) > 1:
         derived.add("threads")
@@ -80,9 +81,17 @@ def _is_ours(study: Mapping[str, Any]) -> bool:
     return "format_version" in study
 
 
-def _scored(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
-    complete = (trial for trial in trials if trial.state is TrialState.COMPLETE)
-    return [trial for trial in complete if trial.user_attrs.get("purpose") != WARM_UP]
+def _scored(trials: Iterable[FrozenTrial], ends: Sequence[str] = ("ok",)) -> list[FrozenTrial]:
+    ran = (trial for trial in trials if trial.values and trial.user_attrs.get("status") in ends)
+    return [trial for trial in ran if trial.user_attrs.get("purpose") != WARM_UP]
+
+
+def _with_reported_value(stored: FrozenTrial) -> FrozenTrial:
+    """Optuna gives a pruned trial its last reading, and our report the speed that it reached."""
+    trial = copy.copy(stored)
+    if (run := run_from(stored)) and run.outcome and run.outcome.value is not None:
+        trial.values = [run.outcome.value]
+    return trial
 
 
 def _with_answer(
@@ -127,12 +136,9 @@ def _adapted(trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _adapt(stored: FrozenTrial, varied: set[str], ranges: Mapping[str, Any]) -> FrozenTrial:
-    trial, attributes = copy.copy(stored), stored.user_attrs
+    trial, attributes = _with_reported_value(stored), stored.user_attrs
     trial.params = {name: value for name, value in stored.params.items() if name in varied}
     trial.distributions = {n: ranges.get(n, stored.distributions[n]) for n in trial.params}
-    # Optuna gives a pruned trial its last reading, and the report the speed that it had reached.
-    if (run := run_from(stored)) and run.outcome and run.outcome.value is not None:
-        trial.values = [run.outcome.value]
     figures = attributes.get("figures", {})
     words = {key: attributes[key] for key in _WORDS if key in attributes}
     # The dashboard knows only the older form of a constraint, which older studies lack.

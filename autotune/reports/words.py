@@ -39,7 +39,9 @@ def model_and_hardware(config: Mapping[str, Any]) -> str:
     """As in "gpt-4b (4.20B) on 8 x a100-40gb", from a config or an estimate."""
     name = config["model_type"] if isinstance(config["model"], Mapping) else config["model"]
     name = name or f"{config['layers']} layers x {config['hidden']}"
-    ranks = "CPU ranks" if config["device"] == "cpu" else f"x {config['gpu']}"
+    ranks = f"x {config['gpu']}"
+    if config["device"] == "cpu":
+        ranks = "CPU rank" if config["gpus"] == 1 else "CPU ranks"
     parameters = config.get("parameters") or config["evidence"]["figures"]["parameters"]
     one_cpu = config["device"] == "cpu" and config.get("engine") == "llamacpp"
     where = "the CPU" if one_cpu else f"{config['gpus']:,} {ranks}"

@@ -18,6 +18,7 @@ from autotune.api.best import read_study
 from autotune.api.dashboard import open_dashboard
 from autotune.reports.dashboard import as_shown
 from autotune.tuning.storage.journal import open_storage
+from tests.jobs.training.observed.test_search import COMMAND as OBSERVED_JOB
 
 STORED = sorted((Path(__file__).parents[1] / "compatibility").glob("*/*.journal"))
 
@@ -168,6 +169,17 @@ def test_a_lucky_run_is_not_the_best_trial():
 
     assert config["x"] == 2 and [99] in [trial.get("values") for trial in study["trials"]]
     assert study["best_trials"][0]["values"] == [20]
+
+
+def test_an_observed_job_has_its_answer_and_the_importance_of_what_was_stopped():
+    Path("job.json").write_text("{}")
+    config = autotune.search(command=OBSERVED_JOB, study="s")
+
+    (best,) = shown("s")["best_trials"]
+    (shares,) = shown("s", path="/param_importances")["param_importances"]
+
+    assert read_study("s").runs[best["number"]].settings.items() <= config.items()
+    assert {"micro_batch", "recompute"} <= {each["name"] for each in shares}
 
 
 def test_a_late_cluster_is_not_the_best_trial_and_says_why():

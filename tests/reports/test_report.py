@@ -223,3 +223,13 @@ def test_the_rows_of_a_trace_add_up():
 
     assert sum(parts) == pytest.approx(total, rel=0.01)
     assert total == pytest.approx(figures["tensor_memory_gib"], rel=0.01)
+
+
+def test_placements_of_llamacpp_are_named_and_one_is_the_best():
+    journal = Path(__file__).parents[1] / "compatibility/later-kinds/llamacpp.journal"
+    sections = describe(best(shutil.copy(journal, "llamacpp.journal"))).sections
+
+    (table,) = [each.items[0] for each in sections if each.title == "One replica, by split"]
+
+    assert len({row.cells[0] for row in table.rows}) == len(table.rows)
+    assert sum(row.best for row in table.rows) == 1

@@ -320,6 +320,8 @@ def _splits(splits: Sequence[Result], winner: Config) -> list[Item]:
     alike = len({entry.settings["concurrency"] for entry in fitting}) == 1
     within = [k for k in ("ep", "attention_dp") if any(e.settings.get(k, 1) > 1 for e in splits)]
     keys, rows = ["tp", "pp", *within], []
+    # llama.cpp's rows differ in what they place on the GPU, and not in how they split.
+    by_name = len({tuple(entry.settings[key] for key in keys) for entry in splits}) < len(splits)
     for entry in splits:
         settings, figures, fits = entry.settings, entry.figures, entry.status != "oom"
         throughput, *latencies = _cells(entry)
@@ -328,17 +330,21 @@ def _splits(splits: Sequence[Result], winner: Config) -> list[Item]:
             ratio = figures[_THROUGHPUT] / fitting[0].figures[_THROUGHPUT]
             gain = f"{ratio:.2f}x" if alike else figure(figures[f"{_THROUGHPUT}_per_gpu"])
             waiting = settings["concurrency"] - figures["running_batch"]
-        counts = [f"{settings[key]:,}" for key in (*keys, "concurrency")]
+        counts = [layout.describe(settings)] if by_name else [f"{settings[k]:,}" for k in keys]
+        counts.append(f"{settings['concurrency']:,}")
         remark = _remark(entry) or (f"{waiting:,} wait" if waiting > 0 else "")
         cells = [*counts, throughput, gain, *latencies, figure(figures["peak_memory_gib"]), remark]
         best = all(settings[key] == winner[key] for key in keys)
+        if by_name:
+            best = layout.describe(settings) == layout.describe(winner)
         rows.append(Row(cells, best, remark=entry.why, detail=not fits))
     compared = "gain" if alike else "per GPU"
-    names = ["adp" if key == "attention_dp" else key for key in keys]
+    names = ["layout"] if by_name else ["adp" if key == "attention_dp" else key for key in keys]
     legend = "adp is attention_dp" if "adp" in names else ""
     columns = (*names, "in flight", "tokens/s", compared, "TTFT ms", "TPOT ms", "GiB", "")
     too_big = [layout.describe(entry.settings) for entry in splits if entry.status == "oom"]
-    table = Table(columns, rows, left=(len(columns) - 1,), legend=legend)
+    last = len(columns) - 1
+    table = Table(columns, rows, left=(0, last) if by_name else (last,), legend=legend)
     return [table, Note("OOM", [", ".join(too_big)] if too_big else [])]
 
 
