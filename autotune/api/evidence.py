@@ -1,6 +1,6 @@
 """The types of what an answer holds beside its settings. At run time each is a plain dict.
 
-A key outside `Evidence` is there only where it applies. docs/python-api.md says what each means.
+A key outside `Evidence` is there only where it applies. docs/python-api.md explains the main ones.
 """
 
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, overload

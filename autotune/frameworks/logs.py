@@ -51,7 +51,7 @@ class Reader:
 
 
 class Pattern(Reader):
-    """The user's own regular expression. docs/measuring.md lists its groups."""
+    """The user's own regular expression. docs/your-job.md lists its groups."""
 
     _TIMES = ("seconds", "ms", "samples_per_second", "tokens_per_second")
     _OTHERS = ("step", "peak_memory_gib", "world_size")

@@ -1,4 +1,4 @@
-"""Every check that needs CUDA: `pytest -m gpu`. docs/measuring.md says which have run on a GPU."""
+"""Every check that needs CUDA: `pytest -m gpu`. docs/tested.md says which have run on a GPU."""
 
 import json
 import sys
