@@ -98,7 +98,7 @@ def software_refusal(job: Job, layout: Layout) -> str | None:
     if reason := _lacking(layout, named):
         return reason
     gpu, kernel = job.cluster.gpu, named.get("attention_kernel")
-    for key in _NEED_KERNELS:
+    for key in filter(named.get, _NEED_KERNELS):
         able = [name for name, each in generations().items() if named.get(key) in each.runs]
         if able and gpu.generation not in able:
             needed = (

@@ -10,7 +10,7 @@ from autotune.jobs.planning.ranking import Config, Entry, Ranking
 from autotune.jobs.training.layout import Strategy, strategy_of, tensor_strategy
 from autotune.jobs.training.method import Method, UserCommand
 from autotune.jobs.training.option import must_be_ported, setup_steps
-from autotune.jobs.training.plan import Option, Plan
+from autotune.jobs.training.plan import SURELY_TOO_BIG, Option, Plan
 from autotune.jobs.training.rules import needs_porting, refusal, software_warnings
 from autotune.jobs.training.single_rank import parts_of
 from autotune.jobs.training.space import layouts, nearest_refusal
@@ -236,7 +236,7 @@ def _why_it_wins(plan: Plan, winner: Option) -> list[str]:
     if faster.prediction.fits:
         name = describe_beside(plan.settings(faster), plan.settings(winner))
         sentences.append(f"{name} is {_why_slower(faster, winner, plan)}.")
-    else:
+    elif faster.prediction.memory_share <= SURELY_TOO_BIG:  # larger ones may not have been timed
         sentences.append(f"The smallest faster layout {faster.prediction.reason}.")
     return sentences
 

@@ -79,7 +79,7 @@ class Pruner:
     """Predicts a branch's layouts, from its smallest micro-batch to one that is surely too big.
 
     With `bounded`, it also passes over a layout that:
-    - needs more than `too_big` times the memory,
+    - is surely too big,
     - would lose to one that fits even if sharding, offload and recomputation cost nothing,
     - only adds recomputation to one that fits with ease, or leaves cores idle.
 
@@ -87,9 +87,8 @@ class Pruner:
     none of them fits, it keeps the smallest.
     """
 
-    def __init__(self, request: Request, *, bounded: bool, best_only: bool, too_big: float) -> None:
+    def __init__(self, request: Request, *, bounded: bool, best_only: bool) -> None:
         self._request, self._bounded, self._best_only = request, bounded, best_only
-        self._too_big = too_big
         self._best: dict[Hashable, float] = defaultdict(float)
         self._least_memory_share: dict[Hashable, float] = defaultdict(lambda: inf)
         # The most that each split of a block reaches at any micro-batch, but for a pipeline's cost.
@@ -129,10 +128,8 @@ class Pruner:
                     self.unpredicted["slower"] += 1
                     continue
                 layout = Layout(**branch.grid, **way.states, **batch) if done else first
-                later = len(branch.batches) - done - 1
                 if not (option := self._predicted(job, layout, way, objection)):
-                    self.unpredicted["oom"] += 1
-                    drop([way] if later > 1 else [], "oom", done + 1)  # as in `_record`
+                    drop([way], "oom", done)
                     continue
                 yield option
                 before = way.ceilings
@@ -146,7 +143,7 @@ class Pruner:
                         unburdened[sharding] = option.value * (1 - 1e-9)
                     if option.prediction.fits and not option.prediction.tight:
                         roomy.add(held)
-                if ending := self._record(way, option, later):
+                if ending := self._record(way, option, len(branch.batches) - done - 1):
                     drop([way], ending, done + 1)
             drop([way for way in ways if self._loses(way, reach)], "slower", done + 1)
 
@@ -155,9 +152,12 @@ class Pruner:
     ) -> Option | None:
         request = self._request
         layout = with_learned(job, layout, request.constants)
-        most = max(self._too_big, self._least_memory_share[way.rivals]) if self._bounded else inf
+        most = self._most_memory_share(way) if self._bounded else inf
         prediction = predict_within(job, layout, request.constants, most)
-        return prediction and Option(job, layout, prediction, objection, request.profile)
+        return Option(job, layout, prediction, objection, request.profile) if prediction else None
+
+    def _most_memory_share(self, way: _Way) -> float:
+        return max(SURELY_TOO_BIG, self._least_memory_share[way.rivals])
 
     def _way(self, job: Job, branch: Branch, states: Settings) -> _Way:
         first = Layout(**branch.grid, **states, **branch.batches[0])
@@ -178,7 +178,7 @@ class Pruner:
             each.weights + each.gradients + each.optimizer for each in states_of(job, layout)
         )
         share = rates.site_state_factor * held / GIB / job.cluster.gpu.memory_gib
-        return share > max(SURELY_TOO_BIG, self._least_memory_share[way.rivals])
+        return share > self._most_memory_share(way)
 
     def _record(self, way: _Way, option: Option, later: int) -> str | None:
         """Returns why the way's larger micro-batches need no prediction, if they need none."""
@@ -331,9 +331,7 @@ def _searched(
     if best_only:
         found = [each for each in found if not each[-1]]
     large = sum(len(branch) for _, branch, _ in found) > most_whole
-    # Only trials and traces can show that a layout fits although it misses by far.
-    too_big = SURELY_TOO_BIG if most_whole >= MOST_TO_CHOOSE_FROM else _NEAR_MISS
-    pruner = Pruner(request, bounded=large or best_only, best_only=best_only, too_big=too_big)
+    pruner = Pruner(request, bounded=large or best_only, best_only=best_only)
     options = [option for each in found for option in pruner.options(*each)]
     space |= request.pins
     if "stage_layers" not in space and not request.held:

@@ -68,9 +68,10 @@ def boolean(name: str, value: Any) -> bool:
 def _validated(name: str, value: Any, kind: type, low: float | None, high: float | None) -> Any:
     # Importing pydantic takes a tenth of a search, so a plain number in its range does without.
     plain = int(value) if isinstance(value, str) and _DIGITS.fullmatch(value) else value
-    is_plain = type(plain) in (int, kind) and high is not None and 0 <= plain < _MOST_EXACT
-    if is_plain and (plain > 0 if low is None else plain >= low) and plain <= high:
-        return plain
+    if type(plain) in (int, kind) and high is not None:
+        is_high_enough = plain > 0 if low is None else plain >= low
+        if is_high_enough and abs(plain) < _MOST_EXACT and plain <= high:
+            return plain
     from pydantic import ValidationError
 
     try:

@@ -1,10 +1,10 @@
 """The settings of a training job and of its layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from math import gcd
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.errors import InvalidInput
 from autotune.specs.inputs.files import tool_names
@@ -174,7 +174,7 @@ class Job(BaseJob):
         return ((self.reference in ("online", "copy")) + off_policy) / iterations
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Software(BaseLayout):
     """How a layout is run. One that is left out is whatever our own export launches."""
 
@@ -221,7 +221,7 @@ class Software(BaseLayout):
     ep_overlap: bool | None = setting(None, help="Whether ep communication runs beside the passes.")
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout(Software):
     framework: str = setting(help="What trains the model.", names=lambda: tool_names("framework"))
     dp: int = setting(1, help="Data-parallel replicas.")
@@ -256,6 +256,15 @@ class Layout(Software):
     )
     vllm_tp: int | None = setting(None, help="That vLLM's tensor-parallel ranks.")
     vllm_sleep: bool | None = setting(None, help="Whether it frees its memory during training.")
+
+    if not TYPE_CHECKING:  # so type checkers see the signature that the dataclass would write
+
+        def __init__(self, *, framework, **settings):
+            """A search makes 100,000 layouts, and a frozen dataclass sets each field slowly."""
+            values = {**_LAYOUT_DEFAULTS, **settings, "framework": framework}
+            if len(values) > len(_LAYOUT_DEFAULTS):
+                raise TypeError(f"A layout has no {values.keys() - _LAYOUT_DEFAULTS.keys()}.")
+            object.__setattr__(self, "__dict__", values)
 
     @property
     def shards(self) -> int:
@@ -327,6 +336,9 @@ class Layout(Software):
         by_rank = [spread(count, self.chunks_per_rank) for count in self.rank_layers(layers)]
         counts = chain.from_iterable(zip(*by_rank, strict=True))
         return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+_LAYOUT_DEFAULTS = {each.name: each.default for each in fields(Layout)}
 
 
 @dataclass(frozen=True, kw_only=True)
