@@ -47,9 +47,10 @@ def as_shown(storage: BaseStorage) -> BaseStorage:
 
 
 def importances(storage: BaseStorage, study_id: int) -> dict[str, float] | None:
-    """Returns the largest change that each setting made alone, as shares. None if it is not ours.
+    """Returns the largest change that each setting made alone, as a share of the whole range.
 
     Optuna's own estimate needs trials that were drawn independently, and ours crowd near the best.
+    It is left to a study that is not ours, which gets None.
     """
     if not _is_ours(study := storage.get_study_user_attrs(study_id)):
         return None
@@ -63,7 +64,8 @@ def importances(storage: BaseStorage, study_id: int) -> dict[str, float] | None:
         for name in {name for trial in trials for name in trial.params} - derived
     }
     ranked = sorted(filter(changes.get, changes), key=lambda name: -changes[name])
-    return {name: changes[name] / sum(changes.values()) for name in ranked}
+    values = [trial.values[0] for trial in trials]
+    return {name: changes[name] / (max(values) - min(values)) for name in ranked}
 
 
 def _largest_change(trials: Sequence[FrozenTrial], name: str, derived: set[str]) -> float:
@@ -105,8 +107,14 @@ def _with_answer(
         return trials, None
     evidence = study["config"]["evidence"]
     winner = study["config"] | evidence.get("winner", {})
+    if study["kind"] == "inference":  # a trial names a flag of `set` with its dashes
+        winner |= {f"--{name}": each for name, each in (winner.get("set") or {}).items()}
     value = evidence["figures"][study["metric"]]
-    if own := [each for each in scored if each.user_attrs["settings"].items() <= winner.items()]:
+
+    def ran_the_winner(trial: FrozenTrial) -> bool:
+        return all(winner.get(key) == each for key, each in trial.user_attrs["settings"].items())
+
+    if own := list(filter(ran_the_winner, scored)):
         # A trial leaves out some settings that are unset, so the one that names most is meant.
         return trials, min(
             own, key=lambda each: (-len(each.user_attrs["settings"]), abs(each.values[0] - value))

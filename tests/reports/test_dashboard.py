@@ -48,8 +48,7 @@ def test_dashboard_listens_on_loopback_alone(dashboard):
 @pytest.mark.parametrize(
     ("study", "parameter"),
     [
-        ("predicted", "micro_batch"),
-        ("measured", "micro_batch"),
+        ("predicted", "offload"),
         ("inference", "max_batch"),
         ("threads", "threads"),
         ("tune", "size"),
@@ -151,11 +150,15 @@ def words(trial):
 @pytest.mark.parametrize("journal", STORED, ids=lambda path: path.stem)
 def test_the_best_trial_of_every_kind_of_study_is_the_answer(journal):
     record = read_study(shutil.copy(journal, "study.journal"))
-    winner = record.config | record.config["evidence"].get("winner", {})
+    figures = record.config["evidence"]["figures"]
 
     (best,) = shown("study.journal")["best_trials"]
 
-    assert record.runs[best["number"]].settings.items() <= winner.items()
+    settings = record.runs[best["number"]].settings
+    winner = record.config | record.config["evidence"].get("winner", {})
+    winner |= {f"--{name}": value for name, value in (winner.get("set") or {}).items()}
+    assert {key: winner.get(key) for key in settings} == settings
+    assert figures.get("runs", 1) > 1 or best["values"] == [pytest.approx(figures[record.metric])]
     assert words(best)["status"] == "ok"
 
 
