@@ -68,6 +68,7 @@ class _Way:
 
     states: Settings
     first: Layout  # at the smallest micro-batch
+    held: Hashable  # names how the states are sharded and offloaded
     rivals: Hashable  # names the layouts of which only the best matters
     handicap: float
     # At the last micro-batch that was predicted:
@@ -113,9 +114,13 @@ class Pruner:
             reaches = {how: self._unpiped.get((split, how), inf) / bubble for how in _RECOMPUTE}
             reaches = {how: min(reach, reaches["none"]) for how, reach in reaches.items()}
             drop([e for e in ways if self._loses(e, reaches[e.first.recompute])], "slower", 0)
-            drop([way for way in ways if self._states_overflow(job, way)], "oom", 0)
             drop(_with_idle_cores(job, ways), "slower", 0)
+            kinds = best_of_each(ways, lambda way: way.held)
+            overflowing = {way.held for way in kinds if self._states_overflow(job, way)}
+            drop([way for way in ways if way.held in overflowing], "oom", 0)
         for done, batch in enumerate(branch.batches):
+            if not ways:
+                return
             ceiling = reach = inf  # of this micro-batch and of the larger ones, by the first way
             # What recomputation and offload can at most leave of a sharding's speed.
             unburdened: dict[Hashable, float] = {}
@@ -123,8 +128,7 @@ class Pruner:
             for way in list(ways):
                 first = way.first
                 sharding = first.zero, first.dp_shard
-                held = sharding, first.offload
-                if held in roomy or self._loses(way, unburdened.get(sharding, ceiling)):
+                if way.held in roomy or self._loses(way, unburdened.get(sharding, ceiling)):
                     self.unpredicted["slower"] += 1
                     continue
                 layout = Layout(**branch.grid, **way.states, **batch) if done else first
@@ -142,7 +146,7 @@ class Pruner:
                     if first.offload == "none":
                         unburdened[sharding] = option.value * (1 - 1e-9)
                     if option.prediction.fits and not option.prediction.tight:
-                        roomy.add(held)
+                        roomy.add(way.held)
                 if ending := self._record(way, option, len(branch.batches) - done - 1):
                     drop([way], ending, done + 1)
             drop([way for way in ways if self._loses(way, reach)], "slower", done + 1)
@@ -165,7 +169,8 @@ class Pruner:
         if self._bounded and not self._best_only:
             software = tuple(branch.grid.get(key) for key in self._compared)
             rivals = job, first.framework, software, strategy_of(first)
-        return _Way(states, first, rivals, handicap(first.framework, first.offload))
+        held = first.zero, first.dp_shard, first.offload
+        return _Way(states, first, held, rivals, handicap(first.framework, first.offload))
 
     def _loses(self, way: _Way, speed: float) -> bool:
         return self._bounded and speed / way.handicap < _LEVEL * self._best[way.rivals]

@@ -25,19 +25,19 @@ class BaseJob:
     precision: str
     notes: tuple[str, ...] = ()  # the defaults that were taken, for the user to see
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return self.model.shape
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
         return self.model.architecture
 
-    @property
+    @cached_property
     def on_cpu(self) -> bool:
         return self.cluster.device == "cpu"
 
-    @property
+    @cached_property
     def value_bytes(self) -> int:
         """Of one activation or unquantised weight. Narrower precisions keep both in 16 bits."""
         return 4 if self.precision == "fp32" else 2

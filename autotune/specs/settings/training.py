@@ -124,7 +124,7 @@ class Job(BaseJob):
         "the model that is trained.",
     )
 
-    @property
+    @cached_property
     def runs_transformers(self) -> bool:
         """LoRA means peft, and DPO or GRPO means TRL, whatever named the model."""
         return self.model.model_type is not None or self.lora_rank > 0 or self.task != "lm"
