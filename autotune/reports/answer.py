@@ -1,7 +1,7 @@
 """The answer of a search as a typed object, and the parts of its description that jobs share."""
 
 import json
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -93,7 +93,8 @@ def telling_apart(name: Namer, every: Sequence[Values]) -> Namer:
     for settings in every:
         alike[name(settings)].append(settings)
     places = _differing(every, ("instance", "gpu", "gpus", "seq_len"))
-    hidden = {text: _differing(group, ChainMap(*group)) for text, group in alike.items()}
+    named = dict.fromkeys(key for settings in every for key in settings)
+    hidden = {text: _differing(group, named) for text, group in alike.items()}
 
     def full_name(settings: Values) -> str:
         keys = dict.fromkeys([*places, *hidden.get(text := name(settings), ())])

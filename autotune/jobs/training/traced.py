@@ -98,8 +98,8 @@ def why_untraceable(job: Job, layout: Layout) -> str | None:
     if job.on_cpu:
         return builtin.refusal(job, layout)
     # flash-attn and Liger have stand-ins, so they need not be installed.
-    kernel = "sdpa" if software.attention_kernel else None
-    return builtin.refusal(job, replace(layout, attention_kernel=kernel, fused_loss=None))
+    plain = replace(layout, attention_kernel=software.attention_kernel and "sdpa", fused_loss=None)
+    return builtin.refusal(job, plain)
 
 
 def traced_by(tracer: Tracer, constants: Constants, option: Option) -> Option | NoTrace:
