@@ -16,14 +16,14 @@ RUNS = 5
 BASELINE = "python -c 'import optuna'"
 # Each with its targets: times the baseline, and MB.
 COMMANDS = {
-    "--help": (1.5, None),
-    "search --help": (1.5, None),
+    "--help": (1.2, None),
+    "search --help": (1.2, None),
     "search --model gpt-4b --gpus 8 --trials 0": (3, 200),
     "search --model deepseek-v3 --gpus 2048 --gpu h100": (10, None),
     "search --model llama-3.1-405b --gpus 16384 --gpu h100": (30, None),
     "search --model llama-3.1-405b --gpus 16384 --gpu h100 --seq-len 131072": (30, None),
     "search --model qwen3-32b --gpu h100,h200,b200 --gpus 64,128,256 --global-batch 1024": (
-        25,
+        24,
         None,
     ),
 }

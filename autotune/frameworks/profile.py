@@ -93,6 +93,7 @@ def frameworks() -> dict[str, Framework]:
     return dict(sorted(found.items(), key=lambda item: item[1].preference))
 
 
+@cache
 def framework(name: str) -> Framework:
     return frameworks()[name]
 
