@@ -111,3 +111,16 @@ def test_stored_profile_of_format_2_keeps_its_software_and_its_effect():
     usual = autotune.estimate(**row, fused_loss="linear_cross_entropy")
     assert found["fused_loss"] == "linear_cross_entropy"
     assert found["step_seconds"] > 1.15 * usual["step_seconds"]
+
+
+def test_stored_study_of_an_observed_job_opens_and_resumes_without_running_it_again(cli):
+    shutil.copytree(LATER, "studies")
+    before = read_study("observed")
+    host = {key: before.hardware[key] for key in ("device", "node_cores", "node_memory_gib")}
+
+    for command in ("show", "export", "report"):
+        assert cli(command, "observed").exit_code == 0
+    config = autotune.search(command="python train.py", study="observed", **host)
+
+    assert read_study("observed").runs == before.runs and len(before.runs) == 10
+    assert config["evidence"]["figures"] == before.config["evidence"]["figures"]
