@@ -25,7 +25,7 @@ from autotune.jobs.calibration.studies import is_study, read_study_runs
 from autotune.specs.inputs.files import AnyPath, allow_update, check_output, is_same_file
 
 
-def profile_to_write(out: AnyPath | None, profile: AnyPath | None) -> AnyPath:
+def profile_to_write(out: str | None, profile: str | None) -> str:
     """Returns `out`, or else a name that no file has, since configs name a profile by its path."""
     if out is None:
         if is_same_file(profile, "profile.yaml"):

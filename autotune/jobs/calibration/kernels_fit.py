@@ -275,7 +275,7 @@ def calibrate_kernels(
     return section_of(fitted, KERNELS.shipped), errors, changes_of(timings, start, fitted)
 
 
-def section_of(fitted: Constants, base: Constants) -> profiles.Section:
+def section_of(fitted: Constants, base: Constants) -> tuple[Values, frozenset[str]]:
     values = {
         name: changed
         for name, scopes in fitted.values.items()

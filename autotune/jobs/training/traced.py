@@ -98,7 +98,9 @@ def why_untraceable(job: Job, layout: Layout) -> str | None:
     if job.on_cpu:
         return builtin.refusal(job, layout)
     # flash-attn and Liger have stand-ins, so they need not be installed.
-    plain = replace(layout, attention_kernel=software.attention_kernel and "sdpa", fused_loss=None)
+    plain = replace(layout, fused_loss=None)
+    if software.attention_kernel:
+        plain = replace(plain, attention_kernel="sdpa")
     return builtin.refusal(job, plain)
 
 
