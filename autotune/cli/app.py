@@ -6,7 +6,7 @@ import itertools
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Annotated, Any
 
@@ -43,26 +43,9 @@ _COMMANDS = {
 _HELP_FLAGS = ["-h", "--help"]
 
 
-class _AsTyped:
-    def coerce(self, value: Any, **context: Any) -> Any:
-        return list(value) if isinstance(value, tuple) else value
-
-
-def _take_as_typed(parameters: Sequence[Any]) -> None:
-    """Spares Typer the check that text is text, for which it would import pydantic.
-
-    That takes a tenth of a search. A release of Typer without these attributes is left alone.
-    """
-    for parameter in parameters:
-        described = getattr(parameter, "type_descriptor", None)
-        if getattr(described, "item_type", None) in (str, bool):
-            parameter.get_runtime_param = _AsTyped
-
-
 class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Answers `COMMAND --help` before any value is read, and `--help-all` too."""
-        _take_as_typed(self.get_params(ctx))
         command = self.commands.get(args[0]) if len(args) == 2 else None
         if command and args[1] == "--help-all":
             command.epilog = None
@@ -128,7 +111,6 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuses to take a stray word, as in `--tp 2 4`, for a program to run."""
-        _take_as_typed(self.get_params(ctx))
         has_dashes = "--" in args
         _check_storage(args[: args.index("--")] if has_dashes else args)
         rest = super().parse_args(ctx, [*args])

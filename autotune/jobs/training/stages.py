@@ -85,7 +85,7 @@ def execution_of(job: Job, layout: Layout) -> Execution:
         frozen=job.frozen,
         lora_rank=job.lora_rank,
         lora_targets=job.lora_targets,
-        stacked_experts=job.stacks_experts,
+        stacked_experts=job.stacks_experts and framework(layout.framework).runs_transformers_models,
         gate_up_ranks=_gate_up_ranks(job),
     )
 

@@ -297,3 +297,13 @@ def test_lora_targets_that_only_some_models_have_read_back_and_others_are_refuse
     assert again.lora_targets == job.lora_targets
     with pytest.raises(autotune.InvalidInput, match="lora_targets"):
         plan(model="llama-2-7b", gpus=8, lora_rank=8, lora_targets="kv_down")
+
+
+def test_only_frameworks_that_run_peft_hold_its_merged_copy_of_adapted_experts():
+    def gib(release, **layout):
+        job = {"model": "qwen3-30b-a3b", "gpus": 8, "gpu": "h100", "lora_rank": 8}
+        job |= {"lora_targets": "gate,up,down", "transformers_release": release}
+        return autotune.estimate(**job, **layout)["tensor_memory_gib"]
+
+    assert gib(5, framework="torch", zero=3) > gib(4, framework="torch", zero=3) + 40
+    assert gib(5, framework="megatron") == pytest.approx(gib(4, framework="megatron"), rel=0.1)
