@@ -161,6 +161,7 @@ def _others(answer: Answer, name: Callable[[Config], str]) -> list[Item]:
             end = "" if each.status == "ok" else status_cell(each.status)
             cells = [name(each.settings), figure(speed) if speed else "", end]
             rows.append(Row(cells, below=each.why if is_explained else ""))
-    is_confirmed = answer.evidence["observed"]["confirmation"]
+    compared = answer.evidence["observed"]["confirmation"]
+    is_confirmed = compared and len(compared["challenger"]) > 1
     legend = "Only the baseline and the fastest were run again, in turns." if is_confirmed else ""
     return [Table(["also tried", "samples/s", ""], rows, (0, 2), legend)] if rows else []
