@@ -21,8 +21,7 @@ from sites import published_runs
 from training_accuracy import held_out_constants
 
 from autotune.costs.fitting.site import learn_site
-from autotune.jobs.calibration.runs import Run, grouped
-from autotune.jobs.calibration.scores import estimate_all, score
+from autotune.jobs.calibration.runs import Run, estimate_all, grouped, score
 from autotune.jobs.calibration.training import KIND
 from autotune.jobs.training.learning import case_of
 from autotune.jobs.training.plan import make_plan

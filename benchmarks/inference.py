@@ -25,8 +25,7 @@ from shared_fit import SharedFit
 import autotune.jobs.serving
 from autotune.costs.model import peak_flops
 from autotune.costs.profile import write_sections
-from autotune.jobs.calibration.runs import grouped, read_runs
-from autotune.jobs.calibration.scores import estimate_all
+from autotune.jobs.calibration.runs import estimate_all, grouped, read_runs
 from autotune.jobs.calibration.serving import KIND
 from autotune.jobs.serving.passes import execution_of
 from autotune.specs.settings.serving import Sharding

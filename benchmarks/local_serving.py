@@ -22,8 +22,7 @@ from shared_fit import SharedFit
 import autotune.jobs.serving
 from autotune.costs.profile import write_sections
 from autotune.frameworks.llamacpp.placement import placement, shares_ram, total
-from autotune.jobs.calibration.runs import read_runs
-from autotune.jobs.calibration.scores import estimate_all
+from autotune.jobs.calibration.runs import estimate_all, read_runs
 from autotune.jobs.calibration.serving import KIND
 
 OWN_CONSTANTS = "gguf_"

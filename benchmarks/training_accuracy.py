@@ -21,8 +21,7 @@ from sites import HIGH_TRUST, SITES, WEIGHTS, is_fitted, published_runs
 import autotune.jobs.training
 from autotune.costs.constants import unfitted
 from autotune.costs.profile import write_sections
-from autotune.jobs.calibration.runs import grouped
-from autotune.jobs.calibration.scores import error, estimate_all, score
+from autotune.jobs.calibration.runs import error, estimate_all, grouped, score
 from autotune.jobs.training.predict import throughput
 
 PLAIN_MFU = 0.4

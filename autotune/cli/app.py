@@ -13,31 +13,33 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from autotune.cli import (
-    calibrate,
-    check,
-    dashboard,
-    estimate,
-    export,
-    hardware,
-    inference,
-    report,
-    search,
-    show,
-    threads,
-    tune,
-    validate,
-)
+from autotune.cli import predictions, searches, studies
 from autotune.cli.progress import Heartbeat
 from autotune.cli.streams import prepare_streams
 from autotune.errors import InvalidInput, NothingFits
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.tuning.storage.address import checked_address, without_password
 
-_COMMANDS = {
-    "Find the best": (search, inference, threads, tune),
-    "Use a study": (show, export, report, dashboard, check),
-    "Predict and check predictions": (estimate, validate, calibrate, hardware),
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Find the best": {
+        "search": searches.search_command,
+        "inference": searches.inference_command,
+        "threads": searches.threads_command,
+        "tune": searches.tune_command,
+    },
+    "Use a study": {
+        "show": studies.show_command,
+        "export": studies.export_command,
+        "report": studies.report_command,
+        "dashboard": studies.dashboard_command,
+        "check": studies.check_command,
+    },
+    "Predict and check predictions": {
+        "estimate": predictions.estimate_command,
+        "validate": predictions.validate_command,
+        "calibrate": predictions.calibrate_command,
+        "hardware": predictions.hardware_command,
+    },
 }
 
 _HELP_FLAGS = ["-h", "--help"]
@@ -140,9 +142,8 @@ def _help(command: Callable[..., None]) -> str:
     return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
 
 
-for _panel, _modules in _COMMANDS.items():
-    for _module in _modules:
-        _name, _command = _module.__name__.rpartition(".")[2], _module.command
+for _panel, _commands in _COMMANDS.items():
+    for _name, _command in _commands.items():
         _texts: Any = {"help": _help(_command), "epilog": getattr(_command, "epilog", None)}
         app.command(_name, cls=_Command, rich_help_panel=_panel, **_texts)(_command)
 

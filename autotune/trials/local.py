@@ -20,8 +20,7 @@ from autotune.trials.command import (
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.device_locks import lock_devices
 from autotune.trials.process import run_command
-from autotune.trials.ranks import RankParent
-from autotune.trials.rendezvous import LOOPBACK, Rendezvous, free_port
+from autotune.trials.ranks import LOOPBACK, RankParent, Rendezvous, free_port
 
 
 class LocalLauncher:

@@ -19,8 +19,7 @@ from transformers.models.auto import modeling_auto
 
 from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.inspection import CannotBuild, Reading
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.projection import Projection
+from autotune.specs.models.parts.part import Norm, Projection
 from autotune.workloads.inspect_model_blocks import has_matrices, read_block
 from autotune.workloads.inspect_model_mixers import Place
 from autotune.workloads.inspect_model_weights import attribute, is_norm, size_of

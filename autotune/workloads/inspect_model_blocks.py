@@ -10,9 +10,7 @@ from torch import nn
 
 from autotune.specs.models.parts.feed_forward import FeedForward
 from autotune.specs.models.parts.linear import Linear
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
-from autotune.specs.models.parts.projection import Projection
+from autotune.specs.models.parts.part import Norm, Part, Projection
 from autotune.workloads.inspect_model_mixers import (
     Place,
     Read,

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from autotune.specs.models.parts.linear import Linear
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.part import Norm, Part
 
 _P = TypeVar("_P", bound=Part)
 _NO_MATRIX = re.compile(r"bias|A_log|conv|pos|_ape|embed|norm|time_|lambda|\bD\b", re.IGNORECASE)

@@ -22,7 +22,7 @@ import psutil
 
 from autotune.trials.events import emit
 from autotune.trials.load import KEY_VARIABLE, PORT, Load, LoadPlan, held_loads, next_rate
-from autotune.trials.rendezvous import LOOPBACK, free_port
+from autotune.trials.ranks import LOOPBACK, free_port
 from autotune.workloads.load_client import Client, RequestFailed
 
 _POLL_SECONDS = 0.1

@@ -3,10 +3,9 @@ import pytest
 
 from autotune.errors import InvalidInput
 from autotune.trials.classify import failure, missing
-from autotune.trials.command import Ending, Finished
+from autotune.trials.command import Ending, Finished, fill_all
 from autotune.trials.function import call_function
 from autotune.trials.outcome import Status
-from autotune.trials.placeholders import fill_all
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1\n    step()\n'
 PEER = TRACEBACK + "RuntimeError: [pair.cc:547] Connection closed by peer [127.0.0.1]:4711\n"

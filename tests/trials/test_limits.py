@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.trials import limit
+from autotune.trials import context as limit
 from autotune.trials.events import EventReader
 from tests.trials.tuner import HANG, JOB, TRAINER, on_call, stored_trials
 

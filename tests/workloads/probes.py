@@ -16,10 +16,10 @@ from autotune.jobs.training.config import read_config
 from autotune.jobs.training.export import export_for
 from autotune.workloads import train
 from autotune.workloads.training import update
-from autotune.workloads.training.data import replica_batch
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable
 from autotune.workloads.training.model import Block, build_stage
+from autotune.workloads.training.weights import replica_batch
 
 CPU = torch.device("cpu")
 

@@ -27,7 +27,7 @@ from autotune.specs.inputs.secrets import secret_variables, without_secrets
 from autotune.specs.inputs.settings import declared
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Layout
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 _KeyPlace = tuple[str, Tool, str]  # its file, its tool and its name
 

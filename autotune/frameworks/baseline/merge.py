@@ -33,7 +33,7 @@ from autotune.specs.inputs.values import given, integer, reject_unknown, several
 from autotune.specs.models.resolve import MODEL_KEYS, preset_names, resolve_model
 from autotune.specs.models.shape import SHAPE_KEYS
 from autotune.specs.settings.training import Job
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 Kind = Literal["search", "inference"]
 

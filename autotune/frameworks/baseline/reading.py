@@ -29,7 +29,7 @@ from autotune.frameworks.user_files.text import ANY_FLAGS, UNKNOWN, readable
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.values import given
 from autotune.specs.models.resolve import MODEL_KEYS
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 BATCHES = ("global_batch", "micro_batch", "accumulation")
 _SHORT_VALUE = re.compile(r"[\w.+:, -]{1,24}")

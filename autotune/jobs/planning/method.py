@@ -10,9 +10,8 @@ from autotune.jobs.planning.plan import BasePlan, OptionT
 from autotune.specs.hardware import nvml, topology
 from autotune.specs.hardware.cluster import Cluster
 from autotune.trials.command import Resources
-from autotune.trials.context import Slot, TrialContext
+from autotune.trials.context import Slot, TrialContext, with_limit
 from autotune.trials.launcher import Launcher
-from autotune.trials.limit import with_limit
 from autotune.trials.outcome import Outcome
 from autotune.tuning.problem import Runner, Settings
 from autotune.tuning.running import RunOptions

@@ -9,7 +9,7 @@ from autotune.frameworks.llamacpp.placement import placement
 from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import stated
 from autotune.specs.settings.serving import Job, Layout, Sharding
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 _FP8_BLOCK = 128  # of the published block-wise checkpoints, such as DeepSeek's and Qwen's
 

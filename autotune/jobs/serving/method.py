@@ -26,16 +26,15 @@ from autotune.specs.inputs.files import write_text
 from autotune.specs.inputs.settings import declared
 from autotune.specs.models.resolve import hub_name
 from autotune.specs.settings.serving import QUANTISED, Layout, Sharding
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Command, Ending, Finished, Resources, Workload
-from autotune.trials.context import Slot, TrialContext
+from autotune.trials.context import Headway, Slot, TrialContext
 from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
-from autotune.trials.limit import Headway
 from autotune.trials.load import ROUNDS, broken_limit
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.rendezvous import NODE_PLACEHOLDERS
+from autotune.trials.ranks import NODE_PLACEHOLDERS
 
 _NUMBER = r"(\d[\d,]*(?:\.\d+)?(?:[eE][-+]?\d+)?)"
 # What the engines' own benchmarks print, and our own keys for a program of the user's.

@@ -52,7 +52,7 @@ from autotune.specs.inputs.values import given, reject_unknown
 from autotune.specs.settings import job as any_job
 from autotune.specs.settings.budget import Budget, Objective, Price
 from autotune.specs.settings.serving import Job, Layout, Trials
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.tuning.problem import Candidate, Problem, Proposal, Run, Runner, Settings, Stop
 from autotune.tuning.running import RUN_KEYS, Config, Predictions, RunOptions, run_options
 from autotune.tuning.sampler import Sampler

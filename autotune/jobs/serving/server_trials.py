@@ -25,7 +25,7 @@ from autotune.trials.events import PREFIX, EventReader, without_events
 from autotune.trials.launcher import Launcher
 from autotune.trials.load import KEY_VARIABLE, PORT, Load, LoadPlan, held_loads
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.rendezvous import LOOPBACK
+from autotune.trials.ranks import LOOPBACK
 
 TRAFFIC_KEYS = ("prefix_hit_rate", "distinct_prefixes", "max_ttft_ms", "max_tpot_ms", "percentile")
 _ENGINES_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")

@@ -30,7 +30,7 @@ from autotune.specs.inputs.settings import declared, defaults, stated
 from autotune.specs.inputs.shell import shell_line
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.serving import Job, Layout, Trials
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.trials.command import ONE_PROCESS
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher

@@ -22,7 +22,7 @@ from autotune.specs.models.hub import download_config
 from autotune.specs.models.hugging_face import native_type
 from autotune.specs.models.resolve import hub_name, resolve_model
 from autotune.specs.models.shape import Model, Shape
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.tuning.problem import Settings
 
 DEFAULT_MODEL = "stories15M"

@@ -45,11 +45,10 @@ from autotune.specs.inputs.builder import names_builder
 from autotune.specs.inputs.shell import shell_line
 from autotune.specs.settings.criteria import TOLERANCE, direction_from, tolerance_from
 from autotune.specs.settings.threads import UNTOUCHED
-from autotune.trials.command import Command, python_module
+from autotune.trials.command import Command, names_in, python_module
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome
-from autotune.trials.placeholders import names_in
 from autotune.tuning.problem import Problem, Run, Runner, Settings
 from autotune.tuning.racing.race import Race
 from autotune.tuning.racing.result import GroupResult, RaceResult, Verdict

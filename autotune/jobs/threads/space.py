@@ -13,7 +13,7 @@ from autotune.jobs.threads.engines import Engine, WarmEngine
 from autotune.jobs.threads.job import Job
 from autotune.specs.hardware.topology import Topology
 from autotune.specs.settings.threads import BINDINGS, UNTOUCHED, WAIT_POLICIES
-from autotune.trials.placeholders import names_in
+from autotune.trials.command import names_in
 from autotune.tuning.problem import Settings
 
 EVERY_COUNT_UP_TO = 8

@@ -15,9 +15,8 @@ import psutil
 
 from autotune.jobs.threads.busy_threads import BusyThreadWatch
 from autotune.jobs.threads.engines import Engine, WarmEngine
-from autotune.jobs.timing.load import LoadWatch
 from autotune.jobs.timing.readings import Reading
-from autotune.jobs.timing.runs import ProgramRun, ProgramTimer, at_once
+from autotune.jobs.timing.runs import LoadWatch, ProgramRun, ProgramTimer, at_once
 from autotune.specs.hardware.host import this_host
 from autotune.specs.hardware.topology import Topology, format_cpus
 from autotune.specs.inputs.files import writing

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from autotune.jobs.timing.load import LoadWatch
+import psutil
+
 from autotune.jobs.timing.readings import Found, Reading
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Command, Ending, Finished, Line, Resources, Stream, shortened
@@ -21,6 +23,8 @@ from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
 from autotune.tuning.racing.standings import finite
+
+_IDLE = ("idle", "iowait", "guest", "guest_nice")  # guest time is in user time already
 
 _Item = TypeVar("_Item")
 _T = TypeVar("_T")
@@ -32,6 +36,28 @@ _KEPT_LINES = 20_000
 # Added to a cut-off, for a hiccup in a very short run and for a scheduler's coarse clock.
 _LOCAL_GRACE_SECONDS, _REMOTE_GRACE_SECONDS = 0.03, 10.0
 _MOST_HASHED_BYTES = 256 * 2**20
+
+
+class LoadWatch:
+    """Counts from its making, on the given CPUs or else on all that we may use."""
+
+    def __init__(self, cpus: Sequence[int] | None = None) -> None:
+        self._cpus = cpus or (os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None)
+        self._busy, self._own = self._busy_seconds(), time.process_time()
+
+    def others_seconds(self, trial_cpu_seconds: float) -> float:
+        """The system counts in ticks of 10 ms, so only a sum over runs means much."""
+        ours = trial_cpu_seconds + time.process_time() - self._own
+        return self._busy_seconds() - self._busy - ours
+
+    def _busy_seconds(self) -> float:
+        return sum(
+            seconds
+            for cpu, times in enumerate(psutil.cpu_times(percpu=True))
+            if self._cpus is None or cpu in self._cpus
+            for kind, seconds in times._asdict().items()
+            if kind not in _IDLE
+        )
 
 
 @dataclass(frozen=True)

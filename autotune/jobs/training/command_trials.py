@@ -33,13 +33,13 @@ from autotune.specs.inputs.shell import Variable
 from autotune.specs.inputs.values import choice
 from autotune.specs.models.shape import ModelName, Shape
 from autotune.specs.settings.training import Job, Layout, Trials
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.trials.classify import failure, missing
 from autotune.trials.command import Command, Finished, Line, Resources, Stream
 from autotune.trials.context import TrialContext
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.rendezvous import LOOPBACK, NODE_PLACEHOLDERS
+from autotune.trials.ranks import LOOPBACK, NODE_PLACEHOLDERS
 
 _KNOWN = {*declared(ModelName, Shape, Cluster, Job, Layout), *NODE_PLACEHOLDERS, "nodes", "folder"}
 # Short steps are timed for this long, since the program's start-up has cost more than that anyway.

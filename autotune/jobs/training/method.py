@@ -27,12 +27,11 @@ from autotune.specs.hardware.cluster import Cluster
 from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.settings.training import Job, Layout, Trials
 from autotune.trials.classify import missing
-from autotune.trials.command import Resources, Workload
+from autotune.trials.command import Resources, Workload, names_in
 from autotune.trials.context import Slot, TrialContext
 from autotune.trials.function import call_function
 from autotune.trials.launcher import Launcher
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.placeholders import names_in
 from autotune.tuning.running import RunOptions
 
 if TYPE_CHECKING:

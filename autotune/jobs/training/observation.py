@@ -15,7 +15,7 @@ from typing import Any, Literal, Self
 from autotune.specs.inputs.values import given
 from autotune.specs.settings.training import Layout
 from autotune.trials.command import Command, Ending, Finished
-from autotune.trials.limit import Headway
+from autotune.trials.context import Headway
 from autotune.trials.outcome import Outcome, Status
 
 OBSERVER = Path(__file__).parents[2] / "workloads" / "observer.py"

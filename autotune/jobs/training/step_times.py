@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.frameworks.logs import Step
 from autotune.trials.command import Finished
-from autotune.trials.limit import Headway
+from autotune.trials.context import Headway
 from autotune.trials.outcome import Outcome, Status
 
 _DRIFT = 0.05  # between the halves of a run, when no step of one overlaps with the other's

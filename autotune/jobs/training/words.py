@@ -6,7 +6,7 @@ from typing import Any
 from autotune.reports.words import model_and_hardware
 from autotune.specs.inputs.settings import declared
 from autotune.specs.settings.training import Layout, Software
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 _SOFTWARE = tuple(declared(Software))
 _OFF = (("zero", 0), ("offload", "none"), ("recompute", "none"), ("dataloader_workers", 0))

@@ -8,7 +8,7 @@ from autotune.jobs.timing.describe import race_sections, varied_keys
 from autotune.reports.answer import study_command, study_sections
 from autotune.reports.description import Description, Note, Paste, Section
 from autotune.reports.words import key_values
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 from autotune.tuning.storage.studies import Record
 
 

@@ -16,7 +16,7 @@ from autotune.errors import InvalidInput
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.values import boolean, number, reject_unknown, span
 from autotune.specs.settings.threads import variable_name
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 
 MAX_KNOBS, MAX_VALUES = 64, 4096
 _NAME = re.compile(r"[A-Za-z_]\w*(-\w+)*", re.ASCII)

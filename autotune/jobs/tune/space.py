@@ -24,7 +24,7 @@ from autotune.specs.inputs.values import choice, reject_unknown
 from autotune.specs.settings.criteria import Tolerance, amount_from, direction_from, tolerance_from
 from autotune.specs.settings.threads import variable_name
 from autotune.specs.settings.tune import SpaceKeys
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 from autotune.tuning.problem import Direction, Settings
 from autotune.tuning.racing.race import MOST_DRAWS, Box, Grid
 

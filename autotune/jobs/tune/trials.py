@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import InvalidInput
-from autotune.jobs.timing.load import LoadWatch
-from autotune.jobs.timing.runs import ProgramTimer
+from autotune.jobs.timing.runs import LoadWatch, ProgramTimer
 from autotune.jobs.tune.knobs import require_placeholder_names
 from autotune.jobs.tune.space import Guard, KnobSpace
-from autotune.trials import placeholders
+from autotune.trials import command as placeholders
 from autotune.trials.command import Command
 from autotune.trials.context import TrialContext
 from autotune.trials.function import call_function

@@ -10,9 +10,7 @@ from operator import mul
 from autotune.specs.models.execution import Execution, Split, Tokens
 from autotune.specs.models.parts.attention import CrossAttention
 from autotune.specs.models.parts.linear import Linear
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
-from autotune.specs.models.parts.projection import Projection
+from autotune.specs.models.parts.part import Norm, Part, Projection
 from autotune.specs.operations import Elementwise, Operation
 
 Counts = tuple[int, ...]  # how many blocks of each of an architecture's kinds

@@ -14,8 +14,7 @@ from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.parts.attention import CrossAttention, LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
 from autotune.specs.models.parts.linear import Linear
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.part import Norm, Part
 from autotune.specs.models.parts.recurrent import Recurrent
 from autotune.specs.models.shape import Shape
 

@@ -22,8 +22,7 @@ from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.gguf_types import types_table
 from autotune.specs.models.parts.attention import LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.part import Norm, Part
 from autotune.specs.models.parts.recurrent import Recurrent
 
 _MAGIC = b"GGUF"

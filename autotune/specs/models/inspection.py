@@ -18,8 +18,7 @@ from autotune.specs.models.architecture import Architecture, Block, Stack
 from autotune.specs.models.parts.attention import CrossAttention, LatentAttention, SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
 from autotune.specs.models.parts.linear import Linear
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.projection import Projection
+from autotune.specs.models.parts.part import Norm, Projection
 from autotune.specs.models.parts.recurrent import Recurrent
 
 _PACKAGE = Path(__file__).parents[2]

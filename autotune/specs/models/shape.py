@@ -16,8 +16,7 @@ from autotune.specs.models.inspection import Reading
 from autotune.specs.models.parts.attention import SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
 from autotune.specs.models.parts.linear import WIDE
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part
+from autotune.specs.models.parts.part import Norm, Part
 from autotune.specs.models.quantisation import Quantisation, quantised
 from autotune.specs.operations import PRECISION_BYTES
 

@@ -13,7 +13,7 @@ from autotune.specs.inputs.values import given, integer
 from autotune.specs.models.architecture import Architecture, Block
 from autotune.specs.models.parts.attention import SelfAttention
 from autotune.specs.models.parts.feed_forward import FeedForward
-from autotune.specs.models.parts.norm import Norm
+from autotune.specs.models.parts.part import Norm
 
 _Size = Callable[[str, int], int]
 _GATED_TOWERS = ("qwen2_5_vl", "pixtral", "glm4v", "gemma4")

@@ -18,8 +18,7 @@ from autotune.trials.command import Command, Finished, Line, Resources, Stream, 
 from autotune.trials.context import TrialContext
 from autotune.trials.events import Event, emit
 from autotune.trials.process import run_command
-from autotune.trials.ranks import RankParent
-from autotune.trials.rendezvous import LOOPBACK, Rendezvous
+from autotune.trials.ranks import LOOPBACK, RankParent, Rendezvous
 from autotune.trials.slurm import client
 
 _RELAYED_CHARACTERS = 16 << 20  # past these, only the last lines are relayed, at the end

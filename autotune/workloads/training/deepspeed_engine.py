@@ -17,12 +17,12 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from autotune.frameworks.deepspeed.export import compiles_cpu_adam
-from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Grid
 from autotune.workloads.training.layers import TokenTable, cross_entropy
 from autotune.workloads.training.model import Block, build_stage, layer_makers, own_model_loss
 from autotune.workloads.training.replicas import Loss
 from autotune.workloads.training.update import StepResult, make_optimizer
+from autotune.workloads.training.weights import micro_batches
 
 Settings = dict[str, Any]
 

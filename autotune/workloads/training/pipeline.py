@@ -10,9 +10,9 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.pipelining.schedules import get_schedule_class
 
 from autotune.frameworks.torch.export import pipeline_schedule
-from autotune.workloads.training.data import replica_batch
 from autotune.workloads.training.grid import Grid, Sharding
 from autotune.workloads.training.layers import cross_entropy
+from autotune.workloads.training.weights import replica_batch
 
 # torch 2.9 lacks this keyword, so there the last stage keeps every output until the step ends.
 _WITHOUT_OUTPUTS = dict.fromkeys(

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.nn.parallel import DistributedDataParallel
 
 from autotune.workloads.torch_releases import WITHOUT_BUFFER_SYNC
-from autotune.workloads.training.data import micro_batches
 from autotune.workloads.training.grid import Axis, Grid
+from autotune.workloads.training.weights import micro_batches
 
 Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]  # of (model, inputs, targets)
 

@@ -1,4 +1,4 @@
-"""Random weights that depend on their name alone, so that every layout trains the same model."""
+"""Random weights and synthetic tokens, which are the same whatever the layout."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
+from autotune.workloads import single_rank
 from autotune.workloads.training.grid import Axis, Grid, Split
 
 STANDARD_DEVIATION = 0.02
@@ -64,3 +65,23 @@ class Sharded(nn.Module):
         for axis in self.placements[key].copies:
             parameter = Split(axis).gather(parameter)
         return parameter
+
+
+def replica_batch(grid: Grid) -> tuple[Tensor, Tensor]:
+    """This replica's inputs and targets for one step, each (sequences, this rank's context)."""
+    job, layout = grid.job, grid.layout
+    sequences = layout.micro_batch * layout.accumulation
+    first = grid.seed * job.global_batch + grid.dp_index * sequences
+    # A single rank would embed the tokens of the other tensor ranks as zeros.
+    vocab = job.shape.vocab // (layout.tp if single_rank.is_active() else 1)
+    rows = [
+        torch.randint(vocab, (job.seq_len + 1,), generator=torch.Generator().manual_seed(i))
+        for i in range(first, first + sequences)
+    ]
+    tokens = torch.stack(rows).to(grid.device)
+    return tokens[:, grid.positions], tokens[:, grid.positions + 1]
+
+
+def micro_batches(grid: Grid) -> list[tuple[Tensor, Tensor]]:
+    inputs, targets = (tokens.split(grid.layout.micro_batch) for tokens in replica_batch(grid))
+    return list(zip(inputs, targets, strict=True))

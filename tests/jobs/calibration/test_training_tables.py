@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import autotune
-from autotune.api.validate import validate as score_tables
+from autotune.api.calibration import validate as score_tables
 from autotune.costs.constants import unfitted
 from autotune.errors import InvalidInput
 from autotune.jobs.calibration.runs import read_runs

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.jobs.timing import load
+from autotune.jobs.timing import runs as load
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="the programs are shell scripts")
 SPEED = {"metric": r"speed (\S+)", "direction": "maximize"}

@@ -18,7 +18,7 @@ from autotune.jobs.training.observed.space import VARIED, variables_of
 from autotune.specs.inputs.secrets import without_secrets
 from autotune.specs.inputs.shell import shell_line
 from autotune.specs.inputs.values import given
-from autotune.trials.placeholders import as_text, names_in
+from autotune.trials.command import as_text, names_in
 
 Config = Mapping[str, Any]
 CHANGES_FILE = "changes.txt"

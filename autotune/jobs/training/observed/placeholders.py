@@ -27,7 +27,7 @@ from autotune.specs.inputs.settings import declared, stated
 from autotune.specs.inputs.values import given, several
 from autotune.specs.models.resolve import MODEL_KEYS
 from autotune.specs.settings.training import Job, Layout
-from autotune.trials.placeholders import as_text, names_in
+from autotune.trials.command import as_text, names_in
 from autotune.tuning.problem import Settings
 from autotune.tuning.sampler import Sampler
 from autotune.tuning.samplers.coordinate import CoordinateSampler

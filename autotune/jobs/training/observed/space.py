@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.errors import InvalidInput
 from autotune.jobs.training.observation import ObservedJob
-from autotune.trials.placeholders import as_text
+from autotune.trials.command import as_text
 from autotune.tuning.problem import Settings
 
 _OF_ANY_JOB = ("dataloader_workers", "threads")

@@ -23,12 +23,10 @@ from autotune.jobs.training.observed.space import (
 )
 from autotune.jobs.training.single_rank import Place, Projection
 from autotune.specs.inputs.files import AnyPath
-from autotune.trials.command import Resources
-from autotune.trials.context import Slot, TrialContext
+from autotune.trials.command import Resources, as_text
+from autotune.trials.context import Slot, TrialContext, with_limit
 from autotune.trials.launcher import Launcher
-from autotune.trials.limit import with_limit
 from autotune.trials.outcome import Outcome, Status
-from autotune.trials.placeholders import as_text
 from autotune.tuning.problem import Run, Runner, Settings
 from autotune.tuning.running import RunOptions
 

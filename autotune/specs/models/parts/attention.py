@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from autotune.specs.models.execution import Execution, Split, Tokens
 from autotune.specs.models.parts.linear import Linear, wide_precision
-from autotune.specs.models.parts.norm import Norm
-from autotune.specs.models.parts.part import Part, Saved
+from autotune.specs.models.parts.part import Norm, Part, Saved
 from autotune.specs.operations import Attention, Elementwise, Matmul, Operation
 
 _INDEX_KEY_BYTES = 1 + 4 / 128  # engines cache the indexer's keys in fp8, with fp32 scales
