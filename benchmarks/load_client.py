@@ -21,7 +21,7 @@ import httpx2
 from autotune.trials.load import LoadPlan
 from autotune.workloads.load_client import Client
 
-PACE, TOKENS = 30, 60  # tokens a second, and in an answer
+PACE, TOKENS = 30, 128  # tokens a second, and in an answer
 PHASES = 10  # the streams are spread over so many moments within a token's time
 
 

@@ -1,7 +1,8 @@
 """Search a real llama-server in a third of a full grid's starts, and score the answer on that grid.
 
-The baseline is the best of as many starts drawn at random. llama-server has to be on PATH. Without
-a file, the model is a small one whose weights are zero.
+A change in the machine's load between the two would spoil that score, so the search is also
+replayed on the grid's own figures. The baseline is the best of as many starts drawn at random.
+llama-server has to be on PATH. Without a file, the model is a small one whose weights are zero.
 
     python -m benchmarks.server_search [MODEL.gguf]
 """
@@ -44,12 +45,23 @@ if __name__ == "__main__":
         points = list(product(*LAYOUTS.values(), VALUES))
         starts = len(points) // 3
         found = search(model, folder, starts, **LAYOUTS, set={KNOB: VALUES})
+        for each in ({"settings": found, **found["evidence"]}, *found["evidence"]["alternatives"]):
+            speed = each["figures"].get("output_tokens_per_second", 0)
+            print("search", point_of(each["settings"]), f"{speed:,.0f} tokens/s", flush=True)
         grid = {}
         for *layout, value in points:
             pins = dict(zip(LAYOUTS, layout, strict=True))
             one = search(model, folder, 1, **pins, set={KNOB: value})
             grid[point_of(one)] = one["evidence"]["figures"]["output_tokens_per_second"]
             print(point_of(one), f"{grid[point_of(one)]:,.0f} tokens/s", flush=True)
+        replayed = search(
+            model,
+            folder,
+            starts,
+            **LAYOUTS,
+            set={KNOB: VALUES},
+            measure=lambda c: grid[point_of(c)],
+        )
     ranked = sorted(grid.values())
     drawn = sum(each * comb(rank, starts - 1) for rank, each in enumerate(ranked))
     drawn /= comb(len(ranked), starts)
@@ -58,4 +70,5 @@ if __name__ == "__main__":
     print(
         f"The search, in {used}: {point_of(found)}, {grid[point_of(found)] / ranked[-1]:.1%} of it"
     )
+    print(f"Replayed: {point_of(replayed)}, {grid[point_of(replayed)] / ranked[-1]:.1%} of it")
     print(f"{starts} at random: {drawn / ranked[-1]:.1%} of it, on average")

@@ -24,6 +24,7 @@ _REQUESTS_WANTED = {None: 40, 50: 40, 90: 50, 95: 100, 99: 200}  # by the percen
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 1.5, 30.0  # of a load, unless its requests take longer
 _STALL_SECONDS = 10.0  # at least, of silence on all streams
 _MOST_ERRORS = 10  # then a load stops sending
+_READ_BYTES = 2**14
 _TICK_SECONDS = 0.02
 _LEAST_VOCAB = 256  # every tokenizer has this many ids
 _MOST_PREFIXES_WARMED = 256
@@ -256,6 +257,8 @@ class Client:
                 if response.status != 200:
                     text = (await response.content.read(2000)).decode(errors="replace")
                     raise RequestFailed(f"HTTP {response.status}: {text}")
+                if response.connection:  # asyncio would map and unmap 256 KiB for each token
+                    response.connection.transport.max_size = _READ_BYTES
                 await self._read(request, response.content)
         except RequestFailed as error:
             self._fail(request, str(error))
