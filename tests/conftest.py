@@ -9,6 +9,7 @@ from hypothesis import settings
 REPO = Path(__file__).resolve().parent.parent
 
 collect_ignore = ["contracts"]  # they need other environments, and `.ci/contracts` runs them
+SPLIT_BY_FILE = ("contracts", "training", "frameworks")  # too long for one worker
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,12 +23,11 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `-n 2 --dist loadgroup` a folder stays on one worker, with its services and ranks."""
+    """Under `--dist loadgroup` a folder stays on one worker, with its services and ranks."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(item.path.stem if folder == "contracts" else folder)
-        )
+        group = item.path.stem if folder in SPLIT_BY_FILE else folder
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)

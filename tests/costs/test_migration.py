@@ -13,6 +13,7 @@ from autotune.costs.profile import write_sections
 from autotune.jobs.serving.constants import CONSTANTS as SERVING
 from autotune.jobs.training.constants import CONSTANTS as TRAINING
 from autotune.specs.hardware.catalogue import find_gpu
+from autotune.specs.inputs.files import allow_update
 from autotune.specs.operations import Matmul
 
 STORED = Path(__file__).parents[1] / "compatibility" / "format-1" / "profile.yaml"
@@ -121,6 +122,7 @@ def test_a_halved_rate_slows_serving(tmp_path, name):
 def test_a_section_that_is_kept_in_a_rewritten_profile_keeps_its_effect(tmp_path):
     path = profile(tmp_path, "serving", kernel_us=2, step_us=3)
     before = SERVING.load(path).values
+    allow_update(path)
 
     write_sections(path, {"training": ({"launch_us": {"default": 100}}, frozenset())})
 

@@ -32,6 +32,10 @@ def guided():
     return GuidedSampler(toy.candidates(), "maximize", baseline=BASELINE, needs_more_memory=larger)
 
 
+def confirming():
+    return ConfirmingSampler(lambda allowed: guided(), BASELINE, SETTINGS, {}, lambda a, b: False)
+
+
 def racing(foreign=None):
     return RacingSampler(
         Race(direction="maximize", entrants=Grid(KNOBS), default=BASELINE), 0, foreign
@@ -45,7 +49,7 @@ def random():
 SAMPLERS = {
     "guided": guided,
     "coordinate": lambda: CoordinateSampler(SETTINGS, KNOBS, larger, batch="size", save_memory=()),
-    "confirming": lambda: ConfirmingSampler(guided(), BASELINE, SETTINGS, {}),
+    "confirming": confirming,
     "racing": racing,
     "foreign": lambda: ForeignSampler(random(), SETTINGS, BASELINE, larger),
     "racing a foreign one's best": lambda: racing(random()),

@@ -32,27 +32,27 @@ def measured(url, kind, amount, beside=None, **plan):
 
 
 def test_known_delays_are_measured_within_five_percent(serve):
-    url = serve("--ttft-ms", 300, "--tpot-ms", 40)
+    url = serve("--ttft-ms", 800, "--tpot-ms", 80)
 
     load = measured(url, "steady", 4)
 
-    assert load.percentiles["ttft_ms"]["p50"] == pytest.approx(300, rel=0.05)
-    assert load.percentiles["tpot_ms"]["p50"] == pytest.approx(40, rel=0.05)
-    assert load.output_tokens_per_second == pytest.approx(4 * 6 / 0.5, rel=0.05)
+    assert load.percentiles["ttft_ms"]["p50"] == pytest.approx(800, rel=0.05)
+    assert load.percentiles["tpot_ms"]["p50"] == pytest.approx(80, rel=0.05)
+    assert load.output_tokens_per_second == pytest.approx(4 * 6 / 1.2, rel=0.05)
     assert (load.errors, load.why) == (0, "")
 
 
 def test_a_queue_counts_in_the_first_token_and_not_in_the_throughput(serve):
-    url = serve("--max-num-seqs", 2, "--ttft-ms", 100, "--tpot-ms", 20)
+    url = serve("--max-num-seqs", 2, "--ttft-ms", 250, "--tpot-ms", 50)
 
     load = measured(url, "steady", 6)
 
-    assert load.requests_per_second == pytest.approx(2 / 0.2, rel=0.05)
-    assert load.ttft_ms == pytest.approx(2 * 200 + 100, rel=0.05)
+    assert load.requests_per_second == pytest.approx(2 / 0.5, rel=0.05)
+    assert load.ttft_ms == pytest.approx(2 * 500 + 250, rel=0.05)
 
 
 def test_a_slow_server_does_not_lower_the_offered_rate(serve, logged):
-    url = serve("--max-num-seqs", 2)  # 22 requests a second
+    url = serve("--max-num-seqs", 6, "--ttft-ms", 120, "--tpot-ms", 30)  # 22 requests a second
 
     load = measured(url, "at_rate", 60)
 

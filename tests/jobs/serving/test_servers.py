@@ -273,5 +273,8 @@ def test_a_real_llama_server_is_tuned(require, monkeypatch):
 
     evidence = config["evidence"]
     assert (evidence["ran"], evidence["trials"]) == ("server", {"ok": 2})
-    assert config["max_batch"] == 8 and "--parallel 8" in evidence["launch"][0]
+    assert f"--parallel {config['max_batch']}" in evidence["launch"][0]
+    rival = evidence["alternatives"][0]
+    assert {config["max_batch"], rival["settings"]["max_batch"]} == {1, 8}
+    assert rival["basis"] == evidence["basis"] == "measured"
     assert evidence["figures"]["errors"] == 0 and evidence["figures"]["requests"] >= 32

@@ -84,7 +84,9 @@ def candidates(
     """
     held = why_held(job)
     for key, values in listed.items():
-        if key not in baseline and list(values) != [_UNSPLIT.get(key)]:
+        # For a job that is timed by its log, one value only describes what the command does.
+        describes = job.driver == "log" and len(values) == 1
+        if key not in baseline and list(values) != [_UNSPLIT.get(key)] and not describes:
             raise InvalidInput(
                 f"The observer cannot set {key} in this job. Pass it in the command, as {{{key}}}."
             )
