@@ -30,7 +30,7 @@ import autotune
 job = dict(model="stories260K", device="cpu", gpus=1, seq_len=16, global_batch=2, framework="torch")
 layouts = [dict(recompute="full", recompute_layers=1), dict(recompute="full")]
 config = autotune.search(**job, lora_rank=2, layouts=layouts, trials=1, steps=1, warmup=1)
-print(config["recompute_layers"], config["evidence"])
+print(config["recompute_layers"], dict(config["evidence"]))
 """
 
 
