@@ -12,11 +12,17 @@ import numpy as np
 
 from autotune.costs.constants import unfitted
 from autotune.costs.fitting.predictor import grouped_by
-from autotune.costs.fitting.site import Factor, fitted_on, log_errors, observe, scaled
+from autotune.costs.fitting.site import (
+    OUTLIER_NOISES,
+    Factor,
+    fitted_on,
+    log_errors,
+    observe,
+    scaled,
+)
 from autotune.costs.fitting.solver import solve
 
 MAX_SITE_WEIGHT = 30
-OUTLIER_NOISES = 2
 STEP = 0.05
 
 

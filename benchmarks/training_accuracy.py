@@ -21,6 +21,7 @@ from sites import HIGH_TRUST, SITES, WEIGHTS, is_fitted, published_runs
 import autotune.jobs.training
 from autotune.costs.constants import unfitted
 from autotune.costs.profile import write_sections
+from autotune.jobs.calibration.kernels_fit import section_of
 from autotune.jobs.calibration.runs import error, estimate_all, grouped, score
 from autotune.jobs.training.predict import throughput
 
@@ -117,14 +118,9 @@ def write_rows(held, path):
 
 
 def write_shipped(kind, constants):
-    priors = kind.constants.priors
-    moved = {
-        name: changed
-        for name, scopes in constants.values.items()
-        if (changed := {s: v for s, v in scopes.items() if v != priors[name].values.get(s)})
-    }
+    section = section_of(constants, unfitted(kind.constants.priors))
     path = Path(autotune.jobs.training.__file__).with_name("fitted.yaml")
-    print("Wrote", write_sections(path, {"training": (moved, constants.fitted_on)}))
+    print("Wrote", write_sections(path, {"training": section}))
 
 
 def main():

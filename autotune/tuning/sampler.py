@@ -1,7 +1,7 @@
 """The base of our Optuna samplers."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from optuna import Study
@@ -9,7 +9,24 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
-from autotune.tuning.problem import Proposal, Run, Stop
+from autotune.trials.outcome import Status
+from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
+
+
+def left_to_try(
+    candidates: Sequence[Settings],
+    runs: Sequence[Run],
+    needs_more_memory: Callable[[Settings, Settings], bool],
+) -> list[Settings]:
+    """Returns the candidates that have not been started, and that no OOM rules out."""
+    started = {run.key for run in runs}
+    too_big = [run.settings for run in runs if run.outcome and run.outcome.status is Status.OOM]
+    return [
+        each
+        for each in candidates
+        if settings_key(each) not in started
+        and not any(needs_more_memory(each, other) for other in too_big)
+    ]
 
 
 class Sampler(BaseSampler):

@@ -21,7 +21,7 @@ MAX_LAYOUTS = 24  # of a table, for each quantity; more add time and little else
 # layout's memory that far would rule out many that run.
 MAX_OOM_MISS = 1.15
 _SITE_SPREAD = 2.0  # a site may lie this many times further from a constant than its prior allows
-_OUTLIER_NOISES = 2.0  # an error beyond this many times a quantity's noise counts less and less
+OUTLIER_NOISES = 2.0  # an error beyond this many times a quantity's noise counts less and less
 _BOUND_NOISE, _BOUND_MARGIN = 0.02, 0.01
 _SUCCESS_WEIGHT = 3.0  # a run that ended surely fits, where an OOM may have many causes
 _LEAST_EFFECT = 0.01  # a factor or a setting that moves no run by this much is left alone
@@ -199,8 +199,8 @@ def _fitted(
 
     factors = list(filter(matters, _factors(predictor, seen)))
     spreads = np.array([factor.spread for factor in factors])
-    noise = _OUTLIER_NOISES * np.array([each.noise for each in seen])
-    weights = _OUTLIER_NOISES**2 * np.array([each.weight for each in seen])
+    noise = OUTLIER_NOISES * np.array([each.noise for each in seen])
+    weights = OUTLIER_NOISES**2 * np.array([each.weight for each in seen])
     # The first pass takes nothing for an outlier, or a site that is far off would be all outliers.
     wider = max(1.0, float(np.median(abs((here / noise)[here != 0]))))
     logs = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.trials.outcome import Status
 from autotune.tuning.problem import Proposal, Run, Settings, Stop, settings_key
-from autotune.tuning.sampler import Sampler
+from autotune.tuning.sampler import Sampler, left_to_try
 from autotune.tuning.standings import standings, ties
 
 _CUTOFF_MARGIN = 1.15  # a trial this many times slower than the best may be stopped early
@@ -39,20 +39,14 @@ class CoordinateSampler(Sampler):
         self._needs_more_memory = needs_more_memory
 
     def propose(self, runs: Sequence[Run], runs_left: int | None) -> Proposal | Stop:
-        tried = {run.key for run in runs}
-        too_big = [r.settings for r in runs if r.outcome and r.outcome.status is Status.OOM]
-        left = [
-            each
-            for each in self._layouts
-            if settings_key(each) not in tried
-            and not any(self._needs_more_memory(each, other) for other in too_big)
-        ]
+        left = left_to_try(self._layouts, runs, self._needs_more_memory)
         ranked = standings(runs, "maximize")
         if not ranked:
             if not left:
                 return Stop("nothing is left that might run")
+            any_oom = any(run.outcome and run.outcome.status is Status.OOM for run in runs)
             return Proposal(
-                settings=max(left, key=self._memory_saving_rank) if too_big else left[0]
+                settings=max(left, key=self._memory_saving_rank) if any_oom else left[0]
             )
         best = ranked[0]
         if left:

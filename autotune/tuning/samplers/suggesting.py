@@ -14,7 +14,7 @@ from optuna.trial import BaseTrial, TrialState
 from autotune.trials.outcome import Status
 from autotune.tuning.parameters import Distributions, parameters
 from autotune.tuning.problem import Direction, Proposal, Run, Settings, Stop, settings_key
-from autotune.tuning.sampler import Sampler
+from autotune.tuning.sampler import Sampler, left_to_try
 
 _RAN = (Status.OK, Status.SLOW)
 _MOST_REFUSED = 200  # suggestions in a row that may not run, before the sampler is given up on
@@ -223,13 +223,7 @@ class ForeignSampler(Sampler):
         started = {run.key for run in runs}
         if self._baseline and settings_key(self._baseline) not in started:
             return Proposal(settings=self._baseline, purpose="baseline")
-        too_big = [r.settings for r in runs if r.outcome and r.outcome.status is Status.OOM]
-        left = [
-            each
-            for each in self._candidates
-            if settings_key(each) not in started
-            and not any(self._needs_more_memory(each, failed) for failed in too_big)
-        ]
+        left = left_to_try(self._candidates, runs, self._needs_more_memory)
         chosen = left and self._asker.ask(
             runs, self._known, lambda trial: left[suggest_among(trial, left, self._known)]
         )
